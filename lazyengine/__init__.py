@@ -1,0 +1,53 @@
+"""An LLM inference engine for GPUs that come and go.
+
+The public surface is ``__all__``, ``lazyengine.testing`` and the command line. The rest is private.
+"""
+
+import importlib
+import os
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lazyengine.errors import InvalidRequest, LazyEngineError, LeaseLost, LeaseRefused, OutOfMemory
+    from lazyengine.llm import LLM
+    from lazyengine.outputs import Chunk, CompletionOutput, LeaseReport, Logprob, RequestOutput
+    from lazyengine.sampling_params import SamplingParams
+    from lazyengine.serve.chat import chat_fn, chat_interface
+
+__all__ = [
+    "LLM",
+    "Chunk",
+    "CompletionOutput",
+    "InvalidRequest",
+    "LazyEngineError",
+    "LeaseLost",
+    "LeaseRefused",
+    "LeaseReport",
+    "Logprob",
+    "OutOfMemory",
+    "RequestOutput",
+    "SamplingParams",
+    "chat_fn",
+    "chat_interface",
+]
+
+# Names resolve on first use, because `spaces` decides on import whether it is on ZeroGPU, and
+# `lazyengine.testing` has to be importable before that.
+_HOMES = {
+    "errors": ("InvalidRequest", "LazyEngineError", "LeaseLost", "LeaseRefused", "OutOfMemory"),
+    "llm": ("LLM",),
+    "outputs": ("Chunk", "CompletionOutput", "LeaseReport", "Logprob", "RequestOutput"),
+    "sampling_params": ("SamplingParams",),
+    "serve.chat": ("chat_fn", "chat_interface"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

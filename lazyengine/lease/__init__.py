@@ -1,0 +1,1 @@
+"""Ways to get a GPU, and what crosses to it. Private."""

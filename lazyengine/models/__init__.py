@@ -1,0 +1,1 @@
+"""Family descriptions and the one decoder. Private."""

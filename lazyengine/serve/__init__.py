@@ -1,0 +1,1 @@
+"""Gradio and the command line. Private."""

@@ -1,0 +1,1 @@
+"""Chat templates, tokenising, detokenising and stop strings. Private."""
