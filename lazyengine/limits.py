@@ -1,0 +1,28 @@
+"""How much one call may ask for. Past a limit it is refused at once, before any work or lease."""
+
+# One prompt or conversation, as UTF-8. It leaves 8 bytes a token to a context of 256k tokens, twice what
+# English takes, and bounds the time in the tokenizer to a few seconds.
+MAX_PROMPT_BYTES = 2 * 1024 * 1024
+
+# Empty messages weigh no bytes, yet each costs a pass of the chat template.
+MAX_MESSAGES = 16_384
+
+# Prompts times `n` in one call. Every sequence is held on the host and sent to the worker at once.
+MAX_SEQUENCES = 8192
+
+# Answers to one prompt. Each needs its own cache for what it generates.
+MAX_N = 256
+
+# Every stop string is looked for after every token, in the time that the GPU takes for the next one.
+MAX_STOP_STRINGS = 64
+
+# In characters. Text that might still become a stop string is held back from the stream.
+MAX_STOP_LENGTH = 256
+
+MAX_STOP_TOKEN_IDS = 1024
+
+# Entries of `logit_bias`. They are sent with each sequence.
+MAX_LOGIT_BIAS = 4096
+
+# Alternatives reported for each token, as in OpenAI's API and vLLM.
+MAX_LOGPROBS = 20

@@ -1,0 +1,263 @@
+"""How to draw an answer's tokens, and when to stop."""
+
+from __future__ import annotations
+
+import difflib
+import warnings
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
+
+from lazyengine import limits
+from lazyengine.coerce import as_bool, as_float, as_int, brief
+from lazyengine.errors import InvalidRequest
+
+_INT32_MAX = 2**31 - 1
+
+# vLLM's arguments that cannot change an answer.
+_IGNORED = frozenset({"flat_logprobs", "output_kind", "skip_clone", "skip_reading_prefix_cache"})
+
+# vLLM's arguments that can: the value at which each does nothing, and what to do without it.
+_UNSUPPORTED: dict[str, tuple[object, str]] = {
+    "allowed_token_ids": (None, "Favour tokens with logit_bias."),
+    "bad_words": ([], "Ban single tokens with logit_bias={token_id: -100}."),
+    "best_of": (1, "Ask for n answers with logprobs=0 and keep the best cumulative_logprob."),
+    "extra_args": ({}, "Leave it out."),
+    "guided_decoding": (None, "Ask for the format in the prompt."),
+    "include_stop_str_in_output": (False, "Append the answer's stop_reason to its text."),
+    "logits_processors": ([], "Use logit_bias or the penalties."),
+    "repetition_detection": (None, "Use max_tokens or the penalties."),
+    "spaces_between_special_tokens": (False, "Leave it out: special tokens are decoded with no spaces."),
+    "structured_outputs": (None, "Ask for the format in the prompt."),
+    "thinking_token_budget": (None, "Bound the whole answer with max_tokens."),
+    "use_beam_search": (False, "Sample n answers instead."),
+}
+
+# What transformers and OpenAI call things.
+_FOREIGN = {
+    "do_sample": "Use temperature=0 for greedy decoding, and a temperature above 0 to sample.",
+    "eos_token_id": "Use stop_token_ids.",
+    "max_completion_tokens": "Use max_tokens.",
+    "max_length": "Use max_tokens, which does not count the prompt.",
+    "max_new_tokens": "Use max_tokens.",
+    "min_length": "Use min_tokens, which does not count the prompt.",
+    "min_new_tokens": "Use min_tokens.",
+    "num_beams": "There is no beam search: sample n answers instead.",
+    "num_return_sequences": "Use n.",
+    "pad_token_id": "Leave it out: nothing is padded.",
+    "stop_sequences": "Use stop.",
+    "stop_strings": "Use stop.",
+    "top_logprobs": "Use logprobs.",
+}
+
+
+@dataclass(kw_only=True, init=False)
+class SamplingParams:
+    """The settings of one request, with vLLM's names and meanings.
+
+    Values are checked and made plain on construction, and again by ``dataclasses.replace``; a wrong one
+    raises `InvalidRequest`. The seven fields from `temperature` to `frequency_penalty` take the model's
+    ``generation_config.json`` when left at None.
+
+    Attributes:
+        n: How many answers to each prompt.
+        temperature: 0 is greedy.
+        top_p: Keep the likeliest tokens that together reach this probability. 1 is off.
+        top_k: Keep this many tokens. 0 is off, and so is -1, which is stored as 0.
+        min_p: Keep tokens at least this likely, relative to the likeliest. 0 is off.
+        repetition_penalty: Above 1, discourages the tokens of the prompt and the answer.
+        presence_penalty: Subtracted from the logit of each token already in the answer.
+        frequency_penalty: The same, once for each time that it appeared.
+        seed: Makes the draws repeatable. None or -1 takes fresh entropy.
+        max_tokens: None goes on until the answer ends or the context is full.
+        min_tokens: Nothing ends the answer before it has this many tokens.
+        stop: A string or several. The text ends before the first that appears.
+        stop_token_ids: Tokens that end the answer, besides the model's own.
+        ignore_eos: Go on past the model's end tokens.
+        logit_bias: What to add to the logit of each token id, clamped to 100 either way.
+        logprobs: Report each token's log-probability, and this many alternatives.
+        prompt_logprobs: The same for the prompt.
+        skip_special_tokens: Leave special tokens out of the text.
+        detokenize: False gives token ids and no text.
+        truncate_prompt_tokens: Keep only this many of the prompt's last tokens. -1 is the model's limit.
+        max_time: Seconds from the engine's start on the GPU, after which the answer ends.
+    """
+
+    n: int = 1
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    seed: int | None = None
+    max_tokens: int | None = None
+    min_tokens: int = 0
+    stop: list[str] = field(default_factory=list)
+    stop_token_ids: list[int] = field(default_factory=list)
+    ignore_eos: bool = False
+    logit_bias: dict[int, float] | None = None
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    skip_special_tokens: bool = True
+    detokenize: bool = True
+    truncate_prompt_tokens: int | None = None
+    max_time: float | None = None
+
+    # Written out because it takes wider types than the fields hold, and names that are no fields.
+    def __init__(
+        self,
+        *,
+        n: int = 1,
+        temperature: float | None = None,
+        top_p: float | None = None,
+        top_k: int | None = None,
+        min_p: float | None = None,
+        repetition_penalty: float | None = None,
+        presence_penalty: float | None = None,
+        frequency_penalty: float | None = None,
+        seed: int | None = None,
+        max_tokens: int | None = None,
+        min_tokens: int = 0,
+        stop: str | Collection[str] | None = None,
+        stop_token_ids: int | Collection[int] | None = None,
+        ignore_eos: bool = False,
+        logit_bias: Mapping[int, float] | Mapping[str, float] | None = None,
+        logprobs: int | None = None,
+        prompt_logprobs: int | None = None,
+        skip_special_tokens: bool = True,
+        detokenize: bool = True,
+        truncate_prompt_tokens: int | None = None,
+        max_time: float | None = None,
+        **others: Any,
+    ) -> None:
+        given = locals()
+        for name, value in others.items():
+            _reject_or_warn(name, value)
+        for spec in fields(self):
+            value = given[spec.name]
+            if value is None:
+                value = getattr(SamplingParams, spec.name, None)
+            unset = value is None and spec.default is None
+            setattr(self, spec.name, None if unset else _CHECKS[spec.name](spec.name, value))
+        self._check_together()
+
+    def clone(self) -> SamplingParams:
+        """A checked copy that shares nothing with this one."""
+        return replace(self)
+
+    def _check_together(self) -> None:
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise InvalidRequest(
+                f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens}). "
+                "Lower min_tokens or raise max_tokens."
+            )
+        if self.stop and not self.detokenize:
+            raise InvalidRequest(
+                "stop needs the answer's text, but detokenize is False. "
+                "Set detokenize=True, or use stop_token_ids."
+            )
+
+
+def _reject_or_warn(name: str, value: object) -> None:
+    if name in _UNSUPPORTED:
+        idle, remedy = _UNSUPPORTED[name]
+        if value is not None and not (type(value) is type(idle) and value == idle):
+            raise InvalidRequest(f"SamplingParams does not support {name}. {remedy}")
+    elif name not in _IGNORED:
+        near = difflib.get_close_matches(name[:100], _CHECKS, n=1)
+        guess = f"Did you mean {near[0]}?" if near else f"It takes {', '.join(_CHECKS)}."
+        raise InvalidRequest(f"SamplingParams has no argument {brief(name)}. {_FOREIGN.get(name, guess)}")
+    warnings.warn(f"SamplingParams ignores {name}: it has no effect in lazyengine.", stacklevel=3)
+
+
+def _positive(name: str, value: object, high: float | None = None) -> float:
+    number = as_float(name, value)
+    if number <= 0 or (high is not None and number > high):
+        bound = "" if high is None else f" and at most {high}"
+        raise InvalidRequest(f"{name} is {brief(value)}. Pass a number above 0{bound}.")
+    return number
+
+
+def _seed(name: str, value: object) -> int | None:
+    seed = as_int(name, value)
+    return None if seed == -1 else seed
+
+
+def _truncation(name: str, value: object) -> int:
+    count = as_int(name, value)
+    if count < 1 and count != -1:
+        raise InvalidRequest(f"{name} is {brief(value)}. Pass at least 1, or -1 for the model's limit.")
+    return count
+
+
+def _several(name: str, value: object, limit: int) -> list[Any]:
+    """One value or a collection of them, as a list."""
+    if value is None:
+        return []
+    if isinstance(value, str | bytes | Mapping) or getattr(value, "ndim", None) == 0:
+        return [value]
+    if not isinstance(value, Collection):
+        return [value]
+    if len(value) > limit:
+        raise InvalidRequest(f"{name} has {len(value)} entries. Pass at most {limit}.")
+    return list(value)
+
+
+def _stop(name: str, value: object) -> list[str]:
+    strings = _several(name, value, limits.MAX_STOP_STRINGS)
+    for string in strings:
+        if not isinstance(string, str):
+            raise InvalidRequest(f"{name} holds {brief(string)}. Pass strings; ids go in stop_token_ids.")
+        if not string:
+            raise InvalidRequest(f"{name} holds an empty string, which would match at once. Leave it out.")
+        if len(string) > limits.MAX_STOP_LENGTH:
+            raise InvalidRequest(
+                f"{name} holds a string of {len(string)} characters. "
+                f"Shorten it to {limits.MAX_STOP_LENGTH} at most."
+            )
+    return [str(string) for string in strings]
+
+
+def _stop_token_ids(name: str, value: object) -> list[int]:
+    ids = _several(name, value, limits.MAX_STOP_TOKEN_IDS)
+    return [as_int(f"An entry of {name}", token_id, 0, _INT32_MAX) for token_id in ids]
+
+
+def _logit_bias(name: str, value: object) -> dict[int, float] | None:
+    if not isinstance(value, Mapping):
+        raise InvalidRequest(f"{name} is {brief(value)}. Pass a dict from token id to bias.")
+    if len(value) > limits.MAX_LOGIT_BIAS:
+        raise InvalidRequest(f"{name} has {len(value)} entries. Pass at most {limits.MAX_LOGIT_BIAS}.")
+    biases = {}
+    for key, bias in value.items():
+        from_json = isinstance(key, str) and key.isdecimal() and len(key) <= 10
+        token_id = as_int(f"A token id in {name}", int(key) if from_json else key, 0, _INT32_MAX)
+        biases[token_id] = max(-100.0, min(100.0, as_float(f"{name}[{token_id}]", bias)))
+    return biases or None
+
+
+_CHECKS: dict[str, Callable[[str, object], object]] = {
+    "n": lambda name, value: as_int(name, value, 1, limits.MAX_N),
+    "temperature": lambda name, value: as_float(name, value, 0),
+    "top_p": lambda name, value: _positive(name, value, 1),
+    "top_k": lambda name, value: max(0, min(as_int(name, value, -1), _INT32_MAX)),
+    "min_p": lambda name, value: as_float(name, value, 0, 1),
+    "repetition_penalty": _positive,
+    "presence_penalty": lambda name, value: as_float(name, value, -2, 2),
+    "frequency_penalty": lambda name, value: as_float(name, value, -2, 2),
+    "seed": _seed,
+    "max_tokens": lambda name, value: as_int(name, value, 1),
+    "min_tokens": lambda name, value: as_int(name, value, 0),
+    "stop": _stop,
+    "stop_token_ids": _stop_token_ids,
+    "ignore_eos": as_bool,
+    "logit_bias": _logit_bias,
+    "logprobs": lambda name, value: as_int(name, value, 0, limits.MAX_LOGPROBS),
+    "prompt_logprobs": lambda name, value: as_int(name, value, 0, limits.MAX_LOGPROBS),
+    "skip_special_tokens": as_bool,
+    "detokenize": as_bool,
+    "truncate_prompt_tokens": _truncation,
+    "max_time": _positive,
+}
