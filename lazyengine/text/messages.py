@@ -1,0 +1,140 @@
+"""Conversations as people send them, made into the one form that chat templates take."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from lazyengine import limits
+from lazyengine.coerce import brief
+from lazyengine.errors import InvalidRequest
+
+Message = dict[str, Any]
+
+# Templates write the role next to control tokens, so it must not be able to hold one.
+_ROLE = re.compile(r"[a-z][a-z0-9_ -]{0,31}")
+_TEXT_FIELDS = ("name", "tool_call_id", "reasoning", "reasoning_content", "thinking")
+_TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+_EXAMPLE = '{"role": "user", "content": "Hello"}'
+
+
+def is_conversation(value: object) -> bool:
+    """Whether `value` is one conversation, and not a raw prompt or a batch. Its first item decides."""
+    if not isinstance(value, list | tuple) or not value:
+        return False
+    first = value[0]
+    if isinstance(first, Mapping):
+        return "role" in first or "content" in first
+    return hasattr(first, "role") or _is_pair(first)
+
+
+def normalize_messages(messages: object) -> list[Message]:
+    """New dicts with a `role` and a string `content`, plus any fields about tools and reasoning.
+
+    Takes dicts, objects such as ``gr.ChatMessage``, and ``[user, assistant]`` pairs, in any mix. Typed
+    parts are joined with nothing between them. The arguments of a tool call become a dict, as templates
+    expect. Normalising twice changes nothing.
+    """
+    if not isinstance(messages, list | tuple):
+        raise InvalidRequest(f"messages is {brief(messages)}. Pass a list, such as [{_EXAMPLE}].")
+    if len(messages) > limits.MAX_MESSAGES:
+        raise InvalidRequest(
+            f"messages has {len(messages)} entries, and the limit is {limits.MAX_MESSAGES}. Drop the oldest."
+        )
+    normal = []
+    for index, item in enumerate(messages):
+        where = f"messages[{index}]"
+        if _is_pair(item):
+            sides = zip(("user", "assistant"), item, strict=True)
+            normal += [{"role": role, "content": _text(side, where)} for role, side in sides if side]
+        else:
+            normal.append(_message(item, where))
+    return normal
+
+
+def _is_pair(item: object) -> bool:
+    # One side is enough: Gradio puts a file in the other as a tuple or a dict.
+    return (
+        isinstance(item, list | tuple)
+        and len(item) == 2
+        and any(side is None or isinstance(side, str) for side in item)
+    )
+
+
+def _get(item: object, key: str) -> Any:
+    return item.get(key) if isinstance(item, Mapping) else getattr(item, key, None)
+
+
+def _message(item: object, where: str) -> Message:
+    role = _get(item, "role")
+    if role is None:
+        raise InvalidRequest(f"{where} has no role: it is {brief(item)}. Pass a message such as {_EXAMPLE}.")
+    if not isinstance(role, str) or not _ROLE.fullmatch(role.lower()):
+        raise InvalidRequest(f"{where} has the role {brief(role)}. Use system, user, assistant or tool.")
+    # "developer" is OpenAI's newer name for "system", which few templates know.
+    role = "system" if role.lower() == "developer" else role.lower()
+    message = {"role": role, "content": _text(_get(item, "content"), where)}
+    for key in _TEXT_FIELDS:
+        if (value := _get(item, key)) is not None:
+            if not isinstance(value, str | int):
+                raise InvalidRequest(f"The {key} of {where} is {brief(value)}. Pass a string.")
+            message[key] = str(value)
+    if calls := _get(item, "tool_calls"):
+        if not isinstance(calls, list | tuple):
+            raise InvalidRequest(f"The tool_calls of {where} are {brief(calls)}. Pass a list.")
+        return {**message, "tool_calls": [_tool_call(call, where) for call in calls]}
+    return message
+
+
+def _text(content: object, where: str) -> str:
+    if content is None:
+        return ""
+    if isinstance(content, tuple) and content and isinstance(content[0], str):
+        # Gradio's (path, alt text).
+        raise _not_text("a file", where)
+    parts = content if isinstance(content, list | tuple) else [content]
+    return "".join(_part_text(part, where) for part in parts)
+
+
+def _part_text(part: object, where: str) -> str:
+    if isinstance(part, str):
+        return part
+    kind = _get(part, "type")
+    if any(_get(part, key) for key in ("files", "file", "path")):
+        raise _not_text("a file", where)
+    if isinstance(kind, str) and kind not in _TEXT_PARTS:
+        raise _not_text(f"a part of type {brief(kind)}", where)
+    text = _get(part, _TEXT_PARTS[kind] if isinstance(kind, str) else "text")
+    if not isinstance(text, str):
+        raise InvalidRequest(
+            f"The content of {where} holds {brief(part)}, which is not text. "
+            'Pass a string (json.dumps makes one of data), or parts such as {"type": "text", "text": "Hi"}.'
+        )
+    return text
+
+
+def _not_text(what: str, where: str) -> InvalidRequest:
+    return InvalidRequest(
+        f"{where} holds {what}, but only text is supported. Leave out images and files, or paste their text."
+    )
+
+
+def _tool_call(call: object, where: str) -> dict[str, Any]:
+    function = _get(call, "function") or call
+    name, arguments = _get(function, "name"), _get(function, "arguments") or {}
+    if not isinstance(name, str):
+        raise InvalidRequest(
+            f"A tool call of {where} has no name. "
+            'Pass {"type": "function", "function": {"name": ..., "arguments": ...}}.'
+        )
+    # A model can write arguments that are no JSON, and its call must still be valid as history.
+    if isinstance(arguments, str) and len(arguments) <= limits.MAX_PROMPT_BYTES:
+        try:
+            parsed = json.loads(arguments)
+        except (ValueError, RecursionError):
+            parsed = None
+        arguments = parsed if isinstance(parsed, dict) else arguments
+    identity = {} if _get(call, "id") is None else {"id": _get(call, "id")}
+    return {**identity, "type": "function", "function": {"name": name, "arguments": arguments}}
