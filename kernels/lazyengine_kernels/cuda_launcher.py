@@ -1,0 +1,112 @@
+"""Launches compiled kernels, and captures them in CUDA graphs."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from collections.abc import Callable, Mapping
+from ctypes import byref, c_void_p
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from lazyengine_kernels.compiler import Binary, compile_variant
+from lazyengine_kernels.driver import Driver, LaunchAttribute, LaunchConfig
+from lazyengine_kernels.launcher import Argument, Launcher, Target, Variant
+
+_MAX_ARGUMENTS = 32
+_MAX_DYNAMIC_SHARED_BYTES = 8  # CUfunction_attribute
+_PROGRAMMATIC_SERIALIZATION = 6  # CUlaunchAttributeID
+_CAPTURE_RELAXED = 2  # CUstreamCaptureMode: other threads go on copying while we capture
+_NON_BLOCKING = 1  # CUstream_flags
+
+
+class _Function(NamedTuple):
+    module: int
+    handle: int
+    config: LaunchConfig
+    packer: struct.Struct
+
+
+class CudaLauncher(Launcher):
+    """Launches on ``stream`` from one thread at a time, in whose current context it was built.
+
+    A variant that is missing from ``binaries`` is compiled on the spot and counted in ``compiled``.
+    """
+
+    def __init__(
+        self,
+        driver: Driver,
+        stream: int,
+        target: Target,
+        multiprocessors: int,
+        binaries: Mapping[Variant, Binary],
+    ) -> None:
+        super().__init__(target, multiprocessors, device="cuda")
+        self.compiled = 0
+        self._driver = driver
+        self._stream = stream
+        self._binaries = binaries
+        self._functions: dict[Variant, _Function] = {}
+        self._graphs: list[int] = []
+        self._overlap = LaunchAttribute(_PROGRAMMATIC_SERIALIZATION, 0, (1,))
+        self._values = (ctypes.c_uint64 * _MAX_ARGUMENTS)()
+        first = ctypes.addressof(self._values)
+        self._addresses = (c_void_p * _MAX_ARGUMENTS)(*range(first, first + 8 * _MAX_ARGUMENTS, 8))
+        size = self.counters.nbytes
+        driver.cuMemcpyHtoDAsync_v2(self.counters.data_ptr(), bytes(size), size, stream)
+
+    def __call__(self, kernel: Any, grid: tuple[int, ...], *arguments: Argument, **constants: Any) -> None:
+        variant = Variant.of(kernel, arguments, constants)
+        _, handle, config, packer = self._functions.get(variant) or self._load(variant)
+        values = [a.data_ptr() if isinstance(a, Tensor) else a for a in arguments if a is not None]
+        packer.pack_into(self._values, 0, *values)
+        config.grid = (*grid, 1, 1)[:3]
+        config.stream = self._stream
+        self._driver.cuLaunchKernelEx(byref(config), handle, self._addresses, None)
+
+    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+        """Record what ``work`` launches, without running it, and return a function that replays it."""
+        driver, stream, graph = self._driver, self._stream, c_void_p()
+        self._stream = driver.create("cuStreamCreate", _NON_BLOCKING)
+        try:
+            driver.cuStreamBeginCapture_v2(self._stream, _CAPTURE_RELAXED)
+            try:
+                work()
+            finally:
+                driver.cuStreamEndCapture(self._stream, byref(graph))
+        finally:
+            driver.cuStreamDestroy_v2(self._stream)
+            self._stream = stream
+        executable = driver.create("cuGraphInstantiateWithFlags", graph, 0)
+        driver.cuGraphDestroy(graph)
+        self._graphs.append(executable)
+        return lambda: driver.cuGraphLaunch(executable, stream)
+
+    def close(self) -> None:
+        """Unload everything. The stream must be idle."""
+        while self._graphs:
+            self._driver.cuGraphExecDestroy(self._graphs.pop())
+        while self._functions:
+            self._driver.cuModuleUnload(self._functions.popitem()[1].module)
+
+    def _load(self, variant: Variant) -> _Function:
+        binary = self._binaries.get(variant)
+        if binary is None:
+            binary = compile_variant(variant, self.target)
+            self.compiled += 1
+        module = self._driver.create("cuModuleLoadData", binary.cubin)
+        handle = self._driver.create("cuModuleGetFunction", module, binary.name.encode())
+        if binary.shared_bytes > 48 << 10:
+            self._driver.cuFuncSetAttribute(handle, _MAX_DYNAMIC_SHARED_BYTES, binary.shared_bytes)
+        config = LaunchConfig(
+            block=(binary.threads, 1, 1),
+            shared_bytes=binary.shared_bytes,
+            attributes=ctypes.pointer(self._overlap),
+            attribute_count=int(self.target.overlaps),
+        )
+        # Each argument fills eight bytes. Triton appends one or two scratch pointers, which stay null.
+        codes = {int: "i4x", float: "f4x", type(None): ""}
+        packer = struct.Struct("=" + "".join(codes.get(kind, "Q") for kind in variant.types) + "16x")
+        self._functions[variant] = _Function(module, handle, config, packer)
+        return self._functions[variant]

@@ -1,0 +1,131 @@
+"""Paged attention for the sequences of a step that bring one token.
+
+With few sequences, each one's keys are split among many programs, and a second kernel joins the parts.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from lazyengine_kernels.attention import absorb, attend, empty_state, shape_constants
+from lazyengine_kernels.language import follow, jit, power_of_two, tl
+from lazyengine_kernels.launcher import SCRATCH_FLOATS, Launcher, Target
+from lazyengine_kernels.paging import UNIT, Layer, Sequences
+
+_MAX_SPLITS = 32
+
+
+class Tile(NamedTuple):
+    n: int
+    warps: int
+    stages: int
+    occupancy: int  # programs wanted for each multiprocessor
+
+
+def reference(out: Tensor, qkv: Tensor, layer: Layer, batch: Sequences) -> None:
+    attend(out, qkv, layer, batch, range(batch.decodes))
+
+
+def choose_tile(target: Target, head_size: int) -> Tile:
+    return Tile(32, 4, 2, 2) if head_size > 128 else Tile(64, 4, 3, 2)
+
+
+def launch(gpu: Launcher, out: Tensor, qkv: Tensor, layer: Layer, batch: Sequences) -> None:
+    shape = shape_constants(out, layer)
+    heads, kv_heads, size, padded = (shape[name] for name in ("HEADS", "KV_HEADS", "SIZE", "PADDED"))
+    tile = choose_tile(gpu.target, size)
+    splits = max(1, min(_MAX_SPLITS, tile.occupancy * gpu.multiprocessors // (batch.decodes * kv_heads)))
+    assert splits == 1 or batch.decodes * heads * splits * (padded + 4) <= SCRATCH_FLOATS
+    gpu(
+        _decode_attention,
+        (splits, kv_heads, batch.decodes),
+        *(out, gpu.scratch, qkv, layer.pages.origin, layer.offset // UNIT),
+        *(batch.lengths, batch.tables, batch.addresses),
+        **shape,
+        M=max(16, power_of_two(heads // kv_heads)),
+        N=tile.n,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+    if splits > 1 or out.is_meta:  # a recording has to cover every multiprocessor count
+        grid = (batch.decodes * heads,)
+        gpu(_join, grid, out, gpu.scratch, splits, SIZE=size, PADDED=padded, SPLITS=_MAX_SPLITS)
+
+
+@jit
+def _decode_attention(
+    out: tl.tensor,
+    parts: tl.tensor,
+    qkv: tl.tensor,
+    cache: tl.tensor,
+    layer: tl.tensor,
+    lengths: tl.tensor,
+    tables: tl.tensor,
+    addresses: tl.tensor,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    PADDED: tl.constexpr,
+    SCALE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    PAGE: tl.constexpr,
+    UNIT: tl.constexpr,
+    M: tl.constexpr,
+    N: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    follow(OVERLAP)
+    split, splits = tl.program_id(0), tl.num_programs(0)
+    kv_head, sequence = tl.program_id(1), tl.program_id(2)
+    length = tl.load(lengths + sequence).to(tl.int32)
+    table = addresses + tl.load(tables + sequence)
+    keys = cache + layer * UNIT + kv_head * PAGE * SIZE
+
+    # The rows of the tile are the query heads that share this key head.
+    m, at = tl.arange(0, M), tl.arange(0, PADDED)[None, :]
+    head, is_head = kv_head * (HEADS // KV_HEADS) + m, m < HEADS // KV_HEADS
+    inside = is_head[:, None] & (at < SIZE)
+    queries = tl.load(
+        qkv + (sequence * (HEADS + 2 * KV_HEADS) + head[:, None]) * SIZE + at, inside, other=0.0
+    )
+    positions = tl.zeros((M,), tl.int32) + length - 1
+
+    first = tl.maximum(length - WINDOW, 0) // N * N if WINDOW else 0
+    share = tl.cdiv(tl.cdiv(length - first, N), splits) * N
+    state = empty_state(M, PADDED)
+    for start in range(first + split * share, tl.minimum(first + (split + 1) * share, length), N):
+        state = absorb(
+            state, queries, positions, keys, table, start, length,
+            True, KV_HEADS, SIZE, PADDED, SCALE, WINDOW, PAGE, UNIT, N,
+        )  # fmt: skip
+    peak, mass, total = state
+    if splits == 1:
+        tl.store(out + (sequence * HEADS + head[:, None]) * SIZE + at, total / mass[:, None], inside)
+    else:
+        # A part is the weighted sum, the peak and the mass, padded to stay aligned.
+        part = parts + ((sequence * HEADS + head) * splits + split) * (PADDED + 4)
+        tl.store(part[:, None] + at, total, is_head[:, None])
+        tl.store(part + PADDED, peak, is_head)
+        tl.store(part + PADDED + 1, mass, is_head)
+
+
+@jit
+def _join(
+    out: tl.tensor,
+    parts: tl.tensor,
+    splits: tl.tensor,
+    SIZE: tl.constexpr,
+    PADDED: tl.constexpr,
+    SPLITS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    follow(OVERLAP)
+    head, split, at = tl.program_id(0), tl.arange(0, SPLITS), tl.arange(0, PADDED)
+    part = parts + (head * splits + split) * (PADDED + 4)
+    totals = tl.load(part[:, None] + at[None, :], (split < splits)[:, None], other=0.0)
+    peaks = tl.load(part + PADDED, split < splits, other=-1e30)
+    masses = tl.load(part + PADDED + 1, split < splits, other=0.0)
+    fade = tl.exp2(peaks - tl.max(peaks))
+    tl.store(out + head * SIZE + at, tl.sum(totals * fade[:, None], 0) / tl.sum(masses * fade), at < SIZE)

@@ -1,0 +1,106 @@
+"""The CUDA driver, through ctypes.
+
+A fresh worker pays tens of milliseconds for its first use of each torch op and of Triton's launcher,
+and under one for these calls. They also release the GIL.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
+from typing import Any
+
+_OUT_OF_MEMORY = 2
+_NOT_READY = 600
+
+# Pointers and handles are "p", sizes "z", 32-bit integers "i".
+_SIGNATURES = {
+    "cuCtxSetCurrent": "p",
+    "cuDeviceGet": "pi",
+    "cuDeviceGetAttribute": "pii",
+    "cuDevicePrimaryCtxRelease_v2": "i",
+    "cuDevicePrimaryCtxRetain": "pi",
+    "cuEventCreate": "pi",
+    "cuEventDestroy_v2": "p",
+    "cuEventQuery": "p",
+    "cuEventRecord": "pp",
+    "cuEventSynchronize": "p",
+    "cuFuncSetAttribute": "pii",
+    "cuGetErrorName": "ip",
+    "cuGraphDestroy": "p",
+    "cuGraphExecDestroy": "p",
+    "cuGraphInstantiateWithFlags": "ppz",
+    "cuGraphLaunch": "pp",
+    "cuInit": "i",
+    "cuLaunchKernelEx": "pppp",
+    "cuMemFreeHost": "p",
+    "cuMemGetInfo_v2": "pp",
+    "cuMemHostAlloc": "pzi",
+    "cuMemHostRegister_v2": "pzi",
+    "cuMemHostUnregister": "p",
+    "cuMemcpyDtoHAsync_v2": "ppzp",
+    "cuMemcpyHtoDAsync_v2": "ppzp",
+    "cuModuleGetFunction": "ppp",
+    "cuModuleLoadData": "pp",
+    "cuModuleUnload": "p",
+    "cuStreamBeginCapture_v2": "pi",
+    "cuStreamCreate": "pi",
+    "cuStreamDestroy_v2": "p",
+    "cuStreamEndCapture": "pp",
+    "cuStreamSynchronize": "p",
+    "cuStreamWaitEvent": "ppi",
+}
+_CTYPES = {"p": c_void_p, "z": c_size_t, "i": c_int}
+
+
+class CudaError(RuntimeError):
+    def __init__(self, call: str, code: int, name: str) -> None:
+        super().__init__(f"{call} failed with {name}")
+        self.out_of_memory = code == _OUT_OF_MEMORY
+
+
+class LaunchAttribute(ctypes.Structure):
+    _fields_ = (("id", c_int), ("padding", c_int), ("value", c_int * 16))
+
+
+class LaunchConfig(ctypes.Structure):
+    _fields_ = (
+        ("grid", c_uint * 3),
+        ("block", c_uint * 3),
+        ("shared_bytes", c_uint),
+        ("stream", c_void_p),
+        ("attributes", ctypes.POINTER(LaunchAttribute)),
+        ("attribute_count", c_uint),
+    )
+
+
+class Driver:
+    """The driver's functions under their C names. Each raises ``CudaError`` on failure."""
+
+    def __init__(self) -> None:
+        self._library = ctypes.CDLL("libcuda.so.1")
+
+    def __getattr__(self, name: str) -> Any:
+        function = getattr(self._library, name)
+        function.argtypes = [_CTYPES[kind] for kind in _SIGNATURES[name]]
+        function.errcheck = self._check
+        setattr(self, name, function)
+        return function
+
+    def _check(self, code: int, function: Any, arguments: Any) -> int:
+        if code not in (0, _NOT_READY):
+            name = c_char_p()
+            self._library.cuGetErrorName(code, byref(name))
+            raise CudaError(function.__name__, code, (name.value or b"an unknown error").decode())
+        return code
+
+    def create(self, name: str, *arguments: Any) -> int:
+        """Call a function whose first argument receives a handle or an address, and return that."""
+        result = c_void_p()
+        getattr(self, name)(byref(result), *arguments)
+        return result.value or 0
+
+    def attribute(self, attribute: int, device: int) -> int:
+        result = c_int()
+        self.cuDeviceGetAttribute(byref(result), attribute, device)
+        return result.value

@@ -1,0 +1,38 @@
+"""``out[i] = table[index[i]]``, or ``table[through[index[i]]]``: embeddings, and rows that need logits."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from lazyengine_kernels.language import cdiv, follow, jit, tl
+from lazyengine_kernels.launcher import Launcher
+
+_BLOCK = 1024
+
+
+def reference(out: Tensor, table: Tensor, index: Tensor, through: Tensor | None = None) -> None:
+    out.copy_(table[index if through is None else through[index]])
+
+
+def launch(gpu: Launcher, out: Tensor, table: Tensor, index: Tensor, through: Tensor | None = None) -> None:
+    rows, width = out.shape
+    gpu(_gather, (rows, cdiv(width, _BLOCK)), out, table, index, through, WIDTH=width, BLOCK=_BLOCK)
+
+
+@jit
+def _gather(
+    out: tl.tensor,
+    table: tl.tensor,
+    index: tl.tensor,
+    through: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    follow(OVERLAP)
+    row = tl.program_id(0)
+    source = tl.load(index + row)
+    if through is not None:
+        source = tl.load(through + source)
+    at = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out + row * WIDTH + at, tl.load(table + source * WIDTH + at, at < WIDTH), at < WIDTH)

@@ -1,0 +1,42 @@
+"""Triton where it is installed, and stand-ins that let the torch references import where it is not."""
+
+from __future__ import annotations
+
+from typing import Any
+
+try:
+    import triton.language as tl
+    from triton import jit
+    from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+    HAVE_TRITON = True
+except ImportError:
+    HAVE_TRITON = False
+    tl = None
+
+    def jit(function: Any) -> Any:
+        return function
+
+
+__all__ = ["HAVE_TRITON", "cdiv", "follow", "jit", "power_of_two", "tl"]
+
+
+@jit
+def follow(OVERLAP: tl.constexpr) -> None:
+    """Wait for the previous kernel, and let the next one start early.
+
+    Every kernel calls this before it reads anything but weights and before it writes or returns, so
+    waiting for one kernel is waiting for all before it.
+    """
+    if OVERLAP:
+        gdc_launch_dependents()
+        gdc_wait()
+
+
+def cdiv(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def power_of_two(n: int) -> int:
+    """The smallest power of two that is at least ``n``."""
+    return 1 << (n - 1).bit_length()

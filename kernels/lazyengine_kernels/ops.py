@@ -1,0 +1,50 @@
+"""Every op, bound to one of its two implementations."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Concatenate, ParamSpec
+
+from lazyengine_kernels import (
+    copy,
+    decode_attention,
+    gather,
+    logprobs,
+    matmul,
+    matvec,
+    norm,
+    penalties,
+    prefill_attention,
+    rope,
+    sample,
+)
+from lazyengine_kernels.launcher import Launcher
+
+P = ParamSpec("P")
+
+
+class Ops:
+    """Triton kernels through ``gpu``, or the torch references if it is None.
+
+    Ops write into their first argument. A variant depends on the number of rows only through the next
+    power of two, so running each power of two once finds every variant.
+    """
+
+    def __init__(self, gpu: Launcher | None) -> None:
+        def bind(
+            reference: Callable[P, None], launch: Callable[Concatenate[Launcher, P], None]
+        ) -> Callable[P, None]:
+            return reference if gpu is None else partial(launch, gpu)
+
+        self.copy = bind(copy.reference, copy.launch)
+        self.decode_attention = bind(decode_attention.reference, decode_attention.launch)
+        self.gather = bind(gather.reference, gather.launch)
+        self.logprobs = bind(logprobs.reference, logprobs.launch)
+        self.matmul = bind(matmul.reference, matmul.launch)
+        self.matvec = bind(matvec.reference, matvec.launch)
+        self.norm = bind(norm.reference, norm.launch)
+        self.penalties = bind(penalties.reference, penalties.launch)
+        self.prefill_attention = bind(prefill_attention.reference, prefill_attention.launch)
+        self.rope = bind(rope.reference, rope.launch)
+        self.sample = bind(sample.reference, sample.launch)

@@ -1,0 +1,78 @@
+"""How keys and values lie in device memory, and how a step describes its sequences."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+# Tokens in a page. One page is one attention tile, so a tile needs a single table look-up.
+PAGE = 64
+# Addresses count this many elements, which tells the compiler that pages are aligned.
+UNIT = 8
+
+
+class Pages:
+    """The pages of one cache group, each of shape [layers, 2, heads, PAGE, head_size].
+
+    Kernels find a page by its address, a signed distance from ``origin``. Pages may therefore lie in
+    any number of allocations, and a captured graph reaches those that are added later.
+    """
+
+    def __init__(self, origin: Tensor) -> None:
+        """``origin`` is one page, with address 0."""
+        self.origin = origin
+        self.heads, _, self.head_size = origin.shape[2:]
+        self._homes = {0: (origin[None], 0)}
+
+    def add(self, slab: Tensor) -> list[int]:
+        """Take in a tensor of pages, and return their addresses."""
+        first, rest = divmod(slab.data_ptr() - self.origin.data_ptr(), UNIT * slab.element_size())
+        assert not rest
+        addresses = [first + i * self.origin.numel() // UNIT for i in range(len(slab))]
+        self._homes.update((address, (slab, i)) for i, address in enumerate(addresses))
+        return addresses
+
+    def pointer(self, address: int) -> int:
+        return self.origin.data_ptr() + address * UNIT * self.origin.element_size()
+
+    def view(self, address: int, layer: int) -> Tensor:
+        slab, index = self._homes[address]
+        return slab[index, layer]
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """The sequences of a step, as one cache group sees them. All tensors are int64.
+
+    The first ``decodes`` sequences bring one token each, and none brings more than ``longest``.
+    """
+
+    lengths: Tensor  # [sequences] tokens in the cache, this step's included
+    starts: Tensor  # [sequences + 1] where each one's tokens begin among the step's
+    tables: Tensor  # [sequences] block b of sequence s has the address addresses[tables[s] + b]
+    addresses: Tensor
+    decodes: int
+    longest: int
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One layer's view of the cache. A ``window`` of 0 means that every earlier token is visible."""
+
+    pages: Pages
+    index: int
+    window: int
+
+    @property
+    def offset(self) -> int:
+        """Elements from the start of a page to this layer's keys."""
+        return self.index * self.pages.origin.stride(0)
+
+    def read(self, batch: Sequences, sequence: int, start: int, stop: int) -> Tensor:
+        """The keys and values of a run of tokens, as [2, heads, stop - start, head_size]."""
+        table = int(batch.tables[sequence])
+        addresses = batch.addresses[table + start // PAGE : table + (stop - 1) // PAGE + 1].tolist()
+        whole = torch.cat([self.pages.view(address, self.index) for address in addresses], dim=2)
+        return whole.narrow(2, start % PAGE, stop - start)

@@ -1,0 +1,69 @@
+"""Each kernel runs against its reference: in Triton's interpreter, or on the GPU where there is one."""
+
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+from lazyengine.lease.detect import expected_gpu
+from lazyengine_kernels.launcher import Interpreter, Target
+from lazyengine_kernels.ops import Ops
+
+pytest.importorskip("triton")
+CAPABILITY = expected_gpu()
+
+
+@dataclass
+class Bench:
+    kernels: Ops
+    device: str
+    dtype: torch.dtype
+    reference = Ops(None)
+
+    def randn(self, *shape, dtype=None):
+        return torch.randn(shape).to(self.device, dtype or self.dtype)
+
+    def poisoned(self, *shape, dtype=None):
+        return torch.full(shape, torch.nan, dtype=dtype or self.dtype, device=self.device)
+
+    def tensor(self, values, dtype=torch.int64):
+        return torch.tensor(values, dtype=dtype, device=self.device)
+
+    def assert_close(self, actual, expected):
+        """Within a few roundings of the type under test, relative to each row's size."""
+        error = (actual.double() - expected.double()).norm(dim=-1) / expected.double().norm(dim=-1)
+        assert error.max() < {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}[self.dtype]
+
+
+def _cases():
+    if CAPABILITY is None:  # the interpreter's bf16 products are wrong
+        return [
+            pytest.param((torch.float32, False), id="fp32"),
+            pytest.param((torch.float16, True), id="fp16"),
+        ]
+    return [
+        pytest.param((torch.bfloat16, False), id="bf16", marks=pytest.mark.gpu),
+        pytest.param((torch.float16, True), id="fp16", marks=pytest.mark.gpu),
+    ]
+
+
+@pytest.fixture(scope="session", params=_cases())
+def session_bench(request):
+    dtype, portable = request.param
+    if CAPABILITY is None:
+        return Bench(Ops(Interpreter(Target(90, portable))), "cpu", dtype)
+
+    from lazyengine_kernels.cuda_launcher import CudaLauncher
+    from lazyengine_kernels.driver import Driver
+
+    torch.zeros(1, device="cuda")
+    multiprocessors = torch.cuda.get_device_properties().multi_processor_count
+    return Bench(
+        Ops(CudaLauncher(Driver(), 0, Target(CAPABILITY, portable), multiprocessors, {})), "cuda", dtype
+    )
+
+
+@pytest.fixture
+def bench(session_bench):
+    torch.manual_seed(0)
+    return session_bench

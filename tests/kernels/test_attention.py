@@ -1,0 +1,74 @@
+import itertools
+import random
+
+import pytest
+import torch
+
+from lazyengine_kernels.norm import Norm
+from lazyengine_kernels.paging import PAGE, Layer, Pages, Sequences
+
+SHAPES = [(3, 1, 64), (4, 2, 24), (2, 2, 128)]  # query heads, key heads, head size
+
+
+def scattered_pages(bench, kv_heads, size, count):
+    """Poisoned pages of two layers, in two allocations and in no order."""
+    shape = (2, 2, kv_heads, PAGE, size)
+    pages = Pages(bench.poisoned(*shape))
+    addresses = [a for _ in range(2) for a in pages.add(bench.poisoned(count // 2 + 1, *shape))]
+    random.Random(0).shuffle(addresses)
+    return pages, addresses
+
+
+@pytest.mark.parametrize("normed", [False, True])
+@pytest.mark.parametrize(("heads", "kv_heads", "size"), [*SHAPES, (20, 4, 16)])
+def test_rope(bench, heads, kv_heads, size, normed):
+    positions = [70, 5, 62, 63, 64, 65]
+    qkv = bench.randn(len(positions), (heads + 2 * kv_heads) * size)
+    angles = bench.randn(100, size, dtype=torch.float32)
+    norm = Norm(bench.randn(2, size), 0.01) if normed else None
+    results = []
+    for ops in (bench.kernels, bench.reference):
+        pages, addresses = scattered_pages(bench, kv_heads, size, 4)
+        homes = [addresses[i] for i in (0, 1, 2, 2, 3, 3)]
+        turned = qkv.clone()
+        ops.rope(turned, Layer(pages, 1, 0), bench.tensor(positions), bench.tensor(homes), angles, norm)
+        written = [pages.view(home, 1)[:, :, p % PAGE] for home, p in zip(homes, positions, strict=True)]
+        results.append(torch.cat([turned[:, : heads * size], torch.stack(written).flatten(1)], dim=1))
+        touched = sum(int((~pages.view(a, layer).isnan()).sum()) for a in addresses for layer in (0, 1))
+        assert touched == len(positions) * 2 * kv_heads * size
+    bench.assert_close(*results)
+
+
+def filled_batch(bench, kv_heads, size, window, spans):
+    """Sequences of (length, new tokens). Pages that lie behind the window stay poisoned."""
+    pages, addresses = scattered_pages(bench, kv_heads, size, sum(-(-n // PAGE) for n, _ in spans))
+    tables = [0, *itertools.accumulate(-(-length // PAGE) for length, _ in spans)][:-1]
+    for table, (length, new) in zip(tables, spans, strict=True):
+        first = max(0, length - new - window + 1) // PAGE * PAGE if window else 0
+        for start in range(first, length, PAGE):
+            count = min(PAGE, length - start)
+            pages.view(addresses[table + start // PAGE], 1)[:, :, :count] = bench.randn(
+                2, kv_heads, count, size
+            )
+    lengths, news = zip(*spans, strict=True)
+    tensors = map(bench.tensor, (lengths, [0, *itertools.accumulate(news)], tables, addresses))
+    return Layer(pages, 1, window), Sequences(*tensors, decodes=news.count(1), longest=max(news))
+
+
+@pytest.mark.parametrize("window", [0, 7, 100])
+@pytest.mark.parametrize(("heads", "kv_heads", "size"), SHAPES)
+@pytest.mark.parametrize(
+    "spans",
+    [[(333, 1)], [(1, 1), (64, 1), (65, 1), (200, 1), (128, 1), (2, 2), (140, 140), (270, 131)]],
+    ids=["alone", "mixed"],
+)
+def test_attention(bench, heads, kv_heads, size, window, spans):
+    layer, batch = filled_batch(bench, kv_heads, size, window, spans)
+    tokens = sum(new for _, new in spans)
+    qkv = bench.randn(tokens, (heads + 2 * kv_heads) * size) * 2
+    out, expected = bench.poisoned(tokens, heads * size), bench.poisoned(tokens, heads * size)
+    for ops, result in ((bench.kernels, out), (bench.reference, expected)):
+        ops.decode_attention(result, qkv, layer, batch)
+        if batch.longest > 1:
+            ops.prefill_attention(result, qkv, layer, batch)
+    bench.assert_close(out, expected)

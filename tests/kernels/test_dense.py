@@ -1,0 +1,66 @@
+import pytest
+import torch
+
+from lazyengine_kernels.matmul import Linear
+from lazyengine_kernels.norm import Norm
+
+
+def test_copy_moves_only_the_words_asked_for(bench):
+    source, out = bench.tensor(list(range(700))), bench.tensor([-1] * 700)
+    bench.kernels.copy(out, source, 301)
+    assert out.tolist() == [*range(301), *[-1] * 399]
+
+
+@pytest.mark.parametrize("indirect", [False, True])
+def test_gather(bench, indirect):
+    table, index = bench.randn(11, 1100), bench.tensor([3, 0, 3, 4])
+    through = bench.tensor([10, 9, 8, 7, 6]) if indirect else None
+    out, expected = (bench.poisoned(4, 1100, dtype=torch.float32) for _ in range(2))
+    bench.kernels.gather(out, table, index, through)
+    bench.reference.gather(expected, table, index, through)
+    assert torch.equal(out, expected)
+
+
+@pytest.mark.parametrize("width", [36, 576, 2560])
+def test_norm(bench, width):
+    x, norm = bench.randn(3, width, dtype=torch.float32) * 0.01, Norm(bench.randn(width), 1e-4)
+    out, expected = bench.poisoned(3, width), bench.poisoned(3, width)
+    bench.kernels.norm(out, x, norm)
+    bench.reference.norm(expected, x, norm)
+    bench.assert_close(out, expected)
+
+
+def product(bench, rows, outputs, inputs, kind):
+    """A layer of the given kind, and two equal places for its result."""
+    bias = bench.randn(outputs) if kind != "plain" else None
+    linear = Linear(bench.randn(outputs, inputs) * inputs**-0.5, bias, gated=kind == "gated")
+    if kind == "accumulate":
+        out = bench.randn(rows, outputs, dtype=torch.float32)
+    else:
+        out = bench.poisoned(rows, outputs // 2 if kind == "gated" else outputs)
+    return linear, out, out.clone()
+
+
+@pytest.mark.parametrize("kind", ["plain", "gated", "accumulate"])
+@pytest.mark.parametrize(
+    ("rows", "outputs", "inputs"),
+    [(2, 70, 36), (17, 96, 1024), (33, 130, 584), (130, 64, 512), (300, 272, 64), (2100, 48, 64)],
+)
+def test_matmul(bench, rows, outputs, inputs, kind):
+    linear, out, expected = product(bench, rows, outputs, inputs, kind)
+    for _ in range(2):  # the second product finds the counters as the first left them
+        x = bench.randn(rows, inputs)
+        bench.kernels.matmul(out, x, linear, kind == "accumulate")
+        bench.reference.matmul(expected, x, linear, kind == "accumulate")
+        bench.assert_close(out, expected)
+
+
+@pytest.mark.parametrize("kind", ["plain", "gated", "accumulate"])
+@pytest.mark.parametrize(("outputs", "inputs"), [(70, 36), (38, 576), (32, 4616)])
+def test_matvec(bench, outputs, inputs, kind):
+    linear, out, expected = product(bench, 1, outputs, inputs, kind)
+    norm = None if kind == "accumulate" else Norm(bench.randn(inputs), 1e-4)
+    x = bench.randn(1, inputs) if norm is None else bench.randn(1, inputs, dtype=torch.float32) * 0.01
+    bench.kernels.matvec(out, x, linear, norm, kind == "accumulate")
+    bench.reference.matvec(expected, x, linear, norm, kind == "accumulate")
+    bench.assert_close(out, expected)
