@@ -13,9 +13,10 @@ import secrets
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer
+from tokenizers import AddedToken, Tokenizer, models
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 def well_formed(text: str) -> str:
@@ -83,7 +84,7 @@ class Encoder:
 
 
 class _FastEncoder:
-    """Two private views of a Rust tokenizer, which share its vocabulary and none of its settings.
+    """Private views of a Rust tokenizer, which share its vocabulary and none of its settings.
 
     `plain` encodes as the original does. The guarded one knows each control token only by a secret alias.
     """
@@ -96,6 +97,11 @@ class _FastEncoder:
         names = {token_id: token.content for token_id, token in added.items()}
         self.plain = _view(backend, added, names)
         self.plain.post_processor = backend.post_processor
+        # With no vocabulary it finds the added tokens several times faster than `plain`.
+        self._finder = Tokenizer(models.WordLevel({"": 0}, unk_token=""))
+        self._finder.normalizer = backend.normalizer
+        _add_tokens(self._finder, added, names)
+        self._found_ids = {self._finder.token_to_id(name): key for key, name in controls.items()}
         names |= self._aliases
         self._guarded = _view(backend, added, names)
         self._true_ids = {self._guarded.token_to_id(name): token_id for token_id, name in names.items()}
@@ -105,12 +111,14 @@ class _FastEncoder:
         )
 
     def encode_guarded(self, text: str, disarmed: str) -> list[int]:
-        """The ids of `text`, where only the control tokens that `disarmed`, as long as it, has too count."""
-        found = self.plain.encode(disarmed, add_special_tokens=False)
+        """The ids of `text`, in which a control token counts only if `disarmed` has it in the same place."""
+        found = self._finder.encode(disarmed)
         pieces, done = [], 0
-        for token_id, (start, end) in zip(found.ids, found.offsets, strict=True):
-            content = self._controls.get(token_id)
-            if content and (at := disarmed.find(content, max(start, done), end)) >= 0:
+        for found_id, (start, end) in zip(found.ids, found.offsets, strict=True):
+            if (token_id := self._found_ids.get(found_id)) is None:
+                continue
+            content = self._controls[token_id]
+            if (at := disarmed.find(content, max(start, done), end)) >= 0:
                 pieces += [text[done:at], self._aliases[token_id]]
                 done = at + len(content)
         ids = []
@@ -131,14 +139,13 @@ def _view(backend: Tokenizer, added: dict[int, AddedToken], names: dict[int, str
     view = Tokenizer(backend.model)
     view.normalizer = backend.normalizer
     view.pre_tokenizer = backend.pre_tokenizer
-    flags = ("single_word", "lstrip", "rstrip", "normalized", "special")
-    view.add_tokens(
-        [
-            AddedToken(names[key], **{flag: getattr(token, flag) for flag in flags})
-            for key, token in added.items()
-        ]
-    )
+    _add_tokens(view, added, names)
     return view
+
+
+def _add_tokens(target: Tokenizer, added: dict[int, AddedToken], names: dict[int, str]) -> None:
+    flags = {key: {flag: getattr(token, flag) for flag in _FLAGS} for key, token in added.items()}
+    target.add_tokens([AddedToken(names[key], **flags[key]) for key in added])
 
 
 def _is_control(token: AddedToken, templates: Collection[str]) -> bool:
