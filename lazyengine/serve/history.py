@@ -1,0 +1,121 @@
+"""What the model is shown of a chat: its turns without our notices, and no more of them than fit."""
+
+from __future__ import annotations
+
+import bisect
+import html
+import re
+from collections.abc import Sequence
+
+from lazyengine import limits
+from lazyengine.errors import InvalidRequest
+from lazyengine.text.messages import Message, normalize_messages
+from lazyengine.text.prompts import Prompter
+
+# Invisible separators that start the notices under an answer. As part of the text they survive any UI,
+# saved history or API client, and an answer stays a plain string.
+_MARK = "\u2063\u2063"
+_FENCE = re.compile(r"^ {0,3}(`{3,}|~{3,})([^`\n]*)$", re.MULTILINE)
+
+# Generous bounds, used only to leave untokenised what cannot fit.
+_BYTES_PER_TOKEN = 32
+_TEMPLATE_BYTES_PER_MESSAGE = 256
+
+
+def with_notices(text: str, notices: Sequence[str]) -> str:
+    """An answer with notices under it, which `fit_conversation` takes off again."""
+    if not notices:
+        return text
+    quotes = "".join(f"\n\n> ⚠️ {html.escape(' '.join(notice.split()), quote=False)}" for notice in notices)
+    return f"{text}\n\n{_MARK}\n{_open_fence(text)}{quotes}"
+
+
+def fit_conversation(
+    prompter: Prompter,
+    system_prompt: str | None,
+    history: Sequence[object] | None,
+    message: object,
+    *,
+    context: int,
+    room: int,
+) -> tuple[list[Message], int]:
+    """The messages to send, and how many of the oldest turns were dropped to leave `room` tokens free.
+
+    The system prompt and the new message are always kept, and refused only if they fill the `context`.
+    """
+    latest = normalize_messages([{"role": "user", "content": message}])
+    if not latest[0]["content"].strip():
+        raise InvalidRequest("The message is empty. Type something first.")
+    past = [normal for item in history or () for normal in normalize_messages([item])]
+    system = normalize_messages([{"role": "system", "content": system_prompt}])
+    system += [item for item in past if item["role"] == "system"]
+    instructions = "\n\n".join(item["content"] for item in system if item["content"].strip())
+    head = [{"role": "system", "content": instructions}] if instructions else []
+    turns = _answered_turns([item for item in past if item["role"] != "system"])
+
+    def conversation(dropped: int) -> list[Message]:
+        return [*head, *(item for turn in turns[dropped:] for item in turn), *latest]
+
+    def length(dropped: int) -> int:
+        return len(prompter.encode_chat(conversation(dropped))[1])
+
+    if (least := length(len(turns))) >= context:
+        raise InvalidRequest(
+            f"The message and the system prompt take {least} tokens, which leaves no room for an answer in "
+            f"this model's context of {context}. Shorten them."
+        )
+    dropped = _hopeless(turns, head + latest, context)
+    if dropped < len(turns) and length(dropped) > context - room:
+        dropped = bisect.bisect_left(
+            range(len(turns)), True, lo=dropped + 1, key=lambda count: length(count) <= context - room
+        )
+    return conversation(dropped), dropped
+
+
+def _answered_turns(messages: list[Message]) -> list[list[Message]]:
+    """Each user message with all that answers it.
+
+    A refused or stopped call leaves a message with no answer in Gradio's history. It is left out: many
+    templates insist that roles alternate, and the message may be the very one that was too long.
+    """
+    turns: list[list[Message]] = [[]]
+    for message in messages:
+        turn = turns[-1]
+        if message["role"] == "user":
+            turns.append([message])
+        elif message["role"] != "assistant" or "tool_calls" in message:
+            turn.append(message)
+        elif text := _without_notices(message["content"]):
+            if turn and turn[-1]["role"] == "assistant":
+                turn[-1]["content"] += f"\n\n{text}"
+            else:
+                turn.append({**message, "content": text})
+    return [turn for turn in turns if turn and turn[-1]["role"] != "user"]
+
+
+def _hopeless(turns: list[list[Message]], kept: list[Message], context: int) -> int:
+    """How many of the oldest turns cannot fit, going by their bytes alone."""
+    size = count = 0
+    for index, turn in reversed(list(enumerate([*turns, kept]))):
+        size += sum(len(message["content"].encode(errors="replace")) for message in turn)
+        count += len(turn)
+        rendered = size + count * _TEMPLATE_BYTES_PER_MESSAGE
+        if size > context * _BYTES_PER_TOKEN or rendered > limits.MAX_PROMPT_BYTES:
+            return min(index + 1, len(turns))
+    return 0
+
+
+def _without_notices(text: str) -> str:
+    answer, mark, _ = text.partition(_MARK)
+    return answer.removesuffix("\n\n") if mark else text
+
+
+def _open_fence(text: str) -> str:
+    """The fence of the code block that `text` ends in, which would swallow a notice; else nothing."""
+    opened = ""
+    for fence, rest in _FENCE.findall(text):
+        if not opened:
+            opened = fence
+        elif fence.startswith(opened) and not rest.strip():
+            opened = ""
+    return opened
