@@ -4,8 +4,9 @@ The public surface is ``__all__``, ``lazyengine.testing`` and the command line. 
 """
 
 import importlib
-import os
 from typing import TYPE_CHECKING, Any
+
+from lazyengine.lease.detect import announce as _announce
 
 if TYPE_CHECKING:
     from lazyengine.errors import InvalidRequest, LazyEngineError, LeaseLost, LeaseRefused, OutOfMemory
@@ -51,3 +52,6 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return list(__all__)
+
+
+_announce()

@@ -1,4 +1,4 @@
-"""``matmul`` for a single row, with the norm before it fused in too. This is where decoding spends its time."""
+"""``matmul`` for a single row, with the norm before it fused in too. Decoding spends its time here."""
 
 from __future__ import annotations
 

@@ -50,7 +50,7 @@ def reference(
         for (values, settings, seed), position in zip(rows, draws.positions.tolist(), strict=True)
     ]
     out.copy_(torch.tensor(tokens))
-    latest[draws.slots] = out
+    latest[draws.slots.clone()] = out
     if history is not None:
         history[draws.slots, 0, out] += 2
 
@@ -124,7 +124,7 @@ def _page(work: tl.tensor, number: tl.tensor, CHUNKS: tl.constexpr) -> tl.tensor
 def _search(
     work: tl.tensor, settings: tl.tensor, first: tl.tensor, number: tl.tensor, CHUNKS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The state before pass ``number``: the limit so far, the next one's leading digits, and what they lack."""
+    """The state before pass ``number``: the limit, the next one's leading digits, and what they lack."""
     min_p = tl.load(settings + 3).to(tl.float32)
     limit = _fixed(-tl.log(tl.maximum(min_p, 1e-30)))
     digits = tl.zeros((), tl.int32)

@@ -1,0 +1,92 @@
+"""Builds text and outputs from a call's updates, in the caller's process."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from lazyengine.core.request import Request, Scores, Update
+from lazyengine.intake import Order
+from lazyengine.outputs import Chunk, CompletionOutput, LeaseReport, Logprob, RequestOutput
+from lazyengine.text.detokenizer import TextStream
+
+
+class _Answer:
+    def __init__(self, prompt: int, index: int, request: Request, tokenizer: Any) -> None:
+        stops, scored = request.stops, request.sampling.logprobs is not None
+        self.prompt, self.tokenizer = prompt, tokenizer
+        self.output = CompletionOutput(index, "", [], 0.0 if scored else None, [] if scored else None)
+        self._stops = stops
+        self._text = None
+        if tokenizer is not None:
+            self._text = TextStream(
+                tokenizer,
+                request.tokens,
+                stop=stops.strings,
+                min_tokens=stops.min_tokens,
+                skip_special_tokens=stops.skip_special_tokens,
+            )
+
+    def add(self, update: Update) -> str:
+        output, text = self.output, ""
+        if self._text is not None:
+            shown = [t for t in update.tokens if t not in self._stops.silent and t not in self._stops.tokens]
+            text = "".join(map(self._text.push, shown)) + (self._text.flush() if update.finish else "")
+        output.text += text
+        output.token_ids += update.tokens
+        if output.logprobs is not None:
+            output.logprobs += map(self.logprobs, update.scores)
+            output.cumulative_logprob = sum(
+                (s[0][1] for s in update.scores), output.cumulative_logprob or 0.0
+            )
+        if update.finish is not None:
+            output.finish_reason, output.stop_reason = update.finish
+        return text
+
+    def logprobs(self, scores: Scores) -> dict[int, Logprob]:
+        decode = (lambda token: None) if self.tokenizer is None else self.tokenizer.decode
+        return {token: Logprob(value, rank, decode(token)) for token, value, rank in scores}
+
+
+class Answers:
+    """``outputs`` always holds what has arrived. They share one list of lease reports."""
+
+    def __init__(self, orders: list[Order], tokenizer: Any) -> None:
+        self.reports: list[LeaseReport] = []
+        self.outputs: list[RequestOutput] = []
+        self._answers: list[_Answer] = []
+        self._unfinished = len(orders)
+        self.last: Chunk | None = None
+        for prompt, order in enumerate(orders):
+            reader = tokenizer if order.params.detokenize else None
+            answers = [
+                _Answer(prompt, index, request, reader) for index, request in enumerate(order.requests)
+            ]
+            self._answers += answers
+            scores: list[Any] | None = None if order.params.prompt_logprobs is None else [None]
+            tokens, completions = list(order.requests[0].tokens), [answer.output for answer in answers]
+            self.outputs.append(
+                RequestOutput(order.text, tokens, scores, completions, False, 0, self.reports)
+            )
+
+    def add(self, update: Update) -> Chunk | None:
+        """The chunk for an update, if it has one.
+
+        The output that ends the call is kept in ``last``, to be sent once its lease has reported.
+        """
+        answer = self._answers[update.id]
+        output, index = self.outputs[answer.prompt], answer.output.index
+        if index == 0 and not answer.output.token_ids and len(output.prompt_logprobs or ()) <= 1:
+            output.num_cached_tokens = update.cached
+        if output.prompt_logprobs is not None:
+            output.prompt_logprobs += map(answer.logprobs, update.prompt_scores)
+        text, whole = answer.add(update), None
+        if update.finish is not None and all(completion.finish_reason for completion in output.outputs):
+            output.finished, whole = True, output
+            self._unfinished -= 1
+            if not self._unfinished:
+                self.last, whole = Chunk(answer.prompt, "", [], index, output), None
+        return (
+            Chunk(answer.prompt, text, update.tokens, index, whole)
+            if text or update.tokens or whole
+            else None
+        )

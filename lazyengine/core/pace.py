@@ -1,0 +1,113 @@
+"""How long work will take: a nominal cost from the model's size, scaled by what leases have measured."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+# What an answer without a tight bound is taken to need at first. Each renewal allows four times more.
+TYPICAL_ANSWER = 1024
+# Kept free at the end of a lease, for saving blocks and reporting back.
+RESERVE_S = 0.5
+_MARGIN = 1.3
+_SLACK_S = 1.0
+
+
+class Machine(NamedTuple):
+    bytes_per_s: float
+    flops: float
+    step_s: float
+    attach_s: float
+    upload_bytes_per_s: float
+
+
+# Both are cautious: about half of what ZeroGPU's slice is specified for, and a CPU with two cores.
+GPU = Machine(bytes_per_s=4e11, flops=5e13, step_s=1e-3, attach_s=3.0, upload_bytes_per_s=4e9)
+CPU = Machine(bytes_per_s=8e9, flops=4e10, step_s=5e-3, attach_s=2.0, upload_bytes_per_s=float("inf"))
+
+
+@dataclass(frozen=True)
+class Cost:
+    """Nominal seconds. They need only be proportional to real ones, since ``Pace`` holds the factor."""
+
+    machine: Machine
+    weight_bytes: int
+    token_flops: int
+    cache_bytes: int  # a token
+    pair_flops: int  # a query and a key
+
+    def prefill(self, start: int, stop: int) -> float:
+        count = stop - start
+        return count * (self.token_flops + (start + stop) / 2 * self.pair_flops) / self.machine.flops
+
+    def steps(self, count: float, tokens: float, context: float) -> float:
+        """``count`` steps that decode ``tokens`` in all, and read the cache of ``context`` in all."""
+        reading = (count * self.weight_bytes + context * self.cache_bytes) / self.machine.bytes_per_s
+        return count * self.machine.step_s + reading + tokens * self.token_flops / self.machine.flops
+
+
+class Timing(NamedTuple):
+    """Work that was done: its nominal cost, and the seconds that it took."""
+
+    nominal: float = 0.0
+    real: float = 0.0
+
+
+@dataclass(frozen=True)
+class Pace:
+    """Real seconds for each nominal one, and the seconds that a fresh worker needs before it can compute."""
+
+    cost: Cost
+    attach_s: float | None = None
+    prefill: float = 1.0
+    decode: float = 1.0
+    history: tuple[Timing, Timing] = (Timing(), Timing())
+
+    def learn(self, attach_s: float | None, prefill: Timing, decode: Timing) -> Pace:
+        """Fold in one lease. ``attach_s`` is None for a warm one. Long and recent work counts most."""
+        history = tuple(
+            Timing(old.nominal * 0.7 + new.nominal, old.real * 0.7 + new.real) if new.nominal else old
+            for old, new in zip(self.history, (prefill, decode), strict=True)
+        )
+        ratios = [timing.real / timing.nominal if timing.nominal else 1.0 for timing in history]
+        if attach_s is None:
+            attach_s = self.attach_s
+        elif self.attach_s is not None:
+            attach_s = max(attach_s, 0.7 * self.attach_s + 0.3 * attach_s)
+        return replace(
+            self, attach_s=attach_s, prefill=ratios[0], decode=ratios[1], history=(history[0], history[1])
+        )
+
+    def attach_seconds(self) -> float:
+        machine = self.cost.machine
+        guess = machine.attach_s + self.cost.weight_bytes / machine.upload_bytes_per_s
+        return guess if self.attach_s is None else self.attach_s
+
+    def lease_seconds(
+        self, work: Iterable[tuple[int, int]], slots: int, max_time: float | None = None
+    ) -> float:
+        """What to ask for, given each sequence's (tokens so far, tokens to come).
+
+        It assumes a fresh worker and no cached block, since neither can be known before the lease.
+        """
+        work = list(work)
+        prefill = sum(self.cost.prefill(0, length) for length, _ in work)
+        tokens = sum(more for _, more in work)
+        steps = max(more for _, more in work) + (tokens / slots if len(work) > slots else 0)
+        context = sum(more * (length + more / 2) for length, more in work)
+        seconds = self.prefill * prefill + self.decode * self.cost.steps(steps, tokens, context)
+        if max_time is not None:
+            seconds = min(seconds, max(max_time, 0))
+        return _MARGIN * (self.attach_seconds() + seconds) + _SLACK_S + RESERVE_S
+
+    def tokens_within(self, seconds: float, context: int) -> int:
+        """How many tokens a step can prefill in that time, after ``context`` others."""
+        return int(seconds / (self.prefill * self.cost.prefill(context, context + 1)))
+
+
+def expected_tokens(allowed: int, required: int, lease: int, leases: int) -> int:
+    """How many more tokens to ask time for in lease number ``lease`` (from 0) of at most ``leases``."""
+    if lease == leases - 1:
+        return allowed
+    return min(allowed, max(required, TYPICAL_ANSWER * 4**lease))

@@ -1,0 +1,93 @@
+"""The plain data that crosses to a worker, and the plain data that comes back."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+# (token, log-probability, rank): first the token that stands there, then the likeliest ones.
+Scores = tuple[tuple[int, float, int], ...]
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How tokens are drawn, with nothing left unset.
+
+    ``barred`` pairs a token with the position before which it may not be drawn. ``logprobs`` is how
+    many of the likeliest tokens to report beside the drawn one.
+    """
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    bias: tuple[tuple[int, float], ...] = ()
+    barred: tuple[tuple[int, int], ...] = ()
+    logprobs: int | None = None
+
+    @property
+    def needs_history(self) -> bool:
+        penalised = self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty
+        return bool(penalised or self.bias or self.barred)
+
+
+@dataclass(frozen=True)
+class Stops:
+    """What ends an answer. ``silent`` tokens are the model's own ends, which name no stop reason."""
+
+    max_length: int  # prompt included
+    tokens: frozenset[int] = frozenset()
+    silent: frozenset[int] = frozenset()
+    strings: tuple[str, ...] = field(default=(), repr=False)
+    min_tokens: int = 0
+    skip_special_tokens: bool = True
+    max_time: float | None = None
+
+
+class Finish(NamedTuple):
+    reason: str
+    detail: int | str | None = None
+
+
+class Update(NamedTuple):
+    """What is new for one request. It arrives whole or not at all."""
+
+    id: int
+    tokens: list[int]
+    scores: list[Scores]
+    prompt_scores: list[Scores]
+    cached: int
+    finish: Finish | None
+
+
+@dataclass(frozen=True)
+class Request:
+    """All that is needed to produce the rest of one answer, in any worker.
+
+    Attributes:
+        tokens: The prompt, then whatever has been delivered.
+        seed: 63 bits that decide every draw, together with its position.
+        salt: Only requests with equal salts share blocks.
+        prompt_logprobs: Like ``Sampling.logprobs``, for each prompt token after the first.
+        scored: For how many prompt tokens those have been delivered.
+    """
+
+    id: int
+    tokens: tuple[int, ...] = field(repr=False)
+    prompt_length: int
+    stops: Stops
+    sampling: Sampling = Sampling()
+    seed: int = 0
+    salt: bytes = field(default=b"", repr=False)
+    prompt_logprobs: int | None = None
+    scored: int = 0
+
+    def resumed(self, generated: list[int], scored: int, elapsed: float) -> Request:
+        """This request after ``generated`` was delivered, in ``elapsed`` seconds on a device."""
+        stops = self.stops
+        if stops.max_time is not None:
+            stops = replace(stops, max_time=stops.max_time - elapsed)
+        return replace(self, tokens=(*self.tokens, *generated), scored=scored, stops=stops)

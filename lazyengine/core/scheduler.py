@@ -1,0 +1,154 @@
+"""Continuous batching with chunked prefill. A step is planned, run elsewhere, and committed."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from lazyengine.core.cache import Cache, Load
+from lazyengine.core.request import Finish, Scores
+from lazyengine.core.sequence import Sequence
+
+
+class Span(NamedTuple):
+    """Tokens ``start`` to ``stop`` of a sequence. It ``draws`` the next token if they are its last."""
+
+    sequence: Sequence
+    start: int
+    stop: int
+    draws: bool
+
+
+@dataclass
+class Step:
+    """One pass through the model. Spans of a single token come first."""
+
+    spans: list[Span] = field(default_factory=list)
+    admitted: list[Sequence] = field(default_factory=list)
+    loads: list[Load] = field(default_factory=list)
+
+    @property
+    def is_decode(self) -> bool:
+        return all(span.draws and span.stop - span.start == 1 for span in self.spans)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A token, and perhaps scores, for each span that draws; prompt scores by index of span."""
+
+    tokens: list[int]
+    scores: dict[int, Scores] = field(default_factory=dict)
+    prompt_scores: dict[int, list[Scores]] = field(default_factory=dict)
+
+
+class Scheduler:
+    """First come, first served. When pages run out, the youngest sequence gives up its own and waits.
+
+    Steps may be planned before earlier ones are committed, as long as they run and commit in order.
+    """
+
+    def __init__(self, cache: Cache, slots: int, chunk: int) -> None:
+        self.cache = cache
+        self.chunk = chunk
+        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self.running: dict[Sequence, None] = {}
+        self._free_slots = list(reversed(range(slots)))
+        self._in_flight: dict[Sequence, int] = {}
+
+    def add(self, sequence: Sequence) -> None:
+        self.waiting[sequence] = None
+
+    def end(self, sequence: Sequence, finish: Finish | None = None) -> None:
+        """Finish a sequence, or withdraw it. What steps in flight compute for it is ignored."""
+        if not sequence.ended:
+            sequence.ended, sequence.finish = True, finish
+            self.waiting.pop(sequence, None)
+            if sequence in self.running:
+                self._stop_running(sequence)
+
+    def plan(self, budget: int | None = None) -> Step | None:
+        """The next step, of at most ``budget`` tokens, or None if all must wait for a commit or a save."""
+        step, left = Step(), min(self.chunk, budget or self.chunk)
+        crowded = False
+        for sequence in list(self.running):
+            if (
+                sequence not in self.running
+                or sequence.length >= sequence.request.stops.max_length
+                or not left
+            ):
+                continue
+            stop = min(sequence.length, sequence.computed + left)
+            while not (fits := self.cache.extend(sequence, stop)) and self._preempt_for(sequence):
+                crowded = True
+            crowded |= not fits
+            if fits:
+                left -= self._run(step, sequence, stop)
+        while left and not crowded and (newcomer := self._admit(step)) is not None:
+            stop = min(newcomer.length, newcomer.computed + left)
+            fits = self.cache.extend(newcomer, stop)
+            assert fits, "opening a sequence makes room for its first chunk"
+            left -= self._run(step, newcomer, stop)
+        step.spans.sort(key=lambda span: span.stop - span.start > 1)
+        return step if step.spans else None
+
+    def commit(self, step: Step, outcome: Outcome) -> None:
+        self.cache.loaded(step.loads)
+        tokens = iter(outcome.tokens)
+        for index, (sequence, start, stop, draws) in enumerate(step.spans):
+            token = next(tokens) if draws else None
+            sequence.pending -= draws
+            self._in_flight[sequence] -= 1
+            if not self._in_flight[sequence]:
+                del self._in_flight[sequence]
+            if sequence.ended:
+                continue
+            if index in outcome.prompt_scores:
+                sequence.score_prompt(start, outcome.prompt_scores[index])
+            if sequence in self.running:
+                sequence.settled = stop
+                self.cache.settle(sequence)
+            if token is not None and (finish := sequence.append(token, outcome.scores.get(index))):
+                self.end(sequence, finish)
+
+    def _run(self, step: Step, sequence: Sequence, stop: int) -> int:
+        span = Span(sequence, sequence.computed, stop, draws=stop == sequence.length)
+        step.spans.append(span)
+        sequence.computed = stop
+        sequence.pending += span.draws
+        self._in_flight[sequence] = self._in_flight.get(sequence, 0) + 1
+        return stop - span.start
+
+    def _admit(self, step: Step) -> Sequence | None:
+        sequence = next(iter(self.waiting), None)
+        # One that was preempted must first learn the tokens that are still on their way.
+        if sequence is None or not self._free_slots or sequence in self._in_flight:
+            return None
+        loads = self.cache.open(sequence, self.chunk)
+        if loads is None:
+            return None
+        del self.waiting[sequence]
+        self.running[sequence] = None
+        sequence.slot = self._free_slots.pop()
+        if sequence.cached is None:
+            sequence.cached = min(sequence.computed, sequence.request.prompt_length)
+        step.admitted.append(sequence)
+        step.loads += loads
+        return sequence
+
+    def _preempt_for(self, sequence: Sequence) -> bool:
+        youngest = next(reversed(self.running))
+        # Pages that are on their way to the host come back in a moment, and are worth waiting for.
+        if youngest is sequence or self.cache.saving:
+            return False
+        self._stop_running(youngest)
+        self.waiting[youngest] = None
+        self.waiting.move_to_end(youngest, last=False)
+        return True
+
+    def _stop_running(self, sequence: Sequence) -> None:
+        assert sequence.slot is not None
+        del self.running[sequence]
+        self._free_slots.append(sequence.slot)
+        sequence.slot = None
+        self.cache.close(sequence)

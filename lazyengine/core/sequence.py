@@ -1,0 +1,87 @@
+"""A request while a worker runs it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from lazyengine.core.request import Finish, Request, Scores, Update
+
+
+class Sequence:
+    """There is no prefill or decode phase: ``computed`` chases ``length``.
+
+    Steps run ahead of the host, so ``computed`` and ``length`` count what has been planned, while
+    ``settled`` and ``tokens`` hold what has come back.
+
+    Attributes:
+        stamp: Blocks with higher stamps displace others from the host store.
+        find_stop: Is told each token of the answer, and returns the stop string that it completes.
+        pending: Tokens drawn by steps in flight. The device feeds the last of them back by itself.
+        slot: Its place in the device's per-sequence tables while it runs.
+        cached: How many prompt tokens needed no prefill when it first ran.
+    """
+
+    def __init__(
+        self, request: Request, stamp: int = 0, find_stop: Callable[[int], str | None] | None = None
+    ) -> None:
+        self.request = request
+        self.stamp = stamp
+        self.find_stop = find_stop
+        self.tokens = list(request.tokens)
+        self.pending = 0
+        self.computed = 0
+        self.settled = 0
+        self.scored = request.scored
+        self.slot: int | None = None
+        self.cached: int | None = None
+        self.finish: Finish | None = None
+        self.ended = False  # finished or withdrawn
+        self._reported = len(self.tokens)
+        self._finish_reported = False
+        self._scores: list[Scores] = []
+        self._prompt_scores: list[Scores] = []
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) + self.pending
+
+    @property
+    def wants_prompt_scores(self) -> bool:
+        return self.request.prompt_logprobs is not None and self.scored < self.request.prompt_length - 1
+
+    @property
+    def reusable(self) -> int:
+        """How many tokens may come from a cache: those whose logits nobody needs."""
+        return self.scored if self.wants_prompt_scores else len(self.tokens) - 1
+
+    def score_prompt(self, first: int, scores: list[Scores]) -> None:
+        """Take the scores that the logits of positions ``first`` onward gave."""
+        fresh = scores[self.scored - first :]
+        self._prompt_scores += fresh
+        self.scored += len(fresh)
+
+    def append(self, token: int, scores: Scores | None) -> Finish | None:
+        """Take a drawn token, and say whether it ends the answer."""
+        self.tokens.append(token)
+        if scores is not None:
+            self._scores.append(scores)
+        stops = self.request.stops
+        if token in stops.silent:
+            return Finish("stop")
+        if token in stops.tokens:
+            return Finish("stop", token)
+        if self.find_stop is not None and (found := self.find_stop(token)) is not None:
+            return Finish("stop", found)
+        return Finish("length") if len(self.tokens) >= stops.max_length else None
+
+    def take_update(self) -> Update | None:
+        """What has happened since the last update, if anything has."""
+        tokens = self.tokens[self._reported :]
+        if not tokens and not self._prompt_scores and (self.finish is None or self._finish_reported):
+            return None
+        update = Update(
+            self.request.id, tokens, self._scores, self._prompt_scores, self.cached or 0, self.finish
+        )
+        self._reported, self._finish_reported = len(self.tokens), self.finish is not None
+        self._scores, self._prompt_scores = [], []
+        return update

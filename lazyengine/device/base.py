@@ -1,0 +1,105 @@
+"""What the engine asks of a device. The base class is the CPU, where all work is done when it returns."""
+
+from __future__ import annotations
+
+import ctypes
+import time
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from lazyengine.host.arena import Arena
+from lazyengine.host.memory import available_bytes
+from lazyengine.host.weights import HostWeights
+from lazyengine_kernels.launcher import Launcher
+
+
+class Mark:
+    """A point in the device's work."""
+
+    def set(self) -> None:
+        """Move the point to the end of what has been queued."""
+
+    def wait(self) -> None:
+        """Block until the device has passed it."""
+
+
+class Upload:
+    """The weights on their way to ``memory``. ``finished`` is the time at which the last arrived."""
+
+    def __init__(self, memory: Tensor) -> None:
+        self.memory = memory
+        self.finished: float | None = time.monotonic()
+
+    def require(self, size: int) -> None:
+        """Hold back the work queued from now on until the first ``size`` bytes are there."""
+
+    def join(self) -> None:
+        """Block until all are there."""
+
+
+class Device:
+    """Work is queued from one thread at a time, and blocks are saved from one other.
+
+    Attributes:
+        launcher: Runs kernels, or None if ops take their torch references.
+        depth: How many steps to keep in flight.
+        allocated: The bytes that ``allocate`` has handed out.
+    """
+
+    name = "cpu"
+    depth = 1
+
+    def __init__(self, launcher: Launcher | None = None) -> None:
+        self.launcher = launcher
+        self.allocated = 0
+
+    def enter(self) -> None:
+        """Let the calling thread use the device."""
+
+    def memory(self) -> tuple[int, int]:
+        """The bytes that are free now, and those that a share is taken of."""
+        free = available_bytes() or 8 << 30
+        return free, free // 2 + self.allocated
+
+    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Uninitialised memory. Raises ``torch.OutOfMemoryError``."""
+        tensor = torch.empty(shape, dtype=dtype, device=self.name)
+        self.allocated += tensor.nbytes
+        return tensor
+
+    def mailbox(self, words: int) -> Tensor:
+        """Host memory, in int64, that kernels can read and write."""
+        return torch.empty(words, dtype=torch.int64)
+
+    def upload(self, weights: HostWeights) -> Upload:
+        return Upload(torch.from_numpy(weights.arena.bytes))
+
+    def mark(self) -> Mark:
+        return Mark()
+
+    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+        """A function that queues what ``work`` would, on the same memory."""
+        return work
+
+    def expose(self, arena: Arena, start: int, stop: int) -> None:
+        """Get a range of host memory ready for copies."""
+
+    def copy_in(self, page: int, host: int, size: int) -> None:
+        """Queue a copy with the rest of the work."""
+        ctypes.memmove(page, host, size)
+
+    def copy_out(self, host: int, page: int, size: int) -> None:
+        """Copy finished work beside the rest, and return when it has arrived."""
+        ctypes.memmove(host, page, size)
+
+    def rest(self) -> bool:
+        """Let go of some host memory while idle, so that its owner can free it. False if none was held."""
+        return False
+
+    def close(self) -> None:
+        """Wait for all work, and free what ``allocate`` did not hand out."""
+
+    def free(self) -> None:
+        """Give back the memory of tensors that are gone."""

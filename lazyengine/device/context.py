@@ -1,0 +1,65 @@
+"""The driver's context for one GPU, and the handles made in it."""
+
+from __future__ import annotations
+
+from lazyengine_kernels.driver import CudaError, Driver
+
+_NON_BLOCKING = 1
+_NO_TIMING = 2
+
+
+class Context:
+    """Owns what it creates until ``close``. Any thread may use it after ``enter``."""
+
+    def __init__(self, index: int) -> None:
+        self.driver = driver = Driver()
+        self.device = driver.create("cuDeviceGet", index)
+        self._handle = driver.create("cuDevicePrimaryCtxRetain", self.device)
+        self._owned: list[tuple[str, int]] = []
+        self._locked: dict[int, bool] = {}
+        self.enter()
+
+    def enter(self) -> None:
+        self.driver.cuCtxSetCurrent(self._handle)
+
+    def stream(self) -> int:
+        return self._own("cuStreamDestroy_v2", self.driver.create("cuStreamCreate", _NON_BLOCKING))
+
+    def event(self) -> int:
+        return self._own("cuEventDestroy_v2", self.driver.create("cuEventCreate", _NO_TIMING))
+
+    def pinned(self, size: int) -> int:
+        return self._own("cuMemFreeHost", self.driver.create("cuMemHostAlloc", size, 0))
+
+    def tried_to_lock(self, address: int) -> bool:
+        return address in self._locked
+
+    def lock(self, address: int, size: int) -> bool:
+        """Page-lock host memory, unless the system refuses."""
+        try:
+            self.driver.cuMemHostRegister_v2(address, size, 0)
+            self._locked[address] = True
+        except CudaError:
+            self._locked[address] = False
+        return self._locked[address]
+
+    def unlock_one(self) -> bool:
+        """Undo one ``lock``, and say whether there was any."""
+        if not self._locked:
+            return False
+        address, locked = self._locked.popitem()
+        if locked:
+            self.driver.cuMemHostUnregister(address)
+        return True
+
+    def close(self) -> None:
+        while self.unlock_one():
+            pass
+        while self._owned:
+            destroy, handle = self._owned.pop()
+            getattr(self.driver, destroy)(handle)
+        self.driver.cuDevicePrimaryCtxRelease_v2(self.device)
+
+    def _own(self, destroy: str, handle: int) -> int:
+        self._owned.append((destroy, handle))
+        return handle

@@ -1,0 +1,153 @@
+"""A model on a device. Everything here is disposable: a fresh worker builds it again from the host."""
+
+from __future__ import annotations
+
+import time
+from collections import defaultdict, deque
+
+from lazyengine.core.cache import Cache
+from lazyengine.core.pace import Timing
+from lazyengine.core.scheduler import Scheduler, Step
+from lazyengine.core.sequence import Sequence
+from lazyengine.device.base import Device
+from lazyengine.device.cuda import CudaDevice
+from lazyengine.device.model import Model
+from lazyengine.device.mover import Mover
+from lazyengine.device.pool import KvPool
+from lazyengine.device.runner import Flight, Runner
+from lazyengine.errors import OutOfMemory
+from lazyengine.host.store import StoreClient
+from lazyengine_kernels.launcher import Interpreter
+from lazyengine_kernels.paging import PAGE
+
+
+def open_device(model: Model) -> Device:
+    if model.plan.gpu is not None:
+        return CudaDevice(model)
+    return Device(None if model.plan.target is None else Interpreter(model.plan.target))
+
+
+class Stuck(Exception):
+    """A sequence cannot go on even with the device to itself."""
+
+    def __init__(self, sequence: Sequence, error: OutOfMemory) -> None:
+        self.sequence, self.error = sequence, error
+
+
+class Engine:
+    """Building one starts the upload and returns.
+
+    Attributes:
+        seconds: Running totals of where the time went, by phase.
+        timings: Running totals of nominal and real seconds, for prefill and for decode.
+        last_step_s: How long the latest step took, the upload aside.
+    """
+
+    def __init__(self, model: Model, device: Device) -> None:
+        plan = model.plan
+        self.device, self._cost = device, plan.cost()
+        self._check_room(model)
+        self.upload = device.upload(model.weights)
+        self._pool = KvPool(plan, device)
+        self._client = None if model.store is None else StoreClient(model.store)
+        self.mover = None if self._client is None else Mover(device, self._pool.pages, self._client)
+        self._cache = Cache(self._pool.groups, PAGE, self._client, plan.reuse_blocks)
+        self.scheduler = Scheduler(self._cache, plan.slots, plan.chunk)
+        self._runner = Runner(model, device, self.upload, self._pool.pages, self._cache)
+        self._pool.budget(self._pages_for(plan.max_length), self._runner.program.deferred_bytes)
+        self._flights: deque[Flight] = deque()
+        self.seconds: defaultdict[str, float] = defaultdict(float)
+        self.timings = [Timing(), Timing()]
+        self.last_step_s = 0.0
+        self._lap_start = time.monotonic()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._flights or self.scheduler.running or self.scheduler.waiting or self._cache.saving)
+
+    def step(self, budget: int | None = None) -> list[Sequence]:
+        """Plan and queue a step, commit the oldest if enough are in flight, and return its sequences."""
+        self.move_saves()
+        if (step := self.scheduler.plan(budget)) is not None:
+            self._launch(step)
+            if len(self._flights) < self.device.depth:
+                return []
+        if self._flights:
+            return self._commit()
+        if self._cache.saving:
+            self.move_saves(timeout=0.01)
+            self._lap("save")
+        elif sequence := next(iter(self.scheduler.running or self.scheduler.waiting), None):
+            raise Stuck(sequence, self._pool.too_small(sequence.length, self._pages_for(sequence.length)))
+        return []
+
+    def drain(self) -> list[Sequence]:
+        """Commit every step in flight."""
+        return [sequence for _ in range(len(self._flights)) for sequence in self._commit()]
+
+    def move_saves(self, timeout: float = 0) -> None:
+        if self.mover is not None:
+            self.mover.save(self._cache.take_saves())
+            self._cache.saved(self.mover.collect(timeout))
+
+    def wake(self) -> None:
+        """Start the clock again after being idle."""
+        self._lap_start = time.monotonic()
+
+    def close(self) -> None:
+        """Stop touching the device and the store. Drop the engine afterwards, to free its memory."""
+        try:
+            if self.mover is not None:
+                self.mover.stop()
+            self.device.close()
+        finally:
+            if self._client is not None:
+                self._client.close()
+
+    def _launch(self, step: Step) -> None:
+        if step.loads:
+            assert self.mover is not None
+            self.mover.load(step.loads)
+            if not self._flights:
+                self._lap("restore")
+        if self.upload.finished is None:
+            self._runner.prepare(list(self.scheduler.running))
+        self._flights.append(self._runner.launch(step))
+
+    def _commit(self) -> list[Sequence]:
+        flight = self._flights.popleft()
+        self.scheduler.commit(flight.step, self._runner.finish(flight))
+        self.move_saves()
+        spans, is_decode = flight.step.spans, flight.step.is_decode
+        undisturbed = self.upload.finished is not None and self.upload.finished <= self._lap_start
+        self.last_step_s = self._lap("decode" if is_decode else "prefill")
+        if undisturbed:
+            if is_decode:
+                nominal = self._cost.steps(1, len(spans), sum([span.stop for span in spans]))
+            else:
+                nominal = self._cost.steps(1, 0, 0) + sum(self._cost.prefill(s.start, s.stop) for s in spans)
+            total = self.timings[is_decode]
+            self.timings[is_decode] = Timing(total.nominal + nominal, total.real + self.last_step_s)
+        return [span.sequence for span in spans]
+
+    def _lap(self, phase: str) -> float:
+        """Book the time since the last lap to the upload, as far as that ran, and the rest to ``phase``."""
+        start, self._lap_start = self._lap_start, time.monotonic()
+        uploaded = min(max(start, self.upload.finished or self._lap_start), self._lap_start)
+        self.seconds["upload"] += uploaded - start
+        self.seconds[phase] += self._lap_start - uploaded
+        return self._lap_start - uploaded
+
+    def _pages_for(self, length: int) -> list[int]:
+        return [self._cache.pages_needed(group, length, self.scheduler.chunk) for group in self._cache.groups]
+
+    def _check_room(self, model: Model) -> None:
+        if model.plan.gpu is None:
+            return
+        free, total = self.device.memory()
+        size, cap = len(model.weights.arena), int(model.plan.memory_share * total)
+        if size > min(free, cap):
+            raise OutOfMemory(
+                f"The weights need {size:,} bytes of GPU memory. The cap is {cap:,}, and {free:,} are free. "
+                "Raise gpu_memory_utilization, free memory, or use a smaller model or a larger GPU."
+            )

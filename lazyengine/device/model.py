@@ -1,0 +1,102 @@
+"""All that the main process prepares, and every worker inherits."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from lazyengine.core import pace
+from lazyengine.host.arena import Arena
+from lazyengine.host.store import BlockStore
+from lazyengine.host.weights import HostWeights
+from lazyengine.models.spec import ModelSpec
+from lazyengine_kernels.compiler import Binary
+from lazyengine_kernels.launcher import Target, Variant
+from lazyengine_kernels.paging import PAGE
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How a model is to run. It is settled before any weight is read.
+
+    Attributes:
+        gpu: The compute capability to expect, or None to run on the CPU.
+        target: What kernels are compiled for, or None to run the torch references.
+        slots: How many sequences run at once.
+    """
+
+    spec: ModelSpec
+    dtype: torch.dtype
+    max_length: int
+    gpu: int | None
+    target: Target | None
+    slots: int = 256
+    graphs: bool = True
+    reuse_blocks: bool = True
+    memory_share: float = 0.9
+    cache_bytes: int | None = None
+
+    @property
+    def chunk(self) -> int:
+        """The most tokens in a step: enough to keep the device busy, few enough to stop promptly."""
+        return max(self.slots, 256 if self.gpu is None else 4096)
+
+    @property
+    def page_bytes(self) -> list[int]:
+        return [math.prod(group.page_shape(PAGE)) * self.dtype.itemsize for group in self.spec.groups]
+
+    def cost(self) -> pace.Cost:
+        spec = self.spec
+        sizes = {weight.name: math.prod(weight.shape) for weight in spec.weights(self.dtype, 0)}
+        head = sizes["embedding"]
+        body = sum(sizes.values()) - head * (1 if spec.tied else 2)
+        return pace.Cost(
+            machine=pace.CPU if self.gpu is None else pace.GPU,
+            weight_bytes=(body + head) * self.dtype.itemsize,
+            token_flops=2 * body,
+            cache_bytes=sum(self.page_bytes) // PAGE,
+            pair_flops=sum(4 * layer.mixer.heads * layer.mixer.head_size for layer in spec.layers),
+        )
+
+
+class Shared:
+    """Counters that the main process and its workers all see."""
+
+    def __init__(self) -> None:
+        self._arena = Arena(16)
+        self._values = self._arena.bytes.view(np.int64)
+        self._values[0] = 1
+
+    @property
+    def epoch(self) -> int:
+        """Part of every block's name. It is 0 once the model's memory has been given back."""
+        return int(self._values[0])
+
+    def next_epoch(self) -> None:
+        self._values[0] += 1
+
+    def next_request(self) -> int:
+        self._values[1] += 1
+        return int(self._values[1])
+
+    def close(self) -> None:
+        self._values[0] = 0
+
+
+@dataclass(frozen=True)
+class Model:
+    plan: Plan
+    weights: HostWeights
+    store: BlockStore | None
+    binaries: dict[Variant, Binary] = field(repr=False)
+    shared: Shared = field(default_factory=Shared)
+
+    def release(self) -> None:
+        """Give the host memory back. A worker that still knows the model will refuse to run it."""
+        self.shared.close()
+        self.weights.arena.release()
+        if self.store is not None:
+            self.store.release()

@@ -1,0 +1,50 @@
+"""Pays once, on the host, for all that a lease would otherwise spend a visitor's seconds on."""
+
+from __future__ import annotations
+
+import logging
+from concurrent.futures import ThreadPoolExecutor
+
+from lazyengine.device.model import Model, Plan
+from lazyengine.device.precompile import precompile
+from lazyengine.errors import OutOfMemory
+from lazyengine.host import weights
+from lazyengine.host.checkpoint import Stored
+from lazyengine.host.memory import available_bytes
+from lazyengine.host.store import BlockStore
+from lazyengine_kernels.paging import PAGE
+
+logger = logging.getLogger("lazyengine")
+_DEFAULT_STORE_BYTES = 4 << 30
+
+
+def prepare(plan: Plan, stored: dict[str, Stored] | None, store_bytes: int | None) -> Model:
+    """Load the weights, or random ones if ``stored`` is None, while the kernels compile."""
+    layout = weights.Layout(plan.spec.weights(plan.dtype, plan.max_length))
+    store_bytes = _fit_store(layout.size, store_bytes)
+    # Neither runs in the caller's thread, where `spaces` sends every torch op through Python.
+    with ThreadPoolExecutor(2) as threads:
+        binaries = threads.submit(precompile, plan)
+        loaded = threads.submit(weights.load, layout, stored, huge_pages=plan.gpu is not None)
+    has_store = plan.reuse_blocks and store_bytes >= sum(plan.page_bytes) + 4096 * len(plan.page_bytes)
+    store = BlockStore(store_bytes, plan.page_bytes, PAGE) if has_store else None
+    return Model(plan, loaded.result(), store, binaries.result())
+
+
+def _fit_store(weight_bytes: int, asked: int | None) -> int:
+    free = available_bytes()
+    if free is None:
+        return _DEFAULT_STORE_BYTES // 4 if asked is None else asked
+    if weight_bytes > free:
+        raise OutOfMemory(
+            f"The weights need {weight_bytes:,} bytes of host memory, and {free:,} are available. "
+            "Close other engines, use a 16-bit dtype or a smaller model, or give the container more memory."
+        )
+    room = (free - weight_bytes) // 2
+    if asked is None:
+        return min(_DEFAULT_STORE_BYTES, free // 10, room)
+    if asked > room:
+        logger.warning(
+            "kv_offloading_size is cut to %.2f GiB, half of what the weights leave free.", room / 2**30
+        )
+    return min(asked, room)

@@ -1,0 +1,107 @@
+"""Copies the weights to a GPU in the background, in order, so that the first layers can run meanwhile.
+
+Huge pages are page-locked and copied from where they lie. Small pages lock too slowly, and go
+through a ring of pinned buffers instead, which takes a core for each thread.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+import threading
+import time
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from lazyengine.device.base import Upload
+from lazyengine.device.context import Context
+from lazyengine.host.memory import usable_cores
+from lazyengine.host.weights import HostWeights
+
+_LOCKED_PIECE = 128 << 20
+_LOCKING_THREADS = 2
+_RING_PIECE = 32 << 20
+_RING_SLOT = 2 << 20
+_RING_THREADS = 8
+
+
+class CudaUpload(Upload):
+    def __init__(self, context: Context, stream: int, weights: HostWeights, memory: Tensor) -> None:
+        super().__init__(memory)
+        self.finished = None
+        self._context, self._stream, self._weights = context, stream, weights
+        self._piece = _LOCKED_PIECE if weights.on_huge_pages else _RING_PIECE
+        count = -(-len(memory) // self._piece)
+        self._unsent = iter(range(count))
+        self._queued = [threading.Event() for _ in range(count)]
+        self._events = [0] * count
+        self._required = 0
+        self._error: BaseException | None = None
+        self._abandoned = False
+        threads = min(
+            count, _LOCKING_THREADS if weights.on_huge_pages else min(_RING_THREADS, usable_cores())
+        )
+        self._running = itertools.count(threads - 1, -1)
+        self._threads = [threading.Thread(target=self._send, daemon=True) for _ in range(threads)]
+        for thread in self._threads:
+            thread.start()
+
+    def require(self, size: int) -> None:
+        while self._required * self._piece < size:
+            self._queued[self._required].wait()
+            self._raise_error()
+            self._context.driver.cuStreamWaitEvent(self._stream, self._events[self._required], 0)
+            self._required += 1
+
+    def join(self) -> None:
+        for thread in self._threads:
+            thread.join()
+        self._raise_error()
+
+    def abandon(self) -> None:
+        self._abandoned = True
+        for thread in self._threads:
+            thread.join()
+
+    def _raise_error(self) -> None:
+        if self._error is not None:
+            raise self._error
+
+    def _send(self) -> None:
+        context, arena, device = self._context, self._weights.arena, self.memory.data_ptr()
+        try:
+            context.enter()
+            driver, stream = context.driver, context.stream()
+            ring = self._ring(stream)
+            for piece in self._unsent:
+                if self._abandoned:
+                    break
+                start, stop = piece * self._piece, min((piece + 1) * self._piece, len(arena))
+                if self._weights.on_huge_pages and context.lock(arena.address + start, stop - start):
+                    driver.cuMemcpyHtoDAsync_v2(device + start, arena.address + start, stop - start, stream)
+                else:
+                    arena.map_in(start, stop)
+                    for at in range(start, stop, _RING_SLOT):
+                        slot, size = next(ring), min(_RING_SLOT, stop - at)
+                        ctypes.memmove(slot, arena.address + at, size)
+                        driver.cuMemcpyHtoDAsync_v2(device + at, slot, size, stream)
+                self._events[piece] = context.event()
+                driver.cuEventRecord(self._events[piece], stream)
+                self._queued[piece].set()
+            driver.cuStreamSynchronize(stream)
+        except BaseException as error:
+            self._error = error
+            for queued in self._queued:
+                queued.set()
+        if next(self._running) == 0:
+            self.finished = time.monotonic()
+
+    def _ring(self, stream: int) -> Iterator[int]:
+        """Two pinned slots in turn, each once the copy that was queued from it is over."""
+        context = self._context
+        memory, events = context.pinned(2 * _RING_SLOT), (context.event(), context.event())
+        for turn in itertools.cycle((0, 1)):
+            context.driver.cuEventSynchronize(events[turn])
+            yield memory + turn * _RING_SLOT
+            context.driver.cuEventRecord(events[turn], stream)

@@ -1,0 +1,139 @@
+"""Finds a model's files, and reads tensors from its safetensors without mapping them."""
+
+from __future__ import annotations
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import safetensors
+import torch
+from huggingface_hub import errors as hub
+
+from lazyengine.errors import InvalidRequest
+
+_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
+
+
+@dataclass(frozen=True)
+class Source:
+    """A Hub id or a folder."""
+
+    name: str
+    revision: str | None = None
+    token: str | bool | None = None
+
+    @classmethod
+    def of(cls, model: object, revision: str | None, token: str | bool | None) -> Source:
+        if not isinstance(model, str | os.PathLike):
+            raise InvalidRequest(
+                f"model is a {type(model).__name__}. Pass a Hub id or a folder instead; a loaded model "
+                "can be written to one with save_pretrained()."
+            )
+        name = os.path.expanduser(os.fspath(model).strip())
+        if name.lower().endswith(".gguf"):
+            raise InvalidRequest(f"{name} is a GGUF file. Pass the safetensors model that it was made from.")
+        if os.path.isfile(name):
+            raise InvalidRequest(f"{name} is a file. Pass the folder that holds config.json and the weights.")
+        is_path = isinstance(model, os.PathLike) or os.path.isabs(name) or name.startswith(".")
+        if is_path and not os.path.isdir(name):
+            raise InvalidRequest(f"There is no folder {name}. Pass a model's folder or its Hub id.")
+        return cls(name, revision, token)
+
+    def fetch(self, *names: str) -> Path:
+        """A folder that holds those of the named files that the model has."""
+        if os.path.isdir(self.name):
+            return Path(self.name)
+        try:
+            folder = huggingface_hub.snapshot_download(
+                self.name, revision=self.revision, token=self.token, allow_patterns=list(names)
+            )
+        except (hub.HFValidationError, hub.HfHubHTTPError, hub.EntryNotFoundError, OSError) as error:
+            cause = str(error).strip().splitlines()[0]
+            raise InvalidRequest(
+                f"{self.name!r} is no folder, and could not be fetched from the Hugging Face Hub ({cause}). "
+                "Check the spelling and the revision; a private or gated model needs hf_token or HF_TOKEN."
+            ) from error
+        return Path(folder)
+
+    def describe(self) -> Path:
+        """A folder with the model's small JSON files."""
+        folder = self.fetch("config.json", "generation_config.json", _INDEX)
+        if not (folder / "config.json").exists():
+            raise InvalidRequest(
+                f"{self.name} has no config.json. Pass a model in transformers' format: not GGUF, and not "
+                "an adapter alone."
+            )
+        return folder
+
+
+@dataclass(frozen=True)
+class Stored:
+    """Where a tensor lies on disk."""
+
+    path: Path
+    offset: int
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+    def read_into(self, out: torch.Tensor, first_row: int) -> None:
+        """Fill ``out`` with as many rows as it has, converting them if need be."""
+        direct = out.dtype == self.dtype and out.is_contiguous()
+        rows = out if direct else torch.empty(out.shape, dtype=self.dtype)
+        with self.path.open("rb") as file:
+            file.seek(self.offset + first_row * rows[0].nbytes)
+            if file.readinto(rows.view(torch.uint8).numpy().data) != rows.nbytes:
+                raise InvalidRequest(f"{self.path} was cut short while it was read. Download it again.")
+        if not direct:
+            out.copy_(rows)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())  # from bytes, a BOM or UTF-16 is understood
+    except ValueError as error:
+        raise InvalidRequest(f"{path} is not valid JSON ({error}). Mend it or download it again.") from error
+    if not isinstance(content, dict):
+        raise InvalidRequest(f"{path} should hold a JSON object. Mend it or download it again.")
+    return content
+
+
+def list_tensors(source: Source) -> dict[str, Stored]:
+    """Download the weights if need be, and check that every file is whole."""
+    index = source.describe() / _INDEX
+    names = sorted(set(read_json(index).get("weight_map", {}).values())) if index.exists() else [_SINGLE]
+    folder, tensors = source.fetch(*names), {}
+    for name in names:
+        if not (folder / name).exists():
+            raise InvalidRequest(
+                f"{source.name} lacks {name}. Weights must be safetensors: download the model again, or "
+                "convert it with save_pretrained()."
+            )
+        tensors.update(_read_header(folder / name))
+    return tensors
+
+
+def _read_header(path: Path) -> dict[str, Stored]:
+    try:
+        with safetensors.safe_open(path, "numpy"):  # checks the header against the file's length
+            pass
+    except (safetensors.SafetensorError, OSError) as error:
+        raise InvalidRequest(
+            f"{path} is truncated or damaged ({error}). Delete it and download it again; in a git clone, "
+            "run `git lfs pull`."
+        ) from error
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(length))
+    header.pop("__metadata__", None)
+    return {
+        name: Stored(
+            path, 8 + length + entry["data_offsets"][0], _DTYPES[entry["dtype"]], tuple(entry["shape"])
+        )
+        for name, entry in header.items()
+        if entry["dtype"] in _DTYPES
+    }

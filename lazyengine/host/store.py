@@ -1,0 +1,181 @@
+"""KV blocks and their table in shared memory, for any number of workers that may die at any instruction.
+
+A slot goes from FREE or READY to WRITING, and to READY only when its bytes and its row are whole.
+Rows change under one table lock. A reader holds its slot's lock shared and a writer holds it alone, so
+no slot is recycled under either, and a dead process holds nothing.
+"""
+
+from __future__ import annotations
+
+import mmap
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from lazyengine.core.blocks import Block
+from lazyengine.host.arena import Arena
+from lazyengine.host.locks import ProcessLocks
+
+FREE, WRITING, READY = 0, 1, 2
+# The table is searched by scanning, which stays under a millisecond up to this size.
+MAX_SLOTS = 16_384
+# A killed writer's copy may run on for a moment after its lock is gone.
+GRACE_NS = 2 * 10**9
+_SEGMENT_BYTES = 32 << 20
+_TABLE_LOCK = 0
+
+
+class BlockStore:
+    """At most ``size`` bytes of blocks, with as many slots for one cache group as for another.
+
+    Build it before any fork, and reach it through a ``StoreClient`` in each process.
+    """
+
+    def __init__(self, size: int, block_bytes: list[int], block_size: int) -> None:
+        self.block_bytes = block_bytes
+        self.strides = [-(-size // mmap.PAGESIZE) * mmap.PAGESIZE for size in block_bytes]
+        self.slots = min(MAX_SLOTS, size // sum(self.strides))
+        self.arena = Arena(self.slots * sum(self.strides))
+        self.locks = ProcessLocks()
+        row = np.dtype(
+            [
+                ("stamp", np.int64),  # when WRITING, the time of the claim
+                ("name", np.uint64, 4),
+                ("parent", np.uint64, 4),
+                ("tokens", np.int32, block_size),
+                ("count", np.int32),
+                ("state", np.int32),
+            ]
+        )
+        size = len(block_bytes) * self.slots * row.itemsize
+        self._table = Arena(size)
+        self.rows = self._table.bytes[:size].view(row).reshape(len(block_bytes), self.slots)
+
+    def offset(self, group: int, slot: int) -> int:
+        return self.slots * sum(self.strides[:group]) + slot * self.strides[group]
+
+    def segment(self, group: int, slot: int) -> tuple[int, int]:
+        """The range of the arena that is committed and page-locked together with a slot."""
+        count = max(1, _SEGMENT_BYTES // self.strides[group])
+        first = slot // count * count
+        return self.offset(group, first), self.offset(group, min(first + count, self.slots))
+
+    def commit_ahead(self, blocks: int) -> None:
+        """Commit the slots that the next ``blocks`` blocks will take, so that no lease pays for it."""
+        for group, rows in enumerate(self.rows):
+            free = np.flatnonzero(rows["state"] == FREE)[:blocks]
+            for start, stop in sorted({self.segment(group, slot) for slot in free.tolist()}):
+                if not self.arena.commit(start, stop):
+                    self.arena.map_in(start, stop)
+
+    def clear(self) -> None:
+        """Mark every block as the first to go. The caller sees to it that no name matches again."""
+        self.rows["stamp"][self.rows["state"] == READY] = 0
+
+    def release(self) -> None:
+        self._table.release()
+        self.arena.release()
+
+
+class StoreClient:
+    """One process's access to a store. Its threads may share it; a fork needs its own."""
+
+    def __init__(self, store: BlockStore) -> None:
+        self.store = store
+        self._mutex = threading.Lock()
+        self._held: Counter[tuple[int, int]] = Counter()
+
+    def pin(self, group: int, names: list[bytes]) -> dict[bytes, int]:
+        with self._table(group) as rows:
+            return {name: slot for name, slot in _find(rows, names).items() if self._hold(group, slot, True)}
+
+    def pin_closest(self, group: int, parent: bytes, tokens: list[int]) -> tuple[int, int] | None:
+        key = np.frombuffer(parent, np.uint64)
+        with self._table(group) as rows:
+            slots = np.flatnonzero((rows["parent"][:, 0] == key[0]) & (rows["state"] == READY))
+            slots = slots[(rows["parent"][slots] == key).all(1)]
+            equal = rows["tokens"][slots, : len(tokens)] == np.array(tokens)
+            shared = np.minimum(equal.cumprod(1).sum(1), rows["count"][slots])
+            if shared.any() and self._hold(group, slot := int(slots[shared.argmax()]), True):
+                return slot, int(shared.max())
+        return None
+
+    def unpin(self, group: int, slots: Iterable[int]) -> None:
+        with self._mutex:
+            for slot in slots:
+                self._let_go(group, slot)
+
+    def claim(self, block: Block) -> int | None:
+        """A slot to write a block in, or None if it is there already or outranks no block that can go."""
+        now = time.monotonic_ns()
+        with self._table(block.group) as rows:
+            for slot in _find(rows, [block.name]).values():
+                rows["stamp"][slot] = max(rows["stamp"][slot], block.stamp)
+                return None
+            states, stamps = rows["state"], rows["stamp"]
+            ranks = np.where(states == FREE, -2, stamps)
+            ranks[states == WRITING] = np.where(stamps[states == WRITING] < now - GRACE_NS, -1, block.stamp)
+            while ranks[slot := int(ranks.argmin())] < block.stamp:
+                if (block.group, slot) not in self._held and self._hold(block.group, slot, False):
+                    rows["state"][slot] = WRITING
+                    rows["stamp"][slot] = now
+                    return slot
+                ranks[slot] = block.stamp
+        return None
+
+    def publish(self, block: Block, slot: int) -> None:
+        """Make a claimed slot visible, once all its bytes have arrived."""
+        with self._table(block.group) as rows:
+            if _find(rows, [block.name]):  # another writer was quicker
+                rows["state"][slot] = FREE
+            else:
+                rows["name"][slot] = np.frombuffer(block.name, np.uint64)
+                rows["parent"][slot] = np.frombuffer(block.parent, np.uint64)
+                rows["tokens"][slot, : len(block.tokens)] = block.tokens
+                rows["count"][slot] = len(block.tokens)
+                rows["stamp"][slot] = block.stamp
+                rows["state"][slot] = READY
+            self._let_go(block.group, slot)
+
+    def close(self) -> None:
+        """Let go of every slot, as dying would."""
+        with self._mutex:
+            while self._held:
+                self.store.locks.release(self._lock(*self._held.popitem()[0]))
+
+    @contextmanager
+    def _table(self, group: int) -> Iterator[np.ndarray]:
+        with self._mutex:
+            self.store.locks.acquire(_TABLE_LOCK)
+            try:
+                yield self.store.rows[group]
+            finally:
+                self.store.locks.release(_TABLE_LOCK)
+
+    def _lock(self, group: int, slot: int) -> int:
+        return 1 + group * self.store.slots + slot
+
+    def _hold(self, group: int, slot: int, shared: bool) -> bool:
+        if (group, slot) not in self._held and not self.store.locks.try_acquire(
+            self._lock(group, slot), shared
+        ):
+            return False
+        self._held[group, slot] += 1
+        return True
+
+    def _let_go(self, group: int, slot: int) -> None:
+        self._held[group, slot] -= 1
+        if not self._held[group, slot]:
+            del self._held[group, slot]
+            self.store.locks.release(self._lock(group, slot))
+
+
+def _find(rows: np.ndarray, names: list[bytes]) -> dict[bytes, int]:
+    prefixes = np.frombuffer(b"".join(names), np.uint64)[::4]
+    slots = np.flatnonzero(np.isin(rows["name"][:, 0], prefixes) & (rows["state"] == READY))
+    found = {rows["name"][slot].tobytes(): slot for slot in slots.tolist()}
+    return {name: found[name] for name in names if name in found}

@@ -1,0 +1,148 @@
+"""Lays a model's tensors out in an arena, in the order and the form in which a device uses them."""
+
+from __future__ import annotations
+
+import math
+import zlib
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from lazyengine.errors import InvalidRequest
+from lazyengine.host.arena import HUGE_PAGE, Arena
+from lazyengine.host.checkpoint import Stored
+from lazyengine.host.memory import usable_cores
+
+_ALIGNMENT = 256
+# What one thread converts at a time. It bounds the memory that loading needs beyond the arena.
+_PIECE_BYTES = 8 << 20
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A tensor of the layout.
+
+    Attributes:
+        parts: The checkpoint's tensors that make it up, each with its number of rows.
+        interleaved: The parts take turns row by row, instead of following one another.
+        compute: Fills some rows, given the number of the first, of a tensor that no checkpoint holds.
+    """
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    parts: tuple[tuple[str, int], ...] = ()
+    interleaved: bool = False
+    compute: Callable[[Tensor, int], object] | None = None
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class Layout:
+    """Where each weight lies in a run of bytes, on the host and on a device alike."""
+
+    def __init__(self, weights: list[Weight]) -> None:
+        self.weights = {weight.name: weight for weight in weights}
+        self.ends: dict[str, int] = {}
+        self.size = 0
+        for weight in weights:
+            self.size += -self.size % _ALIGNMENT + weight.size
+            self.ends[weight.name] = self.size
+
+    def views(self, memory: Tensor) -> dict[str, Tensor]:
+        return {
+            name: memory[self.ends[name] - weight.size : self.ends[name]]
+            .view(weight.dtype)
+            .view(weight.shape)
+            for name, weight in self.weights.items()
+        }
+
+
+@dataclass(frozen=True)
+class HostWeights:
+    layout: Layout
+    arena: Arena
+    on_huge_pages: bool
+
+
+class _Piece(NamedTuple):
+    fill: Callable[[Tensor, int], object]
+    rows: Tensor
+    first: int
+
+    def load(self) -> int:
+        self.fill(self.rows, self.first)
+        return self.rows.nbytes
+
+
+def load(layout: Layout, stored: dict[str, Stored] | None, huge_pages: bool) -> HostWeights:
+    """Read a checkpoint into a new arena, or fill it with random values if ``stored`` is None."""
+    arena = Arena(layout.size + -layout.size % HUGE_PAGE)
+    views = layout.views(torch.from_numpy(arena.bytes))
+    noise = _noise(layout) if stored is None else None
+    pieces = [piece for w in layout.weights.values() for piece in _pieces(w, views[w.name], stored, noise)]
+    threads = ThreadPoolExecutor(min(8, usable_cores()))
+    bar = tqdm(total=sum(p.rows.nbytes for p in pieces), desc="Loading weights", unit="B", unit_scale=True)
+    with threads, bar:
+        if huge_pages:
+            step = 32 * HUGE_PAGE
+            huge = list(threads.map(lambda at: arena.commit(at, at + step), range(0, len(arena), step)))
+            huge_pages = sum(huge) >= 0.8 * len(huge)
+        for size in threads.map(_Piece.load, pieces):
+            bar.update(size)
+    return HostWeights(layout, arena, huge_pages)
+
+
+def _pieces(
+    weight: Weight, view: Tensor, stored: dict[str, Stored] | None, noise: Tensor | None
+) -> Iterator[_Piece]:
+    top = 0
+    for number, (name, rows) in enumerate(weight.parts or [(weight.name, len(view))]):
+        part = view[number :: len(weight.parts)] if weight.interleaved else view[top : top + rows]
+        top += rows
+        if weight.compute is not None:
+            fill = weight.compute
+        elif stored is not None:
+            fill = _check(stored, name, part).read_into
+        else:
+            fill = partial(_randomise, noise, name)
+        step = max(1, _PIECE_BYTES // part[0].nbytes)
+        for first in range(0, rows, step):
+            yield _Piece(fill, part[first : first + step], first)
+
+
+def _check(stored: dict[str, Stored], name: str, part: Tensor) -> Stored:
+    if name not in stored:
+        raise InvalidRequest(
+            f"The checkpoint has no floating-point tensor {name}, which its config.json calls for. "
+            "Pass a complete, unquantised checkpoint."
+        )
+    if stored[name].shape != tuple(part.shape):
+        raise InvalidRequest(
+            f"{name} has the shape {stored[name].shape}, but config.json calls for {tuple(part.shape)}. "
+            "Use the config.json that was saved with these weights."
+        )
+    return stored[name]
+
+
+def _noise(layout: Layout) -> Tensor:
+    matrices = [weight for weight in layout.weights.values() if weight.parts]
+    count = 2 * min(max(weight.size for weight in matrices), _PIECE_BYTES)
+    return (torch.randn(count, generator=torch.Generator().manual_seed(0)) * 0.02).to(matrices[0].dtype)
+
+
+def _randomise(noise: Tensor | None, name: str, out: Tensor, first: int) -> None:
+    assert noise is not None
+    if out.ndim == 1:
+        out.fill_(0 if name.endswith("bias") else 1)
+    else:
+        start = zlib.crc32(f"{name} {first}".encode()) % (len(noise) // 2)
+        out.copy_(noise[start : start + out.numel()].view(out.shape))

@@ -1,0 +1,231 @@
+"""Turns what a caller passes into requests, refusing all that is wrong before a lease is asked for."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from lazyengine import limits
+from lazyengine.coerce import as_int, brief
+from lazyengine.core.request import Request, Sampling, Stops
+from lazyengine.device.model import Model
+from lazyengine.errors import InvalidRequest
+from lazyengine.sampling_params import SamplingParams
+from lazyengine.text.prompts import Prompter
+
+_NEUTRAL: dict[str, Any] = {
+    "temperature": 1.0,
+    "top_p": 1.0,
+    "top_k": 0,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+    "presence_penalty": 0.0,
+    "frequency_penalty": 0.0,
+}
+_FOREVER = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Prompt:
+    text: str | None
+    tokens: list[int]
+    salt: object = None
+
+
+@dataclass(frozen=True)
+class Order:
+    """A prompt, and a request for each of its answers."""
+
+    text: str | None
+    params: SamplingParams
+    requests: list[Request]
+
+
+@dataclass(frozen=True)
+class Defaults:
+    """What a model's generation_config.json asks for."""
+
+    sampling: dict[str, Any]
+    end_tokens: frozenset[int]
+    suppressed: frozenset[int]
+    suppressed_first: frozenset[int]
+
+    @classmethod
+    def read(
+        cls, generation: dict[str, Any], config: dict[str, Any], tokenizer: Any, vocabulary: int
+    ) -> Defaults:
+        def tokens(*values: Any) -> frozenset[int]:
+            flat = [token for value in values for token in (value if isinstance(value, list) else [value])]
+            return frozenset(token for token in flat if isinstance(token, int) and 0 <= token < vocabulary)
+
+        given = {name: generation[name] for name in _NEUTRAL if generation.get(name) is not None}
+        if generation.get("do_sample") is False:
+            given["temperature"] = 0.0
+        try:
+            checked = SamplingParams(**_NEUTRAL | given)
+        except InvalidRequest as error:
+            raise InvalidRequest(f"In the model's generation_config.json, {error}") from error
+        ends = (
+            generation.get("eos_token_id"),
+            config.get("eos_token_id"),
+            getattr(tokenizer, "eos_token_id", None),
+        )
+        return cls(
+            {name: getattr(checked, name) for name in _NEUTRAL},
+            tokens(*ends),
+            tokens(generation.get("suppress_tokens")),
+            tokens(generation.get("begin_suppress_tokens")),
+        )
+
+
+def raw_prompts(prompts: object) -> list[Any]:
+    """The items of a batch of raw prompts, or a list of the one."""
+    if isinstance(prompts, str | Mapping):
+        return [prompts]
+    if hasattr(prompts, "tolist"):
+        prompts = prompts.tolist()
+    if not isinstance(prompts, list | tuple):
+        raise InvalidRequest(f"prompts is {brief(prompts)}. Pass a string, a dict, or a list of them.")
+    return [prompts] if prompts and isinstance(prompts[0], int) else list(prompts)
+
+
+def read_prompt(item: object, prompter: Prompter | None, salt: object) -> Prompt:
+    if not isinstance(item, Mapping):
+        item = {"prompt_token_ids" if isinstance(item, list | tuple) else "prompt": item}
+    if "role" in item:
+        raise InvalidRequest("generate() takes raw prompts, and this is a message. Call chat() instead.")
+    unknown = set(item) - {"prompt", "prompt_token_ids", "cache_salt"}
+    if unknown or not {"prompt", "prompt_token_ids"} & set(item):
+        raise InvalidRequest(
+            f"A prompt has the keys {brief(list(item))}. Use prompt or prompt_token_ids, and cache_salt."
+        )
+    text, ids, salt = item.get("prompt"), item.get("prompt_token_ids"), item.get("cache_salt", salt)
+    if ids is None:
+        return Prompt(text, require(prompter, "A text prompt").encode(text), salt)  # type: ignore[arg-type]
+    ids = ids.tolist() if hasattr(ids, "tolist") else ids
+    if not isinstance(ids, list | tuple) or len(ids) > limits.MAX_PROMPT_BYTES:
+        raise InvalidRequest(
+            f"prompt_token_ids is {brief(ids)}. Pass a list of token ids that fits the context."
+        )
+    return Prompt(text, [t if type(t) is int else as_int("A token id", t) for t in ids], salt)
+
+
+def require(prompter: Prompter | None, what: str) -> Prompter:
+    if prompter is None:
+        raise InvalidRequest(f"{what} needs a tokenizer. Build the LLM without skip_tokenizer_init=True.")
+    return prompter
+
+
+def match_params(params: object, count: int) -> list[SamplingParams]:
+    """A checked copy for each of ``count`` prompts."""
+    each = params if isinstance(params, list | tuple) else [SamplingParams() if params is None else params]
+    if wrong := [item for item in each if not isinstance(item, SamplingParams)]:
+        raise InvalidRequest(f"sampling_params holds {brief(wrong[0])}. Pass a lazyengine.SamplingParams.")
+    if each is params and len(each) != count:
+        raise InvalidRequest(
+            f"There are {count} prompts and {len(each)} SamplingParams. Pass one, or one each."
+        )
+    matched = [replace(item) for item in each] * (1 if each is params else count)
+    if (total := sum(item.n for item in matched)) > limits.MAX_SEQUENCES:
+        raise InvalidRequest(
+            f"The call asks for {total:,} answers, and the limit is {limits.MAX_SEQUENCES:,}. Split it."
+        )
+    return matched
+
+
+class Intake:
+    def __init__(self, model: Model, defaults: Defaults, seed: int | None) -> None:
+        self._plan, self._shared, self._defaults, self._seed = model.plan, model.shared, defaults, seed
+
+    def orders(self, prompts: list[Prompt], params: list[SamplingParams]) -> list[Order]:
+        orders, count = [], 0
+        for prompt, settings in zip(prompts, params, strict=True):
+            first, seed = self._request(prompt, settings), self._base_seed(settings)
+            requests = [
+                # Only the first answer scores the prompt.
+                replace(
+                    first,
+                    id=count + i,
+                    seed=_seed(seed, i),
+                    prompt_logprobs=None if i else first.prompt_logprobs,
+                )
+                for i in range(settings.n)
+            ]
+            orders.append(Order(prompt.text, settings, requests))
+            count += settings.n
+        return orders
+
+    def _request(self, prompt: Prompt, params: SamplingParams) -> Request:
+        tokens, limit = self._fit(prompt.tokens, params), self._plan.max_length
+        self._check_tokens("The prompt", tokens)
+        self._check_tokens("stop_token_ids", params.stop_token_ids)
+        self._check_tokens("logit_bias", list(params.logit_bias or ()))
+        if not isinstance(prompt.salt, str | None):
+            raise InvalidRequest(f"cache_salt is {brief(prompt.salt)}. Pass a string.")
+        stops = Stops(
+            max_length=min(limit, len(tokens) + (params.max_tokens or limit)),
+            tokens=frozenset(params.stop_token_ids),
+            silent=frozenset() if params.ignore_eos else self._defaults.end_tokens,
+            strings=tuple(params.stop),
+            min_tokens=params.min_tokens,
+            skip_special_tokens=params.skip_special_tokens,
+            max_time=params.max_time,
+        )
+        # A store serves one model in one dtype, so only the salt and the epoch set its chains apart.
+        salt = hashlib.sha256(ascii((self._shared.epoch, prompt.salt)).encode()).digest()
+        sampling = self._sampling(params, stops, len(tokens))
+        return Request(
+            0, tuple(tokens), len(tokens), stops, sampling, 0, salt, self._at_most(params.prompt_logprobs)
+        )
+
+    def _fit(self, tokens: list[int], params: SamplingParams) -> list[int]:
+        limit, keep = self._plan.max_length, params.truncate_prompt_tokens
+        if keep is not None:
+            tokens = tokens[-(limit - 1 if keep == -1 else keep) :]
+        if not tokens:
+            raise InvalidRequest("The prompt has no tokens. Pass some text.")
+        if len(tokens) >= limit:
+            raise InvalidRequest(
+                f"The prompt has {len(tokens):,} tokens, and max_model_len is {limit:,}, the answer included. "
+                "Shorten the prompt, set truncate_prompt_tokens, or raise max_model_len if the model allows."
+            )
+        return tokens
+
+    def _check_tokens(self, what: str, tokens: list[int]) -> None:
+        size = self._plan.spec.vocabulary
+        if tokens and not 0 <= min(tokens) <= max(tokens) < size:
+            wrong = next(token for token in tokens if not 0 <= token < size)
+            raise InvalidRequest(
+                f"{what} holds the token id {brief(wrong)}. Use this model's ids, 0 to {size - 1}."
+            )
+
+    def _sampling(self, params: SamplingParams, stops: Stops, length: int) -> Sampling:
+        defaults = self._defaults
+        values = {n: d if (v := getattr(params, n)) is None else v for n, d in defaults.sampling.items()}
+        if values["temperature"] < 1e-5 or values["top_k"] == 1:
+            values.update(temperature=0.0, top_k=0, top_p=1.0, min_p=0.0)
+        if values["top_k"] >= self._plan.spec.vocabulary:
+            values["top_k"] = 0
+        barred = [(t, _FOREVER) for t in defaults.suppressed] + [
+            (t, length + 1) for t in defaults.suppressed_first
+        ]
+        if params.min_tokens:
+            barred += [(t, min(length + params.min_tokens, _FOREVER)) for t in stops.tokens | stops.silent]
+        bias = tuple((params.logit_bias or {}).items())
+        return Sampling(**values, bias=bias, barred=tuple(barred), logprobs=self._at_most(params.logprobs))
+
+    def _at_most(self, logprobs: int | None) -> int | None:
+        return logprobs and min(logprobs, self._plan.spec.vocabulary)
+
+    def _base_seed(self, params: SamplingParams) -> object:
+        if params.seed is not None:
+            return params.seed
+        # Python's and torch's generators would repeat themselves in every fresh worker.
+        return os.urandom(16) if self._seed is None else (self._seed, self._shared.next_request())
+
+
+def _seed(base: object, answer: int) -> int:
+    return int.from_bytes(hashlib.sha256(repr((base, answer)).encode()).digest()[:8], "little") >> 1

@@ -1,0 +1,96 @@
+"""One job inside a worker: its sequences, its clocks, and the queue that its caller reads."""
+
+from __future__ import annotations
+
+import queue
+import time
+from collections.abc import Callable
+from typing import Any
+
+from lazyengine.core.pace import RESERVE_S, Timing
+from lazyengine.core.request import Request
+from lazyengine.core.sequence import Sequence
+from lazyengine.device.engine import Engine
+from lazyengine.lease.messages import Done, Job, Message
+from lazyengine.outputs import LeaseReport
+from lazyengine.text.detokenizer import TextStream
+
+PHASES = ("upload", "restore", "prefill", "decode", "save")
+
+
+class Ticket:
+    """Times are ``time.monotonic()``. Only ``cancelled`` and ``outbox`` are touched by the caller's thread.
+
+    Attributes:
+        deadline: When the last step must be over.
+        saves: Once every sequence has ended, how many saves must finish before the job has.
+    """
+
+    def __init__(self, job: Job, granted: float, tokenizer: Any) -> None:
+        now, stamp = time.monotonic(), time.monotonic_ns()
+        self.job, self.granted = job, granted
+        self.deadline = float("inf") if job.seconds is None else granted + job.seconds - RESERVE_S
+        self.outbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        self.cancelled = False
+        self.heard_from = False
+        self.saves: int | None = None
+        self.sequences = [Sequence(r, stamp, _stop_finder(r, tokenizer)) for r in job.requests]
+        self._live = list(self.sequences)
+        timed = [(now + t, s) for s in self.sequences if (t := s.request.stops.max_time) is not None]
+        self._expiries = sorted(timed, key=lambda pair: -pair[0])
+
+    @property
+    def ended(self) -> bool:
+        while self._live and self._live[-1].ended:
+            self._live.pop()
+        return not self._live
+
+    @property
+    def next_stop(self) -> float:
+        return min(self.deadline, self._expiries[-1][0]) if self._expiries else self.deadline
+
+    def take_expired(self, now: float) -> list[Sequence]:
+        """The sequences whose ``max_time`` has run out."""
+        expired = []
+        while self._expiries and self._expiries[-1][0] <= now:
+            expired.append(self._expiries.pop()[1])
+        return expired
+
+    def begin(self, engine: Engine, cold: bool) -> None:
+        self._cold, self._attach_s = cold, time.monotonic() - self.granted
+        self._seconds, self._timings = dict(engine.seconds), list(engine.timings)
+
+    def done(self, engine: Engine) -> Done:
+        phases = {
+            "attach": self._attach_s,
+            **{p: engine.seconds[p] - self._seconds.get(p, 0) for p in PHASES},
+        }
+        gpu_bytes = engine.device.allocated if engine.device.name == "cuda" else 0
+        report = LeaseReport(self._cold, self.job.seconds, time.monotonic() - self.granted, phases, gpu_bytes)
+        prefill, decode = (
+            Timing(now.nominal - then.nominal, now.real - then.real)
+            for now, then in zip(engine.timings, self._timings, strict=True)
+        )
+        return Done(report, phases["attach"] + phases["upload"] if self._cold else None, prefill, decode)
+
+
+def _stop_finder(request: Request, tokenizer: Any) -> Callable[[int], str | None] | None:
+    """The caller cuts the text itself. The worker reads it too, so as to spend no time past a stop string."""
+    stops = request.stops
+    if not stops.strings:
+        return None
+    text = TextStream(
+        tokenizer,
+        request.tokens[: request.prompt_length],
+        stop=stops.strings,
+        min_tokens=stops.min_tokens,
+        skip_special_tokens=stops.skip_special_tokens,
+    )
+
+    def find(token: int) -> str | None:
+        text.push(token)
+        return text.stopped
+
+    for token in request.tokens[request.prompt_length :]:
+        find(token)
+    return find

@@ -1,0 +1,295 @@
+"""The facade. ``generate`` and ``chat`` are views of the one stream."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import os
+import warnings
+import weakref
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from tqdm.auto import tqdm
+
+from lazyengine import intake, options
+from lazyengine.answers import Answers
+from lazyengine.coerce import as_bool, as_float, as_int
+from lazyengine.device.model import Plan
+from lazyengine.device.prepare import prepare
+from lazyengine.errors import InvalidRequest, LeaseLost
+from lazyengine.host.checkpoint import Source, list_tensors, read_json
+from lazyengine.intake import Defaults, Intake, Order, Prompt
+from lazyengine.lease.detect import expected_gpu, in_zerogpu_worker
+from lazyengine.lease.leases import Leases
+from lazyengine.models.families import describe
+from lazyengine.outputs import Chunk, RequestOutput
+from lazyengine.sampling_params import SamplingParams
+from lazyengine.text.messages import is_conversation
+from lazyengine.text.prompts import Prompter, load_tokenizer
+
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLM:
+    """A model in host memory, ready to run on whatever GPU each call is given. Building it starts no CUDA.
+
+    Any number of threads may call it at once. ``docs/api.md`` describes each argument.
+
+    Attributes:
+        max_model_len: The most tokens of a prompt and its answer together.
+        model_impl: "native": the model runs on lazyengine's own decoder.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        tokenizer: str | os.PathLike[str] | None = None,
+        revision: str | None = None,
+        hf_token: str | bool | None = None,
+        trust_remote_code: bool = False,
+        dtype: str | torch.dtype = "auto",
+        max_model_len: int | None = None,
+        chat_template: str | None = None,
+        seed: int | None = None,
+        load_format: str = "auto",
+        skip_tokenizer_init: bool = False,
+        enforce_eager: bool = False,
+        max_num_seqs: int = 256,
+        enable_prefix_caching: bool = True,
+        kv_offloading_size: float | None = None,
+        gpu_memory_utilization: float = 0.9,
+        kv_cache_memory_bytes: int | None = None,
+        lease: str = "auto",
+        max_duration: float = 80,
+        max_leases: int = 3,
+        size: str | None = None,
+        **others: Any,
+    ) -> None:
+        if in_zerogpu_worker():
+            raise InvalidRequest(
+                "An LLM built inside @spaces.GPU would load on the visitor's quota and die with the worker. "
+                "Build it at import, or in a handler that is not decorated."
+            )
+        options.check_others(others, LLM)
+        terms = options.choose_terms(lease, max_duration, max_leases, size)
+        dummy = options.one_of("load_format", load_format, "auto", "safetensors", "dummy") == "dummy"
+        seed = _optional(as_int, "seed", seed)
+        store_gib = _optional(as_float, "kv_offloading_size", kv_offloading_size, low=0)
+        source = Source.of(model, revision, hf_token)
+        folder = source.describe()
+        config = read_json(folder / "config.json")
+        spec, gpu = describe(source.name, config), expected_gpu()
+        chosen = options.choose_dtype(dtype, config, gpu)
+        plan = Plan(
+            spec,
+            chosen,
+            max_length=options.choose_length(max_model_len, spec.max_positions, source.name),
+            gpu=gpu,
+            target=options.choose_target(gpu, chosen),
+            slots=as_int("max_num_seqs", max_num_seqs, low=1, high=1024),
+            graphs=not as_bool("enforce_eager", enforce_eager),
+            reuse_blocks=as_bool("enable_prefix_caching", enable_prefix_caching),
+            memory_share=as_float("gpu_memory_utilization", gpu_memory_utilization, low=0.001, high=1),
+            cache_bytes=_optional(as_int, "kv_cache_memory_bytes", kv_cache_memory_bytes, low=1),
+        )
+        self._tokenizer, self._prompter = None, None
+        if not as_bool("skip_tokenizer_init", skip_tokenizer_init):
+            name, at = (source.name, revision) if tokenizer is None else (tokenizer, None)
+            self._tokenizer = load_tokenizer(
+                name, revision=at, token=hf_token, trust_remote_code=trust_remote_code
+            )
+            self._prompter = Prompter(self._tokenizer, chat_template)
+        generation = folder / "generation_config.json"
+        defaults = Defaults.read(
+            read_json(generation) if generation.exists() else {}, config, self._tokenizer, spec.vocabulary
+        )
+        prepared = prepare(
+            plan,
+            None if dummy else list_tensors(source),
+            None if store_gib is None else int(store_gib * 2**30),
+        )
+
+        self.max_model_len = plan.max_length
+        self.model_impl = "native"
+        self._model_name = source.name
+        self._sampling_defaults = {**defaults.sampling, "max_tokens": None}
+        self._intake = Intake(prepared, defaults, seed)
+        self._leases = Leases(prepared, self._tokenizer, terms)
+        self._close = weakref.finalize(self, self._leases.release, self._leases)
+
+    def generate(
+        self, prompts: Any, sampling_params: Params = None, *, use_tqdm: bool = True
+    ) -> list[RequestOutput]:
+        """Answer raw prompts, the whole batch in one lease.
+
+        A prompt is a string, or a dict of ``prompt`` or ``prompt_token_ids``, and ``cache_salt``.
+        """
+        return self._collect(self._raw_orders(prompts, sampling_params, None), use_tqdm)
+
+    def chat(
+        self,
+        messages: Any,
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: Sequence[Any] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        cache_salt: str | None = None,
+    ) -> list[RequestOutput]:
+        """Answer a conversation, or a list of them, through the model's chat template."""
+        template = {
+            "chat_template": chat_template,
+            "add_generation_prompt": add_generation_prompt,
+            "continue_final_message": continue_final_message,
+            "tools": tools,
+            "chat_template_kwargs": chat_template_kwargs,
+        }
+        return self._collect(self._chat_orders(messages, sampling_params, cache_salt, template), use_tqdm)
+
+    def stream(
+        self,
+        prompts_or_messages: Any,
+        sampling_params: Params = None,
+        *,
+        cache_salt: str | None = None,
+        **template: Any,
+    ) -> Generator[Chunk, None, None]:
+        """Like ``generate`` or ``chat``, with the latter's keywords, but yield each answer as it grows.
+
+        Input is checked now, and the lease is asked for at the first ``next``. Closing the generator
+        cancels the work, and returns at once.
+        """
+        given = prompts_or_messages
+        if unknown := set(template) - _TEMPLATE_OPTIONS:
+            raise InvalidRequest(
+                f"stream() has no argument {min(unknown)!r}. Sampling options go in SamplingParams."
+            )
+        if is_conversation(given) or (
+            isinstance(given, list | tuple) and given and is_conversation(given[0])
+        ):
+            return self._start(self._chat_orders(given, sampling_params, cache_salt, template))[1]
+        if template:
+            raise InvalidRequest(
+                f"{min(template)} applies to messages, and this is a raw prompt. Pass messages."
+            )
+        return self._start(self._raw_orders(given, sampling_params, cache_salt))[1]
+
+    @contextlib.contextmanager
+    def lease(self) -> Iterator[None]:
+        """Attach to the device now. On exit, save the blocks and free all device memory."""
+        leases = self._open_leases()
+        user = leases.retain()
+        try:
+            with leases.hold():
+                yield
+        finally:
+            leases.release(user)
+
+    def close(self) -> None:
+        """Refuse new calls, and give back all memory once the running ones have finished."""
+        self._close()
+
+    def get_tokenizer(self) -> Any:
+        intake.require(self._prompter, "get_tokenizer()")
+        return self._tokenizer
+
+    def reset_prefix_cache(self) -> bool:
+        """Forget every cached block, in every worker."""
+        model = self._open_leases().model
+        model.shared.next_epoch()
+        if model.store is not None:
+            model.store.clear()
+        return True
+
+    def _open_leases(self) -> Leases:
+        if not self._close.alive or not self._leases.model.shared.epoch:
+            raise InvalidRequest("This engine has been closed. Build a new LLM.")
+        return self._leases
+
+    def _raw_orders(self, prompts: Any, params: Params, salt: str | None) -> list[Order]:
+        items = intake.raw_prompts(prompts)
+        matched = intake.match_params(params, len(items))
+        return self._intake.orders(
+            [intake.read_prompt(item, self._prompter, salt) for item in items], matched
+        )
+
+    def _chat_orders(
+        self, messages: Any, params: Params, salt: str | None, template: dict[str, Any]
+    ) -> list[Order]:
+        prompter = intake.require(self._prompter, "A chat")
+        is_batch = isinstance(messages, list | tuple) and messages and is_conversation(messages[0])
+        conversations = messages if is_batch and not is_conversation(messages) else [messages]
+        matched = intake.match_params(params, len(conversations))
+        prompts = [
+            Prompt(*prompter.encode_chat(conversation, **template), salt) for conversation in conversations
+        ]
+        return self._intake.orders(prompts, matched)
+
+    def _start(self, orders: list[Order]) -> tuple[Answers, Generator[Chunk, None, None]]:
+        leases = self._open_leases()
+        leases.check_callable()
+        for params in (order.params for order in orders):
+            if params.stop:
+                intake.require(self._prompter, "A stop string")
+        if in_zerogpu_worker() and any(
+            o.params.max_time is None and o.params.max_tokens is None for o in orders
+        ):
+            warnings.warn(
+                "This answer has no bound, and inside your own @spaces.GPU function the engine cannot see "
+                "the deadline or renew the lease. Set max_time a few seconds under the function's duration.",
+                stacklevel=3,
+            )
+        answers, user = Answers(orders, self._tokenizer), leases.retain()
+        # The visitor's token is in the context, and whoever iterates may have another.
+        chunks = _stream(leases, orders, answers, contextvars.copy_context(), user)
+        weakref.finalize(chunks, leases.release, user)  # a generator that never starts runs no `finally`
+        return answers, chunks
+
+    def _collect(self, orders: list[Order], use_tqdm: bool) -> list[RequestOutput]:
+        answers, chunks = self._start(orders)
+        # A fork can inherit tqdm's lock while another thread holds it.
+        shown = use_tqdm and len(orders) > 1 and not in_zerogpu_worker()
+        with contextlib.closing(chunks):
+            finished = (chunk for chunk in chunks if chunk.output is not None)
+            for _ in (
+                tqdm(finished, total=len(orders), desc="Answering", unit="prompt") if shown else finished
+            ):
+                pass
+        return answers.outputs
+
+
+_TEMPLATE_OPTIONS = {
+    "chat_template",
+    "add_generation_prompt",
+    "continue_final_message",
+    "tools",
+    "chat_template_kwargs",
+}
+
+
+def _optional(check: Callable[..., Any], name: str, value: object, **bounds: float) -> Any:
+    return None if value is None else check(name, value, **bounds)
+
+
+def _stream(
+    leases: Leases, orders: list[Order], answers: Answers, context: contextvars.Context, user: object
+) -> Generator[Chunk, None, None]:
+    requests = [request for order in orders for request in order.requests]
+    try:
+        if requests:
+            with contextlib.closing(leases.run(requests, answers.reports, context)) as batches:
+                for updates in batches:
+                    yield from filter(None, [answers.add(update) for update in updates])
+    except LeaseLost as lost:
+        lost.outputs = answers.outputs
+        raise
+    finally:
+        leases.release(user)
+    if answers.last is not None:
+        yield answers.last

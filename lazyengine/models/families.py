@@ -1,0 +1,115 @@
+"""Turns a config.json into a description. An option that we do not implement is refused, never ignored."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from transformers import AutoConfig
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from lazyengine.errors import InvalidRequest
+from lazyengine.models.spec import Attention, Gated, LayerSpec, ModelSpec
+
+# Kinds whose frequencies do not depend on the sequence's length.
+_ROPES = ("default", "linear", "llama3", "yarn")
+
+
+def _layer(config: Any, mlp_bias: bool = False, **mixer: Any) -> LayerSpec:
+    heads = config.num_attention_heads
+    size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    attention = Attention(heads, config.num_key_value_heads or heads, size, **mixer)
+    return LayerSpec(attention, Gated(config.intermediate_size, mlp_bias))
+
+
+def _window(config: Any, index: int) -> int:
+    return (config.sliding_window or 0) if config.layer_types[index] == "sliding_attention" else 0
+
+
+def _llama(config: Any, index: int) -> LayerSpec:
+    return _layer(config, config.mlp_bias, qkv_bias=config.attention_bias, out_bias=config.attention_bias)
+
+
+def _mistral(config: Any, index: int) -> LayerSpec:
+    return _layer(config, window=config.sliding_window or 0)
+
+
+def _qwen2(config: Any, index: int) -> LayerSpec:
+    return _layer(config, window=_window(config, index), qkv_bias=True)
+
+
+def _qwen3(config: Any, index: int) -> LayerSpec:
+    bias = config.attention_bias
+    return _layer(config, window=_window(config, index), qkv_bias=bias, out_bias=bias, head_norm=True)
+
+
+FAMILIES: dict[str, Callable[[Any, int], LayerSpec]] = {
+    "llama": _llama,
+    "mistral": _mistral,
+    "qwen2": _qwen2,
+    "qwen3": _qwen3,
+}
+
+
+def describe(name: str, settings: dict[str, Any]) -> ModelSpec:
+    """The model that the ``settings`` of a config.json define. ``name`` is for errors."""
+    family = settings.get("model_type")
+    if family not in FAMILIES:
+        raise InvalidRequest(f"{name} has the model_type {family!r}. Use a model of {', '.join(FAMILIES)}.")
+    try:
+        config = AutoConfig.for_model(**settings)
+    except Exception as error:  # transformers' validators raise many types
+        raise InvalidRequest(f"The config.json of {name} is not valid ({error}). Mend it.") from error
+    layers = tuple(FAMILIES[family](config, index) for index in range(config.num_hidden_layers))
+    if unsupported := _unsupported(config, settings, layers[0].mixer):
+        raise InvalidRequest(f"{name} uses {unsupported}, which lazyengine lacks. Use a model without it.")
+    return ModelSpec(
+        vocabulary=config.vocab_size,
+        hidden=config.hidden_size,
+        eps=float(config.rms_norm_eps),
+        tied=config.tie_word_embeddings,
+        max_positions=_max_positions(config),
+        angles=_angles(config, layers[0].mixer.head_size),
+        layers=layers,
+    )
+
+
+def _unsupported(config: Any, settings: dict[str, Any], mixer: Attention) -> str | None:
+    rope, quantised = config.rope_parameters, settings.get("quantization_config")
+    kinds = set(settings.get("layer_types") or ()) - {"full_attention", "sliding_attention"}
+    heads = [name for name in settings.get("architectures") or () if not name.endswith("ForCausalLM")]
+    checks = {
+        f"quantised weights ({quantised and quantised.get('quant_method')})": quantised,
+        f"the architecture {', '.join(heads)}": heads,
+        f"hidden_act={config.hidden_act!r}": config.hidden_act not in ("silu", "swish"),
+        f"rope_type={rope.get('rope_type')!r}": rope.get("rope_type") not in _ROPES,
+        "partial_rotary_factor": (rope.get("partial_rotary_factor") or 1) != 1,
+        f"layer_types {sorted(kinds)}": kinds
+        or (config.model_type == "mistral" and "layer_types" in settings),
+        "attention that is not causal": settings.get("is_causal") is False,
+        f"a head size of {mixer.head_size}": mixer.head_size % 2 or mixer.head_size > 256,
+    }
+    return next((what for what, used in checks.items() if used), None)
+
+
+def _max_positions(config: Any) -> int:
+    rope, limit = config.rope_parameters, config.max_position_embeddings
+    if rope["rope_type"] == "yarn" and rope.get("factor"):
+        # Qwen's model cards switch YaRN on by adding it to a config whose limit stays as it was.
+        limit = max(limit, int(rope["factor"] * rope["original_max_position_embeddings"]))
+    return limit
+
+
+def _angles(config: Any, head_size: int) -> Callable[[torch.Tensor, int], None]:
+    rope = config.rope_parameters
+    if rope["rope_type"] == "default":
+        frequencies, gain = 1 / rope["rope_theta"] ** (torch.arange(0, head_size, 2) / head_size), 1.0
+    else:
+        frequencies, gain = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
+
+    def fill(out: torch.Tensor, first: int) -> None:
+        turns = torch.outer(torch.arange(first, first + len(out)).float(), frequencies.float())
+        torch.cat([turns.cos(), turns.sin()], dim=1, out=out).mul_(gain)
+
+    return fill
