@@ -92,7 +92,7 @@ def raw_prompts(prompts: object) -> list[Any]:
     return [prompts] if prompts and isinstance(prompts[0], int) else list(prompts)
 
 
-def read_prompt(item: object, prompter: Prompter | None, salt: object) -> Prompt:
+def read_prompt(item: Any, prompter: Prompter | None, salt: object) -> Prompt:
     if not isinstance(item, Mapping):
         item = {"prompt_token_ids" if isinstance(item, list | tuple) else "prompt": item}
     if "role" in item:
@@ -104,7 +104,7 @@ def read_prompt(item: object, prompter: Prompter | None, salt: object) -> Prompt
         )
     text, ids, salt = item.get("prompt"), item.get("prompt_token_ids"), item.get("cache_salt", salt)
     if ids is None:
-        return Prompt(text, require(prompter, "A text prompt").encode(text), salt)  # type: ignore[arg-type]
+        return Prompt(text, require(prompter, "A text prompt").encode(text), salt)
     ids = ids.tolist() if hasattr(ids, "tolist") else ids
     if not isinstance(ids, list | tuple) or len(ids) > limits.MAX_PROMPT_BYTES:
         raise InvalidRequest(
@@ -119,7 +119,7 @@ def require(prompter: Prompter | None, what: str) -> Prompter:
     return prompter
 
 
-def match_params(params: object, count: int) -> list[SamplingParams]:
+def match_params(params: Any, count: int) -> list[SamplingParams]:
     """A checked copy for each of ``count`` prompts."""
     each = params if isinstance(params, list | tuple) else [SamplingParams() if params is None else params]
     if wrong := [item for item in each if not isinstance(item, SamplingParams)]:
@@ -198,9 +198,7 @@ class Intake:
         size = self._plan.spec.vocabulary
         if tokens and not 0 <= min(tokens) <= max(tokens) < size:
             wrong = next(token for token in tokens if not 0 <= token < size)
-            raise InvalidRequest(
-                f"{what} holds the token id {brief(wrong)}. Use this model's ids, 0 to {size - 1}."
-            )
+            raise InvalidRequest(f"{what} holds the token id {brief(wrong)}. Use ids from 0 to {size - 1}.")
 
     def _sampling(self, params: SamplingParams, stops: Stops, length: int) -> Sampling:
         defaults = self._defaults

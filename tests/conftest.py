@@ -4,6 +4,8 @@ import pytest
 
 os.environ["GRADIO_ANALYTICS_ENABLED"] = "0"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+# Test processes and forked workers outnumber the cores, and OpenMP's idle threads spin.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 from lazyengine.lease.detect import expected_gpu
 

@@ -50,11 +50,12 @@ def launch(
     norm: Norm | None = None,
 ) -> None:
     tokens, width = qkv.shape
+    gain, eps = norm or (None, None)
     kv_heads, size = layer.pages.heads, layer.pages.head_size
     gpu(
         _rope,
         (tokens, cdiv(width // size, _HEADS_PER_PROGRAM)),
-        *(qkv, layer.pages.origin, layer.offset // UNIT, positions, pages, angles, *(norm or (None, None))),
+        *(qkv, layer.pages.origin, layer.offset // UNIT, positions, pages, angles, gain, eps),
         HEADS=width // size - 2 * kv_heads,
         KV_HEADS=kv_heads,
         SIZE=size,

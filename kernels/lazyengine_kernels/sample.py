@@ -46,7 +46,7 @@ def reference(
     """Write each token to ``out[row]`` and ``latest[slot]``, and count it in the slot's history."""
     rows = zip(logits.cpu().numpy(), draws.settings.tolist(), draws.seeds.tolist(), strict=True)
     tokens = [
-        _draw(values, *settings, seed, position)
+        _draw(values, settings, seed, position)
         for (values, settings, seed), position in zip(rows, draws.positions.tolist(), strict=True)
     ]
     out.copy_(torch.tensor(tokens))
@@ -55,9 +55,8 @@ def reference(
         history[draws.slots, 0, out] += 2
 
 
-def _draw(
-    logits: np.ndarray, temperature: float, top_k: float, top_p: float, min_p: float, seed: int, position: int
-) -> int:
+def _draw(logits: np.ndarray, settings: list[float], seed: int, position: int) -> int:
+    temperature, top_k, top_p, min_p = settings
     if temperature == 0:
         return int(logits.argmax())
     depth = (logits.max() - logits) / np.float32(temperature)

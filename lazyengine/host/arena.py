@@ -29,7 +29,7 @@ class Arena:
         size = max(size, 1)
         if hasattr(os, "memfd_create"):
             self._libc = _load_libc()
-            self.bytes = np.frombuffer(_map_memfd(self._libc, size), np.uint8)
+            self.bytes = np.frombuffer(memoryview(_map_memfd(self._libc, size)), np.uint8)
         else:
             self.bytes = np.frombuffer(mmap.mmap(-1, size), np.uint8)
         self.address: int = self.bytes.ctypes.data

@@ -188,5 +188,5 @@ class Leases:
         if on_zerogpu() and not in_zerogpu_worker():
             raise InvalidRequest(
                 f"{what} needs a GPU in this process, which ZeroGPU's main process never has. Use it "
-                "inside a function decorated with @spaces.GPU, or leave it out and let each call take a lease."
+                "inside a function decorated with @spaces.GPU, or let each call take a lease."
             )
