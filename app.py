@@ -2,6 +2,7 @@
 
 import os
 
+import spaces  # noqa: F401 - on ZeroGPU it makes torch report the GPU
 import torch
 
 from lazyengine import LLM, chat_interface
