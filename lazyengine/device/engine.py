@@ -91,8 +91,8 @@ class Engine:
             self._cache.saved(self.mover.collect(timeout))
 
     def wake(self) -> None:
-        """Start the clock again after being idle."""
-        self._lap_start = time.monotonic()
+        """Start the clock again after being idle. An earlier job's last step says nothing of the next."""
+        self._lap_start, self.last_step_s = time.monotonic(), 0.0
 
     def close(self) -> None:
         """Stop touching the device and the store. Drop the engine afterwards, to free its memory."""
