@@ -42,6 +42,11 @@ class _Answer:
             output.finish_reason, output.stop_reason = update.finish
         return text
 
+    def cut_off(self) -> str:
+        text = "" if self._text is None or self.output.finish_reason else self._text.flush()
+        self.output.text += text
+        return text
+
     def logprobs(self, scores: Scores) -> dict[int, Logprob]:
         decode = (lambda token: None) if self.tokenizer is None else self.tokenizer.decode
         return {token: Logprob(value, rank, decode(token)) for token, value, rank in scores}
@@ -67,6 +72,10 @@ class Answers:
             self.outputs.append(
                 RequestOutput(order.text, tokens, scores, completions, False, 0, self.reports)
             )
+
+    def cut_off(self) -> list[Chunk]:
+        """The text that unfinished answers were holding back, now that no more will come."""
+        return [Chunk(a.prompt, text, [], a.output.index) for a in self._answers if (text := a.cut_off())]
 
     def add(self, update: Update) -> Chunk | None:
         """The chunk for an update, if it has one.
