@@ -53,10 +53,6 @@ class Table:
     first: int
     pages: list[int]
 
-    @property
-    def end(self) -> int:
-        return self.first + len(self.pages)
-
 
 @dataclass
 class _Entry:
@@ -79,6 +75,7 @@ class Cache:
         self._entries: dict[Sequence, _Entry] = {}
         self._saves: list[Save] = []
         self._saving: Counter[tuple[int, int]] = Counter()
+        self._refused: tuple[Sequence, list[int]] | None = None  # with the pages then in use
 
     @property
     def saving(self) -> bool:
@@ -93,7 +90,12 @@ class Cache:
         return min(whole, self._blocks(group.window + chunk) + 2) if group.window else whole
 
     def open(self, sequence: Sequence, chunk: int) -> list[Load] | None:
-        """Give a sequence the longest prefix that every group can serve, if there is room to go on."""
+        """Give a sequence the longest prefix that every group can serve, if there is room to go on.
+
+        Nothing of it is settled before its first step: until then the loads may not have arrived.
+        """
+        if self._still_refused(sequence):
+            return None
         entry = _Entry([block_name(sequence.request.salt, ())])
         self._extend_chain(entry, sequence.tokens)
         names = entry.chain[1 : 1 + sequence.reusable // self.block_size] if self._reuse else []
@@ -116,42 +118,42 @@ class Cache:
                 entry.tables.append(table)
             sequence.computed = blocks * self.block_size
             loads += self._open_tail(sequence, entry)
-            sequence.settled = sequence.computed
-            self._entries[sequence] = entry
+            self._entries[sequence], self._refused = entry, None
         else:
             for group, pages in zip(self.groups, found, strict=True):
                 for page in reversed(pages.values()):
                     group.pool.release(page)
+            self._refused = sequence, [group.pool.used for group in self.groups]
         for index, unused in enumerate(slots):
-            if self._host is not None:
+            if self._host is not None and unused:
                 self._host.unpin(index, unused.values())
         return loads if fits else None
 
     def extend(self, sequence: Sequence, length: int) -> bool:
         """Give a sequence pages for ``length`` tokens, which the step being planned will compute."""
-        entry, blocks = self._entries[sequence], self._blocks(length)
-        if blocks > entry.tables[0].end:
-            lacking = blocks - entry.tables[0].end
+        entry = self._entries[sequence]
+        table, size = entry.tables[0], self.block_size
+        if (lacking := -(-length // size) - table.first - len(table.pages)) > 0:
             if not all(group.pool.make_room(lacking) for group in self.groups):
                 return False
             for group, table in zip(self.groups, entry.tables, strict=True):
                 table.pages += [group.pool.take() for _ in range(lacking)]
         # Each layer writes a whole step's keys before it attends, so this very step may share them.
-        self._name(entry, sequence.tokens, min(length, len(sequence.tokens)))
+        if length // size > entry.named and self._reuse:
+            self._name(entry, sequence.tokens, min(length, len(sequence.tokens)))
         return True
 
     def settle(self, sequence: Sequence) -> None:
         """Offer the blocks that are now whole to the host, and let go of those behind the window."""
         entry = self._entries[sequence]
-        if sequence.settled // self.block_size > entry.offered:
-            self._name(entry, sequence.tokens, sequence.settled)
-            for block in range(entry.offered, sequence.settled // self.block_size):
-                self._offer(sequence, entry, block)
-            entry.offered = sequence.settled // self.block_size
-            for group, table in zip(self.groups, entry.tables, strict=True):
-                while table.first < self._first_needed(group, entry.offered * self.block_size):
-                    group.pool.release(table.pages.pop(0))
-                    table.first += 1
+        self._name(entry, sequence.tokens, sequence.settled)
+        for block in range(entry.offered, sequence.settled // self.block_size):
+            self._offer(sequence, entry, block)
+        entry.offered = sequence.settled // self.block_size
+        for group, table in zip(self.groups, entry.tables, strict=True):
+            while table.first < self._first_needed(group, entry.offered * self.block_size):
+                group.pool.release(table.pages.pop(0))
+                table.first += 1
 
     def close(self, sequence: Sequence) -> None:
         """Offer a sequence's last, short block to the host, and take back its pages."""
@@ -189,6 +191,12 @@ class Cache:
 
     def _blocks(self, tokens: int) -> int:
         return -(-tokens // self.block_size)
+
+    def _still_refused(self, sequence: Sequence) -> bool:
+        """Spares a full pool the hashing and the search of a whole prompt at every step."""
+        if self._refused is None or self._refused[0] is not sequence or not self._entries:
+            return False
+        return all(g.pool.used >= used for g, used in zip(self.groups, self._refused[1], strict=True))
 
     def _first_needed(self, group: Group, position: int) -> int:
         """The first block that the token at ``position`` attends to."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from lazyengine.core.cache import Cache, Load
@@ -28,9 +29,9 @@ class Step:
     admitted: list[Sequence] = field(default_factory=list)
     loads: list[Load] = field(default_factory=list)
 
-    @property
+    @cached_property
     def is_decode(self) -> bool:
-        return all(span.draws and span.stop - span.start == 1 for span in self.spans)
+        return all(draws and stop - start == 1 for _, start, stop, draws in self.spans)
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,6 @@ class Scheduler:
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.running: dict[Sequence, None] = {}
         self._free_slots = list(reversed(range(slots)))
-        self._in_flight: dict[Sequence, int] = {}
 
     def add(self, sequence: Sequence) -> None:
         self.waiting[sequence] = None
@@ -69,60 +69,57 @@ class Scheduler:
 
     def plan(self, budget: int | None = None) -> Step | None:
         """The next step, of at most ``budget`` tokens, or None if all must wait for a commit or a save."""
-        step, left = Step(), min(self.chunk, budget or self.chunk)
-        crowded = False
+        allowed = min(self.chunk, budget or self.chunk)
+        step, left, crowded = Step(), allowed, False
         for sequence in list(self.running):
-            if (
-                sequence not in self.running
-                or sequence.length >= sequence.request.stops.max_length
-                or not left
-            ):
+            length = len(sequence.tokens) + sequence.pending
+            if sequence.slot is None or length >= sequence.request.stops.max_length or not left:
                 continue
-            stop = min(sequence.length, sequence.computed + left)
-            while not (fits := self.cache.extend(sequence, stop)) and self._preempt_for(sequence):
+            stop = length if length - sequence.computed <= left else sequence.computed + left
+            while not (fits := self.cache.extend(sequence, stop)):
                 crowded = True
-            crowded |= not fits
+                if not self._preempt_for(sequence):
+                    break
             if fits:
-                left -= self._run(step, sequence, stop)
+                left -= self._run(step, sequence, stop, stop == length)
         while left and not crowded and (newcomer := self._admit(step)) is not None:
             stop = min(newcomer.length, newcomer.computed + left)
             fits = self.cache.extend(newcomer, stop)
             assert fits, "opening a sequence makes room for its first chunk"
-            left -= self._run(step, newcomer, stop)
-        step.spans.sort(key=lambda span: span.stop - span.start > 1)
+            left -= self._run(step, newcomer, stop, stop == newcomer.length)
+        if allowed - left > len(step.spans):
+            step.spans.sort(key=lambda span: span.stop - span.start > 1)
         return step if step.spans else None
 
     def commit(self, step: Step, outcome: Outcome) -> None:
         self.cache.loaded(step.loads)
-        tokens = iter(outcome.tokens)
+        tokens, size = iter(outcome.tokens), self.cache.block_size
         for index, (sequence, start, stop, draws) in enumerate(step.spans):
             token = next(tokens) if draws else None
             sequence.pending -= draws
-            self._in_flight[sequence] -= 1
-            if not self._in_flight[sequence]:
-                del self._in_flight[sequence]
+            sequence.flights -= 1
             if sequence.ended:
                 continue
             if index in outcome.prompt_scores:
                 sequence.score_prompt(start, outcome.prompt_scores[index])
-            if sequence in self.running:
-                sequence.settled = stop
-                self.cache.settle(sequence)
+            if sequence.slot is not None:
+                before, sequence.settled = sequence.settled, stop
+                if stop // size > before // size:
+                    self.cache.settle(sequence)
             if token is not None and (finish := sequence.append(token, outcome.scores.get(index))):
                 self.end(sequence, finish)
 
-    def _run(self, step: Step, sequence: Sequence, stop: int) -> int:
-        span = Span(sequence, sequence.computed, stop, draws=stop == sequence.length)
-        step.spans.append(span)
-        sequence.computed = stop
-        sequence.pending += span.draws
-        self._in_flight[sequence] = self._in_flight.get(sequence, 0) + 1
-        return stop - span.start
+    def _run(self, step: Step, sequence: Sequence, stop: int, draws: bool) -> int:
+        start, sequence.computed = sequence.computed, stop
+        step.spans.append(Span(sequence, start, stop, draws))
+        sequence.pending += draws
+        sequence.flights += 1
+        return stop - start
 
     def _admit(self, step: Step) -> Sequence | None:
         sequence = next(iter(self.waiting), None)
         # One that was preempted must first learn the tokens that are still on their way.
-        if sequence is None or not self._free_slots or sequence in self._in_flight:
+        if sequence is None or not self._free_slots or sequence.flights:
             return None
         loads = self.cache.open(sequence, self.chunk)
         if loads is None:

@@ -17,6 +17,7 @@ class Sequence:
         stamp: Blocks with higher stamps displace others from the host store.
         find_stop: Is told each token of the answer, and returns the stop string that it completes.
         pending: Tokens drawn by steps in flight. The device feeds the last of them back by itself.
+        flights: How many steps in flight hold a span of it.
         slot: Its place in the device's per-sequence tables while it runs.
         cached: How many prompt tokens needed no prefill when it first ran.
     """
@@ -29,6 +30,7 @@ class Sequence:
         self.find_stop = find_stop
         self.tokens = list(request.tokens)
         self.pending = 0
+        self.flights = 0
         self.computed = 0
         self.settled = 0
         self.scored = request.scored

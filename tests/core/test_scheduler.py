@@ -1,0 +1,311 @@
+"""The scheduler, cache and pools against a device that remembers whose keys lie in every page."""
+
+import itertools
+import mmap
+import random
+import sys
+import zlib
+from collections import Counter, defaultdict, deque
+from dataclasses import dataclass, field
+from functools import partial
+
+from hypothesis import HealthCheck, Phase, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from lazyengine.core.blocks import PagePool
+from lazyengine.core.cache import Cache, Group
+from lazyengine.core.request import Finish, Request, Stops
+from lazyengine.core.scheduler import Outcome, Scheduler
+from lazyengine.core.sequence import Sequence
+from lazyengine.host.store import BlockStore, StoreClient
+
+LONGEST = 24
+END = 0
+
+
+def draw(seed, key):
+    return zlib.crc32(repr((seed, key)).encode()) % 8
+
+
+def score(key):
+    return ((key[-1], float(draw(0, key)), len(key)),)
+
+
+@dataclass
+class Call:
+    """A request, the tokens that it would get alone if nothing ended it, and what its caller has."""
+
+    request: Request
+    tokens: list = field(default_factory=list)
+    prompt_scores: list = field(default_factory=list)
+    finish: Finish | None = None
+    cancelled: bool = False
+
+    def __post_init__(self):
+        self.alone = list(self.request.tokens)
+        while len(self.alone) < self.request.stops.max_length:
+            self.alone.append(draw(self.request.seed, self.key(len(self.alone) - 1)))
+
+    def key(self, position):
+        """Stands for the keys and values at a position, and holds all that decides them."""
+        return (self.request.salt, *self.alone[: position + 1])
+
+    def check(self):
+        request, answer = self.request, self.alone[self.request.prompt_length :]
+        stopped = bool(request.stops.silent) and END in answer
+        answer = answer[: answer.index(END) + 1] if stopped else answer
+        scored = 0 if request.prompt_logprobs is None else request.prompt_length - 1
+        scores = [score(self.key(position)) for position in range(scored)]
+        assert self.tokens == answer[: len(self.tokens)]
+        assert self.prompt_scores == scores[: len(self.prompt_scores)]
+        if self.finish is not None:
+            assert (self.tokens, self.prompt_scores) == (answer, scores)
+            assert self.finish == Finish("stop" if stopped else "length")
+
+
+class Device:
+    """Runs a step some time after it was queued, from what the host knew when it queued it."""
+
+    def __init__(self, cache, host_keys):
+        self.cache, self.host_keys, self.size = cache, host_keys, cache.block_size
+        self.pages = defaultdict(lambda: [None] * self.size)
+        self.latest = {}
+        self.queued, self.finished = deque(), deque()
+
+    def launch(self, step, calls):
+        rows = []
+        for span in step.spans:
+            sequence = span.sequence
+            tables = [dict(enumerate(table.pages, table.first)) for table in self.cache.tables(sequence)]
+            known = sequence.tokens[span.start : span.stop]
+            rows.append((span, calls[sequence], tables, known, sequence.slot, sequence.wants_prompt_scores))
+        assert len({row[4] for row in rows}) == len(rows)
+        self.queued.append((step, rows))
+
+    def run_one(self):
+        step, rows = self.queued.popleft()
+        for group, slot, page in step.loads:
+            self.pages[group, page] = list(self.host_keys[group, slot])
+        for (_, start, stop, _), call, tables, known, slot, _ in rows:
+            assert (known or [self.latest[slot]]) == call.alone[start:stop]
+            for (group, table), position in itertools.product(enumerate(tables), range(start, stop)):
+                self.pages[group, table[position // self.size]][position % self.size] = call.key(position)
+        outcome = Outcome([])
+        for index, ((_, start, stop, draws), call, tables, _, slot, scoring) in enumerate(rows):
+            keys = [self.attend(call, tables, position) for position in range(start, stop)]
+            if scoring and start < call.request.prompt_length - 1:
+                outcome.prompt_scores[index] = [*map(score, keys[: call.request.prompt_length - 1 - start])]
+            if draws:
+                self.latest[slot] = draw(call.request.seed, keys[-1])
+                outcome.tokens.append(self.latest[slot])
+        self.finished.append((step, outcome))
+
+    def attend(self, call, tables, position):
+        for index, (group, table) in enumerate(zip(self.cache.groups, tables, strict=True)):
+            for seen in range(max(0, position + 1 - group.window) if group.window else 0, position + 1):
+                key = self.pages[index, table[seen // self.size]][seen % self.size]
+                assert key == call.key(seen)
+        return key
+
+
+class Engine(RuleBasedStateMachine):
+    @initialize(
+        size=st.integers(2, 4),
+        windows=st.sampled_from([(0,), (0, 5), (3,), (6, 0), (1, 0, 4)]),
+        chunk=st.integers(1, 12),
+        slots=st.sampled_from([4, 3, 2, 1]),
+        depth=st.sampled_from([2, 1]),
+        spare=st.sampled_from([0, 1, 3, 12]),
+        host_slots=st.sampled_from([40, 8, 3, 0]),
+        reuse=st.sampled_from([True, True, True, False]),
+    )
+    def build(self, size, windows, chunk, slots, depth, spare, host_slots, reuse):
+        self.size, self.windows, self.chunk, self.slots = size, windows, chunk, slots
+        self.depth, self.spare, self.reuse = depth, spare, reuse
+        store = BlockStore(host_slots * mmap.PAGESIZE * len(windows), [1] * len(windows), size)
+        self.client = StoreClient(store) if host_slots else None
+        self.host_keys, self.history, self.clock = {}, [], itertools.count(1000, 1000)
+        self.refusing = False
+        self.attach()
+
+    def attach(self):
+        groups = [Group(PagePool(partial(self.grow, i)), window) for i, window in enumerate(self.windows)]
+        self.cache = Cache(groups, self.size, self.client, self.reuse)
+        self.scheduler = Scheduler(self.cache, self.slots, self.chunk)
+        self.device = Device(self.cache, self.host_keys)
+        self.calls, self.saves = {}, deque()
+
+    def grow(self, index, lacking):
+        """A pool holds the longest sequence and little more."""
+        group = self.cache.groups[index]
+        limit = self.cache.pages_needed(group, LONGEST, self.chunk) + self.spare
+        if self.refusing or group.pool.capacity + lacking > limit:
+            return []
+        return list(range(group.pool.capacity, min(limit, group.pool.capacity + lacking + 1)))
+
+    def submit(self, call):
+        sequence = Sequence(call.request.resumed(call.tokens, len(call.prompt_scores), 0), next(self.clock))
+        self.calls[sequence] = call
+        self.scheduler.add(sequence)
+
+    @property
+    def flights(self):
+        return [step for step, _ in (*self.device.finished, *self.device.queued)]
+
+    @rule(
+        earlier=st.integers(0, 7),
+        shared=st.integers(0, LONGEST),
+        own=st.lists(st.integers(1, 2), min_size=1, max_size=12),
+        answer=st.integers(1, LONGEST),
+        salt=st.sampled_from([b"", b"", b"", b"salt"]),
+        can_end=st.booleans(),
+        scored=st.sampled_from([None, None, None, 0]),
+        copies=st.integers(1, 3),
+    )
+    def add(self, earlier, shared, own, answer, salt, can_end, scored, copies):
+        prefix = self.history[-1 - earlier % len(self.history)].alone[:shared] if self.history else []
+        prompt = tuple(prefix + own)[: LONGEST - 1]
+        stops = Stops(min(LONGEST, len(prompt) + answer), silent=frozenset([END] if can_end else []))
+        for seed in range(copies):
+            request = Request(0, prompt, len(prompt), stops, seed=seed, salt=salt, prompt_logprobs=scored)
+            self.history.append(Call(request))
+            self.submit(self.history[-1])
+
+    @precondition(lambda self: len(self.flights) < self.depth)
+    @rule(budget=st.none() | st.integers(1, 6))
+    def plan(self, budget=None):
+        if (step := self.scheduler.plan(budget)) is not None:
+            counts = [span.stop - span.start for span in step.spans]
+            assert min(counts) > 0 and sum(counts) <= min(self.chunk, budget or self.chunk)
+            assert set(counts[: counts.count(1)]) <= {1}
+            assert self.reuse or not any(sequence.cached for sequence in step.admitted)
+            self.device.launch(step, self.calls)
+
+    @precondition(lambda self: self.device.queued)
+    @rule()
+    def compute(self):
+        self.device.run_one()
+
+    @precondition(lambda self: self.flights)
+    @rule()
+    def commit(self):
+        if not self.device.finished:
+            self.device.run_one()
+        step, outcome = self.device.finished.popleft()
+        self.scheduler.commit(step, outcome)
+        for span in step.spans:
+            if (update := span.sequence.take_update()) is not None:
+                call = self.calls[span.sequence]
+                assert call.finish is None and not call.cancelled
+                call.tokens += update.tokens
+                call.prompt_scores += update.prompt_scores
+                call.finish = update.finish
+                call.check()
+
+    @rule(count=st.integers(1, 30), drop=st.sampled_from([False, False, True]))
+    def save(self, count, drop=False):
+        """Copies run beside the steps, and wait for none of them."""
+        self.saves += self.cache.take_saves()
+        for _ in range(min(count, len(self.saves))):
+            block, page = save = self.saves.popleft()
+            keys = list(self.device.pages[block.group, page])
+            assert tuple(key and key[-1] for key in keys[: len(block.tokens)]) == block.tokens
+            if not drop and (slot := self.client.claim(block)) is not None:
+                self.host_keys[block.group, slot] = keys
+                self.client.publish(block, slot)
+            self.cache.saved([save])
+
+    @rule(turns=st.integers(1, 12), saving=st.booleans())
+    def work(self, turns, saving):
+        """The order in which the real engine does these things."""
+        for _ in range(turns):
+            before = len(self.flights)
+            if before < self.depth:
+                self.plan()
+            if self.flights and len(self.flights) in (before, self.depth):
+                self.commit()
+            if saving:
+                self.save(1000)
+
+    @precondition(lambda self: self.scheduler.running)
+    @rule(which=st.integers(1, 6))
+    def cancel(self, which):
+        live = [*self.scheduler.waiting, *self.scheduler.running]
+        sequence = live[-which % len(live)]
+        self.calls[sequence].cancelled = True
+        self.scheduler.end(sequence)
+
+    @rule(refusing=st.booleans())
+    def neighbour_takes_memory(self, refusing):
+        self.refusing = refusing
+
+    @precondition(lambda self: self.host_keys)
+    @rule()
+    def lose_the_lease(self):
+        unfinished = [call for call in self.calls.values() if call.finish is None and not call.cancelled]
+        self.client.close()
+        self.attach()
+        for call in unfinished:
+            self.submit(call)
+
+    @rule(seed=st.integers(0, 2**32))
+    def churn(self, seed):
+        """The other rules, many times over: the races that matter are too deep to draw one by one."""
+        rng = random.Random(seed)
+
+        def add():
+            own = rng.choices([1, 2], k=rng.choice([1, 2, 9]))
+            salt, scored = rng.choice([b""] * 5 + [b"salt"]), rng.choice([None] * 5 + [0])
+            shared, answer = rng.randrange(LONGEST), rng.randint(1, LONGEST)
+            self.add(
+                rng.randrange(4), shared, own, answer, salt, rng.random() < 0.5, scored, rng.randint(1, 2)
+            )
+
+        for _ in range(200):
+            moves = [
+                (4 * (len(self.scheduler.waiting) < 2), add),
+                (16 * (len(self.flights) < self.depth), self.plan),
+                (3 * bool(self.device.queued), self.compute),
+                (10 * bool(self.flights), self.commit),
+                (10, lambda: self.save(rng.choice([1, 30]), drop=rng.random() < 0.1)),
+                (bool(self.scheduler.running), lambda: self.cancel(rng.randint(1, 3))),
+                (0.2 + 3 * self.refusing, lambda: self.neighbour_takes_memory(not self.refusing)),
+                (0.3 * bool(self.host_keys), self.lose_the_lease),
+            ]
+            weights, actions = zip(*moves, strict=True)
+            rng.choices(actions, weights)[0]()
+            self.pages_pins_and_slots_are_accounted_for()
+
+    @invariant()
+    def pages_pins_and_slots_are_accounted_for(self):
+        self.cache.check()
+        pins = Counter((load.group, load.slot) for step in self.flights for load in step.loads)
+        assert self.client is None or self.client._held == pins
+        slots = [sequence.slot for sequence in self.scheduler.running] + self.scheduler._free_slots
+        assert sorted(slots) == list(range(self.slots))
+
+    def teardown(self):
+        """Once memory can be had, all work finishes and every page comes back."""
+        if not hasattr(self, "cache") or sys.exc_info()[0] is not None:
+            return
+        self.refusing = False
+        for _ in range(4 * LONGEST * len(self.calls) + 4):
+            if self.flights or self.scheduler.running or self.scheduler.waiting or self.cache.saving:
+                self.work(1, saving=True)
+        assert all(call.finish or call.cancelled for call in self.history)
+        assert not self.flights and not self.cache.saving
+        assert not any(group.pool.used for group in self.cache.groups)
+        self.pages_pins_and_slots_are_accounted_for()
+
+
+TestEngine = Engine.TestCase
+TestEngine.settings = settings(
+    max_examples=100,
+    stateful_step_count=30,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    phases=[Phase.generate],  # shrinking takes minutes
+    suppress_health_check=list(HealthCheck),
+)
