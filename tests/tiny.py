@@ -31,7 +31,8 @@ def save_tiny(folder, family="llama", *, tokenizer=False, shard="1GB", seed=0, *
             weight.data.normal_(0, 1.5 * weight.shape[1] ** -0.5)
         else:
             weight.data.normal_(0 if name.endswith("bias") else 1, 0.3)
-    model.save_pretrained(folder, max_shard_size=shard)
+    if folder is not None:
+        model.save_pretrained(folder, max_shard_size=shard)
     if tokenizer:
         AutoTokenizer.from_pretrained(SMOLLM).save_pretrained(folder)
     return model

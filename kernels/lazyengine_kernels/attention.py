@@ -51,7 +51,7 @@ def shape_constants(out: Tensor, layer: Layer) -> dict[str, Any]:
 
 @jit
 def absorb(
-    state: tuple[tl.tensor, tl.tensor, tl.tensor],
+    state: tl.tuple,
     queries: tl.tensor,
     positions: tl.tensor,
     head: tl.tensor,

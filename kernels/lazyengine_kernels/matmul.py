@@ -32,27 +32,28 @@ class Tile(NamedTuple):
     k: int
     warps: int
     stages: int
-    splits: int  # the most programs that may share one tile's sum
+    occupancy: int  # programs wanted on each multiprocessor, if need be by splitting sums; 0 never splits
 
 
 # By the most rows served: the tile for a narrow weight, and for a wide one.
 _HOPPER = {
-    16: (Tile(16, 64, 128, 4, 5, 8), Tile(16, 64, 128, 4, 4, 1)),
-    32: (Tile(32, 64, 128, 4, 5, 8), Tile(32, 64, 128, 4, 4, 1)),
-    64: (Tile(64, 64, 128, 4, 5, 4), Tile(64, 128, 64, 4, 4, 1)),
-    128: (Tile(128, 64, 64, 4, 5, 4), Tile(128, 128, 64, 4, 3, 1)),
-    256: (Tile(128, 128, 64, 8, 5, 4), Tile(128, 256, 64, 8, 4, 1)),
-    512: (Tile(128, 128, 64, 8, 5, 2), Tile(128, 256, 64, 8, 4, 1)),
-    math.inf: (Tile(128, 256, 64, 8, 4, 1), Tile(128, 256, 64, 8, 4, 1)),
+    16: (Tile(16, 64, 128, 4, 5, 1), Tile(16, 64, 128, 4, 4, 0)),
+    32: (Tile(32, 64, 128, 4, 5, 1), Tile(32, 64, 128, 4, 4, 0)),
+    64: (Tile(64, 64, 128, 4, 5, 1), Tile(64, 128, 64, 4, 4, 0)),
+    128: (Tile(128, 64, 64, 4, 5, 1), Tile(128, 128, 64, 4, 3, 0)),
+    256: (Tile(128, 128, 64, 8, 5, 1), Tile(128, 256, 64, 8, 4, 0)),
+    512: (Tile(128, 128, 64, 8, 5, 1), Tile(128, 256, 64, 8, 4, 0)),
+    math.inf: (Tile(128, 256, 64, 8, 4, 0), Tile(128, 256, 64, 8, 4, 0)),
 }
 # These fit 99 KiB of shared memory. They are reasoned, not tuned.
 _PORTABLE = {
-    16: (Tile(16, 64, 128, 4, 4, 8), Tile(16, 64, 128, 4, 3, 1)),
-    64: (Tile(64, 64, 64, 4, 4, 4), Tile(64, 128, 64, 4, 3, 1)),
-    256: (Tile(128, 64, 64, 4, 3, 2), Tile(128, 128, 64, 8, 3, 1)),
-    math.inf: (Tile(128, 128, 64, 8, 3, 1), Tile(128, 128, 64, 8, 3, 1)),
+    16: (Tile(16, 64, 128, 4, 4, 1), Tile(16, 64, 128, 4, 3, 0)),
+    64: (Tile(64, 64, 64, 4, 4, 1), Tile(64, 128, 64, 4, 3, 0)),
+    256: (Tile(128, 64, 64, 4, 3, 1), Tile(128, 128, 64, 8, 3, 0)),
+    math.inf: (Tile(128, 128, 64, 8, 3, 0), Tile(128, 128, 64, 8, 3, 0)),
 }
 _WIDE = 12288
+_MAX_SPLITS = 8
 
 
 def reference(out: Tensor, x: Tensor, linear: Linear, accumulate: bool = False) -> None:
@@ -76,7 +77,7 @@ def launch(gpu: Launcher, out: Tensor, x: Tensor, linear: Linear, accumulate: bo
     tile = choose_tile(gpu.target, rows, outputs)
     tiles = cdiv(rows, tile.m) * cdiv(outputs, tile.n)
     # With too few tiles to occupy the GPU, several programs each sum a part of the inputs.
-    splits = max(1, min(tile.splits, gpu.multiprocessors // tiles, inputs // (2 * tile.k)))
+    splits = max(1, min(_MAX_SPLITS, tile.occupancy * gpu.multiprocessors // tiles, inputs // (2 * tile.k)))
     assert splits == 1 or (tiles <= COUNTERS and splits * tiles * tile.m * tile.n <= SCRATCH_FLOATS)
     # Sizes arrive as multiples of a constant, so that layers share variants and loads still vectorise.
     align = math.gcd(outputs, inputs, out.stride(0), 16)
@@ -89,7 +90,7 @@ def launch(gpu: Launcher, out: Tensor, x: Tensor, linear: Linear, accumulate: bo
         RAGGED=inputs % tile.k != 0,
         GATED=linear.gated,
         ACCUMULATE=accumulate,
-        SPLIT=tile.splits > 1,
+        SPLIT=tile.occupancy > 0,
         M=tile.m,
         N=tile.n,
         K=tile.k,

@@ -1,0 +1,85 @@
+import pytest
+import torch
+
+from gpu.accuracy import answer_of
+from lazyengine import LLM, SamplingParams
+
+pytestmark = pytest.mark.gpu
+SUBJECTS = ["llama-8b", "llama-1b", "mistral", "qwen2", "qwen3", "smollm2"]
+
+
+def generate(llm, prompts, lengths, **settings):
+    settings = {"ignore_eos": True, "logprobs": 10, "seed": 1, "top_p": 0.9} | settings
+    params = [SamplingParams(max_tokens=length, **settings) for length in lengths]
+    return llm.generate([{"prompt_token_ids": tokens} for tokens in prompts], params, use_tqdm=False)
+
+
+def check_every_path(subject):
+    llm, tokens = LLM(subject.folder, skip_tokenizer_init=True, lease="inline"), subject.tokens
+
+    def check(label, outputs):
+        subject.judge.check(label, map(answer_of, outputs))
+
+    with llm.lease():
+        check("prefill", generate(llm, [tokens[:4500]], [1], prompt_logprobs=3))
+        (first,) = generate(llm, [tokens[4500:5000]], [150])
+        check("graph decode", [first])
+        # As these finish, the batch shrinks through every size of graph.
+        prompts = [tokens[5000 + 7 * i : 5001 + 7 * i + i * 37 % 190] for i in range(140)]
+        outputs = generate(llm, prompts, [2 + i // 4 for i in range(140)], top_k=50, repetition_penalty=1.1)
+        check("mixed batch", outputs[::7] + outputs[-3:])
+        assert llm._leases.worker()._device.launcher.compiled == 0
+    history = answer_of(first)[0]
+    (second,) = generate(llm, [history + tokens[:40]], [60])
+    assert second.leases[0].cold and second.num_cached_tokens == len(history) - 1
+    check("restored blocks", [second])
+    llm.close()
+
+
+@pytest.mark.parametrize("subject", SUBJECTS, indirect=True)
+def test_bf16_is_as_accurate_as_transformers(subject):
+    check_every_path(subject)
+
+
+@pytest.mark.parametrize("subject", ["llama-8b", "qwen2", "smollm2"], indirect=True)
+def test_with_the_tiles_of_sm_120(subject, monkeypatch):
+    monkeypatch.setenv("LAZYENGINE_KERNELS", "portable")
+    check_every_path(subject)
+
+
+@pytest.mark.parametrize("subject", ["smollm2"], indirect=True)
+@pytest.mark.parametrize(
+    ("variable", "value", "options"),
+    [("LAZYENGINE_KERNELS", "torch", {}), ("LAZYENGINE_HUGE_PAGES", "0", {"enforce_eager": True})],
+)
+def test_the_slower_paths(subject, monkeypatch, variable, value, options):
+    monkeypatch.setenv(variable, value)
+    llm = LLM(subject.folder, skip_tokenizer_init=True, lease="inline", **options)
+    outputs = generate(llm, [subject.tokens[:300], subject.tokens[300:350]], [40, 60], presence_penalty=0.5)
+    subject.judge.check(f"{variable}={value}", map(answer_of, outputs))
+    llm.close()
+
+
+@pytest.mark.parametrize("subject", ["smollm2"], indirect=True)
+def test_another_gpu_than_expected_compiles_in_the_lease(subject, monkeypatch, caplog):
+    monkeypatch.setattr(
+        "lazyengine.llm.expected_gpu", lambda: 86 if torch.cuda.get_device_capability() != (8, 6) else 80
+    )
+    llm = LLM(subject.folder, skip_tokenizer_init=True, lease="inline")
+    subject.judge.check("recompiled", map(answer_of, generate(llm, [subject.tokens[:300]], [40])))
+    assert "Compiling again" in caplog.text
+    llm.close()
+
+
+@pytest.mark.parametrize("subject", ["smollm2"], indirect=True)
+def test_leaving_a_lease_frees_all_gpu_memory(subject):
+    llm = LLM(subject.folder, skip_tokenizer_init=True, lease="inline")
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
+    with llm.lease():
+        (output,) = generate(llm, [subject.tokens[:300]], [10])
+        assert torch.cuda.memory_allocated() - before[0] == pytest.approx(
+            output.leases[0].gpu_bytes, rel=0.02
+        )
+    assert (torch.cuda.memory_allocated(), torch.cuda.memory_reserved()) == before
+    llm.close()
