@@ -118,7 +118,7 @@ class LLM:
         self._sampling_defaults = {**defaults.sampling, "max_tokens": None}
         self._intake = Intake(prepared, defaults, seed)
         self._leases = Leases(prepared, self._tokenizer, terms)
-        self._close = weakref.finalize(self, self._leases.release, self._leases)
+        weakref.finalize(self, self._leases.lifetime.close).atexit = False
 
     def generate(
         self, prompts: Any, sampling_params: Params = None, *, use_tqdm: bool = True
@@ -127,7 +127,7 @@ class LLM:
 
         A prompt is a string, or a dict of ``prompt`` or ``prompt_token_ids``, and ``cache_salt``.
         """
-        return self._collect(self._raw_orders(prompts, sampling_params, None), use_tqdm)
+        return _collect(*self._start(self._raw_orders(prompts, sampling_params, None)), use_tqdm)
 
     def chat(
         self,
@@ -150,7 +150,8 @@ class LLM:
             "tools": tools,
             "chat_template_kwargs": chat_template_kwargs,
         }
-        return self._collect(self._chat_orders(messages, sampling_params, cache_salt, template), use_tqdm)
+        orders = self._chat_orders(messages, sampling_params, cache_salt, template)
+        return _collect(*self._start(orders), use_tqdm)
 
     def stream(
         self,
@@ -183,17 +184,18 @@ class LLM:
     @contextlib.contextmanager
     def lease(self) -> Iterator[None]:
         """Attach to the device now. On exit, save the blocks and free all device memory."""
-        leases = self._open_leases()
-        user = leases.retain()
-        try:
-            with leases.hold():
-                yield
-        finally:
-            leases.release(user)
+        with self._open_leases().hold():
+            yield
 
     def close(self) -> None:
-        """Refuse new calls, and give back all memory once the running ones have finished."""
-        self._close()
+        """Refuse new calls, and give back all memory once the running ones have finished.
+
+        The engine belongs to the process that built it. In a worker, this frees only that worker's device.
+        """
+        if self._leases.lifetime.owned:
+            self._leases.lifetime.close()
+        else:
+            self._leases.worker().detach()
 
     def get_tokenizer(self) -> Any:
         intake.require(self._prompter, "get_tokenizer()")
@@ -208,8 +210,9 @@ class LLM:
         return True
 
     def _open_leases(self) -> Leases:
-        if not self._close.alive or not self._leases.model.shared.epoch:
-            raise InvalidRequest("This engine has been closed. Build a new LLM.")
+        self._leases.lifetime.check_open()
+        if not self._leases.model.shared.epoch:  # an idle worker outlives the engine that it knew
+            raise InvalidRequest("This engine has been closed in the main process. Build a new LLM there.")
         return self._leases
 
     def _raw_orders(self, prompts: Any, params: Params, salt: str | None) -> list[Order]:
@@ -245,23 +248,12 @@ class LLM:
                 "the deadline or renew the lease. Set max_time a few seconds under the function's duration.",
                 stacklevel=3,
             )
-        answers, user = Answers(orders, self._tokenizer), leases.retain()
+        answers, user = Answers(orders, self._tokenizer), leases.lifetime.retain()
         # The visitor's token is in the context, and whoever iterates may have another.
         chunks = _stream(leases, orders, answers, contextvars.copy_context(), user)
-        weakref.finalize(chunks, leases.release, user)  # a generator that never starts runs no `finally`
+        # A generator that never starts runs no `finally`.
+        weakref.finalize(chunks, leases.lifetime.release, user).atexit = False
         return answers, chunks
-
-    def _collect(self, orders: list[Order], use_tqdm: bool) -> list[RequestOutput]:
-        answers, chunks = self._start(orders)
-        # A fork can inherit tqdm's lock while another thread holds it.
-        shown = use_tqdm and len(orders) > 1 and not in_zerogpu_worker()
-        with contextlib.closing(chunks):
-            finished = (chunk for chunk in chunks if chunk.output is not None)
-            for _ in (
-                tqdm(finished, total=len(orders), desc="Answering", unit="prompt") if shown else finished
-            ):
-                pass
-        return answers.outputs
 
 
 _TEMPLATE_OPTIONS = {
@@ -277,6 +269,17 @@ def _optional(check: Callable[..., Any], name: str, value: object, **bounds: flo
     return None if value is None else check(name, value, **bounds)
 
 
+def _collect(answers: Answers, chunks: Generator[Chunk, None, None], use_tqdm: bool) -> list[RequestOutput]:
+    total = len(answers.outputs)
+    # A fork can inherit tqdm's lock while another thread holds it.
+    shown = use_tqdm and total > 1 and not in_zerogpu_worker()
+    with contextlib.closing(chunks):
+        finished = (chunk for chunk in chunks if chunk.output is not None)
+        for _ in tqdm(finished, total=total, desc="Answering", unit="prompt") if shown else finished:
+            pass
+    return answers.outputs
+
+
 def _stream(
     leases: Leases, orders: list[Order], answers: Answers, context: contextvars.Context, user: object
 ) -> Generator[Chunk, None, None]:
@@ -287,9 +290,10 @@ def _stream(
                 for updates in batches:
                     yield from filter(None, [answers.add(update) for update in updates])
     except LeaseLost as lost:
+        yield from answers.cut_off()
         lost.outputs = answers.outputs
         raise
     finally:
-        leases.release(user)
+        leases.lifetime.release(user)
     if answers.last is not None:
         yield answers.last

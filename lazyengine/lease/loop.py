@@ -87,7 +87,9 @@ class Loop:
             return None
         running = self.engine.scheduler.running
         context = next(reversed(running)).computed if running else 0
-        tokens = ticket.job.pace.tokens_within((ticket.next_stop - now) / 4, context)
+        # Short enough that `_enforce_limits` still sees room for more after those in flight.
+        seconds = (ticket.next_stop - now) / (4 * self.engine.device.depth)
+        tokens = ticket.job.pace.tokens_within(seconds, context)
         return max(tokens, len(running) + _LEAST_BUDGET)
 
     def _flush(self) -> None:

@@ -88,7 +88,11 @@ Message = Started | Progress | Done | Failed
 
 
 class WorkerDied(Exception):
-    """A lease was granted, and ended without a last message."""
+    """A lease was granted, and ended without a last message. ``held_s`` is 0 if nothing came at all."""
+
+    def __init__(self, words: str, held_s: float) -> None:
+        super().__init__(words)
+        self.held_s = held_s
 
 
 def split(message: Message) -> list[bytes]:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import os
 import queue
 import threading
 import time
 import traceback
+import weakref
 from collections.abc import Generator
 from typing import Any
 
@@ -17,14 +19,18 @@ from lazyengine.device.base import Device
 from lazyengine.device.engine import Engine, open_device
 from lazyengine.device.model import Model
 from lazyengine.errors import LazyEngineError, OutOfMemory
+from lazyengine.host.locks import ProcessLocks
+from lazyengine.lease.lifetime import in_engine_thread
 from lazyengine.lease.loop import Loop
 from lazyengine.lease.messages import Done, Failed, Job, Message, Progress, Started
 from lazyengine.lease.ticket import Ticket
 
-# `spaces` notices a cancel only at a yield.
+# How soon a caller that relays for another process gets the chance to notice a cancel.
 HEARTBEAT_S = 0.025
 # How long the thread waits for more work before it lets go of host memory and ends.
 _LINGER_S = 1.0
+# The lock that busy workers share, and that the main process takes before it frees the model.
+IN_USE = 0
 
 
 class Worker:
@@ -34,14 +40,17 @@ class Worker:
     and ``spaces`` routes every op through Python in the thread that imported it.
     """
 
-    def __init__(self, model: Model, tokenizer: Any) -> None:
-        self._model, self._tokenizer = model, tokenizer
+    def __init__(self, model: Model, tokenizer: Any, locks: ProcessLocks) -> None:
+        self._model, self._tokenizer, self._locks = model, tokenizer, locks
+        self._pid = os.getpid()
         self._inbox: queue.SimpleQueue[Ticket | threading.Event] = queue.SimpleQueue()
-        self._starting = threading.RLock()  # a finaliser may call `detach` from anywhere
+        self._starting = threading.RLock()  # collecting an abandoned `llm.lease()` calls `detach`
         self._thread: threading.Thread | None = None
         self._device: Device | None = None
         self._loop: Loop | None = None
         self._arriving: Ticket | None = None
+        self._stopped = False
+        atexit.register(_stop_at_exit, weakref.ref(self))
 
     def run(
         self, job: Job, granted: float | None = None, linger: bool = False
@@ -63,27 +72,42 @@ class Worker:
                 yield message
         finally:
             ticket.cancelled = True
+            linger = linger and os.getpid() == self._pid and not in_engine_thread()
             while linger and not isinstance(message, Done | Failed):
                 message = ticket.outbox.get()
 
-    def detach(self, cancel: bool = False) -> None:
-        """Let running jobs end, or ``cancel`` them, and free all device memory."""
-        if self._thread is None and self._loop is None:
-            return
-        if cancel and (loop := self._loop) is not None:
+    def detach(self) -> None:
+        """Let running jobs end, and free all device memory."""
+        detached = self._ask_to_detach()
+        if not in_engine_thread():
+            detached.wait()
+
+    def stop(self) -> None:
+        """Cancel every job, now and from now on, and detach."""
+        self._stopped = True
+        if (loop := self._loop) is not None:
             for ticket in list(loop.tickets):
                 ticket.cancelled = True
+        self._ask_to_detach().wait()
+
+    def _ask_to_detach(self) -> threading.Event:
         detached = threading.Event()
-        self._post(detached)
-        if not threading.current_thread().name.startswith("lazyengine"):
-            detached.wait()
+        if self._thread is None and self._loop is None:
+            detached.set()
+        else:
+            self._post(detached)
+        return detached
 
     def _post(self, item: Ticket | threading.Event) -> None:
         with self._starting:
-            self._inbox.put(item)
             if self._thread is None:
                 self._thread = threading.Thread(target=self._serve, name="lazyengine-worker", daemon=True)
-                self._thread.start()
+                try:
+                    self._thread.start()
+                except RuntimeError:
+                    self._thread = None
+                    raise
+            self._inbox.put(item)
 
     def _serve(self) -> None:
         detaching: list[threading.Event] = []
@@ -95,6 +119,7 @@ class Worker:
                 self._fail(error)
             if detaching:
                 self._free()
+            self._locks.release(IN_USE)
             while detaching:
                 detaching.pop().set()
             with self._starting:
@@ -107,38 +132,34 @@ class Worker:
         if self._device is not None:
             self._device.enter()
         while True:
-            busy = self._loop is not None and self._loop.busy
-            if busy and self._inbox.empty():
-                self._turn()
-            elif detaching and not busy:
+            if self._loop is not None and self._loop.busy:
+                if self._inbox.empty():
+                    self._loop.turn()
+                    continue
+            elif detaching:
                 return
             else:
-                try:
-                    item = self._inbox.get(timeout=_LINGER_S)
-                except queue.Empty:
-                    return self._rest()
-                if isinstance(item, Ticket):
-                    self._admit(item)
-                else:
-                    detaching.append(item)
+                self._locks.release(IN_USE)
+            try:
+                item = self._inbox.get(timeout=_LINGER_S)
+            except queue.Empty:
+                return self._rest()
+            if isinstance(item, Ticket):
+                self._admit(item)
+            else:
+                detaching.append(item)
 
     def _admit(self, ticket: Ticket) -> None:
         self._arriving, cold = ticket, self._loop is None
-        self._check_open()
+        if not self._locks.try_acquire(IN_USE, shared=True) or not self._model.shared.epoch:
+            raise LazyEngineError("This engine was closed in the main process. Build a new LLM there.")
         if self._loop is None:
             self._device = open_device(self._model)
             self._loop = Loop(Engine(self._model, self._device))
         self._loop.add(ticket, cold)
         self._arriving = None
-
-    def _turn(self) -> None:
-        assert self._loop is not None
-        self._check_open()
-        self._loop.turn()
-
-    def _check_open(self) -> None:
-        if not self._model.shared.epoch:
-            raise LazyEngineError("This engine was closed in the main process. Build a new LLM there.")
+        if self._stopped:
+            ticket.cancelled = True
 
     def _rest(self) -> None:
         if self._loop is not None:
@@ -165,8 +186,16 @@ class Worker:
         device, self._device = self._device, None
         if device is not None:
             # After a fault the driver refuses every call, and the error that matters is already on its way.
-            with contextlib.suppress(RuntimeError):
+            with contextlib.suppress(Exception):
                 (device if self._loop is None else self._loop.engine).close()
             self._loop = None
-            with contextlib.suppress(RuntimeError):
+            with contextlib.suppress(Exception):
                 device.free()
+
+
+def _stop_at_exit(reference: weakref.ref[Worker]) -> None:
+    """Python ends a daemon thread wherever it stands, and inside torch that aborts the process."""
+    worker = reference()
+    if worker is not None and worker._pid == os.getpid() and worker._thread is not None:
+        with contextlib.suppress(RuntimeError):  # the thread has just ended, and no other may start
+            worker.stop()

@@ -1,0 +1,80 @@
+"""What a caller has of its requests. It is all that the next lease needs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from lazyengine.core.pace import Pace, expected_tokens
+from lazyengine.core.request import Finish, Request, Update
+from lazyengine.outputs import LeaseReport
+
+# A lease that has no time for this many tokens is not worth what is left of a visitor's quota.
+_FEWEST_TOKENS = 64
+
+
+@dataclass
+class _Delivered:
+    request: Request
+    tokens: list[int] = field(default_factory=list)
+    scored: int = 0
+
+
+class Call:
+    """One call's unfinished requests, and the leases that it has had so far."""
+
+    def __init__(self, requests: list[Request], reports: list[LeaseReport]) -> None:
+        self._open = {request.id: _Delivered(request) for request in requests}
+        self._reports = reports
+        self._elapsed = 0.0
+        self._advanced = False
+        self._too_short_s = 0.0
+
+    @property
+    def finished(self) -> bool:
+        return not self._open
+
+    def rest(self) -> tuple[Request, ...]:
+        return tuple(d.request.resumed(d.tokens, d.scored, self._elapsed) for d in self._open.values())
+
+    def deliver(self, updates: tuple[Update, ...]) -> None:
+        for update in updates:
+            delivered = self._open[update.id]
+            delivered.tokens += update.tokens
+            delivered.scored += len(update.prompt_scores)
+            self._advanced = True
+            if update.finish is not None:
+                del self._open[update.id]
+
+    def end_lease(self, report: LeaseReport, waited_s: float) -> None:
+        """Note a lease, whose first ``waited_s`` passed before the engine started."""
+        self._reports.append(report)
+        self._elapsed += max(0.0, report.held_s - waited_s)
+        self._too_short_s = 0.0 if self._advanced else report.requested_s or 0.0
+        self._advanced = False
+
+    def expire(self) -> tuple[Update, ...]:
+        """End the requests whose ``max_time`` has run out. That needs no lease."""
+        updates = tuple(
+            Update(number, [], [], [], 0, Finish("length", "max_time"))
+            for number, delivered in self._open.items()
+            if (limit := delivered.request.stops.max_time) is not None and limit <= self._elapsed
+        )
+        for update in updates:
+            del self._open[update.id]
+        return updates
+
+    def seconds(self, pace: Pace, slots: int, leases: int) -> tuple[float, float]:
+        """What to ask for in the next of at most ``leases`` leases, and the least that is of any use."""
+        requests, work = self.rest(), []
+        for request in requests:
+            length, stops = len(request.tokens), request.stops
+            allowed = stops.max_length - length
+            can_end = stops.silent or stops.tokens or stops.strings
+            required = request.prompt_length + stops.min_tokens - length if can_end else allowed
+            work.append((length, expected_tokens(allowed, required, len(self._reports), leases)))
+        limits = [request.stops.max_time for request in requests]
+        max_time = None if None in limits else max(limit or 0 for limit in limits)
+        least = [(length, min(more, _FEWEST_TOKENS)) for length, more in work[:slots]]
+        # A worker that is killed at its deadline measures nothing, so the estimate would stay as wrong.
+        wanted = max(pace.lease_seconds(work, slots, max_time), 2 * self._too_short_s)
+        return wanted, pace.lease_seconds(least, slots, max_time)
