@@ -54,7 +54,7 @@ class Engine:
         self._cache = Cache(self._pool.groups, PAGE, self._client, plan.reuse_blocks)
         self.scheduler = Scheduler(self._cache, plan.slots, plan.chunk)
         self._runner = Runner(model, device, self.upload, self._pool.pages, self._cache)
-        self._pool.budget(self._pages_for(plan.max_length), self._runner.program.deferred_bytes)
+        self._pool.budget(self._pages_for, self._runner.program.deferred_bytes)
         self._flights: deque[Flight] = deque()
         self.seconds: defaultdict[str, float] = defaultdict(float)
         self.timings = [Timing(), Timing()]

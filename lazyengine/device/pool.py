@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -32,13 +34,16 @@ class KvPool:
             for index, group in enumerate(plan.spec.groups)
         ]
 
-    def budget(self, longest: list[int], reserved: int) -> None:
-        """Share out what the cap leaves, given the pages that the longest sequence takes in each group."""
+    def budget(self, pages_for: Callable[[int], list[int]], reserved: int) -> None:
+        """Share out what the cap leaves, as the longest sequence that fits would take it from each group."""
         plan = self._plan
         cap = int(plan.memory_share * self._device.memory()[1])
         size = (
             max(0, cap - self._device.allocated - reserved) if plan.cache_bytes is None else plan.cache_bytes
         )
+        lengths = range(1, plan.max_length + 1)
+        fits = bisect_right(lengths, size, key=lambda n: sum(map(int.__mul__, pages_for(n), plan.page_bytes)))
+        longest = pages_for(max(1, fits))
         whole = sum(pages * page for pages, page in zip(longest, plan.page_bytes, strict=True))
         self._limits = [size * pages // whole for pages in longest]
 
