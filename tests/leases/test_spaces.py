@@ -1,0 +1,57 @@
+"""The engine as a Space uses it. Most cases are in scenarios/."""
+
+import contextlib
+from pathlib import Path
+
+import pytest
+from gradio_client import Client
+
+from lazyengine.testing import run_space
+from tiny import SMOLLM, save_tiny
+
+APP = Path(__file__).parents[2] / "app.py"
+
+# A job that is not cancelled ends its process with an error instead of its 1,000th token.
+EXITING = """
+import atexit, os, sys, time
+if sys.argv[2] == "zerogpu":
+    import lazyengine.testing
+    sim = lazyengine.testing.simulate()
+    atexit.register(lambda: print([lease.outcome for lease in sim.leases()]))
+from lazyengine import LLM, SamplingParams
+from lazyengine.core.scheduler import Scheduler
+
+commit, steps = Scheduler.commit, iter(range(999, 0, -1))
+Scheduler.commit = lambda *arguments: (time.sleep(0.02), next(steps, 0) or os._exit(1), commit(*arguments))
+llm = LLM(sys.argv[1], skip_tokenizer_init=True)
+if sys.argv[2] == "zerogpu":
+    llm._leases._zerogpu.covering = lambda seconds: 80
+stream = llm.stream([1, 2, 3], SamplingParams(max_tokens=2000))
+next(stream)
+"""
+
+
+def test_the_real_model_authors_functions_and_the_chat(scenarios):
+    scenarios("authors", "chat")
+
+
+def test_the_app_answers_each_turn_in_a_fresh_worker():
+    with run_space(APP, env={"LAZYENGINE_DEVICE": "cpu", "MODEL_ID": SMOLLM}, cold=True) as space:
+        headers = {"X-IP-Token": space.token("ann")}
+        with contextlib.closing(
+            Client(space.url, headers=headers, verbose=False, analytics_enabled=False)
+        ) as ann:
+            for country, capital in (("France", "Paris"), ("Italy", "Rome")):
+                question = f"What is the capital of {country}?"
+                assert capital in ann.predict(question, temperature=0, max_tokens=12, api_name="/chat")
+        leases = space.leases()
+    assert len(leases) >= 2
+    assert {(lease.visitor, lease.cold) for lease in leases} == {("ann", True)}
+
+
+@pytest.mark.parametrize(("lease", "ending"), [("zerogpu", "['done']\n"), ("inline", "")])
+def test_exiting_with_a_stream_running_cancels_it(python, tmp_path, lease, ending):
+    save_tiny(tmp_path / "model")
+    output = python("-c", EXITING, tmp_path / "model", lease)
+    assert output.endswith(ending)
+    assert "Traceback" not in output
