@@ -2,7 +2,8 @@
 
 A slot goes from FREE or READY to WRITING, and to READY only when its bytes and its row are whole.
 Rows change under one table lock. A reader holds its slot's lock shared and a writer holds it alone, so
-no slot is recycled under either, and a dead process holds nothing.
+no slot is recycled under either, and a dead process holds nothing. A slot whose writer died is ORPHANED,
+and is used again after a grace.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ from lazyengine.core.blocks import Block
 from lazyengine.host.arena import Arena
 from lazyengine.host.locks import ProcessLocks
 
-FREE, WRITING, READY = 0, 1, 2
+FREE, WRITING, READY, ORPHANED = range(4)
 # The table is searched by scanning, which stays under a millisecond up to this size.
 MAX_SLOTS = 16_384
 # A killed writer's copy may run on for a moment after its lock is gone.
@@ -43,7 +44,7 @@ class BlockStore:
         self.locks = ProcessLocks()
         row = np.dtype(
             [
-                ("stamp", np.int64),  # when WRITING, the time of the claim
+                ("stamp", np.int64),  # when ORPHANED, the time at which that was noticed
                 ("name", np.uint64, 4),
                 ("parent", np.uint64, 4),
                 ("tokens", np.int32, block_size),
@@ -111,18 +112,19 @@ class StoreClient:
 
     def claim(self, block: Block) -> int | None:
         """A slot to write a block in, or None if it is there already or outranks no block that can go."""
-        now = time.monotonic_ns()
         with self._table(block.group) as rows:
+            now = time.monotonic_ns()
             for slot in _find(rows, [block.name]).values():
                 rows["stamp"][slot] = max(rows["stamp"][slot], block.stamp)
                 return None
+            self._mark_orphans(block.group, rows, now)
             states, stamps = rows["state"], rows["stamp"]
-            ranks = np.where(states == FREE, -2, stamps)
-            ranks[states == WRITING] = np.where(stamps[states == WRITING] < now - GRACE_NS, -1, block.stamp)
-            while ranks[slot := int(ranks.argmin())] < block.stamp:
+            ranks = np.where(states == READY, stamps, block.stamp)
+            ranks[(states == ORPHANED) & (stamps < now - GRACE_NS)] = -1
+            ranks[states == FREE] = -2
+            while len(ranks) and ranks[slot := int(ranks.argmin())] < block.stamp:
                 if (block.group, slot) not in self._held and self._hold(block.group, slot, False):
                     rows["state"][slot] = WRITING
-                    rows["stamp"][slot] = now
                     return slot
                 ranks[slot] = block.stamp
         return None
@@ -155,6 +157,13 @@ class StoreClient:
                 yield self.store.rows[group]
             finally:
                 self.store.locks.release(_TABLE_LOCK)
+
+    def _mark_orphans(self, group: int, rows: np.ndarray, now: int) -> None:
+        for slot in np.flatnonzero(rows["state"] == WRITING).tolist():
+            if (group, slot) not in self._held and self._hold(group, slot, False):
+                rows["stamp"][slot] = now
+                rows["state"][slot] = ORPHANED
+                self._let_go(group, slot)
 
     def _lock(self, group: int, slot: int) -> int:
         return 1 + group * self.store.slots + slot
