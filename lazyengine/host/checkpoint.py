@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import glob
 import json
 import os
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import huggingface_hub
 import safetensors
 import torch
-from huggingface_hub import errors as hub
+from huggingface_hub.utils.tqdm import tqdm
 
 from lazyengine.errors import InvalidRequest
 
@@ -25,7 +27,7 @@ class Source:
 
     name: str
     revision: str | None = None
-    token: str | bool | None = None
+    token: str | bool | None = field(default=None, repr=False)
 
     @classmethod
     def of(cls, model: object, revision: str | None, token: str | bool | None) -> Source:
@@ -44,31 +46,47 @@ class Source:
             raise InvalidRequest(f"There is no folder {name}. Pass a model's folder or its Hub id.")
         return cls(name, revision, token)
 
-    def fetch(self, *names: str) -> Path:
-        """A folder that holds those of the named files that the model has."""
+    def describe(self) -> Path:
+        """A folder with the model's small JSON files."""
+        if not (self._folder / "config.json").is_file():
+            raise InvalidRequest(
+                f"{self.name} has no config.json. Pass a model in transformers' format: not GGUF, and not "
+                "an adapter alone."
+            )
+        return self._folder
+
+    def fetch(self, names: list[str]) -> Path:
+        """That folder, with those of the named files that the model has."""
+        lacking = [name for name in names if not (self._folder / name).exists()]
+        if lacking and not os.path.isdir(self.name):
+            # A snapshot's folder is named for its commit. The branch may have moved on since.
+            self._download(lacking, self._folder.name)
+        return self._folder
+
+    @cached_property
+    def _folder(self) -> Path:
         if os.path.isdir(self.name):
             return Path(self.name)
+        return self._download(["config.json", "generation_config.json", _INDEX], self.revision, _NoBar)
+
+    def _download(self, names: list[str], revision: str | None, bar: Any = None) -> Path:
+        patterns = [glob.escape(name) for name in names]
         try:
             folder = huggingface_hub.snapshot_download(
-                self.name, revision=self.revision, token=self.token, allow_patterns=list(names)
+                self.name, revision=revision, token=self.token, allow_patterns=patterns, tqdm_class=bar
             )
-        except (hub.HFValidationError, hub.HfHubHTTPError, hub.EntryNotFoundError, OSError) as error:
-            cause = str(error).strip().splitlines()[0]
+        except Exception as error:  # the Hub's client lets its HTTP library's own errors through
+            cause = str(error).strip().partition("\n")[0] or type(error).__name__
             raise InvalidRequest(
                 f"{self.name!r} is no folder, and could not be fetched from the Hugging Face Hub ({cause}). "
                 "Check the spelling and the revision; a private or gated model needs hf_token or HF_TOKEN."
             ) from error
         return Path(folder)
 
-    def describe(self) -> Path:
-        """A folder with the model's small JSON files."""
-        folder = self.fetch("config.json", "generation_config.json", _INDEX)
-        if not (folder / "config.json").exists():
-            raise InvalidRequest(
-                f"{self.name} has no config.json. Pass a model in transformers' format: not GGUF, and not "
-                "an adapter alone."
-            )
-        return folder
+
+class _NoBar(tqdm):
+    def __init__(self, *args: Any, **settings: Any) -> None:
+        super().__init__(*args, **settings | {"disable": True})
 
 
 @dataclass(frozen=True)
@@ -95,6 +113,8 @@ class Stored:
 def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())  # from bytes, a BOM or UTF-16 is understood
+    except OSError as error:
+        raise InvalidRequest(f"{path} cannot be read ({error.strerror}). Check its permissions.") from error
     except ValueError as error:
         raise InvalidRequest(f"{path} is not valid JSON ({error}). Mend it or download it again.") from error
     if not isinstance(content, dict):
@@ -104,17 +124,37 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def list_tensors(source: Source) -> dict[str, Stored]:
     """Download the weights if need be, and check that every file is whole."""
-    index = source.describe() / _INDEX
-    names = sorted(set(read_json(index).get("weight_map", {}).values())) if index.exists() else [_SINGLE]
-    folder, tensors = source.fetch(*names), {}
-    for name in names:
-        if not (folder / name).exists():
+    folder, tensors = source.describe(), {}
+    # Saving a model in one file can leave the index of an earlier save beside it.
+    sharded = (folder / _INDEX).exists() and not (folder / _SINGLE).exists()
+    homes = _read_index(folder / _INDEX) if sharded else {}
+    files = sorted(set(homes.values())) or [_SINGLE]
+    source.fetch(files)
+    for file in files:
+        if not (folder / file).exists():
             raise InvalidRequest(
-                f"{source.name} lacks {name}. Weights must be safetensors: download the model again, or "
+                f"{source.name} lacks {file}. Weights must be safetensors: download the model again, or "
                 "convert it with save_pretrained()."
             )
-        tensors.update(_read_header(folder / name))
+        held = _read_header(folder / file)
+        tensors.update({name: place for name, place in held.items() if homes.get(name, file) == file})
     return tensors
+
+
+def _read_index(path: Path) -> dict[str, str]:
+    """The file that holds each tensor."""
+    homes = read_json(path).get("weight_map")
+    if not isinstance(homes, dict) or not all(isinstance(file, str) for file in homes.values()):
+        raise InvalidRequest(f"{path} has no weight_map from tensors to files. Mend it or download it again.")
+    for file in set(homes.values()):
+        # Judged by name, since the Hub's cache links every file to a place outside its folder.
+        place = PureWindowsPath(file)  # which knows both kinds of separator
+        if place.anchor or ".." in place.parts:
+            raise InvalidRequest(
+                f"{path} names {file!r}, which is outside the model's folder. Put the weights in the folder "
+                "and name them relative to it."
+            )
+    return homes
 
 
 def _read_header(path: Path) -> dict[str, Stored]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 from pathlib import Path, PurePosixPath
 
 # By cgroup version: the mount's folder, then the limit, the usage and the prefix of its statistics.
@@ -14,7 +15,7 @@ _V1 = ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
 def available_bytes(root: Path = Path("/")) -> int | None:
     """Memory that can be had without swapping or being killed, or None if the system does not say."""
     bounds = []
-    with contextlib.suppress(OSError, KeyError):
+    with contextlib.suppress(KeyError):
         bounds.append(_table(root / "proc/meminfo")["MemAvailable:"] * 1024)
     for folder, limit, usage, prefix in _cgroups(root):
         with contextlib.suppress(OSError, ValueError):  # no such controller, or a limit of "max"
@@ -24,16 +25,20 @@ def available_bytes(root: Path = Path("/")) -> int | None:
     return max(0, min(bounds)) if bounds else None
 
 
-def usable_cores() -> int:
+def usable_cores(root: Path = Path("/")) -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     with contextlib.suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        quota, period = (root / "sys/fs/cgroup/cpu.max").read_text().split()
         cores = min(cores, -(-int(quota) // int(period)))
     return cores
 
 
 def _table(path: Path) -> dict[str, int]:
-    return {line.split()[0]: int(line.split()[1]) for line in path.read_text().splitlines()}
+    """Empty if there is no such file: a sandbox may state a limit and keep no statistics."""
+    try:
+        return {name: int(value) for name, value in re.findall(r"^(\S+)[ \t]+(\d+)", path.read_text(), re.M)}
+    except OSError:
+        return {}
 
 
 def _cgroups(root: Path) -> list[tuple[Path, str, str, str]]:

@@ -32,6 +32,7 @@ class Weight:
         parts: The checkpoint's tensors that make it up, each with its number of rows.
         interleaved: The parts take turns row by row, instead of following one another.
         compute: Fills some rows, given the number of the first, of a tensor that no checkpoint holds.
+        twin: A tensor that is tied to its one part. A checkpoint may hold either or both.
     """
 
     name: str
@@ -40,6 +41,7 @@ class Weight:
     parts: tuple[tuple[str, int], ...] = ()
     interleaved: bool = False
     compute: Callable[[Tensor, int], object] | None = None
+    twin: str | None = None
 
     @property
     def size(self) -> int:
@@ -85,6 +87,9 @@ class _Piece(NamedTuple):
 
 def load(layout: Layout, stored: dict[str, Stored] | None, huge_pages: bool) -> HostWeights:
     """Read a checkpoint into a new arena, or fill it with random values if ``stored`` is None."""
+    if stored is not None:
+        stored = _join_twins(layout, stored)
+        _refuse_strays(layout, stored)
     arena = Arena(layout.size + -layout.size % HUGE_PAGE)
     views = layout.views(torch.from_numpy(arena.bytes))
     noise = _noise(layout) if stored is None else None
@@ -99,6 +104,43 @@ def load(layout: Layout, stored: dict[str, Stored] | None, huge_pages: bool) -> 
         for size in threads.map(_Piece.load, pieces):
             bar.update(size)
     return HostWeights(layout, arena, huge_pages)
+
+
+def _join_twins(layout: Layout, stored: dict[str, Stored]) -> dict[str, Stored]:
+    stored = dict(stored)
+    for weight in layout.weights.values():
+        if weight.twin in stored:
+            name, twin = weight.parts[0][0], stored.pop(weight.twin)
+            if not torch.equal(_sample(stored.setdefault(name, twin)), _sample(twin)):
+                raise InvalidRequest(
+                    f"config.json ties {weight.twin} to {name}, but the checkpoint holds two that differ. "
+                    "Set tie_word_embeddings to false in config.json."
+                )
+    return stored
+
+
+def _sample(tensor: Stored) -> Tensor:
+    """Rows from end to end. Training one of two tables changes nearly all, and reading both is slow."""
+    rows = torch.empty(64, 1, *tensor.shape[1:], dtype=torch.bfloat16)
+    for number, row in enumerate(rows):
+        tensor.read_into(row, number * (tensor.shape[0] - 1) // (len(rows) - 1))
+    return rows
+
+
+def _refuse_strays(layout: Layout, stored: dict[str, Stored]) -> None:
+    """Whole layers and heads may be left over, but a layer that we run must have no part that we skip."""
+
+    def layer(name: str) -> tuple[str, ...]:
+        return tuple(name.split(".")[:-1][:3])
+
+    used = {name for weight in layout.weights.values() for name, _ in weight.parts}
+    layers = {layer(name) for name in used}
+    for name in sorted(stored.keys() - used):
+        if layer(name) in layers and ".rotary_emb." not in name:  # older checkpoints hold rope's tables
+            raise InvalidRequest(
+                f"The checkpoint holds {name}, for which its config.json has no use. Use the config.json "
+                "that was saved with these weights, or a model that needs no code of its own."
+            )
 
 
 def _pieces(

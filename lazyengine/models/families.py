@@ -14,6 +14,26 @@ from lazyengine.models.spec import Attention, Gated, LayerSpec, ModelSpec
 
 # Kinds whose frequencies do not depend on the sequence's length.
 _ROPES = ("default", "linear", "llama3", "yarn")
+_SIZES = (
+    "head_dim",
+    "hidden_size",
+    "intermediate_size",
+    "max_position_embeddings",
+    "num_attention_heads",
+    "num_hidden_layers",
+    "num_key_value_heads",
+    "sliding_window",
+    "vocab_size",
+)
+# Options that change the mathematics in other code that reads these families' configs.
+_FOREIGN_OPTIONS = (
+    "attn_logit_softcapping",
+    "dual_chunk_attention_config",
+    "final_logit_softcapping",
+    "per_layer_config",
+    "rope_interleaved",
+    "use_bidirectional_attention",
+)
 
 
 def _layer(config: Any, mlp_bias: bool = False, **mixer: Any) -> LayerSpec:
@@ -55,40 +75,60 @@ FAMILIES: dict[str, Callable[[Any, int], LayerSpec]] = {
 def describe(name: str, settings: dict[str, Any]) -> ModelSpec:
     """The model that the ``settings`` of a config.json define. ``name`` is for errors."""
     family = settings.get("model_type")
-    if family not in FAMILIES:
+    if not isinstance(family, str) or family not in FAMILIES:
         raise InvalidRequest(f"{name} has the model_type {family!r}. Use a model of {', '.join(FAMILIES)}.")
     try:
         config = AutoConfig.for_model(**settings)
-    except Exception as error:  # transformers' validators raise many types
+        _check_sizes(config)
+        layers = tuple(FAMILIES[family](config, index) for index in range(config.num_hidden_layers))
+        unsupported = _foreign(settings) or _unsupported(config, settings, layers)
+        if unsupported is None:
+            return ModelSpec(
+                vocabulary=config.vocab_size,
+                hidden=config.hidden_size,
+                eps=float(config.rms_norm_eps),
+                tied=config.tie_word_embeddings,
+                max_positions=_max_positions(config),
+                angles=_angles(config, layers[0].mixer.head_size),
+                layers=layers,
+            )
+    except Exception as error:  # transformers' validators raise many types, and miss some values
         raise InvalidRequest(f"The config.json of {name} is not valid ({error}). Mend it.") from error
-    layers = tuple(FAMILIES[family](config, index) for index in range(config.num_hidden_layers))
-    if unsupported := _unsupported(config, settings, layers[0].mixer):
-        raise InvalidRequest(f"{name} uses {unsupported}, which lazyengine lacks. Use a model without it.")
-    return ModelSpec(
-        vocabulary=config.vocab_size,
-        hidden=config.hidden_size,
-        eps=float(config.rms_norm_eps),
-        tied=config.tie_word_embeddings,
-        max_positions=_max_positions(config),
-        angles=_angles(config, layers[0].mixer.head_size),
-        layers=layers,
-    )
+    raise InvalidRequest(f"{name} uses {unsupported}, which lazyengine lacks. Use a model without it.")
 
 
-def _unsupported(config: Any, settings: dict[str, Any], mixer: Attention) -> str | None:
-    rope, quantised = config.rope_parameters, settings.get("quantization_config")
-    kinds = set(settings.get("layer_types") or ()) - {"full_attention", "sliding_attention"}
-    heads = [name for name in settings.get("architectures") or () if not name.endswith("ForCausalLM")]
+def _check_sizes(config: Any) -> None:
+    for size in _SIZES:
+        if (value := getattr(config, size, None)) is not None and value < 1:
+            raise ValueError(f"{size} is {value}")
+    if config.num_attention_heads % config.num_key_value_heads:
+        raise ValueError("num_attention_heads is no multiple of num_key_value_heads")
+
+
+def _foreign(settings: dict[str, Any]) -> str | None:
+    """A sign that the model only borrows its family's name."""
+    known = {f"{family}forcausallm" for family in FAMILIES}
+    if others := [name for name in settings.get("architectures") or () if name.lower() not in known]:
+        return f"the architecture {others[0]}"
+    if quantised := settings.get("quantization_config") or settings.get("quantization"):
+        return f"quantised weights ({quantised.get('quant_method', 'of an unnamed kind')})"
+    return next((option for option in _FOREIGN_OPTIONS if settings.get(option)), None)
+
+
+def _unsupported(config: Any, settings: dict[str, Any], layers: tuple[LayerSpec, ...]) -> str | None:
+    rope, head_size = config.rope_parameters, layers[0].mixer.head_size
+    kinds = ["sliding_attention" if layer.mixer.window else "full_attention" for layer in layers]
+    window = settings.get("use_sliding_window", True) and settings.get("sliding_window")
     checks = {
-        f"quantised weights ({quantised and quantised.get('quant_method')})": quantised,
-        f"the architecture {', '.join(heads)}": heads,
         f"hidden_act={config.hidden_act!r}": config.hidden_act not in ("silu", "swish"),
         f"rope_type={rope.get('rope_type')!r}": rope.get("rope_type") not in _ROPES,
         "partial_rotary_factor": (rope.get("partial_rotary_factor") or 1) != 1,
-        f"layer_types {sorted(kinds)}": kinds
-        or (config.model_type == "mistral" and "layer_types" in settings),
+        f"layer_types that a {config.model_type} does not have": (settings.get("layer_types") or kinds)
+        != kinds,
+        "a sliding_window in a llama": config.model_type == "llama"
+        and 0 < (window or 0) < config.max_position_embeddings,
         "attention that is not causal": settings.get("is_causal") is False,
-        f"a head size of {mixer.head_size}": mixer.head_size % 2 or mixer.head_size > 256,
+        f"a head size of {head_size}": head_size % 2 or head_size > 256,
     }
     return next((what for what, used in checks.items() if used), None)
 

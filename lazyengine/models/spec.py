@@ -67,17 +67,16 @@ class ModelSpec:
     def groups(self) -> tuple[CacheGroup, ...]:
         members: dict[tuple[int, int, int], list[int]] = {}
         for index, layer in enumerate(self.layers):
-            members.setdefault((layer.mixer.window, layer.mixer.kv_heads, layer.mixer.head_size), []).append(
-                index
-            )
+            mixer = layer.mixer
+            members.setdefault((mixer.window, mixer.kv_heads, mixer.head_size), []).append(index)
         return tuple(CacheGroup(*kind, tuple(layers)) for kind, layers in members.items())
 
     def weights(self, dtype: torch.dtype, positions: int) -> list[Weight]:
         """Every tensor, in the order of first use, so that a device can start before the last arrives."""
         angles = (positions, self.layers[0].mixer.head_size)
-        table = (self.vocabulary, self.hidden)
+        table, rows = (self.vocabulary, self.hidden), (("model.embed_tokens.weight", self.vocabulary),)
         return [
-            Weight("embedding", table, dtype, (("model.embed_tokens.weight", self.vocabulary),)),
+            Weight("embedding", table, dtype, rows, twin="lm_head.weight" if self.tied else None),
             Weight("angles", angles, torch.float32, compute=self.angles),
             *(w for index in range(len(self.layers)) for w in self._layer_weights(index, dtype)),
             Weight("norm", (self.hidden,), dtype, (("model.norm.weight", self.hidden),)),
