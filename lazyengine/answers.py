@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 from lazyengine.core.request import Request, Scores, Update
@@ -10,10 +12,16 @@ from lazyengine.outputs import Chunk, CompletionOutput, LeaseReport, Logprob, Re
 from lazyengine.text.detokenizer import TextStream
 
 
+def _unspelt(token: int) -> None:
+    return None
+
+
 class _Answer:
-    def __init__(self, prompt: int, index: int, request: Request, tokenizer: Any) -> None:
+    def __init__(
+        self, prompt: int, index: int, request: Request, tokenizer: Any, spell: Callable[[int], str | None]
+    ) -> None:
         stops, scored = request.stops, request.sampling.logprobs is not None
-        self.prompt, self.tokenizer = prompt, tokenizer
+        self.prompt, self._spell = prompt, spell
         self.output = CompletionOutput(index, "", [], 0.0 if scored else None, [] if scored else None)
         self._stops = stops
         self._text = None
@@ -48,8 +56,7 @@ class _Answer:
         return text
 
     def logprobs(self, scores: Scores) -> dict[int, Logprob]:
-        decode = (lambda token: None) if self.tokenizer is None else self.tokenizer.decode
-        return {token: Logprob(value, rank, decode(token)) for token, value, rank in scores}
+        return {token: Logprob(value, rank, self._spell(token)) for token, value, rank in scores}
 
 
 class Answers:
@@ -61,10 +68,12 @@ class Answers:
         self._answers: list[_Answer] = []
         self._unfinished = len(orders)
         self.last: Chunk | None = None
+        # Decoding one token takes longer than all else that is done for a log-probability.
+        spell = _unspelt if tokenizer is None else cache(tokenizer.decode)
         for prompt, order in enumerate(orders):
-            reader = tokenizer if order.params.detokenize else None
+            reader = (tokenizer, spell) if order.params.detokenize else (None, _unspelt)
             answers = [
-                _Answer(prompt, index, request, reader) for index, request in enumerate(order.requests)
+                _Answer(prompt, index, request, *reader) for index, request in enumerate(order.requests)
             ]
             self._answers += answers
             scores: list[Any] | None = None if order.params.prompt_logprobs is None else [None]

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import hashlib
+import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from numbers import Integral
 from typing import Any
 
 from lazyengine import limits
@@ -16,6 +18,8 @@ from lazyengine.errors import InvalidRequest
 from lazyengine.sampling_params import SamplingParams
 from lazyengine.text.prompts import Prompter
 
+logger = logging.getLogger("lazyengine")
+
 _NEUTRAL: dict[str, Any] = {
     "temperature": 1.0,
     "top_p": 1.0,
@@ -24,6 +28,14 @@ _NEUTRAL: dict[str, Any] = {
     "repetition_penalty": 1.0,
     "presence_penalty": 0.0,
     "frequency_penalty": 0.0,
+}
+# What a generation_config.json can ask for that we lack, with the value at which each does nothing.
+_LACKING: dict[str, object] = {
+    **dict.fromkeys(("bad_words_ids", "sequence_bias", "exponential_decay_length_penalty"), None),
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "stop_strings"), None),
+    **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "min_length", "min_new_tokens"), 0),
+    **dict.fromkeys(("no_repeat_ngram_size", "penalty_alpha"), 0),
+    **dict.fromkeys(("guidance_scale", "num_beams", "typical_p"), 1),
 }
 _FOREVER = 2**31 - 1
 
@@ -61,6 +73,8 @@ class Defaults:
             flat = [token for value in values for token in (value if isinstance(value, list) else [value])]
             return frozenset(token for token in flat if isinstance(token, int) and 0 <= token < vocabulary)
 
+        if lacking := [name for name, idle in _LACKING.items() if generation.get(name) not in (None, idle)]:
+            logger.warning("lazyengine does not apply %s of the generation_config.json.", ", ".join(lacking))
         given = {name: generation[name] for name in _NEUTRAL if generation.get(name) is not None}
         if generation.get("do_sample") is False:
             given["temperature"] = 0.0
@@ -89,12 +103,13 @@ def raw_prompts(prompts: object) -> list[Any]:
         prompts = prompts.tolist()
     if not isinstance(prompts, list | tuple):
         raise InvalidRequest(f"prompts is {brief(prompts)}. Pass a string, a dict, or a list of them.")
-    return [prompts] if prompts and isinstance(prompts[0], int) else list(prompts)
+    return [prompts] if prompts and isinstance(prompts[0], Integral) else list(prompts)
 
 
 def read_prompt(item: Any, prompter: Prompter | None, salt: object) -> Prompt:
     if not isinstance(item, Mapping):
-        item = {"prompt_token_ids" if isinstance(item, list | tuple) else "prompt": item}
+        is_ids = isinstance(item, list | tuple) or getattr(item, "ndim", 0) > 0
+        item = {"prompt_token_ids" if is_ids else "prompt": item}
     if "role" in item:
         raise InvalidRequest("generate() takes raw prompts, and this is a message. Call chat() instead.")
     unknown = set(item) - {"prompt", "prompt_token_ids", "cache_salt"}
@@ -102,7 +117,8 @@ def read_prompt(item: Any, prompter: Prompter | None, salt: object) -> Prompt:
         raise InvalidRequest(
             f"A prompt has the keys {brief(list(item))}. Use prompt or prompt_token_ids, and cache_salt."
         )
-    text, ids, salt = item.get("prompt"), item.get("prompt_token_ids"), item.get("cache_salt", salt)
+    text, ids = item.get("prompt"), item.get("prompt_token_ids")
+    salt = salt if item.get("cache_salt") is None else item["cache_salt"]
     if ids is None:
         return Prompt(text, require(prompter, "A text prompt").encode(text), salt)
     ids = ids.tolist() if hasattr(ids, "tolist") else ids
@@ -140,7 +156,8 @@ class Intake:
     def __init__(self, model: Model, defaults: Defaults, seed: int | None) -> None:
         self._plan, self._shared, self._defaults, self._seed = model.plan, model.shared, defaults, seed
 
-    def orders(self, prompts: list[Prompt], params: list[SamplingParams]) -> list[Order]:
+    def orders(self, prompts: Iterable[Prompt], params: list[SamplingParams]) -> list[Order]:
+        """Takes one prompt at a time, so that none is tokenised after the first that is refused."""
         orders, count = [], 0
         for prompt, settings in zip(prompts, params, strict=True):
             first, seed = self._request(prompt, settings), self._base_seed(settings)
@@ -189,7 +206,7 @@ class Intake:
             raise InvalidRequest("The prompt has no tokens. Pass some text.")
         if len(tokens) >= limit:
             raise InvalidRequest(
-                f"The prompt has {len(tokens):,} tokens, and max_model_len is {limit:,}, the answer included. "
+                f"The prompt has {len(tokens):,} tokens, and max_model_len is {limit:,} with the answer. "
                 "Shorten the prompt, set truncate_prompt_tokens, or raise max_model_len if the model allows."
             )
         return tokens
@@ -211,7 +228,8 @@ class Intake:
             (t, length + 1) for t in defaults.suppressed_first
         ]
         if params.min_tokens:
-            barred += [(t, min(length + params.min_tokens, _FOREVER)) for t in stops.tokens | stops.silent]
+            until = min(length + params.min_tokens, _FOREVER)
+            barred += [(t, until) for t in stops.tokens | defaults.end_tokens]
         bias = tuple((params.logit_bias or {}).items())
         return Sampling(**values, bias=bias, barred=tuple(barred), logprobs=self._at_most(params.logprobs))
 

@@ -29,46 +29,51 @@ _DTYPES = {
 # vLLM's arguments that tune its own machinery. No value of theirs changes an answer.
 _IGNORED = frozenset(
     {"async_scheduling", "attention_backend", "block_size", "compilation_config", "cpu_offload_gb"}
-    | {
-        "disable_custom_all_reduce",
-        "disable_log_stats",
-        "distributed_executor_backend",
-        "enable_chunked_prefill",
-    }
-    | {"enable_sleep_mode", "max_logprobs", "max_num_batched_tokens", "max_seq_len_to_capture", "swap_space"}
-    | {"tokenizer_mode", "use_tqdm_on_load", "kv_offloading_backend", "limit_mm_per_prompt", "download_dir"}
+    | {"disable_custom_all_reduce", "disable_log_stats", "distributed_executor_backend", "download_dir"}
+    | {"enable_chunked_prefill", "enable_sleep_mode", "kv_offloading_backend", "limit_mm_per_prompt"}
+    | {"max_logprobs", "max_num_batched_tokens", "max_seq_len_to_capture", "served_model_name"}
+    | {"swap_space", "use_tqdm_on_load", "allowed_local_media_path", "mm_processor_kwargs", "priority"}
 )
-# Arguments of features that we lack, with the values that ask for nothing.
+# Arguments of features that we lack, with the values besides None that ask for nothing.
 _LACKING: dict[str, tuple[object, ...]] = {
-    "quantization": (None,),
-    "speculative_config": (None,),
-    "model_impl": ("auto", "native"),
-    "tensor_parallel_size": (1,),
-    "pipeline_parallel_size": (1,),
-    "data_parallel_size": (1,),
-    "kv_cache_dtype": ("auto",),
+    **dict.fromkeys(("quantization", "speculative_config", "tokenizer_revision", "lora_request"), ()),
+    **dict.fromkeys(("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"), (1,)),
+    **dict.fromkeys(("hf_overrides", "override_generation_config", "rope_scaling"), ({},)),
+    **dict.fromkeys(("generation_config", "kv_cache_dtype"), ("auto",)),
+    **dict.fromkeys(("runner", "task"), ("auto", "generate")),
+    "chat_template_content_format": ("auto", "string"),
     "enable_lora": (False,),
-    "generation_config": ("auto",),
+    "logits_processors": ([],),
+    "logprobs_mode": ("raw_logprobs",),
+    "model_impl": ("auto", "native"),
+    "tokenization_kwargs": ({},),
+    "tokenizer_mode": ("auto", "hf"),
 }
-_RENAMED = {"torch_dtype": "dtype", "token": "hf_token", "max_length": "max_model_len"}
+_REMEDIES = {
+    "torch_dtype": "Use dtype.",
+    "token": "Use hf_token.",
+    "prompt_token_ids": 'Pass each prompt as {"prompt_token_ids": ids}.',
+    **dict.fromkeys(("device", "device_map"), "Leave it out: each lease finds its device."),
+    **dict.fromkeys(
+        ("do_sample", "max_new_tokens", "max_tokens", "stop", "temperature", "top_k", "top_p"),
+        "Sampling options go in SamplingParams.",
+    ),
+}
 
 
 def check_others(others: dict[str, Any], function: Callable[..., Any]) -> None:
     """Warn about the keywords that ``function`` does not name and can do without, and refuse the rest."""
+    who = function.__qualname__
     for name, value in others.items():
-        if name in _IGNORED:
-            warnings.warn(f"LLM ignores vLLM's argument {name}, which means nothing here.", stacklevel=3)
-        elif name not in _LACKING:
-            near = (
-                [_RENAMED[name]]
-                if name in _RENAMED
-                else difflib.get_close_matches(name, inspect.signature(function).parameters)
-            )
-            raise InvalidRequest(
-                f"LLM has no argument {name!r}. " + (f"Use {near[0]}." if near else "Leave it out.")
-            )
-        elif value not in _LACKING[name]:
-            raise InvalidRequest(f"lazyengine does not offer {name}={brief(value)}. Leave it out.")
+        if name in _LACKING:
+            if value is not None and value not in _LACKING[name]:
+                raise InvalidRequest(f"lazyengine does not offer {name}={brief(value)}. Leave it out.")
+        elif name not in _IGNORED:
+            near = difflib.get_close_matches(name, inspect.signature(function).parameters)
+            guess = f"Did you mean {near[0]}?" if near else "Leave it out."
+            raise InvalidRequest(f"{who} has no argument {brief(name)}. {_REMEDIES.get(name, guess)}")
+        elif value is not None:
+            warnings.warn(f"{who} ignores vLLM's argument {name}, which means nothing here.", stacklevel=3)
 
 
 def one_of(name: str, value: Any, *choices: Any) -> Any:
@@ -107,7 +112,7 @@ def choose_target(gpu: int | None, dtype: torch.dtype) -> Target | None:
 
 
 def choose_length(max_model_len: object, limit: int, name: str) -> int:
-    if max_model_len is None or max_model_len == -1:
+    if max_model_len in (None, -1, "auto"):
         return limit
     length = as_int("max_model_len", max_model_len, low=2)
     if length > limit:
