@@ -121,28 +121,31 @@ class LLM:
         weakref.finalize(self, self._leases.lifetime.close).atexit = False
 
     def generate(
-        self, prompts: Any, sampling_params: Params = None, *, use_tqdm: bool = True
+        self, prompts: Any, sampling_params: Params = None, *, use_tqdm: bool = True, **others: Any
     ) -> list[RequestOutput]:
         """Answer raw prompts, the whole batch in one lease.
 
         A prompt is a string, or a dict of ``prompt`` or ``prompt_token_ids``, and ``cache_salt``.
         """
+        options.check_others(others, LLM.generate)
         return _collect(*self._start(self._raw_orders(prompts, sampling_params, None)), use_tqdm)
 
     def chat(
         self,
         messages: Any,
         sampling_params: Params = None,
-        *,
         use_tqdm: bool = True,
+        *,
         chat_template: str | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         tools: Sequence[Any] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         cache_salt: str | None = None,
+        **others: Any,
     ) -> list[RequestOutput]:
         """Answer a conversation, or a list of them, through the model's chat template."""
+        options.check_others(others, LLM.chat)
         template = {
             "chat_template": chat_template,
             "add_generation_prompt": add_generation_prompt,
@@ -219,7 +222,7 @@ class LLM:
         items = intake.raw_prompts(prompts)
         matched = intake.match_params(params, len(items))
         return self._intake.orders(
-            [intake.read_prompt(item, self._prompter, salt) for item in items], matched
+            (intake.read_prompt(item, self._prompter, salt) for item in items), matched
         )
 
     def _chat_orders(
@@ -229,9 +232,9 @@ class LLM:
         is_batch = isinstance(messages, list | tuple) and messages and is_conversation(messages[0])
         conversations = messages if is_batch and not is_conversation(messages) else [messages]
         matched = intake.match_params(params, len(conversations))
-        prompts = [
+        prompts = (
             Prompt(*prompter.encode_chat(conversation, **template), salt) for conversation in conversations
-        ]
+        )
         return self._intake.orders(prompts, matched)
 
     def _start(self, orders: list[Order]) -> tuple[Answers, Generator[Chunk, None, None]]:
