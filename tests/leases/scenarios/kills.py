@@ -11,6 +11,7 @@ from spaces.utils import SimpleQueue
 
 from lazyengine import LeaseLost
 from lazyengine.core.blocks import Block
+from lazyengine.device.base import Device
 from lazyengine.host import store as stores
 from lazyengine.lease import relay
 from lazyengine_kernels.paging import PAGE
@@ -73,6 +74,7 @@ def check_nothing_leaked(llm, monkeypatch):
 
 
 def test_answers_with_penalties_and_stop_strings_survive_kills(engine, monkeypatch, leases):
+    monkeypatch.setattr(Device, "depth", 2)  # steps in flight, as on a GPU
     llm = engine(text=True, max_leases=1000, kv_offloading_size=0.0004)
     prompts = [random_tokens(length, seed=length) for length in (300, 70)]
     stop = late_stop_string(ask(llm, prompts[0], seeded(90, **PENALISED)).outputs[0].text)

@@ -3,6 +3,7 @@
 import pytest
 
 from lazyengine import LeaseLost, LeaseRefused, SamplingParams
+from lazyengine.device.base import Device
 from lazyengine.lease import relay, worker
 from leases.rig import PENALISED, ask, late_stop_string, said, seeded, shared, sim
 from tiny import random_tokens
@@ -25,6 +26,12 @@ def slow(each_step, skip_time):
         return computed
 
     return install
+
+
+@pytest.fixture(params=[1, 2])
+def depth(request, monkeypatch):
+    """How many steps are in flight. A GPU has two."""
+    monkeypatch.setattr(Device, "depth", request.param)
 
 
 def in_time(output):
@@ -51,7 +58,7 @@ def test_max_duration_includes_the_multiplier(engine, leases, size, most, asked)
 
 
 @pytest.mark.parametrize("cold", [True, False])
-def test_a_renewed_answer_equals_the_uninterrupted_one(engine, slow, leases, cold):
+def test_a_renewed_answer_equals_the_uninterrupted_one(engine, slow, leases, cold, depth):
     llm = engine(text=True, max_leases=10)
     stop = late_stop_string(ask(llm, PROMPT, seeded(120, **PENALISED)).outputs[0].text)
     params = seeded(120, stop=stop, n=2, **PENALISED)
@@ -69,7 +76,7 @@ def test_a_renewed_answer_equals_the_uninterrupted_one(engine, slow, leases, col
     assert {lease.outcome for lease in leases()} == {"done"}
 
 
-def test_a_long_prefill_stops_in_time_and_is_not_repeated(engine, slow):
+def test_a_long_prefill_stops_in_time_and_is_not_repeated(engine, slow, depth):
     llm, prompt = engine(max_leases=10), random_tokens(1800)
     expected = ask(llm, prompt, seeded(3), "other")
     computed = slow(token_s=0.1)
