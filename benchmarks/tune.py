@@ -27,8 +27,14 @@ from lazyengine_kernels.paging import PAGE, UNIT, Layer, Pages, Sequences
 TARGET = Target(expected_gpu() or 90)
 LAUNCHES = 16
 MATRICES = {
-    **{"8b qkv": (6144, 4096), "8b out": (4096, 4096), "8b gate_up": (28672, 4096), "8b down": (4096, 14336)},
-    **{"1b qkv": (3072, 2048), "1b out": (2048, 2048), "1b gate_up": (16384, 2048), "1b down": (2048, 8192)},
+    "8b qkv": (6144, 4096),
+    "8b out": (4096, 4096),
+    "8b gate_up": (28672, 4096),
+    "8b down": (4096, 14336),
+    "1b qkv": (3072, 2048),
+    "1b out": (2048, 2048),
+    "1b gate_up": (16384, 2048),
+    "1b down": (2048, 8192),
 }
 HEADS = {"8b head": (128256, 4096), "1b head": (128256, 2048)}
 # m, n, k, warps, stages
@@ -49,6 +55,8 @@ SQUARE = [
     (128, 128, 64, 8, 3),
 ]
 SQUARE += [(128, 128, 64, 8, 6), (128, 128, 64, 4, 3), (128, 256, 64, 8, 4), (256, 128, 64, 8, 4)]
+RESIDENT = [(128, 64, 128, 8, 4), (64, 128, 128, 4, 4), (128, 128, 64, 8, 5), (128, 128, 128, 8, 3)]
+RESIDENT += [(128, 256, 64, 8, 3), (128, 256, 64, 8, 4), (256, 128, 64, 8, 3)]
 
 
 @dataclass
@@ -121,6 +129,7 @@ def cases(kinds: list[str]) -> Iterator[Case]:
         for name in MATRICES:
             splits = (0,) if "gate" in name or rows > 512 else (0, 1, 2)
             tiles = [matmul.Tile(*s, n) for s in shapes for n in splits if not n or s[0] * s[1] <= 128 * 128]
+            tiles += [matmul.Tile(*s, resident=True) for s in RESIDENT if rows >= 128]
             yield Case(f"{name} x{rows}", matmul, tiles, partial(product, name, rows))
     for size in (64, 128):
         if "prefill" in kinds:

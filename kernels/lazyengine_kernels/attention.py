@@ -21,7 +21,7 @@ def attend(out: Tensor, qkv: Tensor, layer: Layer, batch: Sequences, sequences: 
         past = length - (stop - start)
         first = max(0, past - layer.window + 1) if layer.window else 0
         keys, values = layer.read(batch, sequence, first, length)[:, None]
-        queries = qkv[start:stop, : out.shape[1]]
+        queries = qkv[start:stop, : out.shape[1]].to(keys.dtype)
         if stop - start == 1:
             # The heads that share a key head stand in for a run of queries.
             queries = queries.view(1, layer.pages.heads, -1, size)

@@ -55,7 +55,6 @@ def compile_variant(variant: Variant, target: Target) -> Binary:
     source = triton.compiler.ASTSource(variant.kernel, signature, constants, hints)
     compiled = triton.compile(source, target=GPUTarget("cuda", target.capability, 32), options=options)
     facts = compiled.metadata
-    assert not facts.global_scratch_size, "the launcher passes no global scratch"
     return Binary(facts.name, compiled.asm["cubin"], 32 * facts.num_warps, facts.shared)
 
 

@@ -48,6 +48,7 @@ class CudaLauncher(Launcher):
         self._stream = stream
         self._binaries = binaries
         self._functions: dict[Variant, _Function] = {}
+        self._scratch = self.scratch.data_ptr()
         self._graphs: list[int] = []
         self._overlap = LaunchAttribute(_PROGRAMMATIC_SERIALIZATION, 0, (1,))
         self._values = (ctypes.c_uint64 * _MAX_ARGUMENTS)()
@@ -60,7 +61,7 @@ class CudaLauncher(Launcher):
         variant = Variant.of(kernel, arguments, constants)
         _, handle, config, packer = self._functions.get(variant) or self._load(variant)
         values = [a.data_ptr() if isinstance(a, Tensor) else a for a in arguments if a is not None]
-        packer.pack_into(self._values, 0, *values)
+        packer.pack_into(self._values, 0, *values, self._scratch)
         config.grid = (*grid, 1, 1)[:3]
         config.stream = self._stream
         self._driver.cuLaunchKernelEx(byref(config), handle, self._addresses, None)
@@ -105,8 +106,9 @@ class CudaLauncher(Launcher):
             attributes=ctypes.pointer(self._overlap),
             attribute_count=int(self.target.overlaps),
         )
-        # Each argument fills eight bytes. Triton appends one or two scratch pointers, which stay null.
+        # Each argument fills eight bytes. Triton appends a pointer to scratch memory, where it builds tensor
+        # descriptors, and from 3.5 on another for its profiler, which stays null.
         codes = {int: "i4x", float: "f4x", type(None): ""}
-        packer = struct.Struct("=" + "".join(codes.get(kind, "Q") for kind in variant.types) + "16x")
+        packer = struct.Struct("=" + "".join(codes.get(kind, "Q") for kind in variant.types) + "Q8x")
         self._functions[variant] = _Function(module, handle, config, packer)
         return self._functions[variant]

@@ -29,7 +29,9 @@ def reference(out: Tensor, qkv: Tensor, layer: Layer, batch: Sequences) -> None:
 
 
 def choose_tile(target: Target, head_size: int) -> Tile:
-    return Tile(32, 4, 2, 2) if head_size > 128 else Tile(64, 4, 3, 2)
+    if head_size > 128:
+        return Tile(32, 4, 3, 1)
+    return Tile(64, 4 if head_size > 64 else 2, 5, 1)
 
 
 def launch(gpu: Launcher, out: Tensor, qkv: Tensor, layer: Layer, batch: Sequences) -> None:
@@ -76,12 +78,15 @@ def _decode_attention(
     N: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    follow(OVERLAP)
     split, splits = tl.program_id(0), tl.num_programs(0)
     kv_head, sequence = tl.program_id(1), tl.program_id(2)
     length = tl.load(lengths + sequence).to(tl.int32)
     table = addresses + tl.load(tables + sequence)
     keys = cache + layer * UNIT + kv_head * PAGE * SIZE
+    first = tl.maximum(length - WINDOW, 0) // N * N if WINDOW else 0
+    share = tl.cdiv(tl.cdiv(length - first, N), splits) * N
+    begin, end = first + split * share, tl.minimum(first + (split + 1) * share, length)
+    follow(OVERLAP)
 
     # The rows of the tile are the query heads that share this key head.
     m, at = tl.arange(0, M), tl.arange(0, PADDED)[None, :]
@@ -89,13 +94,11 @@ def _decode_attention(
     inside = is_head[:, None] & (at < SIZE)
     queries = tl.load(
         qkv + (sequence * (HEADS + 2 * KV_HEADS) + head[:, None]) * SIZE + at, inside, other=0.0
-    )
+    ).to(cache.dtype.element_ty)
     positions = tl.zeros((M,), tl.int32) + length - 1
 
-    first = tl.maximum(length - WINDOW, 0) // N * N if WINDOW else 0
-    share = tl.cdiv(tl.cdiv(length - first, N), splits) * N
     state = empty_state(M, PADDED)
-    for start in range(first + split * share, tl.minimum(first + (split + 1) * share, length), N):
+    for start in range(begin, end, N):
         state = absorb(
             state, queries, positions, keys, table, start, length,
             True, KV_HEADS, SIZE, PADDED, SCALE, WINDOW, PAGE, UNIT, N,

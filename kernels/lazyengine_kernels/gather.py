@@ -1,10 +1,13 @@
-"""``out[i] = table[index[i]]``, or ``table[through[index[i]]]``: embeddings, and rows that need logits."""
+"""``out[i] = table[index[i]]``, or ``table[through[index[i]]]``: embeddings, and rows that need logits.
+
+It is a fence: a step starts with it, so the step's other kernels may read its description early.
+"""
 
 from __future__ import annotations
 
 from torch import Tensor
 
-from lazyengine_kernels.language import cdiv, follow, jit, tl
+from lazyengine_kernels.language import cdiv, fence, jit, tl
 from lazyengine_kernels.launcher import Launcher
 
 _BLOCK = 1024
@@ -29,7 +32,7 @@ def _gather(
     BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    follow(OVERLAP)
+    fence(OVERLAP)
     row = tl.program_id(0)
     source = tl.load(index + row)
     if through is not None:

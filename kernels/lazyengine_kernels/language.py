@@ -18,19 +18,27 @@ except ImportError:
         return function
 
 
-__all__ = ["HAVE_TRITON", "cdiv", "follow", "jit", "power_of_two", "tl"]
+__all__ = ["HAVE_TRITON", "cdiv", "fence", "follow", "jit", "power_of_two", "tl"]
 
 
 @jit
 def follow(OVERLAP: tl.constexpr) -> None:
     """Wait for the previous kernel, and let the next one start early.
 
-    Every kernel calls this before it reads anything but weights and before it writes or returns, so
-    waiting for one kernel is waiting for all before it.
+    Every kernel calls this or ``fence`` before it writes or returns, so waiting for one kernel is waiting
+    for all before it. Until then it may read only weights, and what was written before the last fence.
     """
     if OVERLAP:
         gdc_launch_dependents()
         gdc_wait()
+
+
+@jit
+def fence(OVERLAP: tl.constexpr) -> None:
+    """Like ``follow``, but no later kernel starts until the earlier ones have ended."""
+    if OVERLAP:
+        gdc_wait()
+        gdc_launch_dependents()
 
 
 def cdiv(a: int, b: int) -> int:

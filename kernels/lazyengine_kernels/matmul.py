@@ -5,6 +5,7 @@ cuBLAS would cost every fresh worker 0.13 s to start, and could fuse neither.
 
 from __future__ import annotations
 
+import bisect
 import math
 from typing import NamedTuple
 
@@ -32,27 +33,30 @@ class Tile(NamedTuple):
     k: int
     warps: int
     stages: int
-    occupancy: int  # programs wanted on each multiprocessor, if need be by splitting sums; 0 never splits
+    occupancy: int = 0  # programs wanted on each multiprocessor, if need be by splitting sums
+    resident: bool = False  # one program a multiprocessor walks the tiles, fed by Hopper's copy engine
 
 
-# By the most rows served: the tile for a narrow weight, and for a wide one.
+_SQUARE, _BROAD = Tile(128, 128, 64, 8, 5, resident=True), Tile(128, 256, 64, 8, 3, resident=True)
+# By the most rows served: the tiles for weights with few, some and many outputs (see _OUTPUTS).
+# Measured on an H200 by benchmarks/tune.py.
 _HOPPER = {
-    16: (Tile(16, 64, 128, 4, 5, 1), Tile(16, 64, 128, 4, 4, 0)),
-    32: (Tile(32, 64, 128, 4, 5, 1), Tile(32, 64, 128, 4, 4, 0)),
-    64: (Tile(64, 64, 128, 4, 5, 1), Tile(64, 128, 64, 4, 4, 0)),
-    128: (Tile(128, 64, 64, 4, 5, 1), Tile(128, 128, 64, 4, 3, 0)),
-    256: (Tile(128, 128, 64, 8, 5, 1), Tile(128, 256, 64, 8, 4, 0)),
-    512: (Tile(128, 128, 64, 8, 5, 1), Tile(128, 256, 64, 8, 4, 0)),
-    math.inf: (Tile(128, 256, 64, 8, 4, 0), Tile(128, 256, 64, 8, 4, 0)),
+    16: (Tile(16, 64, 256, 4, 3, 2), Tile(16, 32, 128, 2, 6, 2), Tile(16, 64, 256, 4, 3)),
+    32: (Tile(32, 32, 128, 2, 6, 2), Tile(32, 32, 128, 2, 6, 2), Tile(32, 128, 128, 4, 4)),
+    64: (Tile(64, 32, 256, 4, 4, 1), Tile(64, 64, 128, 4, 6), Tile(64, 128, 128, 4, 4)),
+    128: (Tile(128, 64, 128, 8, 4, 1), Tile(128, 64, 128, 8, 4), Tile(128, 128, 64, 8, 6)),
+    256: (Tile(64, 128, 128, 4, 4, 1), _SQUARE, _BROAD),
+    512: (_SQUARE, _SQUARE, _SQUARE),
+    math.inf: (_BROAD, _SQUARE, _BROAD),
 }
 # These fit 99 KiB of shared memory. They are reasoned, not tuned.
 _PORTABLE = {
-    16: (Tile(16, 64, 128, 4, 4, 1), Tile(16, 64, 128, 4, 3, 0)),
-    64: (Tile(64, 64, 64, 4, 4, 1), Tile(64, 128, 64, 4, 3, 0)),
-    256: (Tile(128, 64, 64, 4, 3, 1), Tile(128, 128, 64, 8, 3, 0)),
-    math.inf: (Tile(128, 128, 64, 8, 3, 0), Tile(128, 128, 64, 8, 3, 0)),
+    16: (Tile(16, 64, 128, 4, 4, 1), Tile(16, 64, 128, 4, 4, 1), Tile(16, 64, 128, 4, 3)),
+    64: (Tile(64, 64, 64, 4, 4, 1), Tile(64, 64, 64, 4, 4, 1), Tile(64, 128, 64, 4, 3)),
+    256: (Tile(128, 64, 64, 4, 3, 1), Tile(128, 64, 64, 4, 3, 1), Tile(128, 128, 64, 8, 3)),
+    math.inf: (Tile(128, 128, 64, 8, 3),) * 3,
 }
-_WIDE = 12288
+_OUTPUTS = (4096, 12288)
 _MAX_SPLITS = 8
 
 
@@ -66,37 +70,123 @@ def reference(out: Tensor, x: Tensor, linear: Linear, accumulate: bool = False) 
         out.copy_(y)
 
 
-def choose_tile(target: Target, rows: int, outputs: int) -> Tile:
-    table = _HOPPER if target.hopper_tiles else _PORTABLE
-    return next(tiles for most, tiles in table.items() if power_of_two(rows) <= most)[outputs >= _WIDE]
+def choose_tile(target: Target, rows: int, outputs: int, inputs: int) -> Tile:
+    # The copy engine needs rows that start on a 16-byte boundary.
+    table = _HOPPER if target.hopper_tiles and inputs % 8 == 0 else _PORTABLE
+    tiles = next(tiles for most, tiles in table.items() if power_of_two(rows) <= most)
+    return tiles[bisect.bisect_left(_OUTPUTS, outputs)]
 
 
 def launch(gpu: Launcher, out: Tensor, x: Tensor, linear: Linear, accumulate: bool = False) -> None:
     rows = x.shape[0]
     outputs, inputs = linear.weight.shape
-    tile = choose_tile(gpu.target, rows, outputs)
+    tile = choose_tile(gpu.target, rows, outputs, inputs)
     tiles = cdiv(rows, tile.m) * cdiv(outputs, tile.n)
+    # Sizes arrive as multiples of a constant, so that layers share variants and loads still vectorise.
+    align = math.gcd(outputs, inputs, out.shape[1], 16)
+    arguments = (
+        out,
+        x,
+        linear.weight,
+        linear.bias,
+        rows,
+        outputs // align,
+        inputs // align,
+        out.shape[1] // align,
+    )
+    constants = {
+        "ALIGN": align,
+        "GATED": linear.gated,
+        "ACCUMULATE": accumulate,
+        "M": tile.m,
+        "N": tile.n,
+        "K": tile.k,
+    }
+    constants |= {"num_warps": tile.warps, "num_stages": tile.stages}
+    if tile.resident:
+        gpu(_resident_matmul, (min(tiles, gpu.multiprocessors),), *arguments, **constants)
+        return
     # With too few tiles to occupy the GPU, several programs each sum a part of the inputs.
     splits = max(1, min(_MAX_SPLITS, tile.occupancy * gpu.multiprocessors // tiles, inputs // (2 * tile.k)))
     assert splits == 1 or (tiles <= COUNTERS and splits * tiles * tile.m * tile.n <= SCRATCH_FLOATS)
-    # Sizes arrive as multiples of a constant, so that layers share variants and loads still vectorise.
-    align = math.gcd(outputs, inputs, out.stride(0), 16)
-    gpu(
-        _matmul,
-        (tiles, splits),
-        *(out, x, linear.weight, linear.bias, gpu.scratch, gpu.counters),
-        *(rows, outputs // align, inputs // align, out.stride(0) // align),
-        ALIGN=align,
-        RAGGED=inputs % tile.k != 0,
-        GATED=linear.gated,
-        ACCUMULATE=accumulate,
-        SPLIT=tile.occupancy > 0,
-        M=tile.m,
-        N=tile.n,
-        K=tile.k,
-        num_warps=tile.warps,
-        num_stages=tile.stages,
-    )
+    constants |= {"RAGGED": inputs % tile.k != 0, "SPLIT": tile.occupancy > 0}
+    gpu(_matmul, (tiles, splits), *arguments, gpu.scratch, gpu.counters, **constants)
+
+
+@jit
+def _place(
+    tile: tl.tensor, rows: tl.tensor, outputs: tl.tensor, M: tl.constexpr, N: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Tiles go down a band of 16 before they go across, so that neighbours share operands in L2."""
+    per_band = 16 * tl.cdiv(outputs, N)
+    band = tile // per_band * 16
+    height = tl.minimum(tl.cdiv(rows, M) - band, 16)
+    return band + tile % per_band % height, tile % per_band // height
+
+
+@jit
+def _finish(
+    total: tl.tensor,
+    down: tl.tensor,
+    across: tl.tensor,
+    out: tl.tensor,
+    bias: tl.tensor,
+    rows: tl.tensor,
+    outputs: tl.tensor,
+    width: tl.tensor,
+    GATED: tl.constexpr,
+    ACCUMULATE: tl.constexpr,
+    M: tl.constexpr,
+    N: tl.constexpr,
+) -> None:
+    m, n = down * M + tl.arange(0, M), across * N + tl.arange(0, N)
+    if bias is not None:
+        total += tl.load(bias + n, n < outputs).to(tl.float32)[None, :]
+    row = out + m[:, None] * width
+    if GATED:
+        gate, up = tl.split(tl.reshape(total, (M, N // 2, 2)))
+        column = across * (N // 2) + tl.arange(0, N // 2)
+        inside = (m < rows)[:, None] & (column < width)[None, :]
+        tl.store(row + column[None, :], gate * tl.sigmoid(gate) * up, inside)
+    elif ACCUMULATE:
+        # Each element has one writer, so this repeats exactly. Unlike a load, it needs no registers.
+        tl.atomic_add(row + n[None, :], total, (m < rows)[:, None] & (n < outputs)[None, :], sem="relaxed")
+    else:
+        tl.store(row + n[None, :], total, (m < rows)[:, None] & (n < outputs)[None, :])
+
+
+@jit
+def _resident_matmul(
+    out: tl.tensor,
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    rows: tl.tensor,
+    output_units: tl.tensor,
+    input_units: tl.tensor,
+    width_units: tl.tensor,
+    ALIGN: tl.constexpr,
+    GATED: tl.constexpr,
+    ACCUMULATE: tl.constexpr,
+    M: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    outputs, inputs, width = output_units * ALIGN, input_units * ALIGN, width_units * ALIGN
+    follow(OVERLAP)  # descriptors are written to the launcher's scratch
+    xs = tl.make_tensor_descriptor(x, [rows, inputs], [inputs, 1], [M, K])
+    ws = tl.make_tensor_descriptor(weight, [outputs, inputs], [inputs, 1], [N, K])
+    tiles = tl.cdiv(rows, M) * tl.cdiv(outputs, N)
+    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
+        down, across = _place(tile, rows, outputs, M, N)
+        total = tl.zeros((M, N), tl.float32)
+        for step in range(tl.cdiv(inputs, K)):
+            total = tl.dot(xs.load([down * M, step * K]), tl.trans(ws.load([across * N, step * K])), total)
+        # A tile leaves through shared memory, which has room for half of one beside the operands.
+        left, right = tl.split(tl.permute(tl.reshape(total, (M, 2, N // 2)), (0, 2, 1)))
+        _finish(left, down, 2 * across, out, bias, rows, outputs, width, GATED, ACCUMULATE, M, N // 2)
+        _finish(right, down, 2 * across + 1, out, bias, rows, outputs, width, GATED, ACCUMULATE, M, N // 2)
 
 
 @jit
@@ -105,12 +195,12 @@ def _matmul(
     x: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
-    partials: tl.tensor,
-    counters: tl.tensor,
     rows: tl.tensor,
     output_units: tl.tensor,
     input_units: tl.tensor,
-    stride_units: tl.tensor,
+    width_units: tl.tensor,
+    partials: tl.tensor,
+    counters: tl.tensor,
     ALIGN: tl.constexpr,
     RAGGED: tl.constexpr,
     GATED: tl.constexpr,
@@ -122,26 +212,22 @@ def _matmul(
     OVERLAP: tl.constexpr,
 ) -> None:
     outputs, inputs = output_units * ALIGN, input_units * ALIGN
-    # Tiles go down a band of 16 before they go across, so that neighbours share operands in L2.
-    tile, across = tl.program_id(0), tl.cdiv(outputs, N)
-    band = tile // (16 * across) * 16
-    height = tl.minimum(tl.cdiv(rows, M) - band, 16)
-    top = (band + tile % (16 * across) % height) * M
-    left = tile % (16 * across) // height * N
-
+    tile = tl.program_id(0)
+    down, across = _place(tile, rows, outputs, M, N)
     share = tl.cdiv(tl.cdiv(inputs, K), tl.num_programs(1)) * K
     first = tl.program_id(1) * share
-    m, n, k = top + tl.arange(0, M), left + tl.arange(0, N), tl.arange(0, K)
-    xs = x + tl.minimum(m, rows - 1)[:, None] * inputs + (first + k)[None, :]
+    m, n, k = down * M + tl.arange(0, M), across * N + tl.arange(0, N), tl.arange(0, K)
+    xs = x + m[:, None] * inputs + (first + k)[None, :]
     ws = weight + tl.minimum(n, outputs - 1).to(tl.int64)[None, :] * inputs + (first + k)[:, None]
     follow(OVERLAP)
     total = tl.zeros((M, N), tl.float32)
     for start in range(first, tl.minimum(first + share, inputs), K):
         if RAGGED:
             inside = start + k < inputs
-            a, b = tl.load(xs, inside[None, :], other=0.0), tl.load(ws, inside[:, None], other=0.0)
+            a = tl.load(xs, (m < rows)[:, None] & inside[None, :], other=0.0)
+            b = tl.load(ws, inside[:, None], other=0.0)
         else:
-            a, b = tl.load(xs), tl.load(ws)
+            a, b = tl.load(xs, (m < rows)[:, None], other=0.0), tl.load(ws)
         total = tl.dot(a, b, total)
         xs += K
         ws += K
@@ -160,16 +246,4 @@ def _matmul(
             for split in range(splits):
                 total += tl.load(parts + split * M * N, (m < rows)[:, None], other=0.0, cache_modifier=".cg")
 
-    if bias is not None:
-        total += tl.load(bias + n, n < outputs).to(tl.float32)[None, :]
-    row = out + m[:, None] * (stride_units * ALIGN)
-    if GATED:
-        gate, up = tl.split(tl.reshape(total, (M, N // 2, 2)))
-        column = tile % (16 * across) // height * (N // 2) + tl.arange(0, N // 2)
-        inside = (m < rows)[:, None] & (column < outputs // 2)[None, :]
-        tl.store(row + column[None, :], gate * tl.sigmoid(gate) * up, inside)
-    else:
-        inside = (m < rows)[:, None] & (n < outputs)[None, :]
-        if ACCUMULATE:
-            total += tl.load(row + n[None, :], inside)
-        tl.store(row + n[None, :], total, inside)
+    _finish(total, down, across, out, bias, rows, outputs, width_units * ALIGN, GATED, ACCUMULATE, M, N)

@@ -12,6 +12,8 @@ from lazyengine_kernels.launcher import Launcher
 from lazyengine_kernels.matmul import Linear
 from lazyengine_kernels.norm import Norm
 
+HINT = ("", "evict_first")
+
 
 class Tile(NamedTuple):
     n: int
@@ -25,15 +27,25 @@ def reference(
     matmul.reference(out, x if norm is None else norm(x), linear, accumulate)
 
 
-def choose_tile(outputs: int, inputs: int) -> Tile:
-    return Tile(4, min(power_of_two(inputs), 1024), 4)
+def choose_tile(outputs: int, inputs: int, normed: bool) -> Tile:
+    """Measured on an H200 in whole decode steps: a tile's speed depends on the kernels around it."""
+    whole = power_of_two(inputs)
+    if normed and outputs <= 12288:  # queries, keys and values
+        tile = Tile(4, 512, 4)
+    elif not normed and whole <= 4096:  # its rows arrive whole while attention leaves memory idle
+        tile = Tile(4, whole, 8 if whole == 4096 else 4)
+    elif whole == 4096 and outputs <= 65536:
+        tile = Tile(2, whole, 4)
+    else:
+        tile = Tile(2, 1024, 4)
+    return tile._replace(k=min(tile.k, whole))
 
 
 def launch(
     gpu: Launcher, out: Tensor, x: Tensor, linear: Linear, norm: Norm | None = None, accumulate: bool = False
 ) -> None:
     outputs, inputs = linear.weight.shape
-    tile = choose_tile(outputs, inputs)
+    tile = choose_tile(outputs, inputs, norm is not None)
     gpu(
         _matvec,
         (cdiv(outputs, tile.n),),
@@ -43,6 +55,8 @@ def launch(
         GATED=linear.gated,
         ACCUMULATE=accumulate,
         N=tile.n,
+        CM=HINT[0],
+        EV=HINT[1],
         K=tile.k,
         num_warps=tile.warps,
     )
@@ -62,18 +76,22 @@ def _matvec(
     ACCUMULATE: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
+    CM: tl.constexpr,
+    EV: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     n, k = tl.program_id(0) * N + tl.arange(0, N), tl.arange(0, K)[None, :]
     ws = weight + tl.minimum(n, OUTPUTS - 1).to(tl.int64)[:, None] * INPUTS + k
     # Weights are loaded a tile ahead, the first while the previous kernel still runs.
-    ahead = tl.load(ws, k < INPUTS, other=0.0, eviction_policy="evict_first")
+    ahead = tl.load(ws, k < INPUTS, other=0.0, cache_modifier=CM, eviction_policy=EV)
     follow(OVERLAP)
     products = tl.zeros((N, K), tl.float32)
     squares = tl.zeros((1, K), tl.float32)
     for start in range(0, INPUTS, K):
         tile = ahead
-        ahead = tl.load(ws + start + K, start + K + k < INPUTS, other=0.0, eviction_policy="evict_first")
+        ahead = tl.load(
+            ws + start + K, start + K + k < INPUTS, other=0.0, cache_modifier=CM, eviction_policy=EV
+        )
         values = tl.load(x + start + k, start + k < INPUTS, other=0.0).to(tl.float32)
         if gain is not None:
             squares += values * values

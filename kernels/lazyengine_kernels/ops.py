@@ -16,6 +16,7 @@ from lazyengine_kernels import (
     norm,
     penalties,
     prefill_attention,
+    restrict,
     rope,
     sample,
 )
@@ -46,5 +47,6 @@ class Ops:
         self.norm = bind(norm.reference, norm.launch)
         self.penalties = bind(penalties.reference, penalties.launch)
         self.prefill_attention = bind(prefill_attention.reference, prefill_attention.launch)
+        self.restrict = bind(restrict.reference, restrict.launch)
         self.rope = bind(rope.reference, rope.launch)
         self.sample = bind(sample.reference, sample.launch)

@@ -26,7 +26,7 @@ def reference(out: Tensor, qkv: Tensor, layer: Layer, batch: Sequences) -> None:
 def choose_tile(target: Target, head_size: int) -> Tile:
     if head_size > 128:
         return Tile(64, 32, 4, 2)
-    return Tile(128, 64, 8, 3) if target.hopper_tiles else Tile(64, 64, 4, 2)
+    return Tile(128, 64, 8, 5) if target.hopper_tiles else Tile(64, 64, 4, 3)
 
 
 def launch(gpu: Launcher, out: Tensor, qkv: Tensor, layer: Layer, batch: Sequences) -> None:
@@ -83,7 +83,7 @@ def _prefill_attention(
     inside = (m < count)[:, None] & (at < SIZE)
     queries = tl.load(
         qkv + ((row + m)[:, None] * (HEADS + 2 * KV_HEADS) + head) * SIZE + at, inside, other=0.0
-    )
+    ).to(cache.dtype.element_ty)
     positions, lowest = length - count + m, length - count + top
 
     state = empty_state(M, PADDED)

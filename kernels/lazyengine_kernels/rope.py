@@ -1,8 +1,9 @@
 """Norm and rotate queries and keys, and write keys and values to their pages.
 
-A row of ``qkv`` holds one token's query heads, key heads and value heads. Queries are rotated in
-place. ``angles[position]`` holds the cosines and then the sines, in fp32. ``pages[token]`` is the
-address of the page that the token belongs in. ``norm.weight`` is [2, head_size]: queries, then keys.
+A row of ``qkv`` holds one token's query heads, key heads and value heads. It is fp32, so that they
+are rounded once, after turning. Queries are rotated in place. ``angles[position]`` holds the cosines and
+then the sines, in fp32. ``pages[token]`` is the address of the page that the token belongs in.
+``norm.weight`` is [2, head_size]: queries, then keys.
 """
 
 from __future__ import annotations
@@ -85,17 +86,17 @@ def _rope(
     HALF: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    follow(OVERLAP)
     token = tl.program_id(0)
     head = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[:, None]
     at = tl.arange(0, HALF)[None, :]
     inside = (head < HEADS + 2 * KV_HEADS) & (at < SIZE // 2)
     source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * SIZE + at
     position, page = tl.load(positions + token), tl.load(pages + token)
-    raw_low = tl.load(source, inside, other=0.0).to(tl.float32)
-    raw_high = tl.load(source + SIZE // 2, inside, other=0.0).to(tl.float32)
     cos = tl.load(angles + position * SIZE + at, at < SIZE // 2)
     sin = tl.load(angles + position * SIZE + SIZE // 2 + at, at < SIZE // 2)
+    follow(OVERLAP)
+    raw_low = tl.load(source, inside, other=0.0).to(tl.float32)
+    raw_high = tl.load(source + SIZE // 2, inside, other=0.0).to(tl.float32)
 
     low, high = raw_low, raw_high
     if gain is not None:

@@ -75,6 +75,8 @@ class Scheduler:
             length = len(sequence.tokens) + sequence.pending
             if sequence.slot is None or length >= sequence.request.stops.max_length or not left:
                 continue
+            if sequence.guide is not None and sequence.pending and sequence.guide.active:
+                continue
             stop = length if length - sequence.computed <= left else sequence.computed + left
             while not (fits := self.cache.extend(sequence, stop)):
                 crowded = True

@@ -3,8 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Protocol
 
 from lazyengine.core.request import Finish, Request, Scores, Update
+
+
+class Guide(Protocol):
+    """Decides which tokens may come next, from those that came before."""
+
+    @property
+    def active(self) -> bool:
+        """Whether a mask may ever be needed again. Until then the sequence does not run ahead of the host."""
+
+    def mask(self) -> bytes | None:
+        """Token t is allowed if bit t % 8 of byte t // 8 is there and set. None allows all."""
+
+    def advance(self, token: int) -> bool:
+        """Take a drawn token, and say whether the answer is now complete."""
 
 
 class Sequence:
@@ -23,11 +38,16 @@ class Sequence:
     """
 
     def __init__(
-        self, request: Request, stamp: int = 0, find_stop: Callable[[int], str | None] | None = None
+        self,
+        request: Request,
+        stamp: int = 0,
+        find_stop: Callable[[int], str | None] | None = None,
+        guide: Guide | None = None,
     ) -> None:
         self.request = request
         self.stamp = stamp
         self.find_stop = find_stop
+        self.guide = guide
         self.tokens = list(request.tokens)
         self.pending = 0
         self.flights = 0
@@ -74,6 +94,8 @@ class Sequence:
             return Finish("stop", token)
         if self.find_stop is not None and (found := self.find_stop(token)) is not None:
             return Finish("stop", found)
+        if self.guide is not None and self.guide.advance(token):
+            return Finish("stop")
         return Finish("length") if len(self.tokens) >= stops.max_length else None
 
     def take_update(self) -> Update | None:

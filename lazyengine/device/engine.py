@@ -70,6 +70,8 @@ class Engine:
         self.move_saves()
         if (step := self.scheduler.plan(budget)) is not None:
             self._launch(step)
+            if self._flights[-1].shape.features.masks:  # the next masks depend on what this step draws
+                return self.drain()
             if len(self._flights) < self.device.depth:
                 return []
         if self._flights:
@@ -110,8 +112,6 @@ class Engine:
             self.mover.load(step.loads)
             if not self._flights:
                 self._lap("restore")
-        if self.upload.finished is None:
-            self._runner.prepare(list(self.scheduler.running))
         self._flights.append(self._runner.launch(step))
 
     def _commit(self) -> list[Sequence]:

@@ -65,7 +65,7 @@ class KvPool:
             room = min(room, (self._device.memory()[0] - _HEADROOM) // size)
         if room < lacking:
             return []
-        count = min(room, max(lacking, capacity // 2, min(_LEAST_SLAB // size, 256)))
+        count = min(room, max(lacking, capacity // 4, min(_LEAST_SLAB // size, 256)))
         try:
             slab = self._device.allocate((count, *self.pages[index].origin.shape), self._plan.dtype)
         except torch.OutOfMemoryError:  # a neighbour was quicker

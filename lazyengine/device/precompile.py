@@ -28,7 +28,7 @@ def find_variants(plan: Plan, target: Target) -> set[Variant]:
     pages = [Pages(allocate(group.page_shape(PAGE), plan.dtype)) for group in plan.spec.groups]
     program = Program(plan, weights, pages, ops, allocate)
     ops.copy(program.inbox, program.results, 1)
-    program.run(Shape.decode(1, Features(top_k=True, top_p=True, history=True, logprobs=True)))
+    program.run(Shape.decode(1, Features(top_k=True, top_p=True, history=True, logprobs=True, masks=True)))
     for power in range(plan.chunk.bit_length() + 1):
         tokens = min(1 << power, plan.chunk)
         draws = min(tokens, plan.slots)

@@ -34,8 +34,12 @@ class Program:
         self._plan, self._ops, self._allocate = plan, ops, allocate
         spec, slots, groups = plan.spec, plan.slots, len(plan.spec.groups)
         self._decoder = Decoder(spec, weights, pages, ops, allocate, plan.chunk)
-        largest = Shape(plan.chunk, slots, 0, 0, slots, Features())
-        words = sum(largest.sizes(groups).values()) + 1 + groups * slots * cdiv(plan.max_length, PAGE)
+        largest = Shape(plan.chunk, slots, 0, 0, slots, Features(masks=True))
+        words = (
+            sum(largest.sizes(groups, spec.vocabulary).values())
+            + 1
+            + groups * slots * cdiv(plan.max_length, PAGE)
+        )
         self._tape = allocate((slots + 1 + words,), torch.int64)
         self._latest, self.inbox = self._tape[: slots + 1], self._tape[slots + 1 :]
         self.results = allocate((slots * RESULT_WORDS,), torch.int64)
@@ -46,7 +50,7 @@ class Program:
 
     @property
     def deferred_bytes(self) -> int:
-        """What the first penalty or bias will allocate."""
+        """What the first penalty, bias or mask will allocate."""
         return (4 * self._plan.slots + 3) * self._plan.spec.vocabulary * 4
 
     def penalty_memory(self) -> tuple[Tensor, Tensor]:
@@ -60,7 +64,7 @@ class Program:
     def run(self, shape: Shape, await_weight: Callable[[str], None] = lambda name: None) -> None:
         """``await_weight(name)`` holds later ops back until that weight and all before it have arrived."""
         groups = len(self._plan.spec.groups)
-        sizes = shape.sizes(groups)
+        sizes = shape.sizes(groups, self._plan.spec.vocabulary)
         *parts, addresses = self.inbox.split([*sizes.values(), len(self.inbox) - sum(sizes.values())])
         fields = dict(zip(sizes, parts, strict=True))
         sequences = [
@@ -99,6 +103,9 @@ class Program:
             history, room = self.penalty_memory()
             shaped = room[:count]
             self._ops.penalties(shaped, logits, history, slots, places, penalties)
+        if features.masks:
+            penalised, shaped = shaped, self.penalty_memory()[1][:count]
+            self._ops.restrict(shaped, penalised, fields["masks"].view(count, -1))
         draws = Draws(settings, fields["seeds"], places, slots, features.top_k, features.top_p)
         self._ops.sample(tokens, shaped, draws, self._latest, history)
         if features.logprobs:

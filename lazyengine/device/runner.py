@@ -17,7 +17,7 @@ from lazyengine.core.sequence import Sequence
 from lazyengine.device.base import Device, Mark, Upload
 from lazyengine.device.model import Model
 from lazyengine.device.program import RESULT_WORDS, Program
-from lazyengine.device.words import Features, Shape, encode
+from lazyengine.device.words import Encoder, Shape
 from lazyengine_kernels.language import cdiv, power_of_two
 from lazyengine_kernels.ops import Ops
 from lazyengine_kernels.paging import Pages
@@ -48,7 +48,8 @@ class Runner:
     def __init__(
         self, model: Model, device: Device, upload: Upload, pages: list[Pages], cache: Cache
     ) -> None:
-        self._plan, self._device, self._upload, self._cache = model.plan, device, upload, cache
+        self._plan, self._device, self._upload = model.plan, device, upload
+        self._encoder = Encoder(cache, model.plan.slots, model.plan.spec.vocabulary)
         self._ops = Ops(device.launcher)
         self._use_graphs = model.plan.graphs and device.launcher is not None
         self._graphs: dict[Shape, Callable[[], None]] = {}
@@ -60,10 +61,11 @@ class Runner:
 
     def launch(self, step: Step) -> Flight:
         for sequence in step.admitted:
+            self._encoder.admit(sequence)
             if sequence.request.sampling.needs_history:
                 self._write_history(sequence)
         spans = step.spans
-        features = Features.of([span.sequence.request.sampling for span in spans if span.draws])
+        features = self._encoder.features([span.sequence for span in spans if span.draws])
         if self._use_graphs and step.is_decode:
             shape = Shape.decode(self._padded(len(spans)), features)
             run = self._graph(shape)
@@ -72,19 +74,17 @@ class Runner:
             counts = [span.stop - span.start for span in spans]
             draws = sum(span.draws for span in spans)
             shape = Shape(sum(counts), len(spans), counts.count(1), max(counts), draws, features)
+            if self._use_graphs and self._upload.finished is None:
+                # There is time now to capture the graph that these sequences will decode with.
+                later = self._encoder.features([span.sequence for span in spans])
+                self._graph(Shape.decode(self._padded(len(spans)), later))
             run = partial(self.program.run, shape, self._await_weight)
-        words = encode(spans, shape, self._cache, spare_slot=self._plan.slots)
+        words = self._encoder.encode(spans, shape)
         results = shape.draws * (RESULT_WORDS if features.logprobs else 1)
         flight = Flight(step, shape, self._exchange(words, run, results))
         if not step.is_decode:
             self._score_prompts(flight)
         return flight
-
-    def prepare(self, sequences: list[Sequence]) -> None:
-        """Capture the graph that these sequences will decode with, while there is time."""
-        if self._use_graphs:
-            features = Features.of([sequence.request.sampling for sequence in sequences])
-            self._graph(Shape.decode(self._padded(len(sequences)), features))
 
     def finish(self, flight: Flight) -> Outcome:
         """Wait for a step."""
@@ -106,7 +106,7 @@ class Runner:
 
     def _graph(self, shape: Shape) -> Callable[[], None]:
         if shape not in self._graphs:
-            if shape.features.history:
+            if shape.features.history or shape.features.masks:
                 self.program.penalty_memory()
             self._graphs[shape] = self._device.capture(partial(self.program.run, shape))
         return self._graphs[shape]

@@ -22,7 +22,7 @@ from lazyengine.host.weights import HostWeights
 _LOCKED_PIECE = 128 << 20
 _LOCKING_THREADS = 2
 _RING_PIECE = 32 << 20
-_RING_SLOT = 2 << 20
+_RING_SLOT = 4 << 20
 _RING_THREADS = 8
 
 
@@ -81,7 +81,6 @@ class CudaUpload(Upload):
                 if self._weights.on_huge_pages and context.lock(arena.address + start, stop - start):
                     driver.cuMemcpyHtoDAsync_v2(device + start, arena.address + start, stop - start, stream)
                 else:
-                    arena.map_in(start, stop)
                     for at in range(start, stop, _RING_SLOT):
                         slot, size = next(ring), min(_RING_SLOT, stop - at)
                         ctypes.memmove(slot, arena.address + at, size)

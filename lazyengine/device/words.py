@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import NamedTuple
 
 import numpy as np
 
 from lazyengine.core.cache import Cache
-from lazyengine.core.request import Sampling
 from lazyengine.core.scheduler import Span
+from lazyengine.core.sequence import Sequence
+from lazyengine_kernels.language import cdiv
 from lazyengine_kernels.paging import PAGE
 
 
@@ -19,15 +21,7 @@ class Features(NamedTuple):
     top_p: bool = False
     history: bool = False
     logprobs: bool = False
-
-    @classmethod
-    def of(cls, samplings: list[Sampling]) -> Features:
-        return cls(
-            any(s.top_k for s in samplings),
-            any(s.top_p < 1 for s in samplings),
-            any(s.needs_history for s in samplings),
-            any(s.logprobs is not None for s in samplings),
-        )
+    masks: bool = False
 
 
 class Shape(NamedTuple):
@@ -44,12 +38,14 @@ class Shape(NamedTuple):
     def decode(cls, rows: int, features: Features) -> Shape:
         return cls(rows, rows, rows, 1, rows, features)
 
-    def sizes(self, groups: int) -> dict[str, int]:
-        """The fields in order, floats first. The block tables follow them, at whatever length."""
+    def sizes(self, groups: int, vocabulary: int) -> dict[str, int]:
+        """The fields in order. The block tables follow them, at whatever length."""
         tokens, sequences, draws = self.tokens, self.sequences, self.draws
         return {
             "settings": 4 * draws,
             "penalties": 4 * draws,
+            **dict.fromkeys(("seeds", "wanted", "slots", "rows", "places"), draws),
+            "masks": draws * cdiv(vocabulary, 64) * self.features.masks,
             "tokens": tokens,
             "sources": tokens,
             "positions": tokens,
@@ -57,79 +53,92 @@ class Shape(NamedTuple):
             "lengths": sequences,
             "starts": sequences + 1,
             "tables": groups * sequences,
-            **dict.fromkeys(("rows", "slots", "seeds", "places", "wanted"), draws),
         }
 
 
-def encode(spans: list[Span], shape: Shape, cache: Cache, spare_slot: int) -> np.ndarray:
-    """The words of a step. Rows that only pad it to ``shape`` use page 0 and the spare slot.
+class Encoder:
+    """Keeps each slot's sampling settings ready. Rows that only pad a step use page 0 and a spare slot."""
 
-    A token's source is an index into the device's tape: each slot's latest draw, then these words.
+    def __init__(self, cache: Cache, slots: int, vocabulary: int) -> None:
+        self._cache, self._spare, self._mask_bytes = cache, slots, 8 * cdiv(vocabulary, 64)
+        self._floats = np.zeros((2, slots + 1, 4))  # settings, then penalties
+        self._integers = np.zeros((2, slots + 1), np.int64)  # seeds, then log-probabilities wanted
+        self._features = np.zeros((slots + 1, 4), bool)
+
+    def admit(self, sequence: Sequence) -> None:
+        s, slot = sequence.request.sampling, sequence.slot
+        self._floats[0, slot] = s.temperature, s.top_k, s.top_p, s.min_p
+        self._floats[1, slot] = s.needs_history, s.repetition_penalty, s.presence_penalty, s.frequency_penalty
+        self._integers[:, slot] = sequence.request.seed, s.logprobs or 0
+        self._features[slot] = s.top_k > 0, s.top_p < 1, s.needs_history, s.logprobs is not None
+
+    def features(self, sequences: list[Sequence]) -> Features:
+        top_k, top_p, history, logprobs = self._features[[s.slot or 0 for s in sequences]].any(0).tolist()
+        masks = any(s.guide is not None and s.guide.active for s in sequences)
+        return Features(top_k, top_p, history, logprobs, masks)
+
+    def encode(self, spans: list[Span], shape: Shape) -> np.ndarray:
+        pad = [0] * (shape.sequences - len(spans))
+        starts = [0, *itertools.accumulate([stop - start for _, start, stop, _ in spans] + [1] * len(pad))]
+        drawing = [(span, end - 1) for span, end in zip(spans, starts[1:], strict=False) if span.draws]
+        slots = np.array([span.sequence.slot for span, _ in drawing] + [self._spare] * len(pad), np.int64)
+        draws = [row for _, row in drawing] + pad + [span.stop for span, _ in drawing] + pad
+        head = [
+            self._floats[:, slots].view(np.int64),
+            self._integers[:, slots],
+            slots,
+            np.array(draws, np.int64),
+        ]
+        if shape.features.masks:
+            head.append(self._masks([span.sequence for span, _ in drawing], shape.draws))
+        tokens = _tokens(spans, pad, tape=self._spare + 1 + sum(part.size for part in head))
+        pages, tables, addresses = self._pages(spans, pad)
+        lengths = [span.stop for span in spans] + [1] * len(pad)
+        rest = np.array(tokens + pages + lengths + starts + tables + addresses, np.int64)
+        return np.concatenate([*head, rest], axis=None)
+
+    def _masks(self, sequences: list[Sequence], rows: int) -> np.ndarray:
+        size = self._mask_bytes
+        masks = [s.guide.mask() if s.guide is not None and s.guide.active else None for s in sequences]
+        masks += [None] * (rows - len(masks))
+        whole = [b"\xff" * size if mask is None else mask[:size].ljust(size, b"\0") for mask in masks]
+        return np.frombuffer(b"".join(whole), np.int64)
+
+    def _pages(self, spans: list[Span], pad: list[int]) -> tuple[list[int], list[int], list[int]]:
+        """Group by group: each token's page, and where each sequence's table lies among the addresses."""
+        pages: list[int] = []
+        tables, addresses = [], [0]
+        owned = [self._cache.tables(span.sequence) for span in spans]
+        for group in range(len(self._cache.groups)):
+            for (_, start, stop, _), each in zip(spans, owned, strict=True):
+                first, mine = each[group].first, each[group].pages
+                tables.append(len(addresses) - first)
+                addresses += mine
+                if stop - start == 1:
+                    pages.append(mine[start // PAGE - first])
+                else:
+                    pages += [mine[position // PAGE - first] for position in range(start, stop)]
+            pages += pad
+            tables += pad
+        return pages, tables, addresses
+
+
+def _tokens(spans: list[Span], pad: list[int], tape: int) -> list[int]:
+    """Tokens, their sources and their positions.
+
+    A source is an index into the device's tape, which holds each slot's latest draw and then the step's
+    words. The tokens start at index ``tape``.
     """
-    padding = shape.sequences - len(spans)
-    pad = [0] * padding
-    tape = spare_slot + 1 + 8 * shape.draws
     tokens: list[int] = []
     sources: list[int] = []
     positions: list[int] = []
-    starts = [0]
     for sequence, start, stop, _ in spans:
         if start >= len(sequence.tokens):  # the host has not seen this token yet
             tokens.append(0)
             sources.append(sequence.slot or 0)
+            positions.append(start)
         else:
             sources += range(tape + len(tokens), tape + len(tokens) + stop - start)
             tokens += sequence.tokens[start:stop]
-        positions += range(start, stop)
-        starts.append(len(tokens))
-    fields = [
-        *(tokens, pad, sources, [tape] * padding, positions, pad),
-        *_pages(spans, cache, pad),
-        *([span.stop for span in spans], [1] * padding),
-        *(starts, range(len(tokens) + 1, shape.tokens + 1)),
-    ]
-    tables, addresses = _tables(spans, cache, pad)
-    floats, draws = _draws(spans, starts, padding, spare_slot)
-    integers = [word for field in (*fields, tables, *draws, addresses) for word in field]
-    return np.concatenate([np.array(floats, np.float64).view(np.int64), np.array(integers, np.int64)])
-
-
-def _pages(spans: list[Span], cache: Cache, pad: list[int]) -> list[list[int]]:
-    fields = []
-    for group in range(len(cache.groups)):
-        pages: list[int] = []
-        for sequence, start, stop, _ in spans:
-            table = cache.tables(sequence)[group]
-            for block in range(start // PAGE, (stop - 1) // PAGE + 1):
-                count = min(stop, (block + 1) * PAGE) - max(start, block * PAGE)
-                pages += [table.pages[block - table.first]] * count
-        fields.append(pages + pad)
-    return fields
-
-
-def _tables(spans: list[Span], cache: Cache, pad: list[int]) -> tuple[list[int], list[int]]:
-    tables, addresses = [], [0]
-    for group in range(len(cache.groups)):
-        for span in spans:
-            table = cache.tables(span.sequence)[group]
-            tables.append(len(addresses) - table.first)
-            addresses += table.pages
-        tables += pad
-    return tables, addresses
-
-
-def _draws(
-    spans: list[Span], starts: list[int], padding: int, spare_slot: int
-) -> tuple[list[float], list[tuple[int, ...]]]:
-    settings: list[float] = []
-    penalties: list[float] = []
-    rows = []
-    for (sequence, _, stop, draws), end in zip(spans, starts[1:], strict=True):
-        if draws:
-            s = sequence.request.sampling
-            settings += (s.temperature, s.top_k, s.top_p, s.min_p)
-            penalties += (s.needs_history, s.repetition_penalty, s.presence_penalty, s.frequency_penalty)
-            rows.append((end - 1, sequence.slot, sequence.request.seed, stop, s.logprobs or 0))
-    rows += [(0, spare_slot, 0, 0, 0)] * padding
-    floats = [*settings, *(0, 0, 1, 0) * padding, *penalties, *(0, 1, 0, 0) * padding]
-    return floats, list(zip(*rows, strict=True))
+            positions += range(start, stop)
+    return tokens + pad + sources + [tape] * len(pad) + positions + pad

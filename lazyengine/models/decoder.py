@@ -60,9 +60,8 @@ class Decoder:
         dtype = weights["embedding"].dtype
         self._residual = allocate((tokens, spec.hidden), torch.float32)
         self._normed = allocate((tokens, spec.hidden), dtype)
-        # Queries, keys and values are dead by the time that the feed-forward needs room.
-        widest = max(max(len(block.qkv.weight), block.spec.feed_forward.size) for block in self._blocks)
-        self._wide = allocate((tokens * widest,), dtype)
+        self._qkv = allocate((tokens * max(len(block.qkv.weight) for block in self._blocks),), torch.float32)
+        self._inner = allocate((tokens * max(block.spec.feed_forward.size for block in self._blocks),), dtype)
         self._mixed = allocate((tokens * max(block.out.weight.shape[1] for block in self._blocks),), dtype)
 
     def forward(self, batch: Batch, await_weight: Callable[[str], None]) -> Tensor:
@@ -75,9 +74,9 @@ class Decoder:
         for block in self._blocks:
             if block.spec != spec:
                 spec = block.spec
-                qkv = _rows(self._wide, count, len(block.qkv.weight))
+                qkv = _rows(self._qkv, count, len(block.qkv.weight))
                 mixed = _rows(self._mixed, count, block.out.weight.shape[1])
-                inner = _rows(self._wide, count, spec.feed_forward.size)
+                inner = _rows(self._inner, count, spec.feed_forward.size)
             await_weight(block.last_weight)
             self._project(qkv, residual, block.mixer_norm, block.qkv)
             pages, sequences = batch.pages[block.group], batch.sequences[block.group]

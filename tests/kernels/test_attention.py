@@ -23,7 +23,7 @@ def scattered_pages(bench, kv_heads, size, count):
 @pytest.mark.parametrize(("heads", "kv_heads", "size"), [*SHAPES, (20, 4, 16)])
 def test_rope(bench, heads, kv_heads, size, normed):
     positions = [70, 5, 62, 63, 64, 65]
-    qkv = bench.randn(len(positions), (heads + 2 * kv_heads) * size)
+    qkv = bench.randn(len(positions), (heads + 2 * kv_heads) * size, dtype=torch.float32)
     angles = bench.randn(100, size, dtype=torch.float32)
     norm = Norm(bench.randn(2, size), 0.01) if normed else None
     results = []
@@ -65,7 +65,7 @@ def filled_batch(bench, kv_heads, size, window, spans):
 def test_attention(bench, heads, kv_heads, size, window, spans):
     layer, batch = filled_batch(bench, kv_heads, size, window, spans)
     tokens = sum(new for _, new in spans)
-    qkv = bench.randn(tokens, (heads + 2 * kv_heads) * size) * 2
+    qkv = bench.randn(tokens, (heads + 2 * kv_heads) * size, dtype=torch.float32) * 2
     out, expected = bench.poisoned(tokens, heads * size), bench.poisoned(tokens, heads * size)
     for ops, result in ((bench.kernels, out), (bench.reference, expected)):
         ops.decode_attention(result, qkv, layer, batch)

@@ -44,7 +44,7 @@ def product(bench, rows, outputs, inputs, kind):
 @pytest.mark.parametrize("kind", ["plain", "gated", "accumulate"])
 @pytest.mark.parametrize(
     ("rows", "outputs", "inputs"),
-    [(2, 70, 36), (17, 96, 1024), (33, 130, 584), (130, 64, 512), (300, 272, 64), (2100, 48, 64)],
+    [(2, 70, 36), (17, 96, 1024), (33, 130, 584), (130, 64, 512), (300, 272, 72), (2100, 48, 64)],
 )
 def test_matmul(bench, rows, outputs, inputs, kind):
     linear, out, expected = product(bench, rows, outputs, inputs, kind)

@@ -114,3 +114,12 @@ def test_logprobs(bench, vocabulary):
         ops.logprobs(values, ids, logits, bench.tensor([0, vocabulary - 1, 20]), bench.tensor(wanted))
         results.append([(values[row, : 1 + n], ids[row, : 1 + n]) for row, n in enumerate(wanted)])
     torch.testing.assert_close(*results, atol=1e-5, rtol=0)
+
+
+def test_restrict(bench):
+    logits, allowed = bench.randn(2, 2100, dtype=torch.float32), torch.rand(2, 2112) < 0.5
+    masks = torch.from_numpy(np.packbits(allowed.numpy(), axis=1, bitorder="little").view(np.int64))
+    for ops in (bench.kernels, bench.reference):
+        out = logits.clone()
+        ops.restrict(out, out, masks.to(bench.device))
+        assert torch.equal(out.cpu(), logits.cpu().where(allowed[:, :2100], -torch.inf))
