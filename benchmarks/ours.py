@@ -1,8 +1,9 @@
 """lazyengine through the real `spaces`, timed as the caller receives the tokens. One JSON line a figure.
 
-python benchmarks/ours.py 8b|1b [GROUP ...]     the groups are the functions in GROUPS
+python benchmarks/ours.py 8b|1b GROUP ...     the groups are the functions in GROUPS
 """
 
+import itertools
 import os
 import statistics
 import sys
@@ -16,7 +17,9 @@ from workloads import (
     LONG,
     SAMPLED,
     SHORT,
+    await_turn,
     emit,
+    emit_median,
     mixed_requests,
     prompt,
     steady_rate,
@@ -39,13 +42,10 @@ class Call:
 class Bench:
     def __init__(self, shape: str) -> None:
         self.simulator = simulate()
-        build = lazyengine.LLM
         with tempfile.TemporaryDirectory() as folder:
-            start = time.perf_counter()
-            self.llm = build(
+            self.llm = lazyengine.LLM(
                 write_config(folder, shape, 131072), load_format="dummy", skip_tokenizer_init=True
             )
-        emit("build_s", time.perf_counter() - start)
 
     def call(self, prompts: list[list[int]], lengths: list[int], **sampling: object) -> Call:
         params = [lazyengine.SamplingParams(max_tokens=n, ignore_eos=True, **sampling) for n in lengths]
@@ -63,7 +63,7 @@ class Bench:
 
     def cold_call(self, tokens: list[int], length: int) -> Call:
         self.simulator.configure(cold=True)
-        time.sleep(1)  # the last worker's memory takes a moment to go
+        time.sleep(0.5)  # the last worker's memory takes a moment to go
         call = self.call([tokens], [length], **SAMPLED)
         assert call.outputs[0].leases[0].cold
         return call
@@ -77,10 +77,6 @@ class Bench:
         return [self.call(batch, [answer] * sequences, **sampling) for batch in batches]
 
 
-def median(figure: str, values: list[float], **notes: object) -> None:
-    emit(figure, statistics.median(values), runs=[round(value, 4) for value in values], **notes)
-
-
 def phases(calls: list[Call]) -> dict[str, float]:
     reports = [call.outputs[0].leases[0].phases for call in calls]
     return {name: round(statistics.median(report[name] for report in reports), 4) for name in reports[0]}
@@ -88,9 +84,9 @@ def phases(calls: list[Call]) -> dict[str, float]:
 
 def cold(bench: Bench) -> None:
     calls = [bench.cold_call(prompt(SHORT), ANSWER) for _ in range(5)]
-    median("cold_first_s", [call.first_s for call in calls], cores=len(os.sched_getaffinity(0)))
-    median("cold_gpu_s", [call.held_s for call in calls], phases=phases(calls))
-    median("cold_rate", [steady_rate(call.arrivals) for call in calls])
+    emit_median("cold_first_s", [call.first_s for call in calls])
+    emit_median("cold_gpu_s", [call.held_s for call in calls], phases=phases(calls))
+    emit_median("cold_rate", [steady_rate(call.arrivals) for call in calls])
     emit("requested_s", calls[-1].outputs[0].leases[0].requested_s)
 
 
@@ -100,13 +96,13 @@ def history(bench: Bench) -> None:
     bench.cold_call(past, 1)
     pairs = [(bench.cold_call(prompt(SHORT), 1), bench.cold_call(past + prompt(SHORT), 1)) for _ in range(3)]
     assert all(second.outputs[0].num_cached_tokens == LONG for _, second in pairs)
-    median("history_extra_s", [second.first_s - first.first_s for first, second in pairs])
+    emit_median("history_extra_s", [second.first_s - first.first_s for first, second in pairs])
 
 
 def warm(bench: Bench) -> None:
     for figure, length in (("warm_first_512_s", SHORT), ("warm_first_8192_s", LONG)):
         calls = bench.warm_calls(5, 1, length, 1, **GREEDY)
-        median(figure, [call.first_s for call in calls], phases=phases(calls))
+        emit_median(figure, [call.first_s for call in calls], phases=phases(calls))
     extras = {"repetition_penalty": 1.1, "presence_penalty": 0.1, "frequency_penalty": 0.1, "logprobs": 5}
     for figure, sequences, length, sampling in (
         ("rate", 1, SHORT, SAMPLED),
@@ -115,7 +111,7 @@ def warm(bench: Bench) -> None:
         ("rate_32", 32, SHORT, GREEDY),
     ):
         calls = bench.warm_calls(2, sequences, length, ANSWER, **sampling)
-        median(figure, [steady_rate(call.arrivals) for call in calls])
+        emit_median(figure, [steady_rate(call.arrivals) for call in calls])
 
 
 def mixed(bench: Bench, count: int = 256) -> None:
@@ -137,9 +133,38 @@ def scale(bench: Bench) -> None:
         emit(f"requests_{count}_s", call.total_s, gpu_bytes=call.outputs[0].leases[0].gpu_bytes)
 
 
-GROUPS = {group.__name__: group for group in (cold, history, warm, mixed, scale)}
+def few_cores(bench: Bench) -> None:
+    """Meant for LAZYENGINE_HUGE_PAGES=0. Workers inherit this thread's cores."""
+    cores = sorted(os.sched_getaffinity(0))
+    for count in (8, 4):
+        os.sched_setaffinity(0, cores[:count])
+        calls = [bench.cold_call(prompt(SHORT), ANSWER) for _ in range(3)]
+        emit_median(f"cold_first_{count}_cores_s", [call.first_s for call in calls])
+        emit_median(f"cold_gpu_{count}_cores_s", [call.held_s for call in calls])
+    os.sched_setaffinity(0, cores)
+
+
+def cancel(bench: Bench) -> None:
+    """From closing a stream in the middle of an answer to the end of its lease."""
+    delays = []
+    for _ in range(3):
+        params = lazyengine.SamplingParams(max_tokens=4000, ignore_eos=True)
+        stream = bench.llm.stream({"prompt_token_ids": prompt(SHORT)}, params)
+        for _ in itertools.islice((chunk for chunk in stream if chunk.token_ids), 5):
+            pass
+        start = time.perf_counter()
+        stream.close()
+        while bench.simulator.leases()[-1].held_s is None:
+            time.sleep(0.002)
+        delays.append(time.perf_counter() - start)
+        time.sleep(0.1)
+    emit_median("cancel_s", delays)
+
+
+GROUPS = {group.__name__: group for group in (cold, history, warm, mixed, scale, cancel, few_cores)}
 
 if __name__ == "__main__":
     bench = Bench(sys.argv[1])
-    for name in sys.argv[2:] or GROUPS:
+    await_turn()
+    for name in sys.argv[2:]:
         GROUPS[name](bench)

@@ -1,7 +1,9 @@
 """The model shapes and workloads that every engine is measured on."""
 
 import json
+import os
 import random
+import statistics
 from pathlib import Path
 
 # Llama 3.1 8B and Llama 3.2 1B.
@@ -68,3 +70,14 @@ def steady_rate(arrivals: list[list[tuple[float, int]]]) -> float:
 
 def emit(figure: str, value: float, **notes: object) -> None:
     print(json.dumps({"figure": figure, "value": round(value, 4), **notes}), flush=True)
+
+
+def emit_median(figure: str, values: list[float], **notes: object) -> None:
+    emit(figure, statistics.median(values), runs=[round(value, 4) for value in values], **notes)
+
+
+def await_turn() -> None:
+    """Under run.py engines start together and are measured one at a time: a line on stdin says go."""
+    if os.environ.get("BENCHMARK_TAKES_TURNS"):
+        print("ready", flush=True)
+        input()

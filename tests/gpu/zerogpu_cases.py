@@ -1,0 +1,54 @@
+"""Answers through the real `spaces` on a real GPU, pickled for test_zerogpu.py to judge."""
+
+import pickle
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from lazyengine.testing import simulate
+
+simulator = simulate(cold=True)
+
+import spaces  # noqa: E402
+import torch  # noqa: E402
+
+from lazyengine import LLM, SamplingParams  # noqa: E402
+
+folder, results_file = sys.argv[1:]
+llm = LLM(folder, skip_tokenizer_init=True, kv_offloading_size=0.02, max_leases=5)
+hurried = LLM(folder, skip_tokenizer_init=True, max_duration=2, max_leases=100)
+
+
+def request(first, length, **settings):
+    params = SamplingParams(max_tokens=length, ignore_eos=True, logprobs=1, seed=first, **settings)
+    return {"prompt_token_ids": list(range(first, first + 300))}, params
+
+
+def killed_twice():
+    delivered, kills = [], 0
+    for chunk in llm.stream(*request(0, 6000, frequency_penalty=0.1)):
+        delivered += chunk.token_ids
+        if chunk.token_ids and kills < 2 and len(delivered) > 1500 * kills:
+            kills += simulator.kill()
+    assert chunk.output.outputs[0].token_ids == delivered
+    return [chunk.output]
+
+
+def two_turns(first):
+    (opening,) = llm.generate(*request(first, 2000))
+    history = {"prompt_token_ids": opening.prompt_token_ids + opening.outputs[0].token_ids[:500]}
+    return [opening, *llm.generate(history, request(first, 300)[1])]
+
+
+@spaces.GPU(duration=30)
+def in_an_authors_function():
+    return llm.generate(*request(9000, 100))
+
+
+results = {"renewal": hurried.generate(*request(0, 14_000)), "kills": killed_twice()}
+with ThreadPoolExecutor(2) as threads:
+    results["two workers"] = [output for pair in threads.map(two_turns, (1000, 2000)) for output in pair]
+llm.reset_prefix_cache()
+results["own function"] = in_an_authors_function() + in_an_authors_function()
+assert not torch.cuda.is_initialized()
+Path(results_file).write_bytes(pickle.dumps(results))

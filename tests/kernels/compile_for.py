@@ -1,0 +1,50 @@
+"""Compiles every kernel that a model needs for each capability given, and prints their shared memory."""
+
+import json
+import sys
+
+import torch
+
+from lazyengine.device.model import Plan
+from lazyengine.device.precompile import find_variants
+from lazyengine.models.families import describe
+from lazyengine_kernels.compiler import compile_variant
+from lazyengine_kernels.launcher import Target
+
+# Qwen3-8B's widths, with every option that a kernel has: head norms, biases and a sliding layer.
+CONFIG = {
+    "model_type": "qwen3",
+    "hidden_size": 4096,
+    "intermediate_size": 12800,
+    "vocab_size": 151936,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "attention_bias": True,
+    "use_sliding_window": True,
+    "sliding_window": 512,
+    "max_window_layers": 1,
+}
+
+
+def distinct(variants):
+    """One product for each tile, with an fp32 result if there is one: that needs most shared memory."""
+    chosen = {}
+    for variant in sorted(
+        variants, key=lambda v: (v.types[0] == torch.float32, str(v.constants), str(v.types))
+    ):
+        constants = dict(variant.constants)
+        tile = tuple(constants.get(name) for name in ("M", "N", "K", "num_stages", "SPLIT"))
+        chosen[(variant.kernel, tile) if "ALIGN" in constants else variant] = variant
+    return chosen.values()
+
+
+report = {}
+for capability in map(int, sys.argv[1:]):
+    target = Target(capability)
+    plan = Plan(describe("a model", CONFIG), torch.bfloat16, 4096, capability, target)
+    binaries = [compile_variant(variant, target) for variant in distinct(find_variants(plan, target))]
+    report[capability] = [(binary.name, binary.shared_bytes, len(binary.cubin)) for binary in binaries]
+assert not torch.cuda.is_initialized()
+print(json.dumps(report))
