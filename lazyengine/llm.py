@@ -7,7 +7,7 @@ import contextvars
 import os
 import warnings
 import weakref
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from tqdm.auto import tqdm
 
 from lazyengine import intake, options
 from lazyengine.answers import Answers
+from lazyengine.async_stream import in_thread
 from lazyengine.coerce import as_bool, as_float, as_int
 from lazyengine.device.model import Plan
 from lazyengine.device.prepare import prepare
@@ -23,9 +24,11 @@ from lazyengine.host.checkpoint import Source, list_tensors, read_json
 from lazyengine.intake import Defaults, Intake, Order, Prompt
 from lazyengine.lease.detect import expected_gpu, in_zerogpu_worker
 from lazyengine.lease.leases import Leases
+from lazyengine.lease.reader import is_abandoned
 from lazyengine.models.families import describe
 from lazyengine.outputs import Chunk, RequestOutput
 from lazyengine.sampling_params import SamplingParams
+from lazyengine.text.grammars import Vocabulary
 from lazyengine.text.messages import is_conversation
 from lazyengine.text.prompts import Prompter, load_tokenizer
 
@@ -116,8 +119,9 @@ class LLM:
         self.model_impl = "native"
         self._model_name = source.name
         self._sampling_defaults = {**defaults.sampling, "max_tokens": None}
-        self._intake = Intake(prepared, defaults, seed)
-        self._leases = Leases(prepared, self._tokenizer, terms)
+        vocabulary = Vocabulary(self._tokenizer, defaults.end_tokens)
+        self._intake = Intake(prepared, defaults, seed, self._prompter, vocabulary)
+        self._leases = Leases(prepared, vocabulary, terms)
         weakref.finalize(self, self._leases.lifetime.close).atexit = False
 
     def generate(
@@ -140,6 +144,7 @@ class LLM:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         tools: Sequence[Any] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         cache_salt: str | None = None,
         **others: Any,
@@ -151,6 +156,7 @@ class LLM:
             "add_generation_prompt": add_generation_prompt,
             "continue_final_message": continue_final_message,
             "tools": tools,
+            "tool_choice": tool_choice,
             "chat_template_kwargs": chat_template_kwargs,
         }
         orders = self._chat_orders(messages, sampling_params, cache_salt, template)
@@ -169,7 +175,25 @@ class LLM:
         Input is checked now, and the lease is asked for at the first ``next``. Closing the generator
         cancels the work, and returns at once.
         """
-        given = prompts_or_messages
+        return self._open(prompts_or_messages, sampling_params, cache_salt, template)[1]
+
+    def astream(
+        self,
+        prompts_or_messages: Any,
+        sampling_params: Params = None,
+        *,
+        cache_salt: str | None = None,
+        **template: Any,
+    ) -> AsyncGenerator[Chunk, None]:
+        """``stream`` for asyncio. It never blocks the event loop, so input is checked at the first ``anext``.
+
+        Cancelling its reader or closing it cancels the work, also in ZeroGPU's queue.
+        """
+        return in_thread(lambda: self._open(prompts_or_messages, sampling_params, cache_salt, template)[1])
+
+    def _open(
+        self, given: Any, sampling_params: Params, cache_salt: str | None, template: dict[str, Any]
+    ) -> tuple[Answers, Generator[Chunk, None, None]]:
         if unknown := set(template) - _TEMPLATE_OPTIONS:
             raise InvalidRequest(
                 f"stream() has no argument {min(unknown)!r}. Sampling options go in SamplingParams."
@@ -177,12 +201,12 @@ class LLM:
         if is_conversation(given) or (
             isinstance(given, list | tuple) and given and is_conversation(given[0])
         ):
-            return self._start(self._chat_orders(given, sampling_params, cache_salt, template))[1]
+            return self._start(self._chat_orders(given, sampling_params, cache_salt, template))
         if template:
             raise InvalidRequest(
                 f"{min(template)} applies to messages, and this is a raw prompt. Pass messages."
             )
-        return self._start(self._raw_orders(given, sampling_params, cache_salt))[1]
+        return self._start(self._raw_orders(given, sampling_params, cache_salt))
 
     @contextlib.contextmanager
     def lease(self) -> Iterator[None]:
@@ -233,7 +257,7 @@ class LLM:
         conversations = messages if is_batch and not is_conversation(messages) else [messages]
         matched = intake.match_params(params, len(conversations))
         prompts = (
-            Prompt(*prompter.encode_chat(conversation, **template), salt) for conversation in conversations
+            Prompt(*prompter.prepare_chat(conversation, **template), salt) for conversation in conversations
         )
         return self._intake.orders(prompts, matched)
 
@@ -264,6 +288,7 @@ _TEMPLATE_OPTIONS = {
     "add_generation_prompt",
     "continue_final_message",
     "tools",
+    "tool_choice",
     "chat_template_kwargs",
 }
 
@@ -291,6 +316,8 @@ def _stream(
         if requests:
             with contextlib.closing(leases.run(requests, answers.reports, context)) as batches:
                 for updates in batches:
+                    if is_abandoned(context):
+                        return
                     yield from filter(None, [answers.add(update) for update in updates])
     except LeaseLost as lost:
         yield from answers.cut_off()
