@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from lazyengine.outputs import Chunk, CompletionOutput, LeaseReport, Logprob, RequestOutput
     from lazyengine.sampling_params import SamplingParams
     from lazyengine.serve.chat import chat_fn, chat_interface
+    from lazyengine.serve.launch import launch
+    from lazyengine.structured_outputs import StructuredOutputsParams
 
 __all__ = [
     "LLM",
@@ -28,8 +30,10 @@ __all__ = [
     "OutOfMemory",
     "RequestOutput",
     "SamplingParams",
+    "StructuredOutputsParams",
     "chat_fn",
     "chat_interface",
+    "launch",
 ]
 
 # Names resolve on first use, because `spaces` decides on import whether it is on ZeroGPU, and
@@ -40,6 +44,8 @@ _HOMES = {
     "outputs": ("Chunk", "CompletionOutput", "LeaseReport", "Logprob", "RequestOutput"),
     "sampling_params": ("SamplingParams",),
     "serve.chat": ("chat_fn", "chat_interface"),
+    "serve.launch": ("launch",),
+    "structured_outputs": ("StructuredOutputsParams",),
 }
 
 

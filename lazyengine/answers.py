@@ -10,6 +10,8 @@ from lazyengine.core.request import Request, Scores, Update
 from lazyengine.intake import Order
 from lazyengine.outputs import Chunk, CompletionOutput, LeaseReport, Logprob, RequestOutput
 from lazyengine.text.detokenizer import TextStream
+from lazyengine.text.replies import Said, open_reply
+from lazyengine.text.turns import Turn
 
 
 def _unspelt(token: int) -> None:
@@ -18,7 +20,13 @@ def _unspelt(token: int) -> None:
 
 class _Answer:
     def __init__(
-        self, prompt: int, index: int, request: Request, tokenizer: Any, spell: Callable[[int], str | None]
+        self,
+        prompt: int,
+        index: int,
+        request: Request,
+        turn: Turn | None,
+        tokenizer: Any,
+        spell: Callable[[int], str | None],
     ) -> None:
         stops, scored = request.stops, request.sampling.logprobs is not None
         self.prompt, self._spell = prompt, spell
@@ -32,14 +40,15 @@ class _Answer:
                 stop=stops.strings,
                 min_tokens=stops.min_tokens,
                 skip_special_tokens=stops.skip_special_tokens,
+                markers=stops.markers,
             )
+        self._reply = open_reply(turn, request.guidance, tokenizer) if turn and self._text else None
 
-    def add(self, update: Update) -> str:
+    def add(self, update: Update) -> Said:
         output, text = self.output, ""
         if self._text is not None:
             shown = [t for t in update.tokens if t not in self._stops.silent and t not in self._stops.tokens]
             text = "".join(map(self._text.push, shown)) + (self._text.flush() if update.finish else "")
-        output.text += text
         output.token_ids += update.tokens
         if output.logprobs is not None:
             output.logprobs += map(self.logprobs, update.scores)
@@ -48,12 +57,22 @@ class _Answer:
             )
         if update.finish is not None:
             output.finish_reason, output.stop_reason = update.finish
-        return text
+        return self._say(text, last=update.finish is not None)
 
-    def cut_off(self) -> str:
-        text = "" if self._text is None or self.output.finish_reason else self._text.flush()
-        self.output.text += text
-        return text
+    def cut_off(self) -> Said:
+        if self._text is None or self.output.finish_reason:
+            return Said("", "")
+        return self._say(self._text.flush(), last=True)
+
+    def _say(self, text: str, last: bool) -> Said:
+        output = self.output
+        said = Said("", text) if self._reply is None else self._reply.push(text, last)
+        output.text += said.text
+        if said.reasoning:
+            output.reasoning = (output.reasoning or "") + said.reasoning
+        if last and self._reply is not None:
+            output.tool_calls = self._reply.calls
+        return said
 
     def logprobs(self, scores: Scores) -> dict[int, Logprob]:
         return {token: Logprob(value, rank, self._spell(token)) for token, value, rank in scores}
@@ -73,7 +92,8 @@ class Answers:
         for prompt, order in enumerate(orders):
             reader = (tokenizer, spell) if order.params.detokenize else (None, _unspelt)
             answers = [
-                _Answer(prompt, index, request, *reader) for index, request in enumerate(order.requests)
+                _Answer(prompt, index, request, order.turn, *reader)
+                for index, request in enumerate(order.requests)
             ]
             self._answers += answers
             scores: list[Any] | None = None if order.params.prompt_logprobs is None else [None]
@@ -84,7 +104,8 @@ class Answers:
 
     def cut_off(self) -> list[Chunk]:
         """The text that unfinished answers were holding back, now that no more will come."""
-        return [Chunk(a.prompt, text, [], a.output.index) for a in self._answers if (text := a.cut_off())]
+        held = ((answer, answer.cut_off()) for answer in self._answers)
+        return [Chunk(a.prompt, s.text, [], a.output.index, None, s.reasoning) for a, s in held if any(s)]
 
     def add(self, update: Update) -> Chunk | None:
         """The chunk for an update, if it has one.
@@ -97,14 +118,14 @@ class Answers:
             output.num_cached_tokens = update.cached
         if output.prompt_logprobs is not None:
             output.prompt_logprobs += map(answer.logprobs, update.prompt_scores)
-        text, whole = answer.add(update), None
+        (reasoning, text), whole = answer.add(update), None
         if update.finish is not None and all(completion.finish_reason for completion in output.outputs):
             output.finished, whole = True, output
             self._unfinished -= 1
             if not self._unfinished:
                 self.last, whole = Chunk(answer.prompt, "", [], index, output), None
         return (
-            Chunk(answer.prompt, text, update.tokens, index, whole)
-            if text or update.tokens or whole
+            Chunk(answer.prompt, text, update.tokens, index, whole, reasoning)
+            if text or reasoning or update.tokens or whole
             else None
         )

@@ -12,11 +12,13 @@ from typing import Any
 
 from lazyengine import limits
 from lazyengine.coerce import as_int, brief
-from lazyengine.core.request import Request, Sampling, Stops
+from lazyengine.core.request import Guidance, Request, Sampling, Stops
 from lazyengine.device.model import Model
 from lazyengine.errors import InvalidRequest
 from lazyengine.sampling_params import SamplingParams
+from lazyengine.text.grammars import Vocabulary
 from lazyengine.text.prompts import Prompter
+from lazyengine.text.turns import Turn, guidance_for
 
 logger = logging.getLogger("lazyengine")
 
@@ -44,6 +46,7 @@ _FOREVER = 2**31 - 1
 class Prompt:
     text: str | None
     tokens: list[int]
+    turn: Turn | None = None  # only a chat's reply is parsed
     salt: object = None
 
 
@@ -54,6 +57,7 @@ class Order:
     text: str | None
     params: SamplingParams
     requests: list[Request]
+    turn: Turn | None
 
 
 @dataclass(frozen=True)
@@ -120,13 +124,13 @@ def read_prompt(item: Any, prompter: Prompter | None, salt: object) -> Prompt:
     text, ids = item.get("prompt"), item.get("prompt_token_ids")
     salt = salt if item.get("cache_salt") is None else item["cache_salt"]
     if ids is None:
-        return Prompt(text, require(prompter, "A text prompt").encode(text), salt)
+        return Prompt(text, require(prompter, "A text prompt").encode(text), salt=salt)
     ids = ids.tolist() if hasattr(ids, "tolist") else ids
     if not isinstance(ids, list | tuple) or len(ids) > limits.MAX_PROMPT_BYTES:
         raise InvalidRequest(
             f"prompt_token_ids is {brief(ids)}. Pass a list of token ids that fits the context."
         )
-    return Prompt(text, [t if type(t) is int else as_int("A token id", t) for t in ids], salt)
+    return Prompt(text, [t if type(t) is int else as_int("A token id", t) for t in ids], salt=salt)
 
 
 def require(prompter: Prompter | None, what: str) -> Prompter:
@@ -153,7 +157,15 @@ def match_params(params: Any, count: int) -> list[SamplingParams]:
 
 
 class Intake:
-    def __init__(self, model: Model, defaults: Defaults, seed: int | None) -> None:
+    def __init__(
+        self,
+        model: Model,
+        defaults: Defaults,
+        seed: int | None,
+        prompter: Prompter | None,
+        vocabulary: Vocabulary,
+    ) -> None:
+        self._prompter, self._vocabulary = prompter, vocabulary
         self._plan, self._shared, self._defaults, self._seed = model.plan, model.shared, defaults, seed
 
     def orders(self, prompts: Iterable[Prompt], params: list[SamplingParams]) -> list[Order]:
@@ -171,7 +183,7 @@ class Intake:
                 )
                 for i in range(settings.n)
             ]
-            orders.append(Order(prompt.text, settings, requests))
+            orders.append(Order(prompt.text, settings, requests, prompt.turn))
             count += settings.n
         return orders
 
@@ -190,13 +202,24 @@ class Intake:
             min_tokens=params.min_tokens,
             skip_special_tokens=params.skip_special_tokens,
             max_time=params.max_time,
+            markers=prompt.turn.dialect.markers if prompt.turn else frozenset(),
         )
         # A store serves one model in one dtype, so only the salt and the epoch set its chains apart.
         salt = hashlib.sha256(ascii((self._shared.epoch, prompt.salt)).encode()).digest()
         sampling = self._sampling(params, stops, len(tokens))
-        return Request(
-            0, tuple(tokens), len(tokens), stops, sampling, 0, salt, self._at_most(params.prompt_logprobs)
-        )
+        scores, guidance = self._at_most(params.prompt_logprobs), self._guidance(prompt.turn, tokens, params)
+        return Request(0, tuple(tokens), len(tokens), stops, sampling, 0, salt, scores, guidance=guidance)
+
+    def _guidance(self, turn: Turn | None, tokens: list[int], params: SamplingParams) -> Guidance | None:
+        shape, budget = params.structured_outputs, params.thinking_token_budget
+        if turn is None:
+            if shape is None and budget is None:
+                return None
+            turn = require(self._prompter, "structured_outputs or thinking_token_budget").raw_turn(tokens)
+            # Nothing takes the reasoning out of a raw answer, so it comes first only where it is expected.
+            if budget is None and not (turn.thinking and turn.thinking.begun):
+                turn = replace(turn, thinking=None)
+        return guidance_for(turn, shape, budget, self._vocabulary)
 
     def _fit(self, tokens: list[int], params: SamplingParams) -> list[int]:
         limit, keep = self._plan.max_length, params.truncate_prompt_tokens

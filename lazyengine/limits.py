@@ -26,3 +26,13 @@ MAX_LOGIT_BIAS = 4096
 
 # Alternatives reported for each token, as in OpenAI's API and vLLM.
 MAX_LOGPROBS = 20
+
+# A JSON schema, a regex, a grammar, all choices, or the parameters of all tools that a forced call may use,
+# as UTF-8. Each lease compiles it again, on the visitor's quota.
+MAX_GRAMMAR_BYTES = 128 * 1024
+
+# The parser weighs every choice at the first token, and gives up at 2,000 alternatives.
+MAX_CHOICES = 1024
+
+# Tools in one call, as in OpenAI's API.
+MAX_TOOLS = 128

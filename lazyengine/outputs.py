@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,10 @@ class CompletionOutput:
     """One answer to a prompt.
 
     ``finish_reason`` is "stop" or "length", or None for an answer that was cut off. ``stop_reason`` is
-    the stop string or stop token id that ended it, "max_time", or None.
+    the stop string or stop token id that ended it, "max_time", "grammar" (one that led nowhere), or None.
+
+    In a chat, ``text`` is the answer alone: ``reasoning`` holds what the model thought first, if anything,
+    and ``tool_calls`` its calls in OpenAI's shape. ``token_ids`` covers all three.
     """
 
     index: int
@@ -49,6 +53,8 @@ class CompletionOutput:
     logprobs: list[dict[int, Logprob]] | None = None
     finish_reason: str | None = None
     stop_reason: int | str | None = None
+    reasoning: str | None = None
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)
 
 
 @dataclass
@@ -73,7 +79,8 @@ class Chunk:
         text: The new text. It never ends inside a character or holds part of a stop string.
         token_ids: The new tokens.
         completion_index: Which of the prompt's ``n`` answers.
-        output: The whole result, on the prompt's last chunk.
+        output: The whole result, on the prompt's last chunk. Tool calls arrive only there.
+        reasoning: The new reasoning, which comes before the text.
     """
 
     index: int
@@ -81,3 +88,4 @@ class Chunk:
     token_ids: list[int]
     completion_index: int = 0
     output: RequestOutput | None = None
+    reasoning: str = ""

@@ -11,6 +11,7 @@ from typing import Any
 from lazyengine import limits
 from lazyengine.coerce import as_bool, as_float, as_int, brief
 from lazyengine.errors import InvalidRequest
+from lazyengine.structured_outputs import StructuredOutputsParams, as_structured_outputs
 
 _INT32_MAX = 2**31 - 1
 
@@ -19,17 +20,15 @@ _IGNORED = frozenset({"flat_logprobs", "output_kind", "skip_clone", "skip_readin
 
 # vLLM's arguments that can: the value at which each does nothing, and what to do without it.
 _UNSUPPORTED: dict[str, tuple[object, str]] = {
-    "allowed_token_ids": (None, "Favour tokens with logit_bias."),
+    "allowed_token_ids": (None, "Favour tokens with logit_bias, or use structured_outputs."),
     "bad_words": ([], "Ban single tokens with logit_bias={token_id: -100}."),
     "best_of": (1, "Ask for n answers with logprobs=0 and keep the best cumulative_logprob."),
     "extra_args": ({}, "Leave it out."),
-    "guided_decoding": (None, "Ask for the format in the prompt."),
+    "guided_decoding": (None, "Use structured_outputs."),
     "include_stop_str_in_output": (False, "Append the answer's stop_reason to its text."),
     "logits_processors": ([], "Use logit_bias or the penalties."),
     "repetition_detection": (None, "Use max_tokens or the penalties."),
     "spaces_between_special_tokens": (False, "Leave it out: special tokens are decoded with no spaces."),
-    "structured_outputs": (None, "Ask for the format in the prompt."),
-    "thinking_token_budget": (None, "Bound the whole answer with max_tokens."),
     "use_beam_search": (False, "Sample n answers instead."),
 }
 
@@ -45,6 +44,7 @@ _FOREIGN = {
     "num_beams": "There is no beam search: sample n answers instead.",
     "num_return_sequences": "Use n.",
     "pad_token_id": "Leave it out: nothing is padded.",
+    "response_format": "Use structured_outputs.",
     "stop_sequences": "Use stop.",
     "stop_strings": "Use stop.",
     "top_logprobs": "Use logprobs.",
@@ -80,6 +80,8 @@ class SamplingParams:
         skip_special_tokens: Leave special tokens out of the text.
         detokenize: False gives token ids and no text.
         truncate_prompt_tokens: Keep only this many of the prompt's last tokens. -1 is the model's limit.
+        structured_outputs: A schema, regex, choice or grammar that the answer follows after its reasoning.
+        thinking_token_budget: The reasoning is closed after this many tokens. None or -1 is no bound.
         max_time: Seconds from the engine's start on the GPU, after which the answer ends.
     """
 
@@ -103,6 +105,8 @@ class SamplingParams:
     skip_special_tokens: bool = True
     detokenize: bool = True
     truncate_prompt_tokens: int | None = None
+    structured_outputs: StructuredOutputsParams | None = None
+    thinking_token_budget: int | None = None
     max_time: float | None = None
 
     # Written out because it takes wider types than the fields hold, and names that are no fields.
@@ -129,6 +133,8 @@ class SamplingParams:
         skip_special_tokens: bool = True,
         detokenize: bool = True,
         truncate_prompt_tokens: int | None = None,
+        structured_outputs: StructuredOutputsParams | Mapping[str, Any] | None = None,
+        thinking_token_budget: int | None = None,
         max_time: float | None = None,
         **others: Any,
     ) -> None:
@@ -152,6 +158,11 @@ class SamplingParams:
             raise InvalidRequest(
                 f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens}). "
                 "Lower min_tokens or raise max_tokens."
+            )
+        if self.structured_outputs is not None and self.min_tokens:
+            raise InvalidRequest(
+                "min_tokens cannot lengthen an answer that structured_outputs has completed. "
+                "Put the least length in the schema or the pattern."
             )
         if self.stop and not self.detokenize:
             raise InvalidRequest(
@@ -183,6 +194,11 @@ def _positive(name: str, value: object, high: float | None = None) -> float:
 def _seed(name: str, value: object) -> int | None:
     seed = as_int(name, value)
     return None if seed == -1 else seed
+
+
+def _budget(name: str, value: object) -> int | None:
+    count = as_int(name, value, -1)
+    return None if count == -1 else count
 
 
 def _truncation(name: str, value: object) -> int:
@@ -259,5 +275,7 @@ _CHECKS: dict[str, Callable[[str, object], object]] = {
     "skip_special_tokens": as_bool,
     "detokenize": as_bool,
     "truncate_prompt_tokens": _truncation,
+    "structured_outputs": as_structured_outputs,
+    "thinking_token_budget": _budget,
     "max_time": _positive,
 }

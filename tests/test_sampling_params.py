@@ -38,6 +38,8 @@ def test_the_constructor_and_the_fields_agree():
         ("logit_bias", {}, None),
         ("ignore_eos", np.True_, True),
         ("logprobs", 0, 0),
+        ("thinking_token_budget", 0.0, 0),
+        ("thinking_token_budget", -1, None),
         ("truncate_prompt_tokens", -1, -1),
     ],
 )
@@ -66,6 +68,8 @@ def test_values_are_made_plain(name, given, stored):
         ("logprobs", [-1, 21, True]),
         ("prompt_logprobs", [21]),
         ("truncate_prompt_tokens", [0, -2]),
+        ("thinking_token_budget", [-2, 0.5, True]),
+        ("structured_outputs", ["a", {}, {"schema": {}}, {"regex": "a", "choice": ["a"]}]),
         ("max_time", [0, math.inf]),
     ],
 )
@@ -86,7 +90,8 @@ def test_a_wrong_value_is_refused_by_name(name, values):
         ({"temprature": 1}, "Did you mean temperature"),
         ({"zzz": 1}, "no argument 'zzz'"),
         ({"bad_words": ["a"]}, "does not support bad_words"),
-        ({"structured_outputs": object()}, "does not support structured_outputs"),
+        ({"guided_decoding": object()}, "Use structured_outputs"),
+        ({"structured_outputs": {"regex": "a"}, "min_tokens": 2}, "least length in the schema"),
         ({"include_stop_str_in_output": True}, "stop_reason"),
     ],
 )

@@ -45,6 +45,26 @@ class Stops:
     min_tokens: int = 0
     skip_special_tokens: bool = True
     max_time: float | None = None
+    markers: frozenset[int] = frozenset()  # special tokens that are never skipped
+
+
+@dataclass(frozen=True)
+class Thinking:
+    """The markers around a model's reasoning, and the line breaks after. A prompt may have ``begun`` it."""
+
+    opening: str
+    closing: str
+    gap: str = ""
+    begun: bool = False
+
+
+@dataclass(frozen=True)
+class Guidance:
+    """An answer may reason for ``budget`` tokens, if ``thinking`` is set. Then it follows ``grammar``."""
+
+    grammar: str | None = field(repr=False)
+    thinking: Thinking | None = None
+    budget: int | None = None
 
 
 class Finish(NamedTuple):
@@ -84,6 +104,7 @@ class Request:
     salt: bytes = field(default=b"", repr=False)
     prompt_logprobs: int | None = None
     scored: int = 0
+    guidance: Guidance | None = None
 
     def resumed(self, generated: list[int], scored: int, elapsed: float) -> Request:
         """This request after ``generated`` was delivered, in ``elapsed`` seconds on a device."""

@@ -15,6 +15,10 @@ class Guide(Protocol):
     def active(self) -> bool:
         """Whether a mask may ever be needed again. Until then the sequence does not run ahead of the host."""
 
+    @property
+    def stuck(self) -> bool:
+        """Whether the answer ended because no token could follow, and not because it was complete."""
+
     def mask(self) -> bytes | None:
         """Token t is allowed if bit t % 8 of byte t // 8 is there and set. None allows all."""
 
@@ -95,7 +99,7 @@ class Sequence:
         if self.find_stop is not None and (found := self.find_stop(token)) is not None:
             return Finish("stop", found)
         if self.guide is not None and self.guide.advance(token):
-            return Finish("stop")
+            return Finish("length", "grammar") if self.guide.stuck else Finish("stop")
         return Finish("length") if len(self.tokens) >= stops.max_length else None
 
     def take_update(self) -> Update | None:

@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from lazyengine.core.pace import Pace
 from lazyengine.core.request import Request, Update
@@ -22,6 +22,7 @@ from lazyengine.lease.lifetime import Lifetime
 from lazyengine.lease.messages import Done, Failed, Job, Message, Progress, Started, WorkerDied
 from lazyengine.lease.worker import IN_USE, Worker
 from lazyengine.outputs import LeaseReport
+from lazyengine.text.grammars import Vocabulary
 from lazyengine_kernels.paging import PAGE
 
 if TYPE_CHECKING:
@@ -43,8 +44,8 @@ class Terms:
 class Leases:
     """Owns a model, and gives its memory back when ``lifetime`` ends."""
 
-    def __init__(self, model: Model, tokenizer: Any, terms: Terms) -> None:
-        self.model, self._tokenizer, self._terms = model, tokenizer, terms
+    def __init__(self, model: Model, vocabulary: Vocabulary, terms: Terms) -> None:
+        self.model, self._vocabulary, self._terms = model, vocabulary, terms
         self.lifetime = Lifetime(self._free)
         self._pace = Pace(model.plan.cost())
         self._locks = ProcessLocks()
@@ -60,7 +61,7 @@ class Leases:
         """This process's worker. A fork gets its own, and must not trust the one that it inherited."""
         pid = os.getpid()
         return self._workers.get(pid) or self._workers.setdefault(
-            pid, Worker(self.model, self._tokenizer, self._locks)
+            pid, Worker(self.model, self._vocabulary, self._locks)
         )
 
     def check_callable(self) -> None:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import queue
 import time
 from collections.abc import Callable
 from typing import Any
+
+from llguidance import LLMatcher
 
 from lazyengine.core.pace import RESERVE_S, Timing
 from lazyengine.core.request import Request
@@ -14,6 +17,8 @@ from lazyengine.device.engine import Engine
 from lazyengine.lease.messages import Done, Job, Message
 from lazyengine.outputs import LeaseReport
 from lazyengine.text.detokenizer import TextStream
+from lazyengine.text.grammars import Vocabulary
+from lazyengine.text.guide import AnswerGuide
 
 PHASES = ("upload", "restore", "prefill", "decode", "save")
 
@@ -26,7 +31,7 @@ class Ticket:
         saves: Once every sequence has ended, how many saves must finish before the job has.
     """
 
-    def __init__(self, job: Job, granted: float, tokenizer: Any) -> None:
+    def __init__(self, job: Job, granted: float, vocabulary: Vocabulary) -> None:
         now, stamp = time.monotonic(), time.monotonic_ns()
         self.job, self.granted = job, granted
         self.deadline = float("inf") if job.seconds is None else granted + job.seconds - RESERVE_S
@@ -34,7 +39,11 @@ class Ticket:
         self.cancelled = False
         self.heard_from = False
         self.saves: int | None = None
-        self.sequences = [Sequence(r, stamp, _stop_finder(r, tokenizer)) for r in job.requests]
+        compiled = functools.cache(vocabulary.matcher)
+        self.sequences = [
+            Sequence(r, stamp, _stop_finder(r, vocabulary.tokenizer), _guide(r, vocabulary, compiled))
+            for r in job.requests
+        ]
         self._live = list(self.sequences)
         timed = [(now + t, s) for s in self.sequences if (t := s.request.stops.max_time) is not None]
         self._expiries = sorted(timed, key=lambda pair: -pair[0])
@@ -74,6 +83,15 @@ class Ticket:
         return Done(report, phases["attach"] + phases["upload"] if self._cold else None, prefill, decode)
 
 
+def _guide(
+    request: Request, vocabulary: Vocabulary, compiled: Callable[[str], LLMatcher]
+) -> AnswerGuide | None:
+    if (guidance := request.guidance) is None:
+        return None
+    matcher = None if guidance.grammar is None else compiled(guidance.grammar).deep_copy()
+    return AnswerGuide(guidance, vocabulary.index(), matcher, request.tokens[request.prompt_length :])
+
+
 def _stop_finder(request: Request, tokenizer: Any) -> Callable[[int], str | None] | None:
     """The caller cuts the text itself. The worker reads it too, so as to spend no time past a stop string."""
     stops = request.stops
@@ -85,6 +103,7 @@ def _stop_finder(request: Request, tokenizer: Any) -> Callable[[int], str | None
         stop=stops.strings,
         min_tokens=stops.min_tokens,
         skip_special_tokens=stops.skip_special_tokens,
+        markers=stops.markers,
     )
 
     def find(token: int) -> str | None:

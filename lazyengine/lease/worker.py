@@ -11,7 +11,6 @@ import time
 import traceback
 import weakref
 from collections.abc import Generator
-from typing import Any
 
 import torch
 
@@ -24,6 +23,7 @@ from lazyengine.lease.lifetime import in_engine_thread
 from lazyengine.lease.loop import Loop
 from lazyengine.lease.messages import Done, Failed, Job, Message, Progress, Started
 from lazyengine.lease.ticket import Ticket
+from lazyengine.text.grammars import Vocabulary
 
 # How soon a caller that relays for another process gets the chance to notice a cancel.
 HEARTBEAT_S = 0.025
@@ -40,8 +40,8 @@ class Worker:
     and ``spaces`` routes every op through Python in the thread that imported it.
     """
 
-    def __init__(self, model: Model, tokenizer: Any, locks: ProcessLocks) -> None:
-        self._model, self._tokenizer, self._locks = model, tokenizer, locks
+    def __init__(self, model: Model, vocabulary: Vocabulary, locks: ProcessLocks) -> None:
+        self._model, self._vocabulary, self._locks = model, vocabulary, locks
         self._pid = os.getpid()
         self._inbox: queue.SimpleQueue[Ticket | threading.Event] = queue.SimpleQueue()
         self._starting = threading.RLock()  # collecting an abandoned `llm.lease()` calls `detach`
@@ -59,7 +59,7 @@ class Worker:
 
         Closing the generator cancels it, and with ``linger`` waits until its blocks are saved.
         """
-        ticket = Ticket(job, granted or time.monotonic(), self._tokenizer)
+        ticket = Ticket(job, granted or time.monotonic(), self._vocabulary)
         cold, message = self._loop is None, None
         self._post(ticket)
         try:

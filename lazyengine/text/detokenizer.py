@@ -12,7 +12,7 @@ class TextStream:
     """Turns one answer's tokens into text that is safe to show.
 
     The result depends only on the arguments and the tokens pushed. It takes no lock and starts no thread,
-    so a copy in a forked worker stops at the same token.
+    so a copy in a forked worker stops at the same token. The special tokens `markers` are never skipped.
 
     Attributes:
         stopped: The stop string that ended the text, or None. A match counts once its last character
@@ -27,9 +27,10 @@ class TextStream:
         stop: Sequence[str] = (),
         min_tokens: int = 0,
         skip_special_tokens: bool = True,
+        markers: frozenset[int] = frozenset(),
     ) -> None:
         self.stopped: str | None = None
-        self._pieces = PieceDecoder(tokenizer, prompt_token_ids, skip_special_tokens)
+        self._pieces = PieceDecoder(tokenizer, prompt_token_ids, skip_special_tokens, markers)
         self._stop = tuple(stop)
         self._min_tokens = min_tokens
         self._count = 0
@@ -48,7 +49,7 @@ class TextStream:
             cut, self.stopped = match
             self._held = ""
         else:
-            cut = min(_unfinished_match(text, stop) for stop in self._stop)
+            cut = min(unfinished_match(text, stop) for stop in self._stop)
             self._held = text[cut:]
         return text[:cut]
 
@@ -65,7 +66,7 @@ class TextStream:
         return min((match for match in found if match[0] >= 0), default=None)
 
 
-def _unfinished_match(text: str, stop: str) -> int:
+def unfinished_match(text: str, stop: str) -> int:
     """Where the longest ending of `text` that could grow into `stop` begins; its length if none could."""
     start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):

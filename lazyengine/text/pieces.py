@@ -44,10 +44,17 @@ class PieceDecoder:
     on the run's sound characters too. Here they stay, since they have been shown.
     """
 
-    def __init__(self, tokenizer: Any, prompt_token_ids: Sequence[int], skip_special_tokens: bool) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        prompt_token_ids: Sequence[int],
+        skip_special_tokens: bool,
+        markers: frozenset[int] = frozenset(),
+    ) -> None:
         self._lookup, self._join = _primitives(tokenizer)
         self._traits = _TRAITS.get(tokenizer) or _TRAITS.setdefault(tokenizer, _traits(tokenizer, self._join))
         self._skipped = self._traits.special_ids if skip_special_tokens else frozenset()
+        self._markers = markers
         self._previous: str | None = None
         self._unfinished = b""
         self._inherited = 0
@@ -78,7 +85,8 @@ class PieceDecoder:
         return self._feed(b"", final=True)
 
     def _token(self, token_id: int) -> str | None:
-        if token_id in self._skipped or not 0 <= token_id < self._traits.size:
+        skipped = token_id in self._skipped and token_id not in self._markers
+        if skipped or not 0 <= token_id < self._traits.size:
             return None
         return self._lookup(token_id)
 

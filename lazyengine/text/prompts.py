@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -10,8 +11,11 @@ from typing import Any
 from lazyengine import limits
 from lazyengine.coerce import brief
 from lazyengine.errors import InvalidRequest
+from lazyengine.text.dialects import Dialect, read_dialect
 from lazyengine.text.encoder import Encoder, well_formed
 from lazyengine.text.messages import Message, normalize_messages
+from lazyengine.text.tools import as_tools, parameters_by_name, read_choice, spell_out
+from lazyengine.text.turns import Turn, thinking_after
 
 # Authors write these, and may mean the control tokens in them. Any other role carries a stranger's text.
 _TRUSTED_ROLES = ("system", "assistant")
@@ -72,6 +76,13 @@ class Prompter:
         self._template = None if chat_template is None else self._source(chat_template)
         templates = [self._template, own, *self._named.values()]
         self._encoder = Encoder(tokenizer, [source for source in templates if isinstance(source, str)])
+        special = {
+            key: token.content for key, token in tokenizer.added_tokens_decoder.items() if token.special
+        }
+        described = getattr(tokenizer, "response_template", None)
+        self._dialect: Callable[[str], Dialect] = functools.lru_cache(maxsize=8)(
+            lambda template: read_dialect(template, described, special)
+        )
 
     def encode(self, text: str) -> list[int]:
         """A raw prompt's ids. Its control tokens count, and it never gets a second BOS."""
@@ -79,39 +90,65 @@ class Prompter:
             raise InvalidRequest(f"The prompt is {brief(text)}. Pass a string.")
         return self._encoder.encode(_Allowance("The prompt").admit(text))
 
-    def encode_chat(
+    def raw_turn(self, tokens: Sequence[int]) -> Turn:
+        """The turn at the end of a raw prompt, which a caller may have rendered with the chat template."""
+        dialect = self._dialect(self._source_for(None, tools=False))
+        return Turn(dialect, thinking_after(self._tokenizer.decode(tokens[-16:]), dialect.thinking))
+
+    def encode_chat(self, messages: object, **options: Any) -> tuple[str, list[int]]:
+        """The text and the ids of `prepare_chat`."""
+        return self.prepare_chat(messages, **options)[:2]
+
+    def prepare_chat(
         self,
         messages: object,
         *,
         tools: Sequence[Any] | None = None,
+        tool_choice: object = None,
         chat_template: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
-    ) -> tuple[str, list[int]]:
-        """A conversation's rendered text and its ids.
+    ) -> tuple[str, list[int], Turn]:
+        """A conversation's rendered text, its ids, and the turn that it leaves to the model.
 
         Control tokens count in system and assistant messages, and stay text in all others. So encoding
         the returned text as a raw prompt need not give the returned ids.
         """
-        if tools is not None and not isinstance(tools, list | tuple):
-            raise InvalidRequest(f"tools is {brief(tools)}. Pass a list of JSON schemas or functions.")
         options = {
-            "tools": tools or None,
+            "tools": tools,
             "add_generation_prompt": add_generation_prompt,
             "continue_final_message": continue_final_message,
             "chat_template": chat_template,
             **_variables(chat_template_kwargs),
         }
+        options["tools"] = as_tools(options["tools"])
         admit = _Allowance("The conversation").admit
         conversation, options = _map_strings([normalize_messages(messages), options], admit)
         guarded = [
             message if message["role"] in _TRUSTED_ROLES else _map_strings(message, self._encoder.mask)
             for message in conversation
         ]
-        rendered = self._render(guarded, options)
+        choice, callable_tools = read_choice(tool_choice, parameters_by_name(options["tools"]))
+        shown = [] if choice == "none" else options["tools"]
+        dialect = self._dialect(self._source_for(options["chat_template"], tools=bool(shown)))
+        if not dialect.takes_tools:
+            guarded = spell_out(guarded, shown)
+        rendered = self._render([_with_reasoning(m) for m in guarded], {**options, "tools": shown or None})
         _Allowance("The conversation").charge(rendered)
-        return self._encoder.encode_masked(rendered)
+        text, tokens = self._encoder.encode_masked(rendered)
+        written = conversation[-1]["content"] if options["continue_final_message"] else ""
+        thinking = thinking_after(rendered, dialect.thinking, written)
+        muted = options.get("enable_thinking") is False
+        return text, tokens, Turn(dialect, thinking, text, muted, callable_tools, choice)
+
+    def _source_for(self, given: object, tools: bool) -> str:
+        """The source of the template that will render a conversation, or nothing if there is none."""
+        if given is not None:
+            return self._jinja(given)
+        named = (tools and self._named.get("tool_use")) or self._named.get("default")
+        own = self._template or named or getattr(self._tokenizer, "chat_template", None)
+        return own if isinstance(own, str) else ""
 
     def _render(self, conversation: list[Message], options: dict[str, Any]) -> str:
         if not conversation:
@@ -172,6 +209,11 @@ class _Allowance:
     def admit(self, text: str) -> str:
         self.charge(text)
         return well_formed(text)
+
+
+def _with_reasoning(message: Message) -> Message:
+    """Outputs call it `reasoning`, and most templates `reasoning_content`."""
+    return {"reasoning_content": message["reasoning"], **message} if "reasoning" in message else message
 
 
 def _variables(variables: object) -> dict[str, Any]:

@@ -1,0 +1,74 @@
+"""How a model marks its reasoning and its tool calls, as its chat template shows."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from lazyengine.core.request import Thinking
+from lazyengine.text.tool_calls import GEMMA, HERMES, LLAMA, QWEN_TAGS, CallFormat
+
+REASONING_FIELDS = ("reasoning", "reasoning_content", "thinking")
+
+_THINKING = (
+    Thinking("<think>", "</think>", "\n\n"),
+    Thinking("<|channel>thought", "<channel|>"),
+    Thinking("[THINK]", "[/THINK]"),
+    Thinking("<seed:think>", "</seed:think>"),
+)
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """What is known of a model's replies.
+
+    Attributes:
+        reasons: Whether the template knows `thinking`. Some models write the usual markers unannounced.
+        calls: None for a format that is not known here.
+        takes_tools: Whether the template shows tools to the model.
+        response_template: The tokenizer's description for transformers' parser.
+        markers: The special tokens that a parser must see.
+    """
+
+    thinking: Thinking
+    reasons: bool
+    calls: CallFormat | None
+    takes_tools: bool
+    response_template: Mapping[str, Any] | None
+    markers: frozenset[int]
+
+
+def read_dialect(template: str, response_template: object, special: Mapping[int, str]) -> Dialect:
+    """The dialect of a chat template's source. `special` holds the tokenizer's special tokens by id."""
+    described = response_template if isinstance(response_template, Mapping) else None
+    known = template + (json.dumps(described, ensure_ascii=False).replace("\\", "") if described else "")
+    thinking = next((t for t in _THINKING if t.opening in known or t.closing in known), None)
+    thinking, reasons = thinking or _described_thinking(described) or _THINKING[0], thinking is not None
+    takes_tools = re.search(r"\{[{%][^}]*\btools\b", template) is not None
+    calls = _call_format(template) if takes_tools else HERMES
+    written = [thinking.opening, thinking.closing, known[len(template) :]]
+    written += [calls.opening, calls.closing, calls.inner] if calls else []
+    joined = " ".join(written)
+    markers = frozenset(token for token, content in special.items() if content in joined)
+    return Dialect(thinking, reasons or thinking not in _THINKING, calls, takes_tools, described, markers)
+
+
+def _call_format(template: str) -> CallFormat | None:
+    if GEMMA.opening in template:
+        return GEMMA
+    if HERMES.opening in template and "<arg_key>" not in template:
+        return QWEN_TAGS if "<parameter=" in template else HERMES
+    if "<|start_header_id|>" in template and '"parameters": ' in template:
+        return LLAMA
+    return None
+
+
+def _described_thinking(described: Mapping[str, Any] | None) -> Thinking | None:
+    fields = described.get("fields", {}) if described else {}
+    for field in (fields[name] for name in REASONING_FIELDS if name in fields):
+        if isinstance(field.get("open"), str) and isinstance(field.get("close"), str):
+            return Thinking(field["open"].strip(), field["close"].strip())
+    return None

@@ -1,0 +1,123 @@
+"""Which tokens may come next in one answer: reasoning within its budget, then what a grammar allows."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterable
+
+from llguidance import LLMatcher, LLTokenizer
+
+from lazyengine.core.request import Guidance, Thinking
+
+
+class _Stage(enum.Enum):
+    UNDECIDED = enum.auto()  # the model may still open its reasoning
+    REASONING = enum.auto()
+    ANSWER = enum.auto()
+
+
+class AnswerGuide:
+    """Its state is a function of the tokens drawn, so any worker can rebuild it from them.
+
+    Attributes:
+        stuck: The grammar allowed no way on, or was too costly to follow.
+    """
+
+    def __init__(
+        self, guidance: Guidance, index: LLTokenizer, matcher: LLMatcher | None, drawn: Iterable[int] = ()
+    ) -> None:
+        self._index, self._matcher, self._left = index, matcher, guidance.budget
+        self._thinking = thinking = guidance.thinking or Thinking("", "")
+        self._stage = _Stage.UNDECIDED if guidance.thinking else _Stage.ANSWER
+        self._opening, self._closing = thinking.opening.encode(), thinking.closing.encode()
+        self._seen = b""
+        self._forced: list[int] = []
+        self._allowed: bytes | None = None
+        if thinking.begun:
+            self._begin_reasoning()
+        for token in drawn:
+            self._take(token)
+
+    @property
+    def active(self) -> bool:
+        return self._stage is not _Stage.ANSWER or self._matcher is not None or bool(self._forced)
+
+    @property
+    def stuck(self) -> bool:
+        return self._matcher is not None and self._matcher.is_error()
+
+    def mask(self) -> bytes | None:
+        if self._forced:
+            return _bytes(1 << self._forced[0])
+        if self._matcher is None:
+            return None
+        if self._stage is _Stage.REASONING:
+            # An end here would leave the grammar without its answer.
+            ends = sum(1 << token for token in set(self._index.eos_tokens))
+            return _bytes((1 << self._index.vocab_size) - 1 - ends)
+        if self._allowed is None:
+            self._allowed = self._matcher.compute_bitmask()
+        if self._stage is _Stage.UNDECIDED:
+            first = self._spell(self._thinking.opening)[0]
+            return _bytes(int.from_bytes(self._allowed, "little") | 1 << first)
+        return self._allowed
+
+    def advance(self, token: int) -> bool:
+        self._take(token)
+        if self._matcher is None or self._stage is not _Stage.ANSWER or self._forced:
+            return False
+        # A dead end shows only in the next mask, and would then pass for the model's own end.
+        self.mask()
+        return self._matcher.is_stopped()
+
+    def _take(self, token: int) -> None:
+        if self._forced:
+            del self._forced[0]
+        elif self._stage is _Stage.REASONING:
+            self._reason(token)
+        elif self._matcher is not None:
+            self._follow(self._matcher, token)
+        elif self._stage is _Stage.UNDECIDED:
+            self._seen = (self._seen + self._index.decode_bytes([token])).lstrip()
+            if self._seen.startswith(self._opening):
+                self._begin_reasoning()
+            elif not self._opening.startswith(self._seen):
+                self._stage = _Stage.ANSWER
+
+    def _follow(self, matcher: LLMatcher, token: int) -> None:
+        if self._stage is _Stage.UNDECIDED and not matcher.validate_tokens([token]):
+            self._forced = self._spell(self._thinking.opening)[1:]
+            self._begin_reasoning()
+        else:
+            self._stage, self._allowed = _Stage.ANSWER, None
+            matcher.consume_token(token)
+
+    def _begin_reasoning(self) -> None:
+        self._stage, self._seen = _Stage.REASONING, b""
+        if self._left == 0:
+            self._end_reasoning(self._thinking.closing)
+
+    def _reason(self, token: int) -> None:
+        self._seen = self._seen[-len(self._closing) :] + self._index.decode_bytes([token])
+        if self._left is not None:
+            self._left -= 1
+        if self._closing in self._seen:
+            self._stage = _Stage.ANSWER
+            if self._matcher is not None:
+                self._end_reasoning("")
+        elif self._seen.endswith(self._closing[:-1]):
+            # A marker of several tokens: its last could run on into the answer, unseen by the grammar.
+            self._end_reasoning(self._thinking.closing[-1])
+        elif self._left == 0:
+            self._end_reasoning(self._thinking.closing)
+
+    def _end_reasoning(self, marker: str) -> None:
+        self._stage = _Stage.ANSWER
+        self._forced += self._spell(marker + self._thinking.gap)
+
+    def _spell(self, text: str) -> list[int]:
+        return self._index.tokenize_str(text, parse_special=True)
+
+
+def _bytes(bits: int) -> bytes:
+    return bits.to_bytes((bits.bit_length() + 7) // 8, "little")

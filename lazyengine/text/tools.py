@@ -1,0 +1,115 @@
+"""The tools of a request, and a way to show them to a model whose chat template cannot."""
+
+from __future__ import annotations
+
+import inspect
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from lazyengine import limits
+from lazyengine.coerce import brief
+from lazyengine.errors import InvalidRequest
+from lazyengine.text.messages import Message
+from lazyengine.text.tool_calls import HERMES, Tools
+
+# A name is written between markers and quotes, unescaped.
+_NAME = re.compile(r"[\w.:/-]{1,128}")
+_EXAMPLE = '{"type": "function", "function": {"name": ...}}'
+
+
+def as_tools(tools: object) -> list[Any]:
+    """The tools as JSON schemas. A Python function is described by its signature and docstring."""
+    if tools is None:
+        return []
+    if not isinstance(tools, list | tuple):
+        raise InvalidRequest(f"tools is {brief(tools)}. Pass a list of JSON schemas or functions.")
+    if len(tools) > limits.MAX_TOOLS:
+        raise InvalidRequest(f"tools has {len(tools):,} entries. Pass at most {limits.MAX_TOOLS}.")
+    return [_described(tool, index) if inspect.isroutine(tool) else tool for index, tool in enumerate(tools)]
+
+
+def parameters_by_name(tools: list[Any]) -> Tools:
+    named: dict[str, Mapping[str, Any]] = {}
+    for index, tool in enumerate(tools):
+        function = tool.get("function", tool) if isinstance(tool, Mapping) else None
+        name = function.get("name") if isinstance(function, Mapping) else None
+        if not isinstance(function, Mapping) or not isinstance(name, str) or not _NAME.fullmatch(name):
+            raise InvalidRequest(
+                f"tools[{index}] has the name {brief(name)}. Pass {_EXAMPLE}, with a name of letters, "
+                "digits and _ . : / -."
+            )
+        if name in named:
+            raise InvalidRequest(f"tools has two functions named {name!r}. Rename one.")
+        named[name] = function.get("parameters") or {"properties": {}}
+        if not isinstance(named[name], Mapping):
+            raise InvalidRequest(f"tools[{index}] has parameters {brief(named[name])}. Pass a JSON schema.")
+    return named
+
+
+def read_choice(choice: object, tools: Tools) -> tuple[str, Tools]:
+    """ "auto", "none", "required" or "named", and the tools that it leaves."""
+    if choice is None or choice in ("auto", "none"):
+        return str(choice or "auto"), tools
+    function = choice.get("function") if isinstance(choice, Mapping) else None
+    name = function.get("name") if isinstance(function, Mapping) else None
+    if choice != "required" and not isinstance(name, str):
+        raise InvalidRequest(
+            f'tool_choice is {brief(choice)}. Pass "auto", "none", "required" or {_EXAMPLE}.'
+        )
+    if not tools:
+        raise InvalidRequest("tool_choice asks for a call, and there are no tools. Pass tools.")
+    if name is None:
+        return "required", tools
+    if name not in tools:
+        raise InvalidRequest(f"tool_choice names {brief(name)}, which is not in tools. Name one that is.")
+    return "named", {name: tools[name]}
+
+
+def spell_out(conversation: list[Message], tools: list[Any]) -> list[Message]:
+    """The conversation with tools, calls and results as text in the Hermes format, in plain messages."""
+    plain: list[Message] = []
+    for previous, message in zip([None, *conversation], conversation, strict=False):
+        if "tool_calls" in message:
+            calls = (
+                f"{HERMES.opening}\n{_json(c['function'])}\n{HERMES.closing}" for c in message["tool_calls"]
+            )
+            plain.append(
+                {"role": message["role"], "content": "\n".join([message["content"], *calls]).strip()}
+            )
+        elif message["role"] == "tool":
+            result = f"<tool_response>\n{message['content']}\n</tool_response>"
+            if previous is not None and previous["role"] == "tool":
+                result = f"{plain.pop()['content']}\n{result}"
+            plain.append({"role": "user", "content": result})
+        else:
+            plain.append(message)
+    if not tools or not plain:
+        return plain
+    listing = "\n".join(map(_json, tools))
+    lesson = (
+        f"These functions are available:\n<tools>\n{listing}\n</tools>\nTo use one, answer in this form:\n"
+        '<tool_call>\n{"name": "its name", "arguments": {"a parameter": "its value"}}\n</tool_call>'
+    )
+    if plain[0]["role"] == "system":
+        return [{**plain[0], "content": f"{plain[0]['content']}\n\n{lesson}"}, *plain[1:]]
+    return [{"role": "system", "content": lesson}, *plain]
+
+
+def _json(value: object) -> str:
+    try:
+        return json.dumps(value, ensure_ascii=False)
+    except (TypeError, ValueError) as error:
+        raise InvalidRequest(f"tools or tool_calls hold something that is not JSON ({error}).") from error
+
+
+def _described(function: Any, index: int) -> dict[str, Any]:
+    from transformers.utils import get_json_schema  # Slow to import, and an engine may have no tokenizer.
+
+    try:
+        return dict(get_json_schema(function))
+    except Exception as error:  # Its errors have no common base.
+        raise InvalidRequest(
+            f"tools[{index}] cannot be described ({error}). Give it type hints and a docstring with Args."
+        ) from error
