@@ -1,0 +1,116 @@
+"""A UI and the HTTP API on one port, through Gradio's own launch, on which ZeroGPU's start-up depends."""
+
+from __future__ import annotations
+
+import inspect
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import gradio as gr
+from fastapi import APIRouter, FastAPI, Request
+from gradio.context import LocalContext
+from starlette.middleware import Middleware
+from starlette.requests import HTTPConnection
+from starlette.routing import BaseRoute, Match
+from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.websockets import WebSocketClose
+
+from lazyengine.coerce import brief
+from lazyengine.errors import InvalidRequest
+from lazyengine.llm import LLM
+from lazyengine.serve.api import build_api
+from lazyengine.serve.callers import AsVisitor
+from lazyengine.serve.chat import chat_interface
+from lazyengine.serve.guards import LimitBody
+from lazyengine.serve.mcp_tool import add_chat_tool, choosing_tools
+from lazyengine.serve.refusals import Refusal
+
+# Where the components of an author's UI send files. Gradio's `max_file_size` is the limit for those.
+_UPLOADS = ("/gradio_api/upload", "/gradio_api/component_server")
+
+
+def launch(
+    llm_or_llms: LLM | Sequence[LLM],
+    demo: gr.Blocks | None = None,
+    routes: APIRouter | Sequence[BaseRoute] | None = None,
+    **gradio_kwargs: Any,
+) -> Any:
+    """Serve ``demo``, or else the chat, with OpenAI's API, an MCP tool and your own ``routes`` beside it.
+
+    A GPU call in any of them is billed to the caller. Other keywords go to ``demo.launch``, whose result is
+    returned; its ``auth`` or ``auth_dependency`` guards the API and your routes too.
+    """
+    llms = list(llm_or_llms) if isinstance(llm_or_llms, Sequence) else [llm_or_llms]
+    api, own, takes_files = build_api(llms), _app_of(routes), demo is not None
+    if demo is None:
+        demo = chat_interface(llms if len(llms) > 1 else llms[0], analytics_enabled=False)
+    elif not isinstance(demo, gr.Blocks):
+        raise InvalidRequest(f"demo is {brief(demo)}. Pass a gr.Blocks, such as chat_interface(llm).")
+    app_kwargs = dict(gradio_kwargs.pop("app_kwargs", None) or {})
+    front = Middleware(_Front, demo=demo, api=api, own=own, takes_files=takes_files)
+    app_kwargs["middleware"] = [*(app_kwargs.get("middleware") or ()), front]
+    mcp_server = gradio_kwargs.pop("mcp_server", None)
+    if mcp_server is not False:
+        add_chat_tool(demo, api.state.service)
+        app_kwargs["lifespan"] = choosing_tools(demo, bool(mcp_server), app_kwargs.get("lifespan"))
+        warnings.filterwarnings("ignore", "This MCP server includes a tool that has a gr.State input")
+    # Server-side rendering would put a Node proxy between a client and its stream.
+    options = {"ssr_mode": False, **gradio_kwargs}
+    return demo.launch(app_kwargs=app_kwargs, mcp_server=mcp_server is not False, **options)
+
+
+def _app_of(routes: APIRouter | Sequence[BaseRoute] | None) -> FastAPI:
+    app = FastAPI(openapi_url=None)
+    app.add_middleware(AsVisitor)
+    if isinstance(routes, APIRouter):
+        app.include_router(routes)
+    elif isinstance(routes, Sequence) and all(isinstance(route, BaseRoute) for route in routes):
+        app.router.routes.extend(routes)
+    elif routes is not None:
+        raise InvalidRequest(f"routes is {brief(routes)}. Pass a fastapi.APIRouter, or a list of routes.")
+    return app
+
+
+class _Front:
+    """Gives a request to the author's routes, to the API, or else to Gradio, whose page route takes any."""
+
+    def __init__(self, app: ASGIApp, demo: gr.Blocks, api: FastAPI, own: FastAPI, takes_files: bool) -> None:
+        self._gradio, self._demo, self._api, self._own = app, demo, api, own
+        self._unlimited = _UPLOADS if takes_files else ()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            await self._gradio(scope, receive, send)
+        elif Match.FULL in _matches(self._own, scope):
+            await self._serve(self._own, scope, receive, send)
+        elif scope["path"].startswith("/v1/") or _matches(self._api, scope) != {Match.NONE}:
+            await self._serve(self._api, scope, receive, send)
+        elif scope["path"].rstrip("/") in self._unlimited:
+            await self._gradio(scope, receive, send)
+        else:
+            await LimitBody(self._gradio)(scope, receive, send)
+
+    async def _serve(self, app: FastAPI, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["path"] not in ("/health", "/version") and not await _is_logged_in(scope):
+            refusal = Refusal(401, "This server needs a login.").response()
+            return await (refusal if scope["type"] == "http" else WebSocketClose())(scope, receive, send)
+        # `spaces` finds the server's sockets through this, and closes them in a fresh worker.
+        before = LocalContext.blocks.set(self._demo)
+        try:
+            await app(scope, receive, send)
+        finally:
+            LocalContext.blocks.reset(before)
+
+
+def _matches(app: FastAPI, scope: Scope) -> set[Match]:
+    return {route.matches(dict(scope))[0] for route in app.routes}
+
+
+async def _is_logged_in(scope: Scope) -> bool:
+    gradio, request = scope["app"], HTTPConnection(scope)
+    if gradio.auth_dependency is not None:
+        user = gradio.auth_dependency(Request(scope) if scope["type"] == "http" else request)
+        return (await user if inspect.isawaitable(user) else user) is not None
+    cookies = (f"access-token-{kind}{gradio.cookie_id}" for kind in ("", "unsecure-"))
+    return gradio.auth is None or any(request.cookies.get(name) in gradio.tokens for name in cookies)

@@ -1,0 +1,77 @@
+"""The chat as a tool of Gradio's MCP server."""
+
+import contextlib
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+import gradio as gr
+from gradio.context import LocalContext
+
+from lazyengine.errors import LazyEngineError, LeaseLost
+from lazyengine.serve.api import Service
+from lazyengine.serve.callers import cache_salt
+from lazyengine.serve.history import with_notices
+from lazyengine.serve.refusals import Refusal
+
+_ENDPOINT = "mcp_chat"
+
+
+def add_chat_tool(demo: gr.Blocks, service: Service) -> None:
+    async def chat(message: str, model: str = "") -> str:
+        """Ask a language model. It remembers nothing between calls.
+
+        Args:
+            message: The question or instruction, with all the context that it needs.
+            model: Which model answers. Empty takes the first.
+        """
+        salt, text = cache_salt(LocalContext.request.get()), ""
+        try:
+            stream = service.find(str(model))[1].astream(
+                [{"role": "user", "content": message}], cache_salt=salt
+            )
+            with service.admission.place():
+                async with contextlib.aclosing(stream):
+                    async for chunk in stream:
+                        text += chunk.text
+        except Refusal as refusal:
+            raise LazyEngineError(str(refusal)) from None
+        except LeaseLost as lost:
+            return with_notices(text, [f"The answer stopped early. {lost}"])
+        return text
+
+    if not any(event.api_name == _ENDPOINT for event in demo.fns.values()):
+        with demo:
+            # Unqueued, so that Gradio runs it inside the caller's own request, under the API's limit.
+            description = (
+                f"Ask a language model, which remembers nothing. Models: {', '.join(service.models)}."
+            )
+            gr.api(chat, api_name=_ENDPOINT, api_description=description, queue=False)
+
+
+def choosing_tools(
+    demo: gr.Blocks, others: bool, lifespan: Callable[[Any], Any] | None
+) -> Callable[[Any], Any]:
+    """``lifespan``, after cutting the tools down to the chat and, with ``others``, the stateless endpoints.
+
+    Gradio calls a tool through one session for all callers, who would read each other's chat history.
+    """
+
+    @contextlib.asynccontextmanager
+    async def choose(app: Any) -> AsyncIterator[Any]:
+        if (server := demo.mcp_server_obj) is not None:
+            tools = {
+                name: endpoint
+                for name, endpoint in server.tool_to_endpoint.items()
+                if others and endpoint != f"/{_ENDPOINT}"
+                if not _has_state(server.get_block_fn_from_endpoint_name(endpoint))
+            }
+            name = server.valid_and_unique_tool_name(f"{server.tool_prefix}chat", set(tools))
+            server.tool_to_endpoint = {name: f"/{_ENDPOINT}", **tools}
+        async with contextlib.nullcontext() if lifespan is None else lifespan(app) as state:
+            yield state
+
+    return choose
+
+
+def _has_state(event: Any) -> bool:
+    return any(isinstance(block, gr.State) for block in event.inputs)
