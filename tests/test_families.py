@@ -118,7 +118,11 @@ def test_yarn_added_to_a_config_extends_its_context(tmp_path):
         ("llama", rope("longrope", short_factor=[1] * 6, long_factor=[2] * 6, factor=2.0), "longrope"),
         ("llama", rope("llama3", factor=8.0), "not valid"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ("qwen3", {"rope_parameters": {"full_attention": rope("default")["rope_parameters"]}}, "rope_type"),
+        (
+            "qwen3",
+            {"rope_parameters": {"full_attention": rope("default")["rope_parameters"]}},
+            "kind of layer",
+        ),
         ("llama", {"rope_interleaved": True}, "rope_interleaved"),
         ("llama", {"quantization_config": {"quant_method": "awq"}}, r"quantised weights \(awq\)"),
         ("llama", {"quantization": {"bits": 4}}, "quantised weights"),

@@ -2,6 +2,7 @@
 
 import ast
 import importlib.metadata
+import importlib.util
 import json
 import os
 import re
@@ -54,6 +55,10 @@ def source(tmp_path_factory):
     return folder
 
 
+@pytest.mark.skipif(
+    not all(map(importlib.util.find_spec, ("build", "hatchling", "pip"))),
+    reason="needs pip and the dev extra",
+)
 @pytest.mark.parametrize("route", ["wheel", "git"])
 def test_an_installed_copy_answers(route, source, tmp_path):
     home = tmp_path / "environment"
@@ -92,10 +97,9 @@ def test_every_import_is_a_declared_dependency():
     declared = {canonical(name) for name in re.findall(r'^ *"([\w.-]+)', listed[1], re.M)}
     files = [file for package in PACKAGES for file in (ROOT / package).rglob("*.py")]
     foreign = {name for file in files for name in imports(file)} - sys.stdlib_module_names
-    providers = importlib.metadata.packages_distributions()
-    undeclared = [
-        name
-        for name in sorted(foreign - {"lazyengine", "lazyengine_kernels"})
-        if not declared & {canonical(provider) for provider in providers.get(name, [name])}
-    ]
-    assert "torch" in foreign and not undeclared
+    provided = {name.replace("-", "_") for name in declared}  # some are not installed on every system
+    for distribution in importlib.metadata.distributions():
+        if canonical(distribution.name) in declared:
+            provided |= {file.parts[0].removesuffix(".py") for file in distribution.files}
+    assert "torch" in foreign
+    assert foreign - provided == {"lazyengine", "lazyengine_kernels"}

@@ -78,10 +78,11 @@ def describe(name: str, settings: dict[str, Any]) -> ModelSpec:
     if not isinstance(family, str) or family not in FAMILIES:
         raise InvalidRequest(f"{name} has the model_type {family!r}. Use a model of {', '.join(FAMILIES)}.")
     try:
-        config = AutoConfig.for_model(**settings)
-        _check_sizes(config)
-        layers = tuple(FAMILIES[family](config, index) for index in range(config.num_hidden_layers))
-        unsupported = _foreign(settings) or _unsupported(config, settings, layers)
+        if (unsupported := _foreign(settings)) is None:
+            config = AutoConfig.for_model(**settings)
+            _check_sizes(config)
+            layers = tuple(FAMILIES[family](config, index) for index in range(config.num_hidden_layers))
+            unsupported = _unsupported(config, settings, layers)
         if unsupported is None:
             return ModelSpec(
                 vocabulary=config.vocab_size,
@@ -112,6 +113,8 @@ def _foreign(settings: dict[str, Any]) -> str | None:
         return f"the architecture {others[0]}"
     if quantised := settings.get("quantization_config") or settings.get("quantization"):
         return f"quantised weights ({quantised.get('quant_method', 'of an unnamed kind')})"
+    if any(isinstance(value, dict) for value in (settings.get("rope_parameters") or {}).values()):
+        return "a rope for each kind of layer"
     return next((option for option in _FOREIGN_OPTIONS if settings.get(option)), None)
 
 

@@ -90,9 +90,9 @@ class Vocabulary:
     def expression(self, text: str) -> str:
         """Lark for exactly `text`. A control token cannot be matched as text, and is named by its id."""
         index = self.index()
-        tokens = index.tokenize_str(text, parse_special=True)
-        pieces, plain = [], []
-        for token in tokens:
+        pieces: list[str] = []
+        plain: list[int] = []
+        for token in index.tokenize_str(text, parse_special=True):
             if index.is_special_token(token):
                 pieces += [literal(index.decode_str(plain)), f"<[{token}]>"]
                 plain = []

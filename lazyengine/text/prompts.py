@@ -132,7 +132,7 @@ class Prompter:
         choice, callable_tools = read_choice(tool_choice, parameters_by_name(options["tools"]))
         shown = [] if choice == "none" else options["tools"]
         dialect = self._dialect(self._source_for(options["chat_template"], tools=bool(shown)))
-        if not dialect.takes_tools:
+        if not dialect.takes_tools and (shown or any("tool_calls" in message for message in guarded)):
             guarded = spell_out(guarded, shown)
         rendered = self._render([_with_reasoning(m) for m in guarded], {**options, "tools": shown or None})
         _Allowance("The conversation").charge(rendered)

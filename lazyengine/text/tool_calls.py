@@ -83,7 +83,8 @@ def _read_json(text: str, at: int, tools: Tools) -> tuple[ToolCall, int] | None:
 
 def _read_bare(text: str, tools: Tools) -> tuple[list[ToolCall], str]:
     """Only the name of a tool tells such a call from an answer in JSON."""
-    calls, done = [], 0
+    calls: list[ToolCall] = []
+    done = 0
     while (head := _BARE_HEAD.match(text, done)) and head[1] in tools:
         try:
             found = _read_json(text, head.end(), tools)

@@ -115,7 +115,7 @@ class Engine(RuleBasedStateMachine):
         windows=st.sampled_from([(0,), (0, 5), (3,), (6, 0), (1, 0, 4)]),
         chunk=st.integers(1, 12),
         slots=st.sampled_from([4, 3, 2, 1]),
-        depth=st.sampled_from([2, 1]),
+        depth=st.sampled_from([2, 1, 3]),
         spare=st.sampled_from([0, 1, 3, 12]),
         host_slots=st.sampled_from([40, 8, 3, 0]),
         reuse=st.sampled_from([True, True, True, False]),
@@ -309,3 +309,17 @@ TestEngine.settings = settings(
     phases=[Phase.generate],  # shrinking takes minutes
     suppress_health_check=list(HealthCheck),
 )
+
+
+def test_a_preempted_sequence_waits_for_its_tokens_in_flight():
+    engine = Engine()
+    engine.build(2, (0,), chunk=8, slots=2, depth=3, spare=12, host_slots=0, reuse=False)
+    engine.add(0, 0, [1, 2], answer=6, salt=b"", can_end=False, scored=None, copies=2)
+    engine.plan()
+    engine.neighbour_takes_memory(True)
+    engine.plan()
+    assert len(engine.scheduler.waiting) == 1
+    engine.neighbour_takes_memory(False)
+    engine.plan()
+    assert len(engine.scheduler.waiting) == 1
+    engine.teardown()

@@ -263,6 +263,14 @@ def test_a_writer_may_die_at_every_line_of_an_eviction(method):
     assert line > 15 and list(visible) == [new.name]
 
 
+def test_a_short_block_offers_nothing_of_the_one_that_it_replaced():
+    store = new_store(slots=1)
+    client = StoreClient(store)
+    write(store, client, replace(BLOCKS[RUNS.index((1, 2, 1))], stamp=1))
+    write(store, client, replace(BLOCKS[RUNS.index((1,))], stamp=2))
+    assert client.pin_closest(0, PARENT, [1, 2]) == (0, 1)
+
+
 def test_a_store_without_a_slot_drops_every_block():
     client = StoreClient(new_store(slots=0))
     assert client.claim(replace(BLOCKS[0], stamp=1)) is None

@@ -1,6 +1,7 @@
 """Many workers on one engine, and an engine's end. LAZYENGINE_TEST_LEASES sets the length of the long run."""
 
 import contextlib
+import ctypes
 import gc
 import os
 import threading
@@ -91,10 +92,12 @@ def test_a_long_idle_worker_sees_what_others_saved_and_evicted(engine, leases):
 
 
 def usage(process):
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # glibc keeps free pages, in an arena for each of several threads
     return {
         "threads": process.num_threads(),
         "files": process.num_fds(),
-        "MiB": process.memory_info().rss / 2**20,
+        "MiB": round(process.memory_info().rss / 2**20, 1),
     }
 
 
@@ -102,7 +105,6 @@ def settled_usage(process, most):
     """Threads and pipes of a lease that is over take a moment to go."""
 
     def measure():
-        gc.collect()
         now = usage(process)
         return now["threads"] <= most["threads"] and now["files"] <= most["files"] and now
 
