@@ -36,6 +36,10 @@ _FOREIGN_OPTIONS = (
 )
 
 
+class Unsupported(InvalidRequest):
+    """The config is sound, but our decoder does not implement it."""
+
+
 def _layer(config: Any, mlp_bias: bool = False, **mixer: Any) -> LayerSpec:
     heads = config.num_attention_heads
     size = getattr(config, "head_dim", None) or config.hidden_size // heads
@@ -76,7 +80,7 @@ def describe(name: str, settings: dict[str, Any]) -> ModelSpec:
     """The model that the ``settings`` of a config.json define. ``name`` is for errors."""
     family = settings.get("model_type")
     if not isinstance(family, str) or family not in FAMILIES:
-        raise InvalidRequest(f"{name} has the model_type {family!r}. Use a model of {', '.join(FAMILIES)}.")
+        raise Unsupported(f"{name} has the model_type {family!r}. Use a model of {', '.join(FAMILIES)}.")
     try:
         if (unsupported := _foreign(settings)) is None:
             config = AutoConfig.for_model(**settings)
@@ -95,7 +99,7 @@ def describe(name: str, settings: dict[str, Any]) -> ModelSpec:
             )
     except Exception as error:  # transformers' validators raise many types, and miss some values
         raise InvalidRequest(f"The config.json of {name} is not valid ({error}). Mend it.") from error
-    raise InvalidRequest(f"{name} uses {unsupported}, which lazyengine lacks. Use a model without it.")
+    raise Unsupported(f"{name} uses {unsupported}, which lazyengine lacks. Use a model without it.")
 
 
 def _check_sizes(config: Any) -> None:
