@@ -84,7 +84,7 @@ def product(name: str, rows: int, gpu, device: str, number: int) -> None:
         noise(device)[start : start + outputs * inputs].view(outputs, inputs), None, "gate" in name
     )
     adds, normed = name.endswith(("out", "down")), rows == 1 and not name.endswith(("out", "down"))
-    wide = torch.float32 if adds or "head" in name else torch.bfloat16
+    wide = torch.bfloat16 if linear.gated else torch.float32
     out = activations(device, wide, rows + 1, outputs // (1 + linear.gated))[:rows]
     x = activations(device, torch.float32 if normed else torch.bfloat16, rows, inputs)
     if rows == 1:
@@ -110,7 +110,8 @@ def attention(
     op: ModuleType, size: int, count: int, length: int, new: int, gpu, device: str, number: int
 ) -> None:
     layer = Layer(Pages(noise(device)[: 4 * 2 * 8 * PAGE * size].view(4, 2, 8, PAGE, size)), number % 4, 0)
-    out, qkv = (activations(device, torch.bfloat16, count * new, heads * size) for heads in (32, 48))
+    out = activations(device, torch.bfloat16, count * new, 32 * size)
+    qkv = activations(device, torch.float32, count * new, 48 * size)
     op.launch(gpu, out, qkv, layer, sequences(device, size, count, length, new))
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from lazyengine_kernels.attention import absorb, attend, empty_state, shape_constants
-from lazyengine_kernels.language import follow, jit, power_of_two, tl
+from lazyengine_kernels.language import follow, jit, power_of_two, prefetch, tl
 from lazyengine_kernels.launcher import SCRATCH_FLOATS, Launcher, Target
 from lazyengine_kernels.paging import UNIT, Layer, Sequences
 
@@ -22,6 +22,7 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     occupancy: int  # programs wanted for each multiprocessor
+    ahead: int = 0  # pages to prefetch
 
 
 def reference(out: Tensor, qkv: Tensor, layer: Layer, batch: Sequences) -> None:
@@ -44,7 +45,7 @@ def launch(gpu: Launcher, out: Tensor, qkv: Tensor, layer: Layer, batch: Sequenc
         _decode_attention,
         (splits, kv_heads, batch.decodes),
         *(out, gpu.scratch, qkv, layer.pages.origin, layer.offset // UNIT),
-        *(batch.lengths, batch.tables, batch.addresses),
+        *(batch.lengths, batch.tables, batch.addresses, tile.ahead),
         **shape,
         M=max(16, power_of_two(heads // kv_heads)),
         N=tile.n,
@@ -66,6 +67,7 @@ def _decode_attention(
     lengths: tl.tensor,
     tables: tl.tensor,
     addresses: tl.tensor,
+    ahead: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -86,6 +88,11 @@ def _decode_attention(
     first = tl.maximum(length - WINDOW, 0) // N * N if WINDOW else 0
     share = tl.cdiv(tl.cdiv(length - first, N), splits) * N
     begin, end = first + split * share, tl.minimum(first + (split + 1) * share, length)
+    lane = tl.arange(0, 128)
+    block = begin // PAGE + lane // 2
+    wanted = (lane < 2 * ahead) & (block * PAGE < end)
+    page = keys + tl.load(table + block, wanted, other=0) * UNIT + lane % 2 * KV_HEADS * PAGE * SIZE
+    prefetch(page, tl.where(wanted, PAGE * SIZE, 0), OVERLAP)
     follow(OVERLAP)
 
     # The rows of the tile are the query heads that share this key head.

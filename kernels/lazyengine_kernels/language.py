@@ -18,7 +18,7 @@ except ImportError:
         return function
 
 
-__all__ = ["HAVE_TRITON", "cdiv", "fence", "follow", "jit", "power_of_two", "tl"]
+__all__ = ["HAVE_TRITON", "cdiv", "fence", "follow", "jit", "power_of_two", "prefetch", "tl"]
 
 
 @jit
@@ -39,6 +39,25 @@ def fence(OVERLAP: tl.constexpr) -> None:
     if OVERLAP:
         gdc_wait()
         gdc_launch_dependents()
+
+
+@jit
+def prefetch(pointers: tl.tensor, counts: tl.tensor, OVERLAP: tl.constexpr) -> None:
+    """Start so many 16-bit elements from each pointer on their way to the L2 cache.
+
+    Before ``follow``, this keeps memory busy while small kernels run. It is safe for any memory, since L2
+    is never stale. Pass a pointer for each thread, or a multiple: threads that share one would repeat it.
+    """
+    if OVERLAP:
+        aligned = pointers.to(tl.int64) % 16 == 0
+        tl.inline_asm_elementwise(
+            "{ .reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; }",
+            "=r,l,r",
+            [pointers.to(tl.int64), tl.where(aligned, counts // 8 * 16, 0)],
+            tl.int32,
+            is_pure=False,
+            pack=1,
+        )
 
 
 def cdiv(a: int, b: int) -> int:

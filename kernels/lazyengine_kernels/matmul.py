@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch.nn.functional as F
 from torch import Tensor
 
-from lazyengine_kernels.language import cdiv, follow, jit, power_of_two, tl
+from lazyengine_kernels.language import cdiv, follow, jit, power_of_two, prefetch, tl
 from lazyengine_kernels.launcher import COUNTERS, SCRATCH_FLOATS, Launcher, Target
 
 
@@ -35,6 +35,7 @@ class Tile(NamedTuple):
     stages: int
     occupancy: int = 0  # programs wanted on each multiprocessor, if need be by splitting sums
     resident: bool = False  # one program a multiprocessor walks the tiles, fed by Hopper's copy engine
+    ahead: int = 0  # columns of weights to prefetch
 
 
 _SQUARE, _BROAD = Tile(128, 128, 64, 8, 5, resident=True), Tile(128, 256, 64, 8, 3, resident=True)
@@ -110,7 +111,7 @@ def launch(gpu: Launcher, out: Tensor, x: Tensor, linear: Linear, accumulate: bo
     splits = max(1, min(_MAX_SPLITS, tile.occupancy * gpu.multiprocessors // tiles, inputs // (2 * tile.k)))
     assert splits == 1 or (tiles <= COUNTERS and splits * tiles * tile.m * tile.n <= SCRATCH_FLOATS)
     constants |= {"RAGGED": inputs % tile.k != 0, "SPLIT": tile.occupancy > 0}
-    gpu(_matmul, (tiles, splits), *arguments, gpu.scratch, gpu.counters, **constants)
+    gpu(_matmul, (tiles, splits), *arguments, gpu.scratch, gpu.counters, tile.ahead, **constants)
 
 
 @jit
@@ -201,6 +202,7 @@ def _matmul(
     width_units: tl.tensor,
     partials: tl.tensor,
     counters: tl.tensor,
+    ahead: tl.tensor,
     ALIGN: tl.constexpr,
     RAGGED: tl.constexpr,
     GATED: tl.constexpr,
@@ -219,6 +221,10 @@ def _matmul(
     m, n, k = down * M + tl.arange(0, M), across * N + tl.arange(0, N), tl.arange(0, K)
     xs = x + m[:, None] * inputs + (first + k)[None, :]
     ws = weight + tl.minimum(n, outputs - 1).to(tl.int64)[None, :] * inputs + (first + k)[:, None]
+    lane = tl.arange(0, 256)
+    row = (across * N + lane).to(tl.int64)
+    count = tl.minimum(ahead, tl.minimum(share, inputs - first))
+    prefetch(weight + row * inputs + first, tl.where((lane < N) & (row < outputs), count, 0), OVERLAP)
     follow(OVERLAP)
     total = tl.zeros((M, N), tl.float32)
     for start in range(first, tl.minimum(first + share, inputs), K):

@@ -7,18 +7,17 @@ from typing import NamedTuple
 from torch import Tensor
 
 from lazyengine_kernels import matmul
-from lazyengine_kernels.language import cdiv, follow, jit, power_of_two, tl
+from lazyengine_kernels.language import cdiv, follow, jit, power_of_two, prefetch, tl
 from lazyengine_kernels.launcher import Launcher
 from lazyengine_kernels.matmul import Linear
 from lazyengine_kernels.norm import Norm
-
-HINT = ("", "evict_first")
 
 
 class Tile(NamedTuple):
     n: int
     k: int
     warps: int
+    ahead: int = 0  # columns after the first tile to prefetch
 
 
 def reference(
@@ -55,9 +54,8 @@ def launch(
         GATED=linear.gated,
         ACCUMULATE=accumulate,
         N=tile.n,
-        CM=HINT[0],
-        EV=HINT[1],
         K=tile.k,
+        AHEAD=min(tile.ahead, inputs - tile.k),
         num_warps=tile.warps,
     )
 
@@ -76,22 +74,23 @@ def _matvec(
     ACCUMULATE: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
-    CM: tl.constexpr,
-    EV: tl.constexpr,
+    AHEAD: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     n, k = tl.program_id(0) * N + tl.arange(0, N), tl.arange(0, K)[None, :]
     ws = weight + tl.minimum(n, OUTPUTS - 1).to(tl.int64)[:, None] * INPUTS + k
     # Weights are loaded a tile ahead, the first while the previous kernel still runs.
-    ahead = tl.load(ws, k < INPUTS, other=0.0, cache_modifier=CM, eviction_policy=EV)
+    ahead = tl.load(ws, k < INPUTS, other=0.0, eviction_policy="evict_first")
+    if AHEAD > 0:
+        lane = tl.arange(0, 256)
+        row = (tl.program_id(0) * N + lane).to(tl.int64)
+        prefetch(weight + row * INPUTS + K, tl.where((lane < N) & (row < OUTPUTS), AHEAD, 0), OVERLAP)
     follow(OVERLAP)
     products = tl.zeros((N, K), tl.float32)
     squares = tl.zeros((1, K), tl.float32)
     for start in range(0, INPUTS, K):
         tile = ahead
-        ahead = tl.load(
-            ws + start + K, start + K + k < INPUTS, other=0.0, cache_modifier=CM, eviction_policy=EV
-        )
+        ahead = tl.load(ws + start + K, start + K + k < INPUTS, other=0.0, eviction_policy="evict_first")
         values = tl.load(x + start + k, start + k < INPUTS, other=0.0).to(tl.float32)
         if gain is not None:
             squares += values * values
