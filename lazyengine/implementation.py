@@ -1,0 +1,98 @@
+"""Chooses between our decoder and transformers' modules, and makes what the two do not share."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import replace
+from typing import Any
+
+from lazyengine.coerce import as_int
+from lazyengine.device.fallback import plan as fallback
+from lazyengine.device.model import Model, Plan
+from lazyengine.device.prepare import prepare
+from lazyengine.errors import InvalidRequest
+from lazyengine.host.checkpoint import Source, list_tensors
+from lazyengine.intake import NO_IMAGES
+from lazyengine.models.fallback.blueprint import explained, survey
+from lazyengine.models.families import Unsupported, describe
+from lazyengine.options import one_of
+from lazyengine.text.prompts import Prompter
+from lazyengine.text.vision import Processor, VisionPrompter
+
+logger = logging.getLogger("lazyengine")
+
+# The context of a model whose config states none, unless max_model_len does.
+_UNSTATED_LENGTH = 2048
+
+
+class Native:
+    name = "native"
+    plan_type = Plan
+    spec: Any
+
+    def __init__(self, source: Source, config: dict[str, Any]) -> None:
+        self._source, self.spec = source, describe(source.name, config)
+
+    def prompter(self, plan: Plan, tokenizer: Any, chat_template: str | None, mm_options: object) -> Prompter:
+        if mm_options:
+            raise InvalidRequest(f"mm_processor_kwargs is set, but {NO_IMAGES[self.name]}")
+        return Prompter(tokenizer, chat_template)
+
+    def unapplied(self, generation: dict[str, Any]) -> dict[str, Any]:
+        """What the modules leave to the engine of a generation_config.json."""
+        return generation
+
+    def prepare(self, plan: Plan, dummy: bool, store_bytes: int | None) -> Model:
+        return prepare(plan, None if dummy else list_tensors(self._source), store_bytes)
+
+
+class Transformers(Native):
+    name = "transformers"
+    plan_type = fallback.FallbackPlan
+
+    def __init__(self, source: Source, config: dict[str, Any], trust: bool, max_model_len: object) -> None:
+        self.spec = survey(source, config, trust)
+        if self.spec.max_positions is None:
+            is_set = max_model_len not in (None, -1, "auto")
+            length = as_int("max_model_len", max_model_len, low=2) if is_set else _UNSTATED_LENGTH
+            self.spec = replace(self.spec, max_positions=length)
+
+    def prompter(self, plan: Plan, tokenizer: Any, chat_template: str | None, mm_options: object) -> Prompter:
+        spec = self.spec
+        if not spec.vision_parameters:
+            return super().prompter(plan, tokenizer, chat_template, mm_options)
+        patch_tokens = spec.vision_parameters / spec.parameters
+        with explained(spec.source):
+            processor = Processor(spec.source.name, spec.hub_options, plan.dtype, patch_tokens, mm_options)
+        return VisionPrompter(tokenizer, chat_template, processor)
+
+    def unapplied(self, generation: dict[str, Any]) -> dict[str, Any]:
+        ends = getattr(self.spec.config.get_text_config(decoder=True), "eos_token_id", None)
+        forced = {"forced_bos_token_id": None} if self.spec.has_encoder else {}
+        return {"eos_token_id": ends, **generation, **forced}
+
+    def prepare(self, plan: Plan, dummy: bool, store_bytes: int | None) -> Model:
+        assert isinstance(plan, fallback.FallbackPlan)
+        if plan.cache_bytes is not None:
+            raise InvalidRequest(
+                "kv_cache_memory_bytes cannot be kept to on transformers' modules, which allocate their own "
+                "cache. Use gpu_memory_utilization or max_num_seqs."
+            )
+        return fallback.prepare(plan, dummy)
+
+
+def choose(
+    model_impl: object, source: Source, config: dict[str, Any], trust: bool, max_model_len: object
+) -> Native:
+    wanted = one_of("model_impl", model_impl or "auto", "auto", "native", "transformers")
+    if wanted == "transformers":
+        return Transformers(source, config, trust, max_model_len)
+    try:
+        return Native(source, config)
+    except Unsupported as unsupported:
+        reason = str(unsupported).rpartition(". ")[0]
+        if wanted == "native":
+            raise Unsupported(f'{unsupported} Or pass model_impl="auto".') from None
+    chosen = Transformers(source, config, trust, max_model_len)
+    logger.warning("%s. It runs on transformers' modules, the slower path, with no prefix cache.", reason)
+    return chosen

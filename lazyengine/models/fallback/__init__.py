@@ -1,0 +1,1 @@
+"""Models that no family describes, as transformers' own modules."""
