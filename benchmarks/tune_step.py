@@ -138,7 +138,8 @@ def descend(measure: Callable[[], float], knobs: dict[tuple, Knob]) -> None:
     for alternatives in (Knob.other_aheads, Knob.other_shapes, Knob.other_aheads):
         for knob in knobs.values():
             results = []
-            for knob.tile in dict.fromkeys([knob.tile, *alternatives(knob)]):
+            for tile in dict.fromkeys([knob.tile, *alternatives(knob)]):
+                knob.tile = tile
                 try:
                     results.append((measure(), knob.tile))
                 except (RuntimeError, AssertionError) as error:  # it needs more shared memory or scratch
@@ -166,9 +167,9 @@ if __name__ == "__main__":
     VARIANTS = list(recorder.variants)
     with multiprocessing.get_context("fork").Pool() as pool:
         model.binaries.update(zip(VARIANTS, pool.map(compile_one, range(len(VARIANTS)), 1), strict=True))
+    await_turn()
     engine = Engine(model, open_device(model))
     engine.upload.join()
-    await_turn()
     for (rows, length), search in zip(steps, searches, strict=True):
         print(f"\n{shape}, {rows} sequences of {length} tokens")
         install(search)

@@ -63,12 +63,13 @@ class LLM:
         max_num_seqs: int = 256,
         enable_prefix_caching: bool = True,
         kv_offloading_size: float | None = None,
-        gpu_memory_utilization: float = 0.9,
+        gpu_memory_utilization: float | None = None,
         kv_cache_memory_bytes: int | None = None,
         lease: str = "auto",
         max_duration: float = 80,
         max_leases: int = 3,
         size: str | None = None,
+        idle_timeout: float | None = 60,
         **others: Any,
     ) -> None:
         if in_zerogpu_worker():
@@ -77,14 +78,15 @@ class LLM:
                 "Build it at import, or in a handler that is not decorated."
             )
         options.check_others(others, LLM)
-        terms = options.choose_terms(lease, max_duration, max_leases, size)
+        gpu = expected_gpu()
+        terms = options.choose_terms(lease, max_duration, max_leases, size, idle_timeout, gpu)
         dummy = options.one_of("load_format", load_format, "auto", "safetensors", "dummy") == "dummy"
         seed = _optional(as_int, "seed", seed)
         store_gib = _optional(as_float, "kv_offloading_size", kv_offloading_size, low=0)
         source = Source.of(model, revision, hf_token)
         folder = source.describe()
         config = read_json(folder / "config.json")
-        spec, gpu = describe(source.name, config), expected_gpu()
+        spec = describe(source.name, config)
         chosen = options.choose_dtype(dtype, config, gpu)
         plan = Plan(
             spec,
@@ -95,7 +97,7 @@ class LLM:
             slots=as_int("max_num_seqs", max_num_seqs, low=1, high=1024),
             graphs=not as_bool("enforce_eager", enforce_eager),
             reuse_blocks=as_bool("enable_prefix_caching", enable_prefix_caching),
-            memory_share=as_float("gpu_memory_utilization", gpu_memory_utilization, low=0.001, high=1),
+            memory_share=options.choose_share(gpu_memory_utilization),
             cache_bytes=_optional(as_int, "kv_cache_memory_bytes", kv_cache_memory_bytes, low=1),
         )
         self._tokenizer, self._prompter = None, None
@@ -222,7 +224,7 @@ class LLM:
         if self._leases.lifetime.owned:
             self._leases.lifetime.close()
         else:
-            self._leases.worker().detach()
+            self._leases.detach()
 
     def get_tokenizer(self) -> Any:
         intake.require(self._prompter, "get_tokenizer()")

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import inspect
 import logging
+import math
 import os
+import sys
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -13,14 +16,18 @@ from typing import Any
 import torch
 
 from lazyengine.coerce import as_float, as_int, brief
+from lazyengine.device.model import Plan
 from lazyengine.errors import InvalidRequest
 from lazyengine.lease.detect import on_zerogpu
 from lazyengine.lease.leases import Terms
+from lazyengine.lease.ray_share import ray_gpu_share
 from lazyengine_kernels.language import HAVE_TRITON
 from lazyengine_kernels.launcher import Target
 
 logger = logging.getLogger("lazyengine")
 
+# Families whose activations overflow fp16, by the start of their model_type.
+_TOO_WIDE_FOR_HALF = ("gemma2", "gemma3", "gemma4", "glm4", "plamo")
 _DTYPES = {
     **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
     **dict.fromkeys(("float16", "fp16", "half"), torch.float16),
@@ -89,7 +96,11 @@ def choose_dtype(dtype: object, config: dict[str, Any], gpu: int | None) -> torc
     if gpu is None:
         return torch.float32
     saved = config.get("dtype") or config.get("torch_dtype")
-    return torch.float16 if gpu < 80 or saved == "float16" else torch.bfloat16
+    if saved == "float16":
+        return torch.float16
+    if gpu >= 80:
+        return torch.bfloat16
+    return torch.float32 if str(config.get("model_type")).startswith(_TOO_WIDE_FOR_HALF) else torch.float16
 
 
 def choose_target(gpu: int | None, dtype: torch.dtype) -> Target | None:
@@ -99,16 +110,20 @@ def choose_target(gpu: int | None, dtype: torch.dtype) -> Target | None:
     )
     if gpu is None:
         return Target(90) if kernels == "interpret" else None
+    if reason := obstacle_to_kernels(gpu, dtype):
+        logger.warning("Running plain torch ops on the GPU, which is much slower: %s.", reason)
+        return None
+    return Target(gpu, portable=kernels == "portable")
+
+
+def obstacle_to_kernels(gpu: int, dtype: torch.dtype) -> str | None:
     obstacles = {
-        "LAZYENGINE_KERNELS=torch": kernels == "torch",
+        "LAZYENGINE_KERNELS=torch": os.environ.get("LAZYENGINE_KERNELS") == "torch",
         "Triton is not installed": not HAVE_TRITON,
         f"the GPU is sm_{gpu}, and the kernels need sm_80": gpu < 80,
         "the kernels need a 16-bit dtype": dtype == torch.float32,
     }
-    if reason := next((reason for reason, holds in obstacles.items() if holds), None):
-        logger.warning("Running plain torch ops on the GPU, which is much slower: %s.", reason)
-        return None
-    return Target(gpu, portable=kernels == "portable")
+    return next((reason for reason, holds in obstacles.items() if holds), None)
 
 
 def choose_length(max_model_len: object, limit: int, name: str) -> int:
@@ -122,12 +137,40 @@ def choose_length(max_model_len: object, limit: int, name: str) -> int:
     return length
 
 
-def choose_terms(lease: object, max_duration: object, max_leases: object, size: object) -> Terms:
-    kind = one_of("lease", lease, "auto", "zerogpu", "inline")
+def choose_share(gpu_memory_utilization: object) -> float:
+    if gpu_memory_utilization is None:
+        return ray_gpu_share() or Plan.memory_share
+    return as_float("gpu_memory_utilization", gpu_memory_utilization, low=0.001, high=1)
+
+
+def choose_lease(lease: object, gpu: int | None) -> str:
+    kind = one_of("lease", lease, "auto", "zerogpu", "process", "inline")
+    if kind == "process" and sys.platform != "linux":
+        raise InvalidRequest('lease="process" needs Linux. Leave it out.')
+    if kind not in ("auto", "zerogpu"):
+        return kind
+    # Off ZeroGPU `spaces.GPU` runs its function all the same, and so do we: a Space runs anywhere unchanged.
+    return "zerogpu" if on_zerogpu() else "inline" if gpu is None else "process"
+
+
+def choose_terms(
+    lease: object,
+    max_duration: object,
+    max_leases: object,
+    size: object,
+    idle_timeout: object,
+    gpu: int | None,
+) -> Terms:
+    never = idle_timeout is None or idle_timeout == math.inf
+    # One step of a large model can take a CPU minutes.
+    patience = os.environ.get("LAZYENGINE_STALL_TIMEOUT") or (600 if gpu is None else 60)
+    with contextlib.suppress(ValueError):
+        patience = float(patience)
     return Terms(
-        # Off ZeroGPU `spaces.GPU` runs its function in place, and so do we: a Space runs anywhere unchanged.
-        kind="zerogpu" if kind != "inline" and on_zerogpu() else "inline",
+        kind=choose_lease(lease, gpu),
         max_duration=as_float("max_duration", max_duration, low=2, high=86_000),
         max_leases=as_int("max_leases", max_leases, low=1),
         size=one_of("size", size, None, "large", "xlarge"),
+        idle_timeout=math.inf if never else as_float("idle_timeout", idle_timeout, low=0),
+        patience_s=as_float("LAZYENGINE_STALL_TIMEOUT", patience, low=0.1),
     )

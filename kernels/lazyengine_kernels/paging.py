@@ -24,7 +24,11 @@ class Pages:
         """``origin`` is one page, with address 0."""
         self.origin = origin
         self.heads, _, self.head_size = origin.shape[2:]
-        self._homes = {0: (origin[None], 0)}
+        self.clear()
+
+    def clear(self) -> None:
+        """Let go of every page that was added."""
+        self._homes = {0: (self.origin[None], 0)}
 
     def add(self, slab: Tensor) -> list[int]:
         """Take in a tensor of pages, and return their addresses."""

@@ -84,6 +84,13 @@ class PagePool:
         if name not in self._pages:
             self._pages[name], self._names[page] = page, name
 
+    def clear(self) -> None:
+        """Forget every page. None may be in use."""
+        assert not self._users
+        self.capacity = 0
+        for known in (self._free, self._idle, self._pages, self._names):
+            known.clear()
+
     def check(self, users: dict[int, int]) -> None:
         """Assert the invariants, given who should be using what."""
         assert self._users == users

@@ -62,6 +62,12 @@ class _Entry:
     offered: int = 0  # blocks that were offered to the host
 
 
+def pages_needed(length: int, window: int, chunk: int, block_size: int) -> int:
+    """The most pages that ``length`` tokens hold at once in a group, computed ``chunk`` at a time."""
+    whole = -(-length // block_size)
+    return min(whole, -(-(window + chunk) // block_size) + 2) if window else whole
+
+
 class Cache:
     """Gives sequences their pages. Without ``reuse``, no block is ever shared or saved."""
 
@@ -83,11 +89,6 @@ class Cache:
 
     def tables(self, sequence: Sequence) -> list[Table]:
         return self._entries[sequence].tables
-
-    def pages_needed(self, group: Group, length: int, chunk: int) -> int:
-        """The most pages that ``length`` tokens hold at once, computed ``chunk`` at a time."""
-        whole = self._blocks(length)
-        return min(whole, self._blocks(group.window + chunk) + 2) if group.window else whole
 
     def open(self, sequence: Sequence, chunk: int) -> list[Load] | None:
         """Give a sequence the longest prefix that every group can serve, if there is room to go on.
@@ -189,9 +190,6 @@ class Cache:
             users.update({page: count for (owner, page), count in self._saving.items() if owner == index})
             group.pool.check(dict(users))
 
-    def _blocks(self, tokens: int) -> int:
-        return -(-tokens // self.block_size)
-
     def _still_refused(self, sequence: Sequence) -> bool:
         """Spares a full pool the hashing and the search of a whole prompt at every step."""
         if self._refused is None or self._refused[0] is not sequence or not self._entries:
@@ -204,7 +202,7 @@ class Cache:
 
     def _pages_to_go_on(self, group: Group, sequence: Sequence, hit: int, chunk: int) -> int:
         behind = self._first_needed(group, hit * self.block_size) * self.block_size
-        return self.pages_needed(group, len(sequence.tokens) - behind, chunk)
+        return pages_needed(len(sequence.tokens) - behind, group.window, chunk, self.block_size)
 
     def _extend_chain(self, entry: _Entry, tokens: list[int]) -> None:
         size = self.block_size

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import time
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from lazyengine.errors import OutOfMemory
 from lazyengine.host.arena import Arena
 from lazyengine.host.memory import available_bytes
+from lazyengine.host.pulse import Pulse
 from lazyengine.host.weights import HostWeights
 from lazyengine_kernels.launcher import Launcher
 
@@ -45,7 +48,8 @@ class Device:
     Attributes:
         launcher: Runs kernels, or None if ops take their torch references.
         depth: How many steps to keep in flight.
-        allocated: The bytes that ``allocate`` has handed out.
+        allocated: The bytes that ``allocate`` has handed out. An engine counts these, and no neighbour's.
+        cap: The most that it may hand out, or None.
     """
 
     name = "cpu"
@@ -54,6 +58,8 @@ class Device:
     def __init__(self, launcher: Launcher | None = None) -> None:
         self.launcher = launcher
         self.allocated = 0
+        self.cap: int | None = None
+        self.pulse = Pulse()
 
     def enter(self) -> None:
         """Let the calling thread use the device."""
@@ -64,10 +70,27 @@ class Device:
         return free, free // 2 + self.allocated
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """Uninitialised memory. Raises ``torch.OutOfMemoryError``."""
-        tensor = torch.empty(shape, dtype=dtype, device=self.name)
-        self.allocated += tensor.nbytes
-        return tensor
+        """Uninitialised memory. Raises ``OutOfMemory``."""
+        needed = self.allocated + math.prod(shape) * dtype.itemsize
+        if self.cap is None or needed <= self.cap:
+            try:
+                tensor = torch.empty(shape, dtype=dtype, device=self.name)
+                self.allocated = needed
+                return tensor
+            except RuntimeError as error:
+                # On a MIG slice, torch fails in NVML while it words its own error.
+                if not isinstance(error, torch.OutOfMemoryError) and "NVML" not in str(error):
+                    raise
+        free, total = self.memory()
+        raise OutOfMemory(
+            f"The engine needs at least {needed:,} bytes of GPU memory. Its cap is {self.cap or total:,}, "
+            f"and {free + self.allocated:,} are free. Raise gpu_memory_utilization, free memory, lower "
+            "max_num_seqs or max_model_len, or use a smaller model."
+        )
+
+    def give_back(self, size: int) -> None:
+        """Return to the system so many allocated bytes, whose tensors are gone."""
+        self.allocated -= size
 
     def mailbox(self, words: int) -> Tensor:
         """Host memory, in int64, that kernels can read and write."""

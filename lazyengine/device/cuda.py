@@ -84,13 +84,9 @@ class CudaDevice(Device):
         self._driver.cuMemGetInfo_v2(byref(free), byref(total))
         return free.value, total.value
 
-    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        try:
-            return super().allocate(shape, dtype)
-        except RuntimeError as error:
-            if "NVML" not in str(error):  # on a MIG slice, torch fails while it words the error
-                raise
-            raise torch.OutOfMemoryError(str(error)) from error
+    def give_back(self, size: int) -> None:
+        super().give_back(size)
+        torch.cuda.empty_cache()
 
     def mailbox(self, words: int) -> Tensor:
         memory = (ctypes.c_int64 * words).from_address(self._context.pinned(8 * words))
@@ -98,7 +94,7 @@ class CudaDevice(Device):
 
     def upload(self, weights: HostWeights) -> Upload:
         memory = self.allocate((len(weights.arena),), torch.uint8)
-        self._upload = CudaUpload(self._context, self._stream, weights, memory)
+        self._upload = CudaUpload(self._context, self._stream, weights, memory, self.pulse)
         self._start_launcher()
         return self._upload
 

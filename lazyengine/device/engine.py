@@ -20,6 +20,9 @@ from lazyengine.host.store import StoreClient
 from lazyengine_kernels.launcher import Interpreter
 from lazyengine_kernels.paging import PAGE
 
+# How long a sequence waits for memory that its cap allows, but that a neighbour holds.
+MEMORY_WAIT_S = 10.0
+
 
 def open_device(model: Model) -> Device:
     if model.plan.gpu is not None:
@@ -46,7 +49,8 @@ class Engine:
     def __init__(self, model: Model, device: Device) -> None:
         plan = model.plan
         self.device, self._cost = device, plan.cost()
-        self._check_room(model)
+        if plan.gpu is not None:
+            device.cap = plan.cap(device.memory()[1])
         self.upload = device.upload(model.weights)
         self._pool = KvPool(plan, device)
         self._client = None if model.store is None else StoreClient(model.store)
@@ -54,7 +58,7 @@ class Engine:
         self._cache = Cache(self._pool.groups, PAGE, self._client, plan.reuse_blocks)
         self.scheduler = Scheduler(self._cache, plan.slots, plan.chunk)
         self._runner = Runner(model, device, self.upload, self._pool.pages, self._cache)
-        self._pool.budget(self._pages_for, self._runner.program.deferred_bytes)
+        self._pool.budget(self._runner.program.deferred_bytes)
         self._flights: deque[Flight] = deque()
         self.seconds: defaultdict[str, float] = defaultdict(float)
         self.timings = [Timing(), Timing()]
@@ -80,7 +84,10 @@ class Engine:
             self.move_saves(timeout=0.01)
             self._lap("save")
         elif sequence := next(iter(self.scheduler.running or self.scheduler.waiting), None):
-            raise Stuck(sequence, self._pool.too_small(sequence.length, self._pages_for(sequence.length)))
+            if not self._pool.allows(sequence.length) or time.monotonic() - self._lap_start > MEMORY_WAIT_S:
+                raise Stuck(sequence, self._pool.too_small(sequence.length))
+            self.device.pulse.beat()
+            time.sleep(0.02)
         return []
 
     def drain(self) -> list[Sequence]:
@@ -90,7 +97,14 @@ class Engine:
     def move_saves(self, timeout: float = 0) -> None:
         if self.mover is not None:
             self.mover.save(self._cache.take_saves())
-            self._cache.saved(self.mover.collect(timeout))
+            if saves := self.mover.collect(timeout):
+                self._cache.saved(saves)
+                self.device.pulse.beat("save" if timeout else None)
+
+    def shrink(self) -> None:
+        """Call it when idle. The blocks in a pool that is given back can still be found on the host."""
+        if not self.busy:
+            self._pool.shrink()
 
     def wake(self) -> None:
         """Start the clock again after being idle. An earlier job's last step says nothing of the next."""
@@ -108,10 +122,12 @@ class Engine:
 
     def _launch(self, step: Step) -> None:
         if step.loads:
+            self.device.pulse.beat("restore")
             assert self.mover is not None
             self.mover.load(step.loads)
             if not self._flights:
                 self._lap("restore")
+        self.device.pulse.beat("decode" if step.is_decode else "prefill")
         self._flights.append(self._runner.launch(step))
 
     def _commit(self) -> list[Sequence]:
@@ -137,17 +153,3 @@ class Engine:
         self.seconds["upload"] += uploaded - start
         self.seconds[phase] += self._lap_start - uploaded
         return self._lap_start - uploaded
-
-    def _pages_for(self, length: int) -> list[int]:
-        return [self._cache.pages_needed(group, length, self.scheduler.chunk) for group in self._cache.groups]
-
-    def _check_room(self, model: Model) -> None:
-        if model.plan.gpu is None:
-            return
-        free, total = self.device.memory()
-        size, cap = len(model.weights.arena), int(model.plan.memory_share * total)
-        if size > min(free, cap):
-            raise OutOfMemory(
-                f"The weights need {size:,} bytes of GPU memory. The cap is {cap:,}, and {free:,} are free. "
-                "Raise gpu_memory_utilization, free memory, or use a smaller model or a larger GPU."
-            )

@@ -17,6 +17,9 @@ from lazyengine_kernels.compiler import Binary
 from lazyengine_kernels.launcher import Target, Variant
 from lazyengine_kernels.paging import PAGE
 
+# Of a share, this much is left for what the engine cannot count: the allocator's rounding, and graphs.
+_UNCOUNTED_BYTES = 128 << 20
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -42,7 +45,14 @@ class Plan:
     @property
     def chunk(self) -> int:
         """The most tokens in a step: enough to keep the device busy, few enough to stop promptly."""
-        return max(self.slots, 256 if self.gpu is None else 4096)
+        return max(self.slots, 256 if self.gpu is None or self.target is None else 4096)
+
+    def cap(self, total: int) -> int:
+        """The bytes that the engine may allocate on a device that has ``total``."""
+        if self.cache_bytes is not None:
+            return total
+        share = int(self.memory_share * total)
+        return share - min(_UNCOUNTED_BYTES, share // 16)
 
     @property
     def page_bytes(self) -> list[int]:

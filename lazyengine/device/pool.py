@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Callable
 from functools import partial
 
-import torch
-
 from lazyengine.core.blocks import PagePool
-from lazyengine.core.cache import Group
+from lazyengine.core.cache import Group, pages_needed
 from lazyengine.device.base import Device
 from lazyengine.device.model import Plan
 from lazyengine.errors import OutOfMemory
@@ -18,6 +15,19 @@ from lazyengine_kernels.paging import PAGE, Pages
 _LEAST_SLAB = 256 << 20
 # Left free for the driver, which allocates for itself as it loads kernels and builds graphs.
 _HEADROOM = 256 << 20
+
+
+def pages_for(plan: Plan, tokens: int) -> list[int]:
+    return [pages_needed(tokens, group.window, plan.chunk, PAGE) for group in plan.spec.groups]
+
+
+def longest_sequence(plan: Plan, size: int) -> int:
+    """How many tokens of one sequence fit in a pool of ``size`` bytes."""
+    return bisect_right(range(1, plan.max_length + 1), size, key=lambda n: _bytes(plan, pages_for(plan, n)))
+
+
+def _bytes(plan: Plan, pages: list[int]) -> int:
+    return sum(map(int.__mul__, pages, plan.page_bytes))
 
 
 class KvPool:
@@ -34,23 +44,31 @@ class KvPool:
             for index, group in enumerate(plan.spec.groups)
         ]
 
-    def budget(self, pages_for: Callable[[int], list[int]], reserved: int) -> None:
+    def budget(self, reserved: int) -> None:
         """Share out what the cap leaves, as the longest sequence that fits would take it from each group."""
         plan = self._plan
-        cap = int(plan.memory_share * self._device.memory()[1])
+        cap = plan.cap(self._device.memory()[1])
         size = (
             max(0, cap - self._device.allocated - reserved) if plan.cache_bytes is None else plan.cache_bytes
         )
-        lengths = range(1, plan.max_length + 1)
-        fits = bisect_right(lengths, size, key=lambda n: sum(map(int.__mul__, pages_for(n), plan.page_bytes)))
-        longest = pages_for(max(1, fits))
-        whole = sum(pages * page for pages, page in zip(longest, plan.page_bytes, strict=True))
-        self._limits = [size * pages // whole for pages in longest]
+        longest = pages_for(plan, max(1, longest_sequence(plan, size)))
+        self._limits = [size * pages // _bytes(plan, longest) for pages in longest]
 
-    def too_small(self, tokens: int, pages: list[int]) -> OutOfMemory:
-        needed, limit = (
-            sum(map(int.__mul__, counts, self._plan.page_bytes)) for counts in (pages, self._limits)
-        )
+    def allows(self, tokens: int) -> bool:
+        """Whether the cap has room for one sequence of that length."""
+        return all(map(int.__le__, pages_for(self._plan, tokens), self._limits))
+
+    def shrink(self) -> None:
+        """Give back every page if they take more memory than is left for others. None may be in use."""
+        size = _bytes(self._plan, [group.pool.capacity for group in self.groups])
+        if size > self._device.memory()[0]:
+            for group, pages in zip(self.groups, self.pages, strict=True):
+                group.pool.clear()
+                pages.clear()
+            self._device.give_back(size)
+
+    def too_small(self, tokens: int) -> OutOfMemory:
+        needed, limit = _bytes(self._plan, pages_for(self._plan, tokens)), _bytes(self._plan, self._limits)
         setting = "gpu_memory_utilization" if self._plan.cache_bytes is None else "kv_cache_memory_bytes"
         return OutOfMemory(
             f"A sequence of {tokens:,} tokens needs {needed:,} bytes of KV cache. The cap leaves it "
@@ -68,6 +86,6 @@ class KvPool:
         count = min(room, max(lacking, capacity // 4, min(_LEAST_SLAB // size, 256)))
         try:
             slab = self._device.allocate((count, *self.pages[index].origin.shape), self._plan.dtype)
-        except torch.OutOfMemoryError:  # a neighbour was quicker
+        except OutOfMemory:  # a neighbour was quicker
             return []
         return self.pages[index].add(slab)

@@ -12,21 +12,38 @@ from tqdm.auto import tqdm
 from lazyengine.device.model import Plan
 from lazyengine.device.program import Program
 from lazyengine.device.words import Features, Shape
+from lazyengine.models.decoder import Allocate
 from lazyengine_kernels.compiler import Binary, compile_all
 from lazyengine_kernels.launcher import Recorder, Target, Variant
 from lazyengine_kernels.ops import Ops
 from lazyengine_kernels.paging import PAGE, Pages
 
 
-def find_variants(plan: Plan, target: Target) -> set[Variant]:
-    def allocate(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        return torch.empty(shape, dtype=dtype, device="meta")
+def _hollow(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device="meta")
 
+
+def _hollow_program(plan: Plan, ops: Ops, allocate: Allocate = _hollow) -> Program:
+    weights = {w.name: _hollow(w.shape, w.dtype) for w in plan.spec.weights(plan.dtype, plan.max_length)}
+    pages = [Pages(allocate(group.page_shape(PAGE), plan.dtype)) for group in plan.spec.groups]
+    return Program(plan, weights, pages, ops, allocate)
+
+
+def workspace_bytes(plan: Plan) -> int:
+    """What an engine takes of a device besides its weights and its KV pool."""
+    tensors: list[Tensor] = []
+
+    def allocate(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        tensors.append(_hollow(shape, dtype))
+        return tensors[-1]
+
+    return _hollow_program(plan, Ops(None), allocate).deferred_bytes + sum(t.nbytes for t in tensors)
+
+
+def find_variants(plan: Plan, target: Target) -> set[Variant]:
     recorder = Recorder(target)
     ops = Ops(recorder)
-    weights = {w.name: allocate(w.shape, w.dtype) for w in plan.spec.weights(plan.dtype, plan.max_length)}
-    pages = [Pages(allocate(group.page_shape(PAGE), plan.dtype)) for group in plan.spec.groups]
-    program = Program(plan, weights, pages, ops, allocate)
+    program = _hollow_program(plan, ops)
     ops.copy(program.inbox, program.results, 1)
     program.run(Shape.decode(1, Features(top_k=True, top_p=True, history=True, logprobs=True, masks=True)))
     for power in range(plan.chunk.bit_length() + 1):

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import logging
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 from lazyengine.device.model import Model, Plan
 from lazyengine.device.precompile import precompile
 from lazyengine.errors import OutOfMemory
-from lazyengine.host import weights
+from lazyengine.host import spill, weights
 from lazyengine.host.checkpoint import Stored
 from lazyengine.host.memory import available_bytes
 from lazyengine.host.store import BlockStore
@@ -16,35 +17,45 @@ from lazyengine_kernels.paging import PAGE
 
 logger = logging.getLogger("lazyengine")
 _DEFAULT_STORE_BYTES = 4 << 30
+# Kept free beside the weights, for loading and for a worker with its CUDA context.
+_WORKER_BYTES = 1 << 30
 
 
 def prepare(plan: Plan, stored: dict[str, Stored] | None, store_bytes: int | None) -> Model:
     """Load the weights, or random ones if ``stored`` is None, while the kernels compile."""
     layout = weights.Layout(plan.spec.weights(plan.dtype, plan.max_length))
-    store_bytes = _fit_store(layout.size, store_bytes)
+    folder, store_bytes = place_on_host(layout.size, store_bytes)
     # Neither runs in the caller's thread, where `spaces` sends every torch op through Python.
     with ThreadPoolExecutor(2) as threads:
         binaries = threads.submit(precompile, plan)
-        loaded = threads.submit(weights.load, layout, stored, huge_pages=plan.gpu is not None)
+        loaded = threads.submit(weights.load, layout, stored, plan.gpu is not None, folder)
     has_store = plan.reuse_blocks and store_bytes >= sum(plan.page_bytes) + 4096 * len(plan.page_bytes)
     store = BlockStore(store_bytes, plan.page_bytes, PAGE) if has_store else None
     return Model(plan, loaded.result(), store, binaries.result())
 
 
-def _fit_store(weight_bytes: int, asked: int | None) -> int:
-    free = available_bytes()
+def place_on_host(weight_bytes: int, asked: int | None) -> tuple[Path | None, int]:
+    """A folder for the weights unless they fit in memory, and how much of the block store does."""
+    free, folder = available_bytes(), None
     if free is None:
-        return _DEFAULT_STORE_BYTES // 4 if asked is None else asked
-    if weight_bytes > free:
-        raise OutOfMemory(
-            f"The weights need {weight_bytes:,} bytes of host memory, and {free:,} are available. "
-            "Close other engines, use a 16-bit dtype or a smaller model, or give the container more memory."
+        return None, _DEFAULT_STORE_BYTES // 4 if asked is None else asked
+    if weight_bytes + min(weight_bytes, _WORKER_BYTES) > free:
+        if (folder := spill.find_folder(weight_bytes)) is None:
+            raise OutOfMemory(
+                f"The weights need {weight_bytes:,} bytes of host memory, and {free:,} are available. "
+                "Neither TMPDIR nor HF_HOME is on a disk with that much room. Point TMPDIR at one, close "
+                "other engines, use a 16-bit dtype or a smaller model, or give the container more memory."
+            )
+        logger.warning(
+            "The weights need %.2f GiB, and the host has %.2f GiB available. They go in a file under %s, "
+            "so a cold start will read from the disk.",
+            *(weight_bytes / 2**30, free / 2**30, folder),
         )
-    room = (free - weight_bytes) // 2
+    room = (free if folder else free - weight_bytes) // 2
     if asked is None:
-        return min(_DEFAULT_STORE_BYTES, free // 10, room)
+        return folder, min(_DEFAULT_STORE_BYTES, free // 10, room)
     if asked > room:
         logger.warning(
             "kv_offloading_size is cut to %.2f GiB, half of what the weights leave free.", room / 2**30
         )
-    return min(asked, room)
+    return folder, min(asked, room)

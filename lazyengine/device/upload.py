@@ -17,6 +17,7 @@ from torch import Tensor
 from lazyengine.device.base import Upload
 from lazyengine.device.context import Context
 from lazyengine.host.memory import usable_cores
+from lazyengine.host.pulse import Pulse
 from lazyengine.host.weights import HostWeights
 
 _LOCKED_PIECE = 128 << 20
@@ -27,10 +28,12 @@ _RING_THREADS = 8
 
 
 class CudaUpload(Upload):
-    def __init__(self, context: Context, stream: int, weights: HostWeights, memory: Tensor) -> None:
+    def __init__(
+        self, context: Context, stream: int, weights: HostWeights, memory: Tensor, pulse: Pulse
+    ) -> None:
         super().__init__(memory)
         self.finished = None
-        self._context, self._stream, self._weights = context, stream, weights
+        self._context, self._stream, self._weights, self._pulse = context, stream, weights, pulse
         self._piece = _LOCKED_PIECE if weights.on_huge_pages else _RING_PIECE
         count = -(-len(memory) // self._piece)
         self._unsent = iter(range(count))
@@ -88,6 +91,7 @@ class CudaUpload(Upload):
                 self._events[piece] = context.event()
                 driver.cuEventRecord(self._events[piece], stream)
                 self._queued[piece].set()
+                self._pulse.uploaded(start / len(arena))
             driver.cuStreamSynchronize(stream)
         except BaseException as error:
             self._error = error
@@ -95,6 +99,7 @@ class CudaUpload(Upload):
                 queued.set()
         if next(self._running) == 0:
             self.finished = time.monotonic()
+            self._pulse.uploaded(1)
 
     def _ring(self, stream: int) -> Iterator[int]:
         """Two pinned slots in turn, each once the copy that was queued from it is over."""

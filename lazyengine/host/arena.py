@@ -5,13 +5,16 @@ from __future__ import annotations
 import ctypes
 import mmap
 import os
+import tempfile
 import weakref
 from ctypes import c_int, c_long, c_size_t, c_void_p
+from pathlib import Path
 
 import numpy as np
 
 HUGE_PAGE = 2 << 20
 _MAP_FIXED = 0x10
+_MS_SYNC = 4
 _MADV_REMOVE = 9
 _MADV_POPULATE_READ = 22  # Linux 5.14
 _MADV_COLLAPSE = 25  # Linux 6.1
@@ -21,15 +24,16 @@ class Arena:
     """``size`` zeroed bytes, committed as they are touched.
 
     It is a ``memfd``, which unlike /dev/shm has no size limit of its own, mapped on a huge-page
-    boundary. Where there is no ``memfd`` it is a plain anonymous mapping.
+    boundary. Where there is no ``memfd`` it is a plain anonymous mapping. With a ``folder`` it is an
+    unnamed file there, which goes with the last process that maps it.
     """
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, folder: Path | None = None) -> None:
         self._libc: ctypes.CDLL | None = None
         size = max(size, 1)
         if hasattr(os, "memfd_create"):
             self._libc = _load_libc()
-            self.bytes = np.frombuffer(memoryview(_map_memfd(self._libc, size)), np.uint8)
+            self.bytes = np.frombuffer(memoryview(_map(self._libc, size, folder)), np.uint8)
         else:
             self.bytes = np.frombuffer(mmap.mmap(-1, size), np.uint8)
         self.address: int = self.bytes.ctypes.data
@@ -55,6 +59,11 @@ class Arena:
         """Enter a range in this process's page tables in one go: a fork inherits none of it."""
         self._advise(start // mmap.PAGESIZE * mmap.PAGESIZE, stop, _MADV_POPULATE_READ)
 
+    def flush(self) -> None:
+        """Write a file's pages to its disk. It does nothing to memory."""
+        if self._libc is not None:
+            self._libc.msync(self.address, len(self), _MS_SYNC)
+
     def release(self) -> None:
         """Give the memory back, also where idle workers still map it. It then reads as zeros."""
         self._advise(0, len(self), _MADV_REMOVE)
@@ -67,23 +76,23 @@ def _load_libc() -> ctypes.CDLL:
     libc = ctypes.CDLL(None, use_errno=True)
     libc.mmap.argtypes, libc.mmap.restype = (c_void_p, c_size_t, c_int, c_int, c_int, c_long), c_long
     libc.munmap.argtypes = (c_void_p, c_size_t)
-    libc.madvise.argtypes = (c_void_p, c_size_t, c_int)
+    libc.madvise.argtypes = libc.msync.argtypes = (c_void_p, c_size_t, c_int)
     return libc
 
 
-def _map_memfd(libc: ctypes.CDLL, size: int) -> ctypes.Array[ctypes.c_char]:
+def _map(libc: ctypes.CDLL, size: int, folder: Path | None) -> ctypes.Array[ctypes.c_char]:
     """Python's mmap cannot choose an address, and huge pages need an aligned one."""
     span = size + HUGE_PAGE
-    file = os.memfd_create("lazyengine")
-    try:
+    with tempfile.TemporaryFile(dir=folder) if folder else open(os.memfd_create("lazyengine"), "rb") as held:
+        file = held.fileno()
         os.ftruncate(file, size)
+        if folder:
+            os.posix_fallocate(file, 0, size)  # on a disk that fills up later, a write would be a SIGBUS
         reserved = libc.mmap(None, span, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
         address = reserved + -reserved % HUGE_PAGE
         access = mmap.PROT_READ | mmap.PROT_WRITE
         if reserved == -1 or libc.mmap(address, size, access, mmap.MAP_SHARED | _MAP_FIXED, file, 0) == -1:
             raise OSError(ctypes.get_errno(), f"cannot map {size:,} bytes of shared memory")
-    finally:
-        os.close(file)
     memory = (ctypes.c_char * size).from_address(address)
     weakref.finalize(memory, libc.munmap, reserved, span).atexit = False
     return memory

@@ -184,7 +184,7 @@ class StoreClient:
 
 
 def _find(rows: np.ndarray, names: list[bytes]) -> dict[bytes, int]:
-    prefixes = np.frombuffer(b"".join(names), np.uint64)[::4]
-    slots = np.flatnonzero(np.isin(rows["name"][:, 0], prefixes) & (rows["state"] == READY))
-    found = {rows["name"][slot].tobytes(): slot for slot in slots.tolist()}
+    wanted, held = np.frombuffer(b"".join(names), np.uint64)[::4], rows["name"][:, 0]
+    slots = np.flatnonzero(held == wanted[0] if len(names) == 1 else np.isin(held, wanted)).tolist()
+    found = {rows["name"][slot].tobytes(): slot for slot in slots if rows["state"][slot] == READY}
     return {name: found[name] for name in names if name in found}

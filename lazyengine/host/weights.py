@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -22,6 +23,7 @@ from lazyengine.host.memory import usable_cores
 _ALIGNMENT = 256
 # What one thread converts at a time. It bounds the memory that loading needs beyond the arena.
 _PIECE_BYTES = 8 << 20
+_UNWRITTEN_PIECES = 32
 
 
 @dataclass(frozen=True)
@@ -85,12 +87,18 @@ class _Piece(NamedTuple):
         return self.rows.nbytes
 
 
-def load(layout: Layout, stored: dict[str, Stored] | None, huge_pages: bool) -> HostWeights:
-    """Read a checkpoint into a new arena, or fill it with random values if ``stored`` is None."""
+def load(
+    layout: Layout, stored: dict[str, Stored] | None, huge_pages: bool, folder: Path | None = None
+) -> HostWeights:
+    """Read a checkpoint into a new arena, or fill it with random values if ``stored`` is None.
+
+    With a ``folder``, the arena is a file there.
+    """
     if stored is not None:
         stored = _join_twins(layout, stored)
         _refuse_strays(layout, stored)
-    arena = Arena(layout.size + -layout.size % HUGE_PAGE)
+    arena = Arena(layout.size + -layout.size % HUGE_PAGE, folder)
+    huge_pages = huge_pages and folder is None
     views = layout.views(torch.from_numpy(arena.bytes))
     noise = _noise(layout) if stored is None else None
     pieces = [piece for w in layout.weights.values() for piece in _pieces(w, views[w.name], stored, noise)]
@@ -101,8 +109,12 @@ def load(layout: Layout, stored: dict[str, Stored] | None, huge_pages: bool) -> 
             step = 32 * HUGE_PAGE
             huge = list(threads.map(lambda at: arena.commit(at, at + step), range(0, len(arena), step)))
             huge_pages = sum(huge) >= 0.8 * len(huge)
-        for size in threads.map(_Piece.load, pieces):
-            bar.update(size)
+        # Pages of a file that wait to be written count against a container's limit.
+        batch = len(pieces) if folder is None else _UNWRITTEN_PIECES
+        for first in range(0, len(pieces), batch):
+            for size in threads.map(_Piece.load, pieces[first : first + batch]):
+                bar.update(size)
+            arena.flush()
     return HostWeights(layout, arena, huge_pages)
 
 

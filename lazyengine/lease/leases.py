@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import logging
+import math
 import os
 import threading
 import time
 from collections.abc import Callable, Generator, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from lazyengine.core.pace import Pace
@@ -16,10 +19,12 @@ from lazyengine.core.request import Request, Update
 from lazyengine.device.model import Model
 from lazyengine.errors import InvalidRequest, LeaseLost, LeaseRefused
 from lazyengine.host.locks import ProcessLocks
+from lazyengine.host.pulse import Pulse
 from lazyengine.lease.call import Call
-from lazyengine.lease.detect import in_zerogpu_worker, on_zerogpu
+from lazyengine.lease.detect import cuda_started, in_zerogpu_worker, on_zerogpu
 from lazyengine.lease.lifetime import Lifetime
 from lazyengine.lease.messages import Done, Failed, Job, Message, Progress, Started, WorkerDied
+from lazyengine.lease.process import Processes, WorkerProcess
 from lazyengine.lease.worker import IN_USE, Worker
 from lazyengine.outputs import LeaseReport
 from lazyengine.text.grammars import Vocabulary
@@ -28,17 +33,25 @@ from lazyengine_kernels.paging import PAGE
 if TYPE_CHECKING:
     from lazyengine.lease.zerogpu import ZeroGpu
 
+logger = logging.getLogger("lazyengine")
 Batches = Generator[tuple[Update, ...], None, None]
 
 
 @dataclass(frozen=True)
 class Terms:
-    """``kind`` is "zerogpu" or "inline". The rest applies to ZeroGPU."""
+    """How an engine gets its device.
+
+    Attributes:
+        kind: "zerogpu", "process" or "inline".
+        patience_s: How long a worker may make no progress.
+    """
 
     kind: str
     max_duration: float
     max_leases: int
     size: str | None
+    idle_timeout: float
+    patience_s: float
 
 
 class Leases:
@@ -50,6 +63,7 @@ class Leases:
         self._pace = Pace(model.plan.cost())
         self._locks = ProcessLocks()
         self._workers: dict[int, Worker] = {}
+        self._processes: dict[int, Processes] = {}
         self._holders: set[object] = set()
         self._zerogpu: ZeroGpu | None = None
         if terms.kind == "zerogpu":
@@ -60,13 +74,20 @@ class Leases:
     def worker(self) -> Worker:
         """This process's worker. A fork gets its own, and must not trust the one that it inherited."""
         pid = os.getpid()
-        return self._workers.get(pid) or self._workers.setdefault(
-            pid, Worker(self.model, self._vocabulary, self._locks)
-        )
+        return self._workers.get(pid) or self._workers.setdefault(pid, self._new_worker(Pulse()))
+
+    def processes(self) -> Processes:
+        pid = os.getpid()
+        return self._processes.get(pid) or self._processes.setdefault(pid, Processes(self._new_process))
+
+    def detach(self) -> None:
+        """Let this process's running jobs end, and free its device memory."""
+        self.processes().dismiss()
+        self.worker().detach()
 
     def check_callable(self) -> None:
         if self._zerogpu is None:
-            self._refuse_in_main_process('lease="inline"')
+            self._refuse_in_main_process(f'lease="{self._terms.kind}"')
 
     @contextlib.contextmanager
     def hold(self) -> Iterator[None]:
@@ -80,7 +101,7 @@ class Leases:
             self._holders.discard(holder)
             try:
                 if not self._holders:
-                    self.worker().detach()
+                    self.detach()
             finally:
                 self.lifetime.release(holder)
 
@@ -91,21 +112,44 @@ class Leases:
         call = Call(requests, reports)
         if self._zerogpu is None or in_zerogpu_worker():
             return self._run_here(call)
-        return self._run_remotely(self._zerogpu, call, context)
+        return self._renewing(partial(self._lease, self._zerogpu, call, context), call)
 
     def _run_here(self, call: Call) -> Batches:
-        job = Job(call.rest(), self._pace)
-        self._commit_ahead(job.requests)
-        # An author's lease may end as soon as the stream is closed, and nothing may outlast it.
-        yield from self._receive(self.worker().run(job, linger=in_zerogpu_worker()), None, call)
-        if not call.finished:
-            raise LeaseLost("The engine was shut down, because Python is exiting.")
+        def lease() -> Batches:
+            job, messages = Job(call.rest(), self._pace), None
+            self._commit_ahead(job.requests)
+            if self._terms.kind == "process" and not in_zerogpu_worker():
+                messages = self.processes().submit(job)
+            # An author's lease may end as soon as the stream is closed, and nothing may outlast it.
+            messages = messages or self.worker().run(job, linger=in_zerogpu_worker())
+            yield from self._receive(messages, None, call)
+            if not call.finished:
+                raise LeaseLost("The engine was shut down, because Python is exiting.")
 
-    def _run_remotely(self, remote: ZeroGpu, call: Call, context: contextvars.Context) -> Batches:
+        return self._renewing(lease, call)
+
+    def _new_worker(self, pulse: Pulse) -> Worker:
+        return Worker(self.model, self._vocabulary, self._locks, self._terms.patience_s, pulse)
+
+    def _new_process(self) -> WorkerProcess | None:
+        def idle_s() -> float:
+            return math.inf if self._holders else self._terms.idle_timeout
+
+        if self.model.plan.gpu is None or not cuda_started():
+            return WorkerProcess(self._new_worker, idle_s, self._terms.patience_s)
+        if self._terms.kind == "process":
+            self._terms = replace(self._terms, kind="inline")
+            logger.warning(
+                "CUDA has been started in this process, so no fork can use it. The engine runs inline, and "
+                "keeps its GPU memory while idle. torch.cuda.is_available() is enough to start CUDA."
+            )
+        return None
+
+    def _renewing(self, lease: Callable[[], Batches], call: Call) -> Batches:
         for number in range(self._terms.max_leases):
             why, remedy = "its time ran out", "Ask for less, or raise max_leases or max_duration."
             try:
-                yield from self._lease(remote, call, context)
+                yield from lease()
             except WorkerDied as death:
                 why, remedy = f"its worker was lost ({death})", "Try again."
             except LeaseRefused as refusal:
@@ -175,6 +219,7 @@ class Leases:
         threading.Thread(target=commit, args=(blocks,), name="lazyengine-commit", daemon=True).start()
 
     def _free(self, stop_waiting: Callable[[], None]) -> None:
+        self.processes().dismiss()
         self.worker().stop()
         if self._zerogpu is not None:
             self._zerogpu.close()

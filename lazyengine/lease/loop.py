@@ -51,14 +51,14 @@ class Loop:
             self._withdraw(ticket)
             self._flush()
             self._dismiss(ticket)
-            ticket.outbox.put(Failed.of(stuck.error, fatal=False))
+            ticket.send(Failed.of(stuck.error, fatal=False))
         over = [ticket for ticket in self.tickets if ticket.ended]
         if over or now - self._flushed >= FLUSH_S or not all(ticket.heard_from for ticket in self.tickets):
             self._flush()
         for ticket in over:
             if self._is_saved(ticket, now):
                 self._dismiss(ticket)
-                ticket.outbox.put(ticket.done(self.engine))
+                ticket.send(ticket.done(self.engine))
 
     def _note(self, sequences: list[Sequence]) -> None:
         self._changed.update(dict.fromkeys(sequences))
@@ -99,7 +99,7 @@ class Loop:
                 updates[self._owners[sequence]].append(update)
         for ticket, news in updates.items():
             ticket.heard_from = True
-            ticket.outbox.put(Progress(tuple(news)))
+            ticket.send(Progress(tuple(news)))
         self._changed.clear()
         self._flushed = time.monotonic()
 

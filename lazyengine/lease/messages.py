@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import pickle
+import time
 import traceback
 from dataclasses import dataclass, field
+from typing import Any
 
 from lazyengine.core.pace import Pace, Timing
 from lazyengine.core.request import Request, Update
@@ -33,6 +36,10 @@ class Started:
     pid: int
     cold: bool
     age: float
+
+    @classmethod
+    def now(cls, cold: bool, granted: float) -> Started:
+        return cls(os.getpid(), cold, time.monotonic() - granted)
 
 
 @dataclass(frozen=True)
@@ -95,7 +102,7 @@ class WorkerDied(Exception):
         self.held_s = held_s
 
 
-def split(message: Message) -> list[bytes]:
+def split(message: object) -> list[bytes]:
     """Frames, each led by a byte that says whether more follow."""
     data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
     starts = range(0, len(data), FRAME_BYTES)
@@ -108,7 +115,7 @@ class Joiner:
     def __init__(self) -> None:
         self._parts: list[bytes] = []
 
-    def add(self, frame: bytes) -> Message | None:
+    def add(self, frame: bytes) -> Any:
         self._parts.append(frame[1:])
         if frame[0]:
             return None

@@ -1,9 +1,8 @@
-"""One job inside a worker: its sequences, its clocks, and the queue that its caller reads."""
+"""One job inside a worker: its sequences, its clocks, and the way back to its caller."""
 
 from __future__ import annotations
 
 import functools
-import queue
 import time
 from collections.abc import Callable
 from typing import Any
@@ -24,18 +23,20 @@ PHASES = ("upload", "restore", "prefill", "decode", "save")
 
 
 class Ticket:
-    """Times are ``time.monotonic()``. Only ``cancelled`` and ``outbox`` are touched by the caller's thread.
+    """Times are ``time.monotonic()``. Only ``cancelled`` is touched by the caller's thread.
 
     Attributes:
+        send: Passes a message to the caller, without blocking.
         deadline: When the last step must be over.
         saves: Once every sequence has ended, how many saves must finish before the job has.
     """
 
-    def __init__(self, job: Job, granted: float, vocabulary: Vocabulary) -> None:
+    def __init__(
+        self, job: Job, granted: float, send: Callable[[Message], None], vocabulary: Vocabulary
+    ) -> None:
         now, stamp = time.monotonic(), time.monotonic_ns()
-        self.job, self.granted = job, granted
+        self.job, self.granted, self.send = job, granted, send
         self.deadline = float("inf") if job.seconds is None else granted + job.seconds - RESERVE_S
-        self.outbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self.cancelled = False
         self.heard_from = False
         self.saves: int | None = None

@@ -6,11 +6,12 @@ import atexit
 import contextlib
 import os
 import queue
+import sys
 import threading
 import time
 import traceback
 import weakref
-from collections.abc import Generator
+from collections.abc import Callable, Generator, Iterator
 
 import torch
 
@@ -19,10 +20,13 @@ from lazyengine.device.engine import Engine, open_device
 from lazyengine.device.model import Model
 from lazyengine.errors import LazyEngineError, OutOfMemory
 from lazyengine.host.locks import ProcessLocks
+from lazyengine.host.pulse import Pulse
+from lazyengine.lease.detect import in_zerogpu_worker
 from lazyengine.lease.lifetime import in_engine_thread
 from lazyengine.lease.loop import Loop
 from lazyengine.lease.messages import Done, Failed, Job, Message, Progress, Started
 from lazyengine.lease.ticket import Ticket
+from lazyengine.lease.watchdog import Watchdog
 from lazyengine.text.grammars import Vocabulary
 
 # How soon a caller that relays for another process gets the chance to notice a cancel.
@@ -40,8 +44,12 @@ class Worker:
     and ``spaces`` routes every op through Python in the thread that imported it.
     """
 
-    def __init__(self, model: Model, vocabulary: Vocabulary, locks: ProcessLocks) -> None:
+    def __init__(
+        self, model: Model, vocabulary: Vocabulary, locks: ProcessLocks, patience_s: float, pulse: Pulse
+    ) -> None:
         self._model, self._vocabulary, self._locks = model, vocabulary, locks
+        self._patience_s, self._pulse = patience_s, pulse
+        self._stalled_at: int | None = None
         self._pid = os.getpid()
         self._inbox: queue.SimpleQueue[Ticket | threading.Event] = queue.SimpleQueue()
         self._starting = threading.RLock()  # collecting an abandoned `llm.lease()` calls `detach`
@@ -52,6 +60,10 @@ class Worker:
         self._stopped = False
         atexit.register(_stop_at_exit, weakref.ref(self))
 
+    @property
+    def cold(self) -> bool:
+        return self._loop is None
+
     def run(
         self, job: Job, granted: float | None = None, linger: bool = False
     ) -> Generator[Message, None, None]:
@@ -59,28 +71,28 @@ class Worker:
 
         Closing the generator cancels it, and with ``linger`` waits until its blocks are saved.
         """
-        ticket = Ticket(job, granted or time.monotonic(), self._vocabulary)
-        cold, message = self._loop is None, None
-        self._post(ticket)
+        outbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        ticket, cold = self.ticket(job, granted or time.monotonic(), outbox.put), self.cold
+        messages = self._read(outbox)
+        self.post(ticket)
         try:
-            yield Started(os.getpid(), cold, time.monotonic() - ticket.granted)
-            while not isinstance(message, Done | Failed):
-                try:
-                    message = ticket.outbox.get(timeout=HEARTBEAT_S)
-                except queue.Empty:
-                    message = Progress()
+            yield Started.now(cold, ticket.granted)
+            for message in messages:  # noqa: UP028 (closing this generator must leave that one open)
                 yield message
         finally:
             ticket.cancelled = True
-            linger = linger and os.getpid() == self._pid and not in_engine_thread()
-            while linger and not isinstance(message, Done | Failed):
-                message = ticket.outbox.get()
+            if linger and os.getpid() == self._pid and not in_engine_thread():
+                for _ in messages:
+                    pass
+
+    def ticket(self, job: Job, granted: float, send: Callable[[Message], None]) -> Ticket:
+        return Ticket(job, granted, send, self._vocabulary)
 
     def detach(self) -> None:
         """Let running jobs end, and free all device memory."""
         detached = self._ask_to_detach()
         if not in_engine_thread():
-            detached.wait()
+            self._await(detached)
 
     def stop(self) -> None:
         """Cancel every job, now and from now on, and detach."""
@@ -88,17 +100,42 @@ class Worker:
         if (loop := self._loop) is not None:
             for ticket in list(loop.tickets):
                 ticket.cancelled = True
-        self._ask_to_detach().wait()
+        self._await(self._ask_to_detach())
+
+    def _read(self, outbox: queue.SimpleQueue[Message]) -> Iterator[Message]:
+        watchdog, message = Watchdog(self._pulse, self._patience_s), None
+        while not isinstance(message, Done | Failed):
+            try:
+                message = outbox.get(timeout=HEARTBEAT_S)
+            except queue.Empty:
+                message = self._give_up(watchdog) if watchdog.stalled() else Progress()
+            yield message
+
+    def _give_up(self, watchdog: Watchdog) -> Failed:
+        self._stalled_at, thread = self._pulse.beats, self._thread
+        frame = sys._current_frames().get(thread and thread.ident)  # type: ignore[arg-type]
+        outcome = (
+            "It was dropped."
+            if in_zerogpu_worker()
+            else 'It is a thread of this process, and cannot be ended: restart, or use lease="process".'
+        )
+        stack = "".join(traceback.format_stack(frame)) if frame else ""
+        return Failed.of(watchdog.error(outcome, stack), fatal=True)
+
+    def _await(self, event: threading.Event) -> None:
+        watchdog = Watchdog(self._pulse, self._patience_s)
+        while not event.wait(0.25) and self._stalled_at != self._pulse.beats and not watchdog.stalled():
+            pass
 
     def _ask_to_detach(self) -> threading.Event:
         detached = threading.Event()
         if self._thread is None and self._loop is None:
             detached.set()
         else:
-            self._post(detached)
+            self.post(detached)
         return detached
 
-    def _post(self, item: Ticket | threading.Event) -> None:
+    def post(self, item: Ticket | threading.Event) -> None:
         with self._starting:
             if self._thread is None:
                 self._thread = threading.Thread(target=self._serve, name="lazyengine-worker", daemon=True)
@@ -150,11 +187,13 @@ class Worker:
                 detaching.append(item)
 
     def _admit(self, ticket: Ticket) -> None:
-        self._arriving, cold = ticket, self._loop is None
+        self._arriving, cold = ticket, self.cold
         if not self._locks.try_acquire(IN_USE, shared=True) or not self._model.shared.epoch:
             raise LazyEngineError("This engine was closed in the main process. Build a new LLM there.")
         if self._loop is None:
+            self._pulse.beat("attach")
             self._device = open_device(self._model)
+            self._device.pulse = self._pulse
             self._loop = Loop(Engine(self._model, self._device))
         self._loop.add(ticket, cold)
         self._arriving = None
@@ -167,24 +206,29 @@ class Worker:
             engine.upload.join()
             if engine.mover is not None:
                 engine.mover.stop()
+            engine.shrink()
             while self._inbox.empty() and engine.device.rest():
                 pass
 
     def _fail(self, error: BaseException) -> None:
-        if isinstance(error, torch.OutOfMemoryError):
-            error = OutOfMemory(f"{error} Lower max_num_seqs, free memory, or use a smaller model.")
+        traceback.clear_frames(error.__traceback__)  # they hold tensors
+        if isinstance(error, torch.OutOfMemoryError) or getattr(error, "out_of_memory", False):
+            error = OutOfMemory(
+                f"The GPU is full ({error}). Free some of its memory, lower max_num_seqs, or use a smaller "
+                "model."
+            )
         failed = Failed.of(error, fatal=not isinstance(error, LazyEngineError))
         tickets = {self._arriving, *(self._loop.tickets if self._loop is not None else ())}
         self._arriving = None
-        traceback.clear_frames(error.__traceback__)  # they hold tensors
         self._free()
         for ticket in tickets:
             if ticket is not None:
-                ticket.outbox.put(failed)
+                ticket.send(failed)
 
     def _free(self) -> None:
         device, self._device = self._device, None
         if device is not None:
+            self._pulse.beat("detach")
             # After a fault the driver refuses every call, and the error that matters is already on its way.
             with contextlib.suppress(Exception):
                 (device if self._loop is None else self._loop.engine).close()

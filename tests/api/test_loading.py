@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from lazyengine import LLM, InvalidRequest, OutOfMemory, SamplingParams
+from lazyengine import LLM, InvalidRequest, SamplingParams
 from lazyengine.host import weights
 from tiny import SMOLLM, oracle_logprobs, random_tokens, save_tiny
 
@@ -212,9 +212,3 @@ def test_an_index_must_map_tensors_to_files(sharded, weight_map):
     edit_json(sharded / INDEX, weight_map=weight_map)
     with pytest.raises(InvalidRequest, match="no weight_map"):
         load(sharded)
-
-
-def test_weights_that_the_host_cannot_hold_are_refused(copy, monkeypatch):
-    monkeypatch.setattr("lazyengine.device.prepare.available_bytes", lambda: 100_000)
-    with pytest.raises(OutOfMemory, match=r"need [\d,]+ bytes of host memory, and 100,000 are available"):
-        load(copy)

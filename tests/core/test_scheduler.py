@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from lazyengine.core.blocks import PagePool
-from lazyengine.core.cache import Cache, Group
+from lazyengine.core.cache import Cache, Group, pages_needed
 from lazyengine.core.request import Finish, Request, Stops
 from lazyengine.core.scheduler import Outcome, Scheduler
 from lazyengine.core.sequence import Sequence
@@ -139,7 +139,7 @@ class Engine(RuleBasedStateMachine):
     def grow(self, index, lacking):
         """A pool holds the longest sequence and little more."""
         group = self.cache.groups[index]
-        limit = self.cache.pages_needed(group, LONGEST, self.chunk) + self.spare
+        limit = pages_needed(LONGEST, group.window, self.chunk, self.cache.block_size) + self.spare
         if self.refusing or group.pool.capacity + lacking > limit:
             return []
         return list(range(group.pool.capacity, min(limit, group.pool.capacity + lacking + 1)))

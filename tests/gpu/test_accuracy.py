@@ -72,6 +72,18 @@ def test_another_gpu_than_expected_compiles_in_the_lease(subject, monkeypatch, c
 
 
 @pytest.mark.parametrize("subject", ["smollm2"], indirect=True)
+def test_a_card_before_sm_80_runs_torch_ops_in_fp16(subject, monkeypatch, caplog):
+    monkeypatch.setattr("lazyengine.llm.expected_gpu", lambda: 75)
+    llm = LLM(subject.folder, skip_tokenizer_init=True, lease="inline")
+    for prompts in ([subject.tokens[:700]], [subject.tokens[:300], subject.tokens[800:850]]):
+        outputs = generate(llm, prompts, [40] * len(prompts))
+        subject.judge.check("sm_75", map(answer_of, outputs))
+    assert llm._leases.model.plan.dtype == torch.float16 and outputs[0].leases[0].gpu_bytes
+    assert caplog.text.count("plain torch ops") == 1
+    llm.close()
+
+
+@pytest.mark.parametrize("subject", ["smollm2"], indirect=True)
 def test_leaving_a_lease_frees_all_gpu_memory(subject):
     llm = LLM(subject.folder, skip_tokenizer_init=True, lease="inline")
     torch.cuda.empty_cache()

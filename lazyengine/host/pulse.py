@@ -1,0 +1,35 @@
+"""A worker's signs of life, in memory that a forked worker shares with whoever watches it."""
+
+from __future__ import annotations
+
+import mmap
+
+PHASES = ("attach", "upload", "restore", "prefill", "decode", "save", "detach")
+
+
+class Pulse:
+    """``beats`` changes whenever the worker gets somewhere. Any of its threads may beat."""
+
+    def __init__(self) -> None:
+        self._words = memoryview(mmap.mmap(-1, 24)).cast("q")
+
+    @property
+    def beats(self) -> int:
+        return self._words[0]
+
+    @property
+    def phase(self) -> str:
+        return PHASES[self._words[1]]
+
+    @property
+    def percent_uploaded(self) -> int:
+        return self._words[2]
+
+    def beat(self, phase: str | None = None) -> None:
+        self._words[0] += 1
+        if phase is not None:
+            self._words[1] = PHASES.index(phase)
+
+    def uploaded(self, share: float) -> None:
+        self._words[2] = int(100 * share)
+        self.beat("upload" if share < 1 else "prefill")

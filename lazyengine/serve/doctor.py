@@ -1,0 +1,105 @@
+"""What this machine offers and what a model would need of it. It starts no CUDA, and reads no weights."""
+
+from __future__ import annotations
+
+import platform
+from collections.abc import Iterator
+from importlib import metadata
+
+import torch
+
+from lazyengine import options
+from lazyengine.device.model import Plan
+from lazyengine.device.pool import longest_sequence
+from lazyengine.device.precompile import workspace_bytes
+from lazyengine.device.prepare import place_on_host
+from lazyengine.errors import LazyEngineError
+from lazyengine.host.arena import HUGE_PAGE, Arena
+from lazyengine.host.checkpoint import Source, read_json
+from lazyengine.host.memory import available_bytes, usable_cores
+from lazyengine.host.weights import Layout
+from lazyengine.lease.detect import Card, expected_gpu, on_zerogpu, probe_card
+from lazyengine.models.families import describe
+
+_PACKAGES = ("lazyengine", "torch", "triton", "transformers", "spaces", "gradio")
+# ZeroGPU's main process is told of the whole card, and a lease gets half of it by default.
+_ZEROGPU_BYTES = 47 << 30
+
+Rows = Iterator[tuple[str, str]]
+
+
+def report(model: str | None) -> str:
+    """A table for a bug report. What fails is a row of it too."""
+    rows = list(_versions())
+    try:
+        card = _card()
+        rows += _machine(card)
+        if model is not None:
+            rows.extend(_model(model, card))  # which keeps the rows that came before an error
+    except LazyEngineError as error:
+        rows.append(("Problem", str(error)))
+    return "\n".join(f"{label:<14}{text}" for label, text in rows)
+
+
+def _versions() -> Rows:
+    yield "System", f"{platform.platform()}, Python {platform.python_version()}"
+    for name in _PACKAGES:
+        try:
+            yield name, metadata.version(name)
+        except metadata.PackageNotFoundError:
+            yield name, "not installed as a package"
+
+
+def _card() -> Card | None:
+    if (gpu := expected_gpu()) is None:
+        return None
+    if on_zerogpu():
+        return Card("ZeroGPU", gpu, 0, _ZEROGPU_BYTES, _ZEROGPU_BYTES)
+    return probe_card(measure_free=True)
+
+
+def _machine(card: Card | None) -> Rows:
+    free, huge = available_bytes(), Arena(HUGE_PAGE).commit(0, HUGE_PAGE)
+    memory = "memory unknown" if free is None else f"{_gib(free)} available"
+    yield "Host", f"{usable_cores()} cores, {memory}, {'' if huge else 'no '}huge pages for shared memory"
+    if card is None:
+        build = "" if torch.version.cuda else "; this torch is built without CUDA"
+        yield "GPU", f"none{build}"
+    else:
+        version = card.cuda_version
+        driver = f", driver for CUDA {version // 1000}.{version % 1000 // 10}" if version else ""
+        memory = f"{_gib(card.free_bytes)} free of {_gib(card.total_bytes)}"
+        yield "GPU", f"{card.name}, sm_{card.capability}, {memory}{driver}"
+    gpu = card.capability if card else None
+    yield "Lease", options.choose_lease("auto", gpu)
+    yield "Kernels", _kernels(gpu, torch.bfloat16)
+
+
+def _kernels(gpu: int | None, dtype: torch.dtype) -> str:
+    if gpu is None:
+        return "torch ops on the CPU"
+    reason = options.obstacle_to_kernels(gpu, dtype)
+    return f"torch ops on the GPU: {reason}" if reason else f"Triton, compiled for sm_{gpu}"
+
+
+def _model(name: str, card: Card | None) -> Rows:
+    source, gpu = Source.of(name, None, None), card.capability if card else None
+    config = read_json(source.describe() / "config.json")
+    dtype, spec = options.choose_dtype("auto", config, gpu), describe(source.name, config)
+    plan = Plan(spec, dtype, spec.max_positions, gpu, options.choose_target(gpu, dtype))
+    size = Layout(spec.weights(dtype, plan.max_length)).size
+    precision = str(dtype).removeprefix("torch.")
+    yield "Model", f"{source.name}: {config['model_type']}, {_gib(size)} in {precision}"
+    folder, store = place_on_host(size, None)
+    home = "in memory" if folder is None else f"in a file under {folder}, which is slower"
+    yield "On the host", f"weights {home}; {_gib(store)} for KV blocks"
+    if card is None:
+        room = plan.cap((available_bytes() or 8 << 30) // 2)
+    else:
+        room = min(plan.cap(card.total_bytes), card.free_bytes) - size
+    tokens = longest_sequence(plan, room - workspace_bytes(plan))
+    yield "Fits", f"yes, with {tokens:,} of its {plan.max_length:,} tokens of context" if tokens else "no"
+
+
+def _gib(size: int) -> str:
+    return f"{size / 2**30:.1f} GiB"
