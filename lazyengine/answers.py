@@ -36,7 +36,7 @@ class _Answer:
         if tokenizer is not None:
             self._text = TextStream(
                 tokenizer,
-                request.tokens,
+                request.context,
                 stop=stops.strings,
                 min_tokens=stops.min_tokens,
                 skip_special_tokens=stops.skip_special_tokens,

@@ -27,7 +27,7 @@ _UNSTATED_LENGTH = 2048
 
 class Native:
     name = "native"
-    plan_type = Plan
+    plan_type: type[Plan] = Plan
     spec: Any
 
     def __init__(self, source: Source, config: dict[str, Any]) -> None:

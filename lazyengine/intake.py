@@ -12,13 +12,15 @@ from typing import Any
 
 from lazyengine import limits
 from lazyengine.coerce import as_int, brief
-from lazyengine.core.request import Guidance, Request, Sampling, Stops
+from lazyengine.core.request import Guidance, Media, Request, Sampling, Stops
 from lazyengine.device.model import Model
 from lazyengine.errors import InvalidRequest
 from lazyengine.sampling_params import SamplingParams
 from lazyengine.text.grammars import Vocabulary
+from lazyengine.text.images import replace_images
 from lazyengine.text.prompts import Prompter
 from lazyengine.text.turns import Turn, guidance_for
+from lazyengine.text.vision import VisionPrompter
 
 logger = logging.getLogger("lazyengine")
 
@@ -40,6 +42,11 @@ _LACKING: dict[str, object] = {
     **dict.fromkeys(("guidance_scale", "num_beams", "typical_p"), 1),
 }
 _FOREVER = 2**31 - 1
+# Why an engine without a processor takes no images, by its model_impl.
+NO_IMAGES = {
+    "native": 'the native decoder reads only text. If the model sees images, pass model_impl="transformers".',
+    "transformers": "this model reads only text. Send text alone, or use a model that sees images.",
+}
 
 
 @dataclass(frozen=True)
@@ -48,6 +55,7 @@ class Prompt:
     tokens: list[int]
     turn: Turn | None = None  # only a chat's reply is parsed
     salt: object = None
+    media: Media | None = None
 
 
 @dataclass(frozen=True)
@@ -133,6 +141,22 @@ def read_prompt(item: Any, prompter: Prompter | None, salt: object) -> Prompt:
     return Prompt(text, [t if type(t) is int else as_int("A token id", t) for t in ids], salt=salt)
 
 
+def read_chat(
+    messages: object, prompter: Prompter, salt: object, options: dict[str, Any], impl: str
+) -> Prompt:
+    if isinstance(prompter, VisionPrompter):
+        text, tokens, turn, media = prompter.prepare_with_images(messages, **options)
+        return Prompt(text, tokens, turn, salt, media)
+
+    def refuse(source: object) -> str:
+        raise InvalidRequest(f"The messages hold an image or a file, but {NO_IMAGES[impl]}")
+
+    options, messages = dict(options), replace_images(messages, refuse)
+    if options.pop("mm_processor_kwargs", None):
+        raise InvalidRequest(f"mm_processor_kwargs is set, but {NO_IMAGES[impl]}")
+    return Prompt(*prompter.prepare_chat(messages, **options), salt)
+
+
 def require(prompter: Prompter | None, what: str) -> Prompter:
     if prompter is None:
         raise InvalidRequest(f"{what} needs a tokenizer. Build the LLM without skip_tokenizer_init=True.")
@@ -167,11 +191,17 @@ class Intake:
     ) -> None:
         self._prompter, self._vocabulary = prompter, vocabulary
         self._plan, self._shared, self._defaults, self._seed = model.plan, model.shared, defaults, seed
+        self._apart = getattr(model.plan.spec, "has_encoder", False)
 
     def orders(self, prompts: Iterable[Prompt], params: list[SamplingParams]) -> list[Order]:
         """Takes one prompt at a time, so that none is tokenised after the first that is refused."""
-        orders, count = [], 0
+        orders, count, media_bytes = [], 0, 0
         for prompt, settings in zip(prompts, params, strict=True):
+            media_bytes += sum(len(array.data) for array in prompt.media.arrays) if prompt.media else 0
+            if media_bytes > limits.MAX_MEDIA_BYTES:
+                raise InvalidRequest(
+                    f"The call's images take over {limits.MAX_MEDIA_BYTES:,} bytes once processed. Split it."
+                )
             first, seed = self._request(prompt, settings), self._base_seed(settings)
             requests = [
                 # Only the first answer scores the prompt.
@@ -190,6 +220,12 @@ class Intake:
     def _request(self, prompt: Prompt, params: SamplingParams) -> Request:
         tokens, limit = self._fit(prompt.tokens, params), self._plan.max_length
         self._check_tokens("The prompt", tokens)
+        if prompt.media is not None and len(tokens) < len(prompt.tokens):
+            raise InvalidRequest("truncate_prompt_tokens would cut a prompt that holds images. Send less.")
+        if self._apart and params.prompt_logprobs is not None:
+            raise InvalidRequest(
+                "prompt_logprobs has no meaning where an encoder reads the prompt. Leave it out."
+            )
         self._check_tokens("stop_token_ids", params.stop_token_ids)
         self._check_tokens("logit_bias", list(params.logit_bias or ()))
         if not isinstance(prompt.salt, str | None):
@@ -208,7 +244,8 @@ class Intake:
         salt = hashlib.sha256(ascii((self._shared.epoch, prompt.salt)).encode()).digest()
         sampling = self._sampling(params, stops, len(tokens))
         scores, guidance = self._at_most(params.prompt_logprobs), self._guidance(prompt.turn, tokens, params)
-        return Request(0, tuple(tokens), len(tokens), stops, sampling, 0, salt, scores, guidance=guidance)
+        more: dict[str, Any] = {"guidance": guidance, "media": prompt.media, "apart": self._apart}
+        return Request(0, tuple(tokens), len(tokens), stops, sampling, 0, salt, scores, **more)
 
     def _guidance(self, turn: Turn | None, tokens: list[int], params: SamplingParams) -> Guidance | None:
         shape, budget = params.structured_outputs, params.thinking_token_budget

@@ -36,3 +36,17 @@ MAX_CHOICES = 1024
 
 # Tools in one call, as in OpenAI's API.
 MAX_TOOLS = 128
+
+# Images in one conversation.
+MAX_IMAGES = 16
+
+# One image, as a file. Over HTTP the limit on a request's body is lower.
+MAX_IMAGE_BYTES = 20 * 1024 * 1024
+
+# A small file can hold a huge image, and each pixel takes 4 bytes once it is decoded. The first limit is
+# for one image, and leaves room for a phone's full resolution. The second is for a whole conversation.
+MAX_IMAGE_PIXELS = 64_000_000
+MAX_PROMPT_PIXELS = 256_000_000
+
+# What a processor makes of all the images of one call. It is sent to the worker with every lease.
+MAX_MEDIA_BYTES = 2 * 1024**3

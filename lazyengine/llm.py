@@ -13,24 +13,21 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
-from lazyengine import intake, options
+from lazyengine import implementation, intake, options
 from lazyengine.answers import Answers
 from lazyengine.async_stream import in_thread
 from lazyengine.coerce import as_bool, as_float, as_int
-from lazyengine.device.model import Plan
-from lazyengine.device.prepare import prepare
 from lazyengine.errors import InvalidRequest, LeaseLost
-from lazyengine.host.checkpoint import Source, list_tensors, read_json
-from lazyengine.intake import Defaults, Intake, Order, Prompt
+from lazyengine.host.checkpoint import Source, read_json
+from lazyengine.intake import Defaults, Intake, Order
 from lazyengine.lease.detect import expected_gpu, in_zerogpu_worker
 from lazyengine.lease.leases import Leases
 from lazyengine.lease.reader import is_abandoned
-from lazyengine.models.families import describe
 from lazyengine.outputs import Chunk, RequestOutput
 from lazyengine.sampling_params import SamplingParams
 from lazyengine.text.grammars import Vocabulary
 from lazyengine.text.messages import is_conversation
-from lazyengine.text.prompts import Prompter, load_tokenizer
+from lazyengine.text.prompts import load_tokenizer
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 
@@ -42,7 +39,7 @@ class LLM:
 
     Attributes:
         max_model_len: The most tokens of a prompt and its answer together.
-        model_impl: "native": the model runs on lazyengine's own decoder.
+        model_impl: "native" for lazyengine's own decoder, or "transformers" for that library's modules.
     """
 
     def __init__(
@@ -65,6 +62,8 @@ class LLM:
         kv_offloading_size: float | None = None,
         gpu_memory_utilization: float | None = None,
         kv_cache_memory_bytes: int | None = None,
+        model_impl: str = "auto",
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
         lease: str = "auto",
         max_duration: float = 80,
         max_leases: int = 3,
@@ -86,9 +85,10 @@ class LLM:
         source = Source.of(model, revision, hf_token)
         folder = source.describe()
         config = read_json(folder / "config.json")
-        spec = describe(source.name, config)
+        impl = implementation.choose(model_impl, source, config, bool(trust_remote_code), max_model_len)
+        spec = impl.spec
         chosen = options.choose_dtype(dtype, config, gpu)
-        plan = Plan(
+        plan = impl.plan_type(
             spec,
             chosen,
             max_length=options.choose_length(max_model_len, spec.max_positions, source.name),
@@ -106,19 +106,14 @@ class LLM:
             self._tokenizer = load_tokenizer(
                 name, revision=at, token=hf_token, trust_remote_code=trust_remote_code
             )
-            self._prompter = Prompter(self._tokenizer, chat_template)
+            self._prompter = impl.prompter(plan, self._tokenizer, chat_template, mm_processor_kwargs)
         generation = folder / "generation_config.json"
-        defaults = Defaults.read(
-            read_json(generation) if generation.exists() else {}, config, self._tokenizer, spec.vocabulary
-        )
-        prepared = prepare(
-            plan,
-            None if dummy else list_tensors(source),
-            None if store_gib is None else int(store_gib * 2**30),
-        )
+        settings = impl.unapplied(read_json(generation) if generation.exists() else {})
+        defaults = Defaults.read(settings, config, self._tokenizer, spec.vocabulary)
+        prepared = impl.prepare(plan, dummy, None if store_gib is None else int(store_gib * 2**30))
 
         self.max_model_len = plan.max_length
-        self.model_impl = "native"
+        self.model_impl = impl.name
         self._model_name = source.name
         self._sampling_defaults = {**defaults.sampling, "max_tokens": None}
         vocabulary = Vocabulary(self._tokenizer, defaults.end_tokens)
@@ -148,6 +143,7 @@ class LLM:
         tools: Sequence[Any] | None = None,
         tool_choice: str | Mapping[str, Any] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
         cache_salt: str | None = None,
         **others: Any,
     ) -> list[RequestOutput]:
@@ -160,6 +156,7 @@ class LLM:
             "tools": tools,
             "tool_choice": tool_choice,
             "chat_template_kwargs": chat_template_kwargs,
+            "mm_processor_kwargs": mm_processor_kwargs,
         }
         orders = self._chat_orders(messages, sampling_params, cache_salt, template)
         return _collect(*self._start(orders), use_tqdm)
@@ -259,7 +256,7 @@ class LLM:
         conversations = messages if is_batch and not is_conversation(messages) else [messages]
         matched = intake.match_params(params, len(conversations))
         prompts = (
-            Prompt(*prompter.prepare_chat(conversation, **template), salt) for conversation in conversations
+            intake.read_chat(each, prompter, salt, template, self.model_impl) for each in conversations
         )
         return self._intake.orders(prompts, matched)
 
@@ -292,6 +289,7 @@ _TEMPLATE_OPTIONS = {
     "tools",
     "tool_choice",
     "chat_template_kwargs",
+    "mm_processor_kwargs",
 }
 
 

@@ -39,7 +39,7 @@ _IGNORED = frozenset(
     | {"disable_custom_all_reduce", "disable_log_stats", "distributed_executor_backend", "download_dir"}
     | {"enable_chunked_prefill", "enable_sleep_mode", "kv_offloading_backend", "limit_mm_per_prompt"}
     | {"max_logprobs", "max_num_batched_tokens", "max_seq_len_to_capture", "served_model_name"}
-    | {"swap_space", "use_tqdm_on_load", "allowed_local_media_path", "mm_processor_kwargs", "priority"}
+    | {"swap_space", "use_tqdm_on_load", "allowed_local_media_path", "priority"}
 )
 # Arguments of features that we lack, with the values besides None that ask for nothing.
 _LACKING: dict[str, tuple[object, ...]] = {
@@ -52,7 +52,6 @@ _LACKING: dict[str, tuple[object, ...]] = {
     "enable_lora": (False,),
     "logits_processors": ([],),
     "logprobs_mode": ("raw_logprobs",),
-    "model_impl": ("auto", "native"),
     "tokenization_kwargs": ({},),
     "tokenizer_mode": ("auto", "hf"),
 }

@@ -8,6 +8,7 @@ disposable, though: when cohorts have become wasteful, their sequences are preem
 from __future__ import annotations
 
 import enum
+import itertools
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -84,9 +85,9 @@ class CohortScheduler(Scheduler):
         return step
 
     def _admit(self, step: Step) -> Sequence | None:
-        if step.admitted and (head := next(iter(self.waiting), None)) is not None:
-            if head.length + sum(sequence.computed for sequence in step.admitted) > self._allowed:
-                return None
+        prompts = [*step.admitted, *itertools.islice(self.waiting, 1)]
+        if step.admitted and sum(len(sequence.tokens) for sequence in prompts) > self._allowed:
+            return None
         return super()._admit(step)
 
     def _stop_running(self, sequence: Sequence) -> None:
@@ -143,4 +144,6 @@ class CohortScheduler(Scheduler):
             return sequence
         if batching is Batching.ANY_LENGTH:
             return None
-        return len(sequence.tokens) - (request.prompt_length if batching is Batching.SAME_ANSWER_LENGTH else 0)
+        return len(sequence.tokens) - (
+            request.prompt_length if batching is Batching.SAME_ANSWER_LENGTH else 0
+        )

@@ -67,6 +67,21 @@ class Guidance:
     budget: int | None = None
 
 
+class Array(NamedTuple):
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    data: bytes
+
+
+@dataclass(frozen=True)
+class Media:
+    """A prompt's images as its model takes them. Reading them costs as much as a prompt of ``tokens``."""
+
+    arrays: tuple[Array, ...] = field(repr=False)
+    tokens: int
+
+
 class Finish(NamedTuple):
     reason: str
     detail: int | str | None = None
@@ -93,6 +108,7 @@ class Request:
         salt: Only requests with equal salts share blocks.
         prompt_logprobs: Like ``Sampling.logprobs``, for each prompt token after the first.
         scored: For how many prompt tokens those have been delivered.
+        apart: An encoder reads the prompt, so the answer is a text of its own.
     """
 
     id: int
@@ -105,6 +121,13 @@ class Request:
     prompt_logprobs: int | None = None
     scored: int = 0
     guidance: Guidance | None = None
+    media: Media | None = None
+    apart: bool = False
+
+    @property
+    def context(self) -> tuple[int, ...]:
+        """The tokens that the answer continues."""
+        return () if self.apart else self.tokens[: self.prompt_length]
 
     def resumed(self, generated: list[int], scored: int, elapsed: float) -> Request:
         """This request after ``generated`` was delivered, in ``elapsed`` seconds on a device."""

@@ -140,10 +140,13 @@ class Scheduler:
         # Pages that are on their way to the host come back in a moment, and are worth waiting for.
         if youngest is sequence or self.cache.saving:
             return False
-        self._stop_running(youngest)
-        self.waiting[youngest] = None
-        self.waiting.move_to_end(youngest, last=False)
+        self._preempt(youngest)
         return True
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self._stop_running(sequence)
+        self.waiting[sequence] = None
+        self.waiting.move_to_end(sequence, last=False)
 
     def _stop_running(self, sequence: Sequence) -> None:
         assert sequence.slot is not None

@@ -5,6 +5,8 @@ The list is not kept by hand: the real program runs on tensors without memory, a
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
@@ -54,9 +56,11 @@ def find_variants(plan: Plan, target: Target) -> set[Variant]:
     return recorder.variants
 
 
-def precompile(plan: Plan) -> dict[Variant, Binary]:
+def precompile(
+    plan: Plan, find: Callable[[Plan, Target], set[Variant]] = find_variants
+) -> dict[Variant, Binary]:
     if plan.gpu is None or plan.target is None:
         return {}
-    variants = find_variants(plan, plan.target)
+    variants = find(plan, plan.target)
     compiled = compile_all(variants, plan.target)
     return dict(tqdm(compiled, total=len(variants), desc="Compiling kernels", unit="kernel", delay=2))

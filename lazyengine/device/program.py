@@ -33,7 +33,7 @@ class Program:
     ) -> None:
         self._plan, self._ops, self._allocate = plan, ops, allocate
         spec, slots, groups = plan.spec, plan.slots, len(plan.spec.groups)
-        self._decoder = Decoder(spec, weights, pages, ops, allocate, plan.chunk)
+        self._decoder = self._build_decoder(weights, pages)
         largest = Shape(plan.chunk, slots, 0, 0, slots, Features(masks=True))
         words = (
             sum(largest.sizes(groups, spec.vocabulary).values())
@@ -84,6 +84,9 @@ class Program:
         """Log-probabilities for rows of the last step. The inbox holds rows, tokens and counts wanted."""
         rows, tokens, wanted = self.inbox[: 3 * count].chunk(3)
         self._logprobs(self._compute_logits(count, rows), tokens, wanted)
+
+    def _build_decoder(self, weights: dict[str, Tensor], pages: list[Pages]) -> Decoder:
+        return Decoder(self._plan.spec, weights, pages, self._ops, self._allocate, self._plan.chunk)
 
     def _compute_logits(self, count: int, rows: Tensor | None) -> Tensor:
         hidden, logits = self._hidden, self._logits[:count]

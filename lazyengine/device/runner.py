@@ -45,25 +45,24 @@ class Flight:
 
 
 class Runner:
+    _program_type, _encoder_type = Program, Encoder
+
     def __init__(
         self, model: Model, device: Device, upload: Upload, pages: list[Pages], cache: Cache
     ) -> None:
         self._plan, self._device, self._upload = model.plan, device, upload
-        self._encoder = Encoder(cache, model.plan.slots, model.plan.spec.vocabulary)
+        self._encoder = self._encoder_type(cache, model.plan.slots, model.plan.spec.vocabulary)
         self._ops = Ops(device.launcher)
         self._use_graphs = model.plan.graphs and device.launcher is not None
         self._graphs: dict[Shape, Callable[[], None]] = {}
         self._mailboxes: list[_Mailbox] = []
         self._layout = model.weights.layout
-        self.program = Program(
+        self.program = self._program_type(
             self._plan, self._layout.views(upload.memory), pages, self._ops, device.allocate
         )
 
     def launch(self, step: Step) -> Flight:
-        for sequence in step.admitted:
-            self._encoder.admit(sequence)
-            if sequence.request.sampling.needs_history:
-                self._write_history(sequence)
+        self._admit(step)
         spans = step.spans
         features = self._encoder.features([span.sequence for span in spans if span.draws])
         if self._use_graphs and step.is_decode:
@@ -96,6 +95,12 @@ class Runner:
                 if (wanted := span.sequence.request.sampling.logprobs) is not None:
                     scores[index] = _read_scores(results, rows, row, tokens[row], wanted)
         return Outcome(tokens, scores, flight.prompt_scores)
+
+    def _admit(self, step: Step) -> None:
+        for sequence in step.admitted:
+            self._encoder.admit(sequence)
+            if sequence.request.sampling.needs_history:
+                self._write_history(sequence)
 
     def _await_weight(self, name: str) -> None:
         self._upload.require(self._layout.ends[name])
@@ -138,7 +143,7 @@ class Runner:
         history[0] = 2 * np.bincount(
             np.array(sequence.tokens[request.prompt_length :], int), minlength=vocabulary
         )
-        history[0, sequence.tokens[: request.prompt_length]] |= 1
+        history[0, list(request.context)] |= 1
         for token, bias in request.sampling.bias:
             history[1].view(np.float32)[token] = bias
         for token, until in request.sampling.barred:

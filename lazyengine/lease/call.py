@@ -71,6 +71,7 @@ class Call:
             allowed = stops.max_length - length
             can_end = stops.silent or stops.tokens or stops.strings
             required = request.prompt_length + stops.min_tokens - length if can_end else allowed
+            length += 0 if request.media is None else request.media.tokens
             work.append((length, expected_tokens(allowed, required, len(self._reports), leases)))
         limits = [request.stops.max_time for request in requests]
         max_time = None if None in limits else max(limit or 0 for limit in limits)

@@ -100,7 +100,7 @@ def _stop_finder(request: Request, tokenizer: Any) -> Callable[[int], str | None
         return None
     text = TextStream(
         tokenizer,
-        request.tokens[: request.prompt_length],
+        request.context,
         stop=stops.strings,
         min_tokens=stops.min_tokens,
         skip_special_tokens=stops.skip_special_tokens,

@@ -16,7 +16,8 @@ from collections.abc import Callable, Generator, Iterator
 import torch
 
 from lazyengine.device.base import Device
-from lazyengine.device.engine import Engine, open_device
+from lazyengine.device.engine import open_device
+from lazyengine.device.fallback.engine import build_engine
 from lazyengine.device.model import Model
 from lazyengine.errors import LazyEngineError, OutOfMemory
 from lazyengine.host.locks import ProcessLocks
@@ -194,7 +195,7 @@ class Worker:
             self._pulse.beat("attach")
             self._device = open_device(self._model)
             self._device.pulse = self._pulse
-            self._loop = Loop(Engine(self._model, self._device))
+            self._loop = Loop(build_engine(self._model, self._device))
         self._loop.add(ticket, cold)
         self._arriving = None
         if self._stopped:

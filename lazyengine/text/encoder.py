@@ -69,6 +69,10 @@ class Encoder:
                 masked = masked[:start] + self._masks[text[start]] + masked[start + 1 :]
         return masked
 
+    def defuse(self, masked: str) -> str:
+        """Well-formed text for another tokenizer: a zero-width space breaks each token that was masked."""
+        return masked.translate({mask: initial + "\u200b" for mask, initial in self._unmask.items()})
+
     def encode_masked(self, masked: str) -> tuple[str, list[int]]:
         """The text with its masks undone, and its ids with nothing added. What was masked stays text."""
         marks = [match.start() for match in _SURROGATE.finditer(masked)]

@@ -96,7 +96,7 @@ def _in_part(part: object, replace: Callable[[object], str]) -> list[object]:
         return [replace(part)]
     if _field(part, "type") in _KINDS:
         source = next((value for key in _KEYS if (value := _field(part, key)) is not None), None)
-        return [replace(source.get("url") if isinstance(source, Mapping) else source)]
+        return [replace(_uploaded(_field(source, "url") or source))]
     # The rest are Gradio's: a multimodal textbox's value, a file in a history, and a FileData.
     if (files := _field(part, "files")) and isinstance(files, list | tuple):
         return [*(replace(_uploaded(file)) for file in files), _field(part, "text") or ""]
@@ -121,7 +121,9 @@ def _read(source: object, what: str) -> bytes:
             with open(source, "rb") as file:
                 data = file.read(most + 1)
         except OSError as error:
-            raise InvalidRequest(f"{what} cannot be read ({error.strerror}). Check its permissions.") from error
+            raise InvalidRequest(
+                f"{what} cannot be read ({error.strerror}). Check its permissions."
+            ) from error
     elif isinstance(source, str) and (header := _DATA_URL.match(source)):
         data = _decode(source[header.end() : header.end() + 2 * most], what)
     elif isinstance(source, str):

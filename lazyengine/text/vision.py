@@ -45,7 +45,9 @@ class Processor:
             self._lack = _cause(error)
         self.chat_template = getattr(self._processor, "chat_template", None) or _template(name, hub_options)
         if self._lack is not None:
-            logger.warning("%s will take text only: its image processor cannot be loaded (%s).", name, self._lack)
+            logger.warning(
+                "%s will take text only: its image processor cannot be loaded (%s).", name, self._lack
+            )
         self._options = self.check(options)
 
     @property

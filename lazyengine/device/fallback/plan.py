@@ -38,7 +38,9 @@ class FallbackPlan(Plan):
         # Logits for every token, or a scan written in plain torch, take many times a layer's memory.
         lean = spec.keeps_logits and not spec.recurrent
         step_tokens = 1024 if self.gpu is None else 32768 if lean else 4096
-        return Terms(spec.batching, self.max_length, step_tokens, int(cost.steps(1, 0, 0) / cost.prefill(0, 1)))
+        return Terms(
+            spec.batching, self.max_length, step_tokens, int(cost.steps(1, 0, 0) / cost.prefill(0, 1))
+        )
 
     def cost(self) -> pace.Cost:
         spec, machine = self.spec, pace.CPU if self.gpu is None else pace.GPU

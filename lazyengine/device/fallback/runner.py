@@ -40,7 +40,7 @@ class Sampler(Program):
         fields = dict(zip(sizes, self.inbox[: sum(sizes.values())].split([*sizes.values()]), strict=True))
         self._draw(self._compute_logits(shape.draws, None), fields, shape.features)
 
-    def _build_decoder(self, *parts: Any) -> Any:
+    def _build_decoder(self, weights: object, pages: object) -> Any:
         return None
 
     def _compute_logits(self, count: int, rows: Tensor | None) -> Tensor:

@@ -62,7 +62,9 @@ class Batch:
     def _for_encoder(self, sequences: list[Sequence]) -> dict[str, Tensor]:
         """The prompts go to the encoder, and the answers so far to the decoder."""
         tokens = self._module.generation_config
-        start = tokens.bos_token_id if tokens.decoder_start_token_id is None else tokens.decoder_start_token_id
+        start = (
+            tokens.bos_token_id if tokens.decoder_start_token_id is None else tokens.decoder_start_token_id
+        )
         opening = [start] if tokens.forced_bos_token_id is None else [start, tokens.forced_bos_token_id]
         answers = [opening + s.tokens[s.request.prompt_length :] for s in sequences]
         prompts = _pad([s.tokens[: s.request.prompt_length] for s in sequences], left=False)

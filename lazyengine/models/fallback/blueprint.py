@@ -66,7 +66,7 @@ def survey(source: Source, settings: dict[str, Any], trust_remote_code: bool) ->
     for level in (settings, settings.get("text_config")):
         if isinstance(level, dict) and (level.get("quantization_config") or level.get("quantization")):
             raise InvalidRequest(
-                f"{source.name} has quantised weights, which lazyengine cannot read. Use the unquantised model."
+                f"{source.name} has quantised weights, which lazyengine cannot read. Use unquantised ones."
             )
     # Not in the caller's thread, where `spaces` sends every torch op through Python.
     with ThreadPoolExecutor(1) as thread, explained(source):
@@ -98,7 +98,11 @@ def explained(source: Source) -> Iterator[None]:
 
 
 def _hub_options(source: Source, trust_remote_code: bool) -> dict[str, Any]:
-    return {"revision": source.revision or "main", "token": source.token, "trust_remote_code": trust_remote_code}
+    return {
+        "revision": source.revision or "main",
+        "token": source.token,
+        "trust_remote_code": trust_remote_code,
+    }
 
 
 def _needs_trust(source: Source) -> InvalidRequest:
@@ -109,7 +113,9 @@ def _needs_trust(source: Source) -> InvalidRequest:
 
 def _survey(source: Source, settings: dict[str, Any], trust: bool) -> Blueprint:
     family = settings.get("model_type")
-    if not settings.get("auto_map") and not (isinstance(family, str) and family in transformers.CONFIG_MAPPING):
+    if not settings.get("auto_map") and not (
+        isinstance(family, str) and family in transformers.CONFIG_MAPPING
+    ):
         raise InvalidRequest(
             f"{source.name} has the model_type {family!r}, which transformers {transformers.__version__} "
             "does not know. Upgrade transformers, or use another model."
@@ -137,7 +143,7 @@ def _survey(source: Source, settings: dict[str, Any], trust: bool) -> Blueprint:
         vision_parameters=vision,
         cache_values=_cache_values(text, depth, width),
         keeps_logits="logits_to_keep" in accepted,
-        recurrent=bool(module._is_stateful),
+        recurrent=_is_recurrent(module, text),
         batching=_batching(module, text, set(accepted)),
     )
 
@@ -160,7 +166,9 @@ def _build(source: Source, config: Any, trust: bool) -> Any:
     for auto in (getattr(transformers, name) for name in names):
         if type(config) in auto._model_mapping:
             return auto.from_config(config, trust_remote_code=False)
-    raise InvalidRequest(f"{source.name} is a {config.model_type}, which generates no text. Use a language model.")
+    raise InvalidRequest(
+        f"{source.name} is a {config.model_type}, which generates no text. Use a language model."
+    )
 
 
 def _check_generates(source: Source, module: Any) -> None:
@@ -196,11 +204,18 @@ def _cache_values(text: Any, depth: int, width: int) -> int:
     return 2 * depth * (_first(text, "num_key_value_heads") or heads) * max(1, size)
 
 
+def _is_recurrent(module: Any, text: Any) -> bool:
+    """Whether any layer keeps something other than keys and values."""
+    if getattr(module, "_is_stateful", False) or not module._supports_default_dynamic_cache():
+        return True
+    return any(hasattr(layer, "conv_states") for layer in transformers.DynamicCache(config=text).layers)
+
+
 def _batching(module: Any, text: Any, accepted: set[str]) -> Batching:
     if "longrope" in str(getattr(text, "rope_parameters", "")):  # a batch's longest row picks the rope
         return Batching.SAME_LENGTH
     if module.config.is_encoder_decoder:
         return Batching.SAME_ANSWER_LENGTH
-    if module._is_stateful or not {"attention_mask", "position_ids"} <= accepted:
+    if _is_recurrent(module, text) or not {"attention_mask", "position_ids"} <= accepted:
         return Batching.SAME_LENGTH
     return Batching.ANY_LENGTH

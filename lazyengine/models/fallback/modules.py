@@ -51,7 +51,7 @@ def _read(blueprint: Blueprint, dtype: torch.dtype) -> Any:
     )
     if missing := sorted(report["missing_keys"]):  # transformers would leave it random
         raise InvalidRequest(
-            f"The checkpoint has no tensor {missing[0]}, which its config.json calls for. Pass a complete one."
+            f"The checkpoint lacks {missing[0]}, which its config.json calls for. Pass a complete one."
         )
     return module
 
