@@ -222,9 +222,9 @@ class Intake:
         self._check_tokens("The prompt", tokens)
         if prompt.media is not None and len(tokens) < len(prompt.tokens):
             raise InvalidRequest("truncate_prompt_tokens would cut a prompt that holds images. Send less.")
-        if self._apart and params.prompt_logprobs is not None:
+        if params.prompt_logprobs is not None and not getattr(self._plan.spec, "scores_prompts", True):
             raise InvalidRequest(
-                "prompt_logprobs has no meaning where an encoder reads the prompt. Leave it out."
+                "prompt_logprobs has no meaning for a model that reads its prompt all at once. Leave it out."
             )
         self._check_tokens("stop_token_ids", params.stop_token_ids)
         self._check_tokens("logit_bias", list(params.logit_bias or ()))

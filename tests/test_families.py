@@ -146,7 +146,7 @@ def test_yarn_added_to_a_config_extends_its_context(tmp_path):
 def test_what_is_not_implemented_is_refused(family, settings, cause, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": family, **SHAPE, **settings}))
     with pytest.raises(InvalidRequest, match=cause):
-        LLM(tmp_path, skip_tokenizer_init=True, load_format="dummy")
+        LLM(tmp_path, skip_tokenizer_init=True, load_format="dummy", model_impl="native")
 
 
 @pytest.mark.parametrize(

@@ -80,6 +80,7 @@ class FallbackRunner(Runner):
         super().__init__(model, device, upload, [], scheduler.cache)
         self._cohorts = scheduler.cohorts
         self.module = attach(model.hollow, self._layout.views(upload.memory), device.name)
+        self._new_batch = partial(Batch, self.module, device.name, model.plan.spec.replays)
         if device.name == "cuda":
             warm_up(model.plan.dtype, device.name)
 
@@ -114,7 +115,7 @@ class FallbackRunner(Runner):
             if len(sequences) == len(cohort.rows):
                 return logits
             return logits[[index for index, row in enumerate(cohort.rows) if row is not None]]
-        cohort.state, scored = Batch(self.module, self._device.name), sequences[0].wants_prompt_scores
+        cohort.state, scored = self._new_batch(), sequences[0].wants_prompt_scores
         logits = cohort.state.prefill(sequences, every_token=scored)
         if scored:
             index = [span.sequence for span in step.spans].index(sequences[0])

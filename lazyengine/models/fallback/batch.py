@@ -15,6 +15,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from lazyengine.core.request import Media
 from lazyengine.core.sequence import Sequence
 
+Rows = list[list[int]]
+
 # cuDNN plans anew for each length of the cache, which takes longer than the step.
 _ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -22,53 +24,61 @@ _ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBac
 class Batch:
     """The rows of one cohort. ``prefill`` comes first. Logits are [rows, tokens kept, vocabulary]."""
 
-    def __init__(self, module: Any, device: str) -> None:
-        self._module, self._device = module, device
+    def __init__(self, module: Any, device: str, replays: bool) -> None:
+        self._module, self._device, self._replays = module, device, replays
+        self._has_encoder = module.config.is_encoder_decoder
         self._inputs: dict[str, Any] = {}
 
     def prefill(self, sequences: list[Sequence], every_token: bool) -> Tensor:
-        given = self._for_encoder(sequences) if self._has_encoder else self._padded(sequences)
-        if (media := sequences[0].request.media) is not None:
-            given |= _media_inputs(media, len(sequences[0].tokens) - sequences[0].request.prompt_length)
-        given = {name: tensor.to(self._device) for name, tensor in given.items()}
-        with sdpa_kernel(_ATTENTION):
-            self._ids, self._inputs = type(self._module).generate(
-                self._module, **given, max_new_tokens=1, custom_generate=_hand_over
-            )
-            whole = {"logits_to_keep": 0} if every_token and "logits_to_keep" in self._inputs else {}
-            return self._pass(is_first_iteration=True, **whole)
+        prompts = [s.tokens[: s.request.prompt_length] for s in sequences]
+        answers = [s.tokens[s.request.prompt_length :] for s in sequences]
+        media = sequences[0].request.media
+        if not self._replays:
+            return self._start(prompts, answers, media, every_token)
+        logits = self._start(prompts, [[]], media, every_token)
+        for token in answers[0]:
+            logits = self.decode([token])
+        return logits
 
     def decode(self, tokens: list[int]) -> Tensor:
         self._ids = torch.cat([self._ids, torch.tensor(tokens, device=self._device)[:, None]], dim=1)
         with sdpa_kernel(_ATTENTION):
             return self._pass(next_sequence_length=1)
 
-    @property
-    def _has_encoder(self) -> bool:
-        return self._module.config.is_encoder_decoder
+    def _start(self, prompts: Rows, answers: Rows, media: Media | None, every_token: bool) -> Tensor:
+        if self._has_encoder:
+            opening = _opening(self._module.generation_config)
+            given = _pad(prompts, left=False)
+            given["decoder_input_ids"] = torch.tensor([opening + answer for answer in answers])
+        else:
+            given = _pad(
+                [prompt + answer for prompt, answer in zip(prompts, answers, strict=True)], left=True
+            )
+        if media is not None:
+            given |= _media_inputs(media, 0 if self._has_encoder else len(answers[0]))
+        given = {name: tensor.to(self._device) for name, tensor in given.items()}
+        with sdpa_kernel(_ATTENTION):
+            self._ids, self._inputs = type(self._module).generate(
+                self._module, **given, max_new_tokens=1, custom_generate=_hand_over
+            )
+            return self._pass(every_token, is_first_iteration=True)
 
-    def _pass(self, **options: Any) -> Tensor:
+    def _pass(self, every_token: bool = False, **options: Any) -> Tensor:
         module = self._module
         inputs = module.prepare_inputs_for_generation(self._ids, **self._inputs | options)
+        if every_token and "logits_to_keep" in inputs:
+            inputs["logits_to_keep"] = 0
         outputs = module(**inputs, return_dict=True)
         self._inputs = module._update_model_kwargs_for_generation(
             outputs, self._inputs, is_encoder_decoder=self._has_encoder
         )
         return outputs.logits
 
-    def _padded(self, sequences: list[Sequence]) -> dict[str, Tensor]:
-        return _pad([sequence.tokens for sequence in sequences], left=True)
 
-    def _for_encoder(self, sequences: list[Sequence]) -> dict[str, Tensor]:
-        """The prompts go to the encoder, and the answers so far to the decoder."""
-        tokens = self._module.generation_config
-        start = (
-            tokens.bos_token_id if tokens.decoder_start_token_id is None else tokens.decoder_start_token_id
-        )
-        opening = [start] if tokens.forced_bos_token_id is None else [start, tokens.forced_bos_token_id]
-        answers = [opening + s.tokens[s.request.prompt_length :] for s in sequences]
-        prompts = _pad([s.tokens[: s.request.prompt_length] for s in sequences], left=False)
-        return {**prompts, "decoder_input_ids": torch.tensor(answers)}
+def _opening(tokens: Any) -> list[int]:
+    """What a generation config has a decoder read before its answer."""
+    start = tokens.bos_token_id if tokens.decoder_start_token_id is None else tokens.decoder_start_token_id
+    return [start] if tokens.forced_bos_token_id is None else [start, tokens.forced_bos_token_id]
 
 
 def _hand_over(
@@ -82,7 +92,7 @@ def _hand_over(
     return input_ids, model_kwargs
 
 
-def _pad(rows: list[list[int]], left: bool) -> dict[str, Tensor]:
+def _pad(rows: Rows, left: bool) -> dict[str, Tensor]:
     width = max(map(len, rows))
 
     def pad(row: list[int]) -> list[int]:

@@ -20,6 +20,13 @@ from lazyengine.host.checkpoint import Source
 _LENGTHS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length")
 _AUTO_CLASSES = ("AutoModelForImageTextToText", "AutoModelForCausalLM", "AutoModelForSeq2SeqLM")
 
+# Model types whose answers change where nothing in their classes says that they would: with padding;
+_UNPADDED = {"git", "kosmos-2.5"}
+# beside any other sequence, as when the state lies in the modules;
+_SOLITARY = {"recurrent_gemma", "reformer", "rwkv"}
+# or when the answer so far is read in one pass with the prompt.
+_REPLAYED = {"cpmant", "fsmt", "moshi", "paligemma", "xlm", "xlnet"}
+
 
 @dataclass(frozen=True)
 class Blueprint:
@@ -55,6 +62,16 @@ class Blueprint:
     @property
     def has_encoder(self) -> bool:
         return bool(self.config.is_encoder_decoder)
+
+    @property
+    def replays(self) -> bool:
+        """Whether an answer is resumed by decoding its tokens again, one at a time."""
+        return self.config.model_type in _REPLAYED
+
+    @property
+    def scores_prompts(self) -> bool:
+        """Whether each token of a prompt is predicted from those before it."""
+        return not self.has_encoder and not self.replays
 
     @property
     def hub_options(self) -> dict[str, Any]:
@@ -128,7 +145,7 @@ def _survey(source: Source, settings: dict[str, Any], trust: bool) -> Blueprint:
     accepted = inspect.signature(module.forward).parameters
     tables = (module.get_input_embeddings(), module.get_output_embeddings())
     sizes = [getattr(table, "num_embeddings", 0) or getattr(table, "out_features", 0) for table in tables]
-    vision = _vision_parameters(module)
+    vision = _vision_parameters(module, set(accepted))
     depth, width = _first(text, "num_hidden_layers", "num_layers") or 1, _first(text, "hidden_size") or 1
     return Blueprint(
         source,
@@ -162,7 +179,8 @@ def _build(source: Source, config: Any, trust: bool) -> Any:
         return known._from_config(config)
     if own_classes:
         raise _needs_trust(source)
-    names = _AUTO_CLASSES[::-1] if config.is_encoder_decoder else _AUTO_CLASSES
+    # For an encoder-decoder, the causal class is its decoder alone.
+    names = [name for name in _AUTO_CLASSES if not (config.is_encoder_decoder and "Causal" in name)]
     for auto in (getattr(transformers, name) for name in names):
         if type(config) in auto._model_mapping:
             return auto.from_config(config, trust_remote_code=False)
@@ -186,12 +204,13 @@ def _check_generates(source: Source, module: Any) -> None:
 
 def _first(config: Any, *names: str) -> int | None:
     """The first of these sizes that the config has."""
-    sizes = (getattr(config, name, None) for name in names)
+    varying = getattr(config, "per_layer_attributes", None) or ()  # reading one of these raises
+    sizes = (getattr(config, name, None) for name in names if name not in varying)
     return next((size for size in sizes if isinstance(size, int) and size > 0), None)
 
 
-def _vision_parameters(module: Any) -> int:
-    if "image" not in module.input_modalities:
+def _vision_parameters(module: Any, accepted: set[str]) -> int:
+    if "image" not in module.input_modalities and "pixel_values" not in accepted:  # some omit to say so
         return 0
     named = module.named_parameters()
     return max(1, sum(weight.numel() for name, weight in named if "vision" in name or "visual" in name))
@@ -199,9 +218,12 @@ def _vision_parameters(module: Any) -> int:
 
 def _cache_values(text: Any, depth: int, width: int) -> int:
     """As if every layer kept keys and values for every token, which few models exceed."""
-    heads = _first(text, "num_attention_heads") or 1
-    size = _first(text, "qk_head_dim", "head_dim") or width // heads
-    return 2 * depth * (_first(text, "num_key_value_heads") or heads) * max(1, size)
+    total = 0
+    for layer in text.per_layer_config if getattr(text, "is_heterogeneous", False) else [text] * depth:
+        heads = _first(layer, "num_attention_heads") or 1
+        size = _first(layer, "qk_head_dim", "head_dim") or max(1, width // heads)
+        total += 2 * (_first(layer, "num_key_value_heads") or heads) * size
+    return total
 
 
 def _is_recurrent(module: Any, text: Any) -> bool:
@@ -212,6 +234,10 @@ def _is_recurrent(module: Any, text: Any) -> bool:
 
 
 def _batching(module: Any, text: Any, accepted: set[str]) -> Batching:
+    if module.config.model_type in _SOLITARY | _REPLAYED:
+        return Batching.NONE
+    if module.config.model_type in _UNPADDED or module.is_remote_code():
+        return Batching.SAME_LENGTH
     if "longrope" in str(getattr(text, "rope_parameters", "")):  # a batch's longest row picks the rope
         return Batching.SAME_LENGTH
     if module.config.is_encoder_decoder:
