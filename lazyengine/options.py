@@ -163,7 +163,7 @@ def choose_terms(
 ) -> Terms:
     never = idle_timeout is None or idle_timeout == math.inf
     # One step of a large model can take a CPU minutes.
-    patience = os.environ.get("LAZYENGINE_STALL_TIMEOUT") or (600 if gpu is None else 60)
+    patience: str | float = os.environ.get("LAZYENGINE_STALL_TIMEOUT") or (600 if gpu is None else 60)
     with contextlib.suppress(ValueError):
         patience = float(patience)
     return Terms(

@@ -10,7 +10,6 @@ import ctypes
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
 from typing import Any
 
-_OUT_OF_MEMORY = 2
 _NOT_READY = 600
 
 # Pointers and handles are "p", sizes "z", 32-bit integers "i".
@@ -54,9 +53,7 @@ _CTYPES = {"p": c_void_p, "z": c_size_t, "i": c_int}
 
 
 class CudaError(RuntimeError):
-    def __init__(self, call: str, code: int, name: str) -> None:
-        super().__init__(f"{call} failed with {name}")
-        self.out_of_memory = code == _OUT_OF_MEMORY
+    pass
 
 
 class LaunchAttribute(ctypes.Structure):
@@ -91,7 +88,7 @@ class Driver:
         if code not in (0, _NOT_READY):
             name = c_char_p()
             self._library.cuGetErrorName(code, byref(name))
-            raise CudaError(function.__name__, code, (name.value or b"an unknown error").decode())
+            raise CudaError(f"{function.__name__} failed with {(name.value or b'an unknown error').decode()}")
         return code
 
     def create(self, name: str, *arguments: Any) -> int:

@@ -73,7 +73,8 @@ class Encoder:
         self._features[slot] = s.top_k > 0, s.top_p < 1, s.needs_history, s.logprobs is not None
 
     def features(self, sequences: list[Sequence]) -> Features:
-        top_k, top_p, history, logprobs = self._features[[s.slot or 0 for s in sequences]].any(0).tolist()
+        wanted: np.ndarray = np.asarray(self._features[[s.slot or 0 for s in sequences]].any(0))
+        top_k, top_p, history, logprobs = wanted.tolist()
         masks = any(s.guide is not None and s.guide.active for s in sequences)
         return Features(top_k, top_p, history, logprobs, masks)
 

@@ -6,6 +6,7 @@ import atexit
 import contextlib
 import os
 import queue
+import re
 import sys
 import threading
 import time
@@ -35,6 +36,7 @@ HEARTBEAT_S = 0.025
 _LINGER_S = 1.0
 # The lock that busy workers share, and that the main process takes before it frees the model.
 IN_USE = 0
+_DRIVER_IS_FULL = re.compile("CUDA_ERROR_OUT_OF_MEMORY|CUDA error: out of memory|CUBLAS_STATUS_ALLOC_FAILED")
 
 
 class Worker:
@@ -212,7 +214,7 @@ class Worker:
 
     def _fail(self, error: BaseException) -> None:
         traceback.clear_frames(error.__traceback__)  # they hold tensors
-        if isinstance(error, torch.OutOfMemoryError) or getattr(error, "out_of_memory", False):
+        if isinstance(error, torch.OutOfMemoryError) or _DRIVER_IS_FULL.search(str(error)):
             error = OutOfMemory(
                 f"The GPU is full ({error}). Free some of its memory, lower max_num_seqs, or use a smaller "
                 "model."

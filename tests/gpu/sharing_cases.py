@@ -59,7 +59,7 @@ def within(share, work, engines=1):
 
 def await_empty():
     deadline = time.monotonic() + 30
-    while (free := gauge.ask("free")) < empty:
+    while (free := gauge.ask("free")) < empty - 16 * MIB:  # a context alone takes hundreds
         assert time.monotonic() < deadline, f"{empty - free} bytes are still taken"
         time.sleep(0.02)
 
