@@ -45,9 +45,11 @@ class _Answer:
         self._reply = open_reply(turn, request.guidance, tokenizer) if turn and self._text else None
 
     def add(self, update: Update) -> Said:
-        output, text = self.output, ""
+        output, text, ending = self.output, "", ""
         if self._text is not None:
             shown = [t for t in update.tokens if t not in self._stops.silent and t not in self._stops.tokens]
+            if len(shown) < len(update.tokens) and update.tokens[-1] in self._stops.markers:
+                ending = self._spell(update.tokens[-1]) or ""
             text = "".join(map(self._text.push, shown)) + (self._text.flush() if update.finish else "")
         output.token_ids += update.tokens
         if output.logprobs is not None:
@@ -57,16 +59,16 @@ class _Answer:
             )
         if update.finish is not None:
             output.finish_reason, output.stop_reason = update.finish
-        return self._say(text, last=update.finish is not None)
+        return self._say(text, update.finish is not None, ending)
 
     def cut_off(self) -> Said:
         if self._text is None or self.output.finish_reason:
             return Said("", "")
         return self._say(self._text.flush(), last=True)
 
-    def _say(self, text: str, last: bool) -> Said:
+    def _say(self, text: str, last: bool, ending: str = "") -> Said:
         output = self.output
-        said = Said("", text) if self._reply is None else self._reply.push(text, last)
+        said = Said("", text) if self._reply is None else self._reply.push(text, last, ending)
         output.text += said.text
         if said.reasoning:
             output.reasoning = (output.reasoning or "") + said.reasoning

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import json
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
+
+import jinja2
 
 from lazyengine.core.request import Thinking
 from lazyengine.text.tool_calls import GEMMA, HERMES, LLAMA, QWEN_TAGS, CallFormat
@@ -47,13 +49,23 @@ def read_dialect(template: str, response_template: object, special: Mapping[int,
     known = template + (json.dumps(described, ensure_ascii=False).replace("\\", "") if described else "")
     thinking = next((t for t in _THINKING if t.opening in known or t.closing in known), None)
     thinking, reasons = thinking or _described_thinking(described) or _THINKING[0], thinking is not None
-    takes_tools = re.search(r"\{[{%][^}]*\btools\b", template) is not None
+    takes_tools = _reads_variable(template, "tools")
     calls = _call_format(template) if takes_tools else HERMES
     written = [thinking.opening, thinking.closing, known[len(template) :]]
     written += [calls.opening, calls.closing, calls.inner] if calls else []
     joined = " ".join(written)
     markers = frozenset(token for token, content in special.items() if content in joined)
     return Dialect(thinking, reasons or thinking not in _THINKING, calls, takes_tools, described, markers)
+
+
+def _reads_variable(template: str, name: str) -> bool:
+    """The word alone proves nothing: Phi-4's template reads a message's `tools`, and others print it."""
+    # Parsing would need the tags that transformers adds to Jinja.
+    words = ((kind, text) for _, kind, text in jinja2.Environment().lex(template) if kind != "whitespace")
+    try:
+        return any(word == ("name", name) and before[1] != "." for before, word in itertools.pairwise(words))
+    except jinja2.TemplateSyntaxError:  # rendering reports it
+        return False
 
 
 def _call_format(template: str) -> CallFormat | None:

@@ -26,6 +26,10 @@ Part = dict[str, Any]
 # Where whitespace is free, a model that is kept from what it wants to say writes it without end.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
+# By default llguidance looks ahead through all the text that a grammar forces, with no bound on its time.
+# That never returns for `start: /b+/ "b"` or /(a{9999}){9999}/, and would hang every caller of the engine.
+_ROOT = {"lark_grammar": '%llguidance {"no_forcing": true}\nstart: @first'}
+
 # llguidance compiles by recursion, and a chain of 1,000 `$ref`s overflows a thread's usual 8 MiB, which
 # kills the process. The deepest grammars within MAX_GRAMMAR_BYTES take under a third of this.
 _STACK_BYTES = 512 * 2**20
@@ -103,7 +107,8 @@ class Vocabulary:
     def grammar(self, field: str, parts: list[Part]) -> str:
         """A grammar that starts at the first of `parts`, and is known to compile. Errors name `field`."""
         self.index(field)
-        grammar, error = self._checked(json.dumps({"grammars": parts}, ensure_ascii=False))
+        whole = [_ROOT, {**parts[0], "name": "first"}, *parts[1:]]
+        grammar, error = self._checked(json.dumps({"grammars": whole}, ensure_ascii=False))
         if error:
             raise _unusable(field, error)
         return grammar

@@ -95,7 +95,7 @@ class AnswerGuide:
     def _begin_reasoning(self) -> None:
         self._stage, self._seen = _Stage.REASONING, b""
         if self._left == 0:
-            self._end_reasoning(self._thinking.closing)
+            self._cut_reasoning()
 
     def _reason(self, token: int) -> None:
         self._seen = self._seen[-len(self._closing) :] + self._index.decode_bytes([token])
@@ -109,7 +109,11 @@ class AnswerGuide:
             # A marker of several tokens: its last could run on into the answer, unseen by the grammar.
             self._end_reasoning(self._thinking.closing[-1])
         elif self._left == 0:
-            self._end_reasoning(self._thinking.closing)
+            self._cut_reasoning()
+
+    def _cut_reasoning(self) -> None:
+        # Models learnt the marker on a line of its own, and Gemma 4's parser needs the break after "thought".
+        self._end_reasoning(("" if self._seen.endswith(b"\n") else "\n") + self._thinking.closing)
 
     def _end_reasoning(self, marker: str) -> None:
         self._stage = _Stage.ANSWER

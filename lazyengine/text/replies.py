@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
@@ -10,6 +11,9 @@ from lazyengine.text.detokenizer import unfinished_match
 from lazyengine.text.dialects import REASONING_FIELDS
 from lazyengine.text.tool_calls import CallFormat, ToolCall, Tools, read_calls, tool_call
 from lazyengine.text.turns import Turn
+
+_PARSER_ERRORS = (ValueError, LookupError, TypeError, RecursionError)
+_BOUNDS = ("open", "open_pattern", "close", "close_pattern")
 
 
 class Said(NamedTuple):
@@ -22,15 +26,17 @@ class Reply(Protocol):
 
     calls: list[ToolCall]
 
-    def push(self, text: str, last: bool) -> Said:
-        """What is now sure to be reasoning or answer, and no part of a marker."""
+    def push(self, text: str, last: bool, ending: str = "") -> Said:
+        """What is now sure to be reasoning or answer. `ending` spells the token that ended the reply."""
 
 
 def open_reply(turn: Turn, guidance: Guidance | None, tokenizer: Any) -> Reply:
     if guidance is not None and guidance.grammar is not None:
         return _MarkedReply(turn, guidance.thinking, exact=True)
     if (described := turn.dialect.response_template) is not None:
-        return _DescribedReply(turn, described, tokenizer)
+        # It may be for a newer transformers, or the prompt may end in a broken call that is to be continued.
+        with contextlib.suppress(*_PARSER_ERRORS):
+            return _DescribedReply(turn, described, tokenizer)
     return _MarkedReply(turn, turn.thinking, exact=False)
 
 
@@ -40,15 +46,12 @@ class _MarkedReply:
     def __init__(self, turn: Turn, thinking: Thinking | None, exact: bool) -> None:
         self.calls: list[ToolCall] = []
         self._reasoning = _ReasoningSplitter(thinking)
-        self._wanted = turn.choice != "none"
-        form = None if exact and not self._wanted else turn.calls
-        self._catcher = None if form is None else _CallCatcher(form, turn.tools, exact)
+        self._catcher = None if turn.calls is None else _CallCatcher(turn.calls, turn.tools, exact)
 
-    def push(self, text: str, last: bool) -> Said:
+    def push(self, text: str, last: bool, ending: str = "") -> Said:
         reasoning, text = self._reasoning.push(text, last)
         if self._catcher is not None:
-            text, calls = self._catcher.push(text, last)
-            self.calls += calls if self._wanted else []
+            text, self.calls = self._catcher.push(text, last)
         return Said(reasoning, text)
 
 
@@ -86,10 +89,10 @@ class _ReasoningSplitter:
 
 
 class _Trimmer:
-    """Strips a text that arrives in pieces."""
+    """Strips a text that arrives in pieces. The start of one that has `begun` is in the prompt."""
 
-    def __init__(self) -> None:
-        self._space: str | None = None
+    def __init__(self, begun: bool = False) -> None:
+        self._space = "" if begun else None
 
     def push(self, text: str) -> str:
         text = text.lstrip() if self._space is None else self._space + text
@@ -118,7 +121,7 @@ class _CallCatcher:
         if not last:
             return shown, []
         calls, rest = read_calls(self._form, "".join(self._caught), self._tools)
-        # The space before a call belongs to its markup, unless the answer goes on after it.
+        # The space before a call belongs to its markup, unless text follows.
         return shown + (self._held + rest if rest or not self._caught else ""), calls
 
     def _watch(self, text: str) -> str:
@@ -137,47 +140,65 @@ class _CallCatcher:
 
 
 class _DescribedReply:
-    """Reads by the tokenizer's `response_template`, with transformers' parser."""
+    """Reads by the tokenizer's `response_template`, with transformers' parser.
+
+    That gives up at a broken call. The reply is then read again as if there were no tools, so that its calls
+    stay text. What follows the start of a call is held back until the end, since it may yet move.
+    """
 
     def __init__(self, turn: Turn, described: Mapping[str, Any], tokenizer: Any) -> None:
         self.calls: list[ToolCall] = []
-        self._found: list[Any] = []
-        self._wanted = turn.choice != "none"
-        self._reasoning, self._text = _Trimmer(), _Trimmer()
+        self._turn, self._described, self._tokenizer = turn, described, tokenizer
+        self._heard: list[str] = []
+        self._shown = (0, 0)  # characters of reasoning and of text
+        self._start(turn.tools)
+
+    def push(self, text: str, last: bool, ending: str = "") -> Said:
+        self._heard.append(text)
+        try:
+            said = self._read(text, last, ending)
+        except _PARSER_ERRORS:
+            self._start({})
+            reasoning, answer = self._read("".join(self._heard), last, ending)
+            said = Said(reasoning[self._shown[0] :], answer[self._shown[1] :])
+        self._shown = (self._shown[0] + len(said.reasoning), self._shown[1] + len(said.text))
+        return said
+
+    def _start(self, tools: Tools) -> None:
+        # Other fields are streamed as text, so all that they need is their bounds. Then only a call can fail.
         fields = {
-            key: value for key, value in described["fields"].items() if turn.tools or key != "tool_calls"
+            name: field if name == "tool_calls" else {key: field[key] for key in _BOUNDS if key in field}
+            for name, field in self._described["fields"].items()
+            if tools or name != "tool_calls"
         }
-        tools = [{"name": name, "parameters": schema} for name, schema in turn.tools.items()]
-        start = {"response_template": {**described, "fields": fields}, "tools": tools}
-        try:
-            self._parser = tokenizer.get_response_parser(prefix=turn.prompt, **start)
-        except ValueError:  # The prompt ends with a message to continue, and that holds a broken call.
-            self._parser = tokenizer.get_response_parser(prefix="", **start)
+        self._parser = self._tokenizer.get_response_parser(
+            {**self._described, "fields": fields},
+            prefix=self._turn.prompt,
+            tools=[{"name": name, "parameters": schema} for name, schema in tools.items()],
+        )
+        begun = {event["field"] for event in self._parser.initial_events if event.get("text", "").strip()}
+        self._reasoning, self._text = _Trimmer(), _Trimmer(begun="content" in begun)
+        self._held: list[dict[str, Any]] = []
 
-    def push(self, text: str, last: bool) -> Said:
-        events = []
-        try:
-            if self._parser is not None:
-                events += self._parser.feed(text)
-                events += self._parser.finalize()[1] if last else []
-        except (ValueError, LookupError, TypeError, RecursionError):
-            # The model wrote a broken call, and the parser cannot go on from there.
-            self._parser = None
-        reasoning = answer = ""
-        for event in events:
-            if event["type"] == "region_chunk" and event["field"] in REASONING_FIELDS:
-                reasoning += event["text"]
-            elif event["type"] == "region_chunk" and event["field"] == "content":
-                answer += event["text"]
-            elif event["type"] == "region_close" and event["field"] == "tool_calls":
-                self._found += event["value"] if isinstance(event["value"], list) else [event["value"]]
-        if last and self._wanted:
-            self.calls = [call for call in map(_described_call, self._found) if call is not None]
-        return Said(self._reasoning.push(reasoning), self._text.push(answer))
+    def _read(self, text: str, last: bool, ending: str) -> Said:
+        # Llama's calls are closed by the end token.
+        self._held += self._parser.feed(text + ending) + (self._parser.finalize()[1] if last else [])
+        fields = (event["field"] for event in self._held)
+        ready = None if last else next((at for at, field in enumerate(fields) if field == "tool_calls"), None)
+        events = self._held[:ready]
+        del self._held[:ready]
+        chunks = [event for event in events if event["type"] == "region_chunk"]
+        reasoning = "".join(event["text"] for event in chunks if event["field"] in REASONING_FIELDS)
+        answer = "".join(event["text"] for event in chunks if event["field"] == "content")
+        values = [e["value"] for e in events if e["type"] == "region_close" and e["field"] == "tool_calls"]
+        self.calls = [_described_call(c) for v in values for c in (v if isinstance(v, list) else [v])]
+        return Said(
+            self._reasoning.push(reasoning.removesuffix(ending)), self._text.push(answer.removesuffix(ending))
+        )
 
 
-def _described_call(value: object) -> ToolCall | None:
-    function = value.get("function", value) if isinstance(value, Mapping) else None
-    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
-        return None
+def _described_call(value: Any) -> ToolCall:
+    function = dict(value).get("function", value)
+    if not isinstance(function["name"], str):
+        raise TypeError("A call has no name.")
     return tool_call(function["name"], function.get("arguments") or {})

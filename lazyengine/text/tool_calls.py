@@ -9,9 +9,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from lazyengine.text.encoder import well_formed
+
 ToolCall = dict[str, Any]
 # Each tool's name, and the JSON schema of its arguments.
 Tools = Mapping[str, Mapping[str, Any]]
+Reader = Callable[[str, int, Tools], tuple[ToolCall, int] | None]
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,7 @@ class CallFormat:
 
     opening: str
     closing: str
-    read: Callable[[str, int, Tools], tuple[ToolCall, int] | None]
+    read: Reader
     head: str
     tail: str
     separator: str | None
@@ -38,29 +41,44 @@ def tool_call(name: str, arguments: object) -> ToolCall:
     """OpenAI's shape, in which the arguments are text."""
     text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
     identity = f"call_{secrets.token_hex(12)}"
-    return {"id": identity, "type": "function", "function": {"name": name, "arguments": text}}
+    # An escape in the model's JSON can stand for half of a surrogate pair, which UTF-8 cannot hold.
+    function = {"name": well_formed(name), "arguments": well_formed(text)}
+    return {"id": identity, "type": "function", "function": function}
 
 
 def read_calls(form: CallFormat, text: str, tools: Tools) -> tuple[list[ToolCall], str]:
-    """The calls in `text`, and the text around them. Of a call that cannot be read, nothing is left."""
+    """The calls in `text`, and the text around them. What cannot be read as a call stays text."""
     if not form.opening:
         return _read_bare(text, tools)
-    calls, around, done = [], [], 0
-    while (start := text.find(form.opening, done)) >= 0:
-        around.append(text[done:start])
-        body = start + len(form.opening)
-        try:
-            found = form.read(text, body, tools)
-        except (ValueError, RecursionError):
-            found = None
-        # The search starts after the body, since an argument may quote a marker.
-        end = text.find(form.closing, found[1] if found else body)
-        if found:
+    calls, around, done, at = [], [], 0, 0
+    while (start := text.find(form.opening, at)) >= 0:
+        at = start + len(form.opening)
+        if found := _read_marked(form, text, at, tools):
+            around.append(text[done:start])
             calls.append(found[0])
-        elif end >= 0 and (broken := _BROKEN_JSON.fullmatch(text, body, end)):
-            calls.append(tool_call(broken[1], broken[2]))
-        done = len(text) if end < 0 else end + len(form.closing)
+            done = at = found[1]
     return calls, "".join(piece for piece in [*around, text[done:]] if piece.strip())
+
+
+def _read_marked(form: CallFormat, text: str, at: int, tools: Tools) -> tuple[ToolCall, int] | None:
+    """The call whose body starts `at`, and the end of its closing marker, which a model may leave out."""
+    if found := _attempt(form.read, text, at, tools):
+        end = _skip_space(text, found[1])
+        if text.startswith(form.closing, end):
+            return found[0], end + len(form.closing)
+        if form.closing.startswith(text[end:]):
+            return found[0], len(text)
+    # As with OpenAI, arguments may be no JSON. The caller can tell the model so, and let it try again.
+    if (end := text.find(form.closing, at)) >= 0 and (broken := _BROKEN_JSON.fullmatch(text, at, end)):
+        return found[0] if found else tool_call(broken[1], broken[2]), end + len(form.closing)
+    return None
+
+
+def _attempt(read: Reader, text: str, at: int, tools: Tools) -> tuple[ToolCall, int] | None:
+    try:
+        return read(text, at, tools)
+    except (ValueError, RecursionError):
+        return None
 
 
 _SPACE = re.compile(r"\s*")
@@ -86,18 +104,15 @@ def _read_bare(text: str, tools: Tools) -> tuple[list[ToolCall], str]:
     calls: list[ToolCall] = []
     done = 0
     while (head := _BARE_HEAD.match(text, done)) and head[1] in tools:
-        try:
-            found = _read_json(text, head.end(), tools)
-        except (ValueError, RecursionError):
-            found = None
-        if found is None:
-            return calls, ""
+        if not (found := _attempt(_read_json, text, head.end(), tools)):
+            break
         calls.append(found[0])
         done = found[1]
     return calls, text[done:].strip() if calls else text
 
 
 _FUNCTION = re.compile(r"\s*<function=([^>\n]+)>\s*")
+_FUNCTION_END = re.compile(r"\s*</function>")
 _PARAMETER = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>\s*", re.DOTALL)
 _PYTHON = {"True": True, "False": False, "None": None}
 
@@ -106,14 +121,13 @@ def _read_tags(text: str, at: int, tools: Tools) -> tuple[ToolCall, int] | None:
     if not (function := _FUNCTION.match(text, at)):
         return None
     name, at = function[1], function.end()
-    if text.startswith("{", at):
-        arguments, at = _JSON.raw_decode(text, at)
-        return tool_call(name, arguments), at
     arguments, properties = {}, tools.get(name, {}).get("properties")
+    if text.startswith("{", at):  # a forced call
+        arguments, at = _JSON.raw_decode(text, at)
     while parameter := _PARAMETER.match(text, at):
         schema = properties.get(parameter[1]) if isinstance(properties, Mapping) else None
         arguments[parameter[1]], at = _typed(parameter[2], schema), parameter.end()
-    return (tool_call(name, arguments), at) if text.startswith("</function>", at) else None
+    return (tool_call(name, arguments), end.end()) if (end := _FUNCTION_END.match(text, at)) else None
 
 
 def _typed(text: str, schema: object) -> object:

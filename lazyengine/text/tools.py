@@ -51,7 +51,7 @@ def parameters_by_name(tools: list[Any]) -> Tools:
 def read_choice(choice: object, tools: Tools) -> tuple[str, Tools]:
     """ "auto", "none", "required" or "named", and the tools that it leaves."""
     if choice is None or choice in ("auto", "none"):
-        return str(choice or "auto"), tools
+        return ("none", {}) if choice == "none" else ("auto", tools)
     function = choice.get("function") if isinstance(choice, Mapping) else None
     name = function.get("name") if isinstance(function, Mapping) else None
     if choice != "required" and not isinstance(name, str):

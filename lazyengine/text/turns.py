@@ -18,6 +18,7 @@ class Turn:
     Attributes:
         thinking: None once the prompt has gone past the reasoning.
         muted: The caller switched reasoning off, which not every template obeys.
+        tools: Those that the model may call.
         choice: "auto", "none", "required" or "named".
     """
 
@@ -70,7 +71,7 @@ def _grammar(turn: Turn, shape: StructuredOutputsParams | None, vocabulary: Voca
         return None
     kind, answer = answer_part(shape)
     alone = vocabulary.grammar(f"structured_outputs.{kind}", [answer])
-    if turn.calls is None or turn.choice == "none":
+    if turn.calls is None:
         return alone
     either = _call_parts(turn, turn.calls, "calls | @answer", vocabulary)
     return vocabulary.grammar("tools", [*either, {**answer, "name": "answer"}])
