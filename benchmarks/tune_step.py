@@ -10,6 +10,7 @@ import multiprocessing
 import statistics
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -53,17 +54,14 @@ ATTENTION = [
 NAMES = ("qkv", "out", "gate_up", "down", "head")
 
 
+@dataclass
 class Knob:
     """One op's tile in a step, and the others that it could have."""
 
-    def __init__(self, name: str, tile: tuple, others: list[tuple], aheads: tuple[int, ...], work) -> None:
-        self.name, self.tile, self.others, self.aheads, self.work = name, tile, others, aheads, work
-
-    def other_aheads(self) -> list[tuple]:
-        return [self.tile._replace(ahead=ahead) for ahead in self.aheads]
-
-    def other_shapes(self) -> list[tuple]:
-        return [tile._replace(ahead=self.tile.ahead) for tile in self.others]
+    name: str
+    tile: tuple
+    others: list[tuple]
+    work: Callable
 
 
 def knobs(shape: str, rows: int) -> dict[tuple, Knob]:
@@ -71,20 +69,18 @@ def knobs(shape: str, rows: int) -> dict[tuple, Knob]:
     size = SHAPES[shape]["hidden_size"] // 32
     tiles = [decode_attention.Tile(*tile) for tile in ATTENTION]
     work = partial(attention, decode_attention, size, rows, 64, 1)
-    found = {
-        (size,): Knob("attention", decode_attention.choose_tile(TARGET, size), tiles, (0, 1, 2, 4, 8), work)
-    }
+    found = {(size,): Knob("attention", decode_attention.choose_tile(TARGET, size), tiles, work)}
     for name in NAMES:
         outputs, inputs = sizes = (MATRICES | HEADS)[f"{shape} {name}"]
         if rows == 1:
-            tile, aheads = matvec.choose_tile(*sizes, name not in ("out", "down")), (0, 1024, 16384)
+            tile = matvec.choose_tile(*sizes, name not in ("out", "down"))
             tiles = [matvec.Tile(*each) for each in MATVEC if each[1] <= inputs]
         else:
-            tile, aheads = matmul.choose_tile(TARGET, rows, *sizes), (0, 256, 512, 1024, 2048)
+            tile = matmul.choose_tile(TARGET, rows, *sizes)
             shapes = [(rows, *rest) for rest in SKINNY] if rows <= 64 else [s for s in SQUARE if s[0] <= rows]
             splits = (0,) if outputs > 12288 else (1, 2) if rows <= 64 else (1,)
             tiles = [matmul.Tile(*each, split) for each in shapes for split in splits]
-        found[sizes] = Knob(name, tile, tiles, aheads, partial(product, f"{shape} {name}", rows))
+        found[sizes] = Knob(name, tile, tiles, partial(product, f"{shape} {name}", rows))
     return found
 
 
@@ -98,9 +94,8 @@ def record(knobs: dict[tuple, Knob], recorder: Recorder) -> None:
     for knob in knobs.values():
         first = knob.tile
         for tile in (first, *knob.others):
-            for ahead in knob.aheads:
-                knob.tile = tile._replace(ahead=ahead)
-                knob.work(recorder, "meta", 0)
+            knob.tile = tile
+            knob.work(recorder, "meta", 0)
         knob.tile = first
 
 
@@ -135,22 +130,16 @@ def microseconds(engine: Engine, rows: int) -> float:
 
 
 def descend(measure: Callable[[], float], knobs: dict[tuple, Knob]) -> None:
-    for alternatives in (Knob.other_aheads, Knob.other_shapes, Knob.other_aheads):
-        for knob in knobs.values():
-            results = []
-            for tile in dict.fromkeys([knob.tile, *alternatives(knob)]):
-                knob.tile = tile
-                try:
-                    results.append((measure(), knob.tile))
-                except (RuntimeError, AssertionError) as error:  # it needs more shared memory or scratch
-                    print(knob.name, knob.tile, repr(error), file=sys.stderr)
-            knob.tile = min(results)[1]
-            print(
-                f"{knob.name}:",
-                *(f"{us} {tuple(tile)}" for us, tile in sorted(results)),
-                sep="  ",
-                flush=True,
-            )
+    for knob in knobs.values():
+        results = []
+        for tile in dict.fromkeys([knob.tile, *knob.others]):
+            knob.tile = tile
+            try:
+                results.append((measure(), tile))
+            except (RuntimeError, AssertionError) as error:  # it needs more shared memory or scratch
+                print(knob.name, tile, repr(error), file=sys.stderr)
+        knob.tile = min(results)[1]
+        print(f"{knob.name}:", *(f"{us} {tuple(tile)}" for us, tile in sorted(results)), sep="  ", flush=True)
 
 
 def compile_one(index: int):

@@ -22,7 +22,6 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     occupancy: int  # programs wanted for each multiprocessor
-    ahead: int = 0  # pages to prefetch
 
 
 def reference(out: Tensor, qkv: Tensor, layer: Layer, batch: Sequences) -> None:
@@ -30,6 +29,7 @@ def reference(out: Tensor, qkv: Tensor, layer: Layer, batch: Sequences) -> None:
 
 
 def choose_tile(target: Target, head_size: int) -> Tile:
+    """Measured on an H200 by benchmarks/tune.py, up to a head size of 128."""
     if head_size > 128:
         return Tile(32, 4, 3, 1)
     return Tile(64, 4 if head_size > 64 else 2, 5, 1)
@@ -40,12 +40,14 @@ def launch(gpu: Launcher, out: Tensor, qkv: Tensor, layer: Layer, batch: Sequenc
     heads, kv_heads, size, padded = (shape[name] for name in ("HEADS", "KV_HEADS", "SIZE", "PADDED"))
     tile = choose_tile(gpu.target, size)
     splits = max(1, min(_MAX_SPLITS, tile.occupancy * gpu.multiprocessors // (batch.decodes * kv_heads)))
+    # On an H100, prefetching each program's first page saves a batch 1% of a step, and one sequence nothing.
+    ahead = int(gpu.target.hopper_tiles and splits == 1)
     assert splits == 1 or batch.decodes * heads * splits * (padded + 4) <= SCRATCH_FLOATS
     gpu(
         _decode_attention,
         (splits, kv_heads, batch.decodes),
         *(out, gpu.scratch, qkv, layer.pages.origin, layer.offset // UNIT),
-        *(batch.lengths, batch.tables, batch.addresses, tile.ahead),
+        *(batch.lengths, batch.tables, batch.addresses, ahead),
         **shape,
         M=max(16, power_of_two(heads // kv_heads)),
         N=tile.n,

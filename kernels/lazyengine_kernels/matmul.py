@@ -35,12 +35,11 @@ class Tile(NamedTuple):
     stages: int
     occupancy: int = 0  # programs wanted on each multiprocessor, if need be by splitting sums
     resident: bool = False  # one program a multiprocessor walks the tiles, fed by Hopper's copy engine
-    ahead: int = 0  # columns of weights to prefetch
 
 
 _SQUARE, _BROAD = Tile(128, 128, 64, 8, 5, resident=True), Tile(128, 256, 64, 8, 3, resident=True)
 # By the most rows served: the tiles for weights with few, some and many outputs (see _OUTPUTS).
-# Measured on an H200 by benchmarks/tune.py.
+# Measured on an H200 by benchmarks/tune.py, and for 32 rows on an H100 by benchmarks/tune_step.py.
 _HOPPER = {
     16: (Tile(16, 64, 256, 4, 3, 2), Tile(16, 32, 128, 2, 6, 2), Tile(16, 64, 256, 4, 3)),
     32: (Tile(32, 32, 128, 2, 6, 2), Tile(32, 32, 128, 2, 6, 2), Tile(32, 128, 128, 4, 4)),
@@ -59,6 +58,8 @@ _PORTABLE = {
 }
 _OUTPUTS = (4096, 12288)
 _MAX_SPLITS = 8
+# Columns of weights that a program prefetches. On an H100, 256 to 512 did best, and 2,048 did harm.
+_AHEAD = 256
 
 
 def reference(out: Tensor, x: Tensor, linear: Linear, accumulate: bool = False) -> None:
@@ -111,7 +112,8 @@ def launch(gpu: Launcher, out: Tensor, x: Tensor, linear: Linear, accumulate: bo
     splits = max(1, min(_MAX_SPLITS, tile.occupancy * gpu.multiprocessors // tiles, inputs // (2 * tile.k)))
     assert splits == 1 or (tiles <= COUNTERS and splits * tiles * tile.m * tile.n <= SCRATCH_FLOATS)
     constants |= {"RAGGED": inputs % tile.k != 0, "SPLIT": tile.occupancy > 0}
-    gpu(_matmul, (tiles, splits), *arguments, gpu.scratch, gpu.counters, tile.ahead, **constants)
+    ahead = _AHEAD if gpu.target.hopper_tiles else 0
+    gpu(_matmul, (tiles, splits), *arguments, gpu.scratch, gpu.counters, ahead, **constants)
 
 
 @jit

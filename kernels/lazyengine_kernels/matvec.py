@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from lazyengine_kernels import matmul
-from lazyengine_kernels.language import cdiv, follow, jit, power_of_two, prefetch, tl
+from lazyengine_kernels.language import cdiv, follow, jit, power_of_two, tl
 from lazyengine_kernels.launcher import Launcher
 from lazyengine_kernels.matmul import Linear
 from lazyengine_kernels.norm import Norm
@@ -17,7 +17,6 @@ class Tile(NamedTuple):
     n: int
     k: int
     warps: int
-    ahead: int = 0  # columns after the first tile to prefetch
 
 
 def reference(
@@ -27,13 +26,13 @@ def reference(
 
 
 def choose_tile(outputs: int, inputs: int, normed: bool) -> Tile:
-    """Measured on an H200 in whole decode steps: a tile's speed depends on the kernels around it."""
+    """Measured on an H100 by benchmarks/tune_step.py: a tile's speed depends on the kernels around it."""
     whole = power_of_two(inputs)
     if normed and outputs <= 12288:  # queries, keys and values
         tile = Tile(4, 512, 4)
     elif not normed and whole <= 4096:  # its rows arrive whole while attention leaves memory idle
         tile = Tile(4, whole, 8 if whole == 4096 else 4)
-    elif whole == 4096 and outputs <= 65536:
+    elif whole == 4096:
         tile = Tile(2, whole, 4)
     else:
         tile = Tile(2, 1024, 4)
@@ -55,7 +54,6 @@ def launch(
         ACCUMULATE=accumulate,
         N=tile.n,
         K=tile.k,
-        AHEAD=min(tile.ahead, inputs - tile.k),
         num_warps=tile.warps,
     )
 
@@ -74,17 +72,12 @@ def _matvec(
     ACCUMULATE: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
-    AHEAD: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     n, k = tl.program_id(0) * N + tl.arange(0, N), tl.arange(0, K)[None, :]
     ws = weight + tl.minimum(n, OUTPUTS - 1).to(tl.int64)[:, None] * INPUTS + k
     # Weights are loaded a tile ahead, the first while the previous kernel still runs.
     ahead = tl.load(ws, k < INPUTS, other=0.0, eviction_policy="evict_first")
-    if AHEAD > 0:
-        lane = tl.arange(0, 256)
-        row = (tl.program_id(0) * N + lane).to(tl.int64)
-        prefetch(weight + row * INPUTS + K, tl.where((lane < N) & (row < OUTPUTS), AHEAD, 0), OVERLAP)
     follow(OVERLAP)
     products = tl.zeros((N, K), tl.float32)
     squares = tl.zeros((1, K), tl.float32)

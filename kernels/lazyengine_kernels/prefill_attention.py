@@ -24,6 +24,7 @@ def reference(out: Tensor, qkv: Tensor, layer: Layer, batch: Sequences) -> None:
 
 
 def choose_tile(target: Target, head_size: int) -> Tile:
+    """Hopper's was measured on an H200 by benchmarks/tune.py. The others fit 99 KiB of shared memory."""
     if head_size > 128:
         return Tile(64, 32, 4, 2)
     return Tile(128, 64, 8, 5) if target.hopper_tiles else Tile(64, 64, 4, 3)

@@ -117,6 +117,7 @@ class Engine:
                 self.mover.stop()
             self.device.close()
         finally:
+            self._pool.close()
             if self._client is not None:
                 self._client.close()
 

@@ -67,6 +67,10 @@ class KvPool:
                 pages.clear()
             self._device.give_back(size)
 
+    def close(self) -> None:
+        """The groups refer back to the pool, whose memory would otherwise wait for the garbage collector."""
+        self.groups = []
+
     def too_small(self, tokens: int) -> OutOfMemory:
         needed, limit = _bytes(self._plan, pages_for(self._plan, tokens)), _bytes(self._plan, self._limits)
         setting = "gpu_memory_utilization" if self._plan.cache_bytes is None else "kv_cache_memory_bytes"

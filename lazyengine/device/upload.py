@@ -20,6 +20,7 @@ from lazyengine.host.memory import usable_cores
 from lazyengine.host.pulse import Pulse
 from lazyengine.host.weights import HostWeights
 
+# On an H100, 16 GB arrive at 33 GB/s locked, and at 15 to 20 GB/s through eight rings.
 _LOCKED_PIECE = 128 << 20
 _LOCKING_THREADS = 2
 _RING_PIECE = 32 << 20

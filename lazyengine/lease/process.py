@@ -17,6 +17,7 @@ from lazyengine.errors import LazyEngineError
 from lazyengine.host.pulse import Pulse
 from lazyengine.lease import child
 from lazyengine.lease.channel import Channel, socket_pair
+from lazyengine.lease.forking import in_turn
 from lazyengine.lease.messages import Done, Failed, Job, Message, Progress, WorkerDied
 from lazyengine.lease.watchdog import Watchdog
 from lazyengine.lease.worker import HEARTBEAT_S, Worker
@@ -91,7 +92,7 @@ class WorkerProcess:
         try:
             with tempfile.TemporaryFile() as stacks:
                 with self._theirs:
-                    if not (pid := os.fork()):
+                    if not (pid := in_turn(os.fork)):
                         child.live(
                             lambda: self._build(self._pulse), self._theirs, stacks.fileno(), self._owner
                         )
@@ -102,7 +103,7 @@ class WorkerProcess:
                 finally:
                     self._accepting = False
                     cause = _end(pid)
-        except OSError as error:
+        except (OSError, RuntimeError) as error:
             refusal = f"The engine could not run its worker process ({error}). Free memory, or pass "
             self._failure = Failed.of(LazyEngineError(refusal + 'lease="inline".'), fatal=True)
         finally:

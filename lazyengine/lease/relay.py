@@ -19,6 +19,7 @@ from pathlib import Path
 import gradio as gr
 
 from lazyengine.errors import LeaseRefused
+from lazyengine.lease.forking import in_turn
 from lazyengine.lease.messages import Job, Joiner, Message, Started, WorkerDied
 
 # A job that fits the pipe's buffer is written without blocking. Writing a longer one to a worker that
@@ -67,22 +68,26 @@ class Relay:
         return self._over.wait(seconds)
 
     def _run(self) -> None:
-        joiner, ending = Joiner(), None
+        ending = None
         try:
             with _parcel(self._job) as parcel:
-                for frame in self._ask(parcel):
-                    if (message := joiner.add(frame)) is not None:
-                        if isinstance(message, Started):
-                            self._granted = time.monotonic() - message.age
-                        self._inbox.put(message)
-                    if _exiting.is_set() and not _outlasts_main(self._caller):
-                        self._cancel()
+                in_turn(lambda: self._hear(parcel), undo=_release_if_forgotten)
         except BaseException as error:
             ending = self._translate(error)
             ending.__cause__ = error
             traceback.clear_frames(error.__traceback__)  # they hold the worker's pipes
         self._over.set()
         self._inbox.put(ending)
+
+    def _hear(self, parcel: bytes | Path) -> None:
+        joiner = Joiner()
+        for frame in self._ask(parcel):
+            if (message := joiner.add(frame)) is not None:
+                if isinstance(message, Started):
+                    self._granted = time.monotonic() - message.age
+                self._inbox.put(message)
+            if _exiting.is_set() and not _outlasts_main(self._caller):
+                self._cancel()
 
     def _translate(self, error: BaseException) -> Exception:
         words = str(getattr(error, "message", None) or error) or type(error).__name__

@@ -1,7 +1,9 @@
 """An engine counts its own bytes, whatever its neighbours do. The cards here are made up."""
 
+import gc
 import re
 import threading
+import weakref
 from itertools import zip_longest
 
 import pytest
@@ -142,6 +144,22 @@ def test_an_idle_engine_gives_back_a_pool_that_crowds_the_card(build, card, page
     (again,) = llm.generate(prompt, GREEDY)
     assert tokens([again]) == expected and again.num_cached_tokens == 99
     assert worker._device.allocated == before
+
+
+def test_leaving_a_lease_drops_every_tensor_without_the_garbage_collector(build, monkeypatch, request):
+    llm, tensors, allocate = build(), [], Device.allocate
+
+    def noted(*arguments):
+        tensors.append(weakref.ref(tensor := allocate(*arguments)))
+        return tensor
+
+    monkeypatch.setattr(Device, "allocate", noted)
+    request.addfinalizer(gc.enable)
+    gc.disable()
+    with llm.lease():
+        llm.generate([1, 2], SamplingParams(max_tokens=3, presence_penalty=1))
+        assert all(tensor() is not None for tensor in tensors)
+    assert tensors and not any(tensor() is not None for tensor in tensors)
 
 
 @pytest.mark.parametrize(

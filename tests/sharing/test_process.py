@@ -18,6 +18,7 @@ import pytest
 from lazyengine import LLM, LazyEngineError, LeaseLost, SamplingParams, options
 from lazyengine.core.scheduler import Scheduler
 from lazyengine.lease import leases, worker
+from leases.forks import refusing_fork
 from tiny import random_tokens
 
 pytestmark = [
@@ -136,6 +137,11 @@ def test_calls_that_race_the_idle_timeout_leak_nothing(build, expected):
     with ThreadPoolExecutor(2) as threads:
         assert list(threads.map(call, range(12))) == [expected[:2]] * 12
     assert all(now <= then for now, then in zip(usage(), before, strict=True))
+
+
+def test_a_fork_that_meets_another_is_tried_again(build, expected, monkeypatch):
+    monkeypatch.setattr(os, "fork", refusing_fork(3))
+    assert answer(build(lease="process", max_leases=1)) == expected
 
 
 def test_a_killed_worker_loses_nothing(build, expected, steps):

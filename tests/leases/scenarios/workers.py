@@ -16,6 +16,7 @@ from spaces.zero import client
 
 from lazyengine import LLM, InvalidRequest, LeaseRefused
 from lazyengine.host.store import READY
+from leases.forks import refusing_fork
 from leases.rig import PENALISED, ask, eventually, said, seeded, shared, sim
 from tiny import random_tokens
 
@@ -229,3 +230,12 @@ def test_dropping_an_engine_returns_its_memory_its_worker_and_its_files(folder, 
     assert settled_usage(
         main, before | {"threads": before["threads"] + 1}
     )  # tqdm's, if this is its first bar
+
+
+def test_a_fork_that_meets_another_costs_the_call_no_lease(engine, leases, monkeypatch):
+    llm = engine(max_leases=1)
+    expected = said(ask(llm, [1, 2], seeded(5)))
+    monkeypatch.setattr(os, "fork", refusing_fork(2))
+    assert said(ask(llm, [1, 2], seeded(5))) == expected
+    eventually(lambda: all(lease.outcome for lease in leases()))
+    assert len(leases()) == 4
