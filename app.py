@@ -16,10 +16,13 @@ llm = LLM(os.getenv("MODEL_ID") or DEFAULT_MODEL)
 
 demo = chat_interface(
     llm,
+    description="<center>Each answer borrows a GPU, and the chat's cache outlives the loan.</center>",
+    lease_panel=True,
     examples=[
         "Explain in three sentences how a GPU differs from a CPU.",
         "Write a Python function that tests whether a number is prime.",
         "Suggest five names for a bakery by the sea.",
+        "Write a haiku about waiting in a queue.",
     ],
 )
 

@@ -1,6 +1,7 @@
 import contextlib
 import gc
 import inspect
+import re
 import threading
 
 import gradio as gr
@@ -11,7 +12,10 @@ from markdown_it import MarkdownIt
 
 import lazyengine
 from lazyengine import InvalidRequest, SamplingParams, chat_fn, chat_interface
+from lazyengine.outputs import LeaseReport
 from lazyengine.serve.history import with_notices
+from lazyengine.serve.panel import Bill, render
+from parrot import ANSWER, REASONING, save_parrot
 
 CONTEXT = 256
 SHORT = SamplingParams(temperature=0, max_tokens=4)
@@ -20,6 +24,15 @@ SHORT = SamplingParams(temperature=0, max_tokens=4)
 @pytest.fixture(scope="module")
 def llm():
     engine = lazyengine.LLM("HuggingFaceTB/SmolLM2-135M-Instruct", dtype="float32", max_model_len=CONTEXT)
+    yield engine
+    engine.close()
+
+
+@pytest.fixture(scope="module")
+def thinker(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setenv("LAZYENGINE_DEVICE", "cpu")
+        engine = lazyengine.LLM(save_parrot(tmp_path_factory.mktemp("parrot")))
     yield engine
     engine.close()
 
@@ -50,13 +63,14 @@ class Call:
 
 @pytest.fixture
 def calls(llm, monkeypatch):
-    seen, real = [], llm.stream
+    seen, real = [], llm._open
 
-    def stream(messages, params, cache_salt):
+    def watched(messages, params, cache_salt, template):
+        answers, stream = real(messages, params, cache_salt, template)
         seen.append(Call(messages, params, cache_salt))
-        return seen[-1].watch(real(messages, params, cache_salt=cache_salt))
+        return answers, seen[-1].watch(stream)
 
-    monkeypatch.setattr(llm, "stream", stream)
+    monkeypatch.setattr(llm, "_open", watched)
     return seen
 
 
@@ -192,12 +206,15 @@ def test_an_authors_keywords_and_controls_win(llm, calls):
         ({"sampling_params": SamplingParams(n=2)}, "n=1"),
         ({"system_prompt": 1}, "system_prompt is 1"),
         ({"additional_inputs": ["slider"]}, "names no setting"),
+        ({"lease_panel": "yes"}, "lease_panel is"),
+        ({"llm": []}, "or a list of them"),
+        ({"llm": ["gpt2"]}, "Pass a lazyengine.LLM"),
         ({"fn": print}, "around chat_fn"),
     ],
 )
 def test_a_wrong_argument_is_refused_when_the_chat_is_built(llm, options, error):
     with pytest.raises(InvalidRequest, match=error):
-        chat_interface(llm, **options)
+        chat_interface(**{"llm": llm, **options})
 
 
 @pytest.mark.parametrize(
@@ -227,3 +244,51 @@ def test_a_failed_answer_unlocks_the_page(llm, nested):
     recovering = [event for event in events.values() if event.trigger_only_on_failure]
     assert [event.trigger_after for event in recovering] == answering != []
     assert recovering[0].fn([])[-1]["interactive"] is True
+
+
+def test_reasoning_is_a_block_that_folds_up_and_that_the_model_is_not_shown_again(llm, thinker, calls):
+    *_, thinking = chat_fn(thinker, sampling_params=SHORT)("Hi")
+    *_, shown = chat_fn(thinker)("Hi")
+    assert thinking == [{**say("assistant", "Let me see"), "metadata": {"title": "Reasoning"}}]
+    assert shown[0] == {**say("assistant", REASONING), "metadata": {"title": "Reasoning", "status": "done"}}
+    assert shown[1:] == [say("assistant", ANSWER)]
+    list(
+        chat_fn(llm, sampling_params=SHORT)("Bye", [say("user", "Hm"), *thinking, say("user", "Hi"), *shown])
+    )
+    assert calls[0].messages == [say("user", "Hi"), say("assistant", ANSWER), say("user", "Bye")]
+
+
+def test_the_api_gives_the_bare_answer_of_the_model_that_is_named(llm, thinker, calls):
+    with gr.Blocks() as outer:
+        demo = chat_interface([thinker, llm, llm], lease_panel=True, examples=["Hi"])
+    names = [name for name, _ in demo.additional_inputs[-1].choices]
+    assert names[1:] == ["SmolLM2-135M-Instruct", "SmolLM2-135M-Instruct (3)"]
+    with serving(outer) as url, client(url) as ann:
+        assert ann.predict("Hi", api_name="/chat") == ANSWER
+        assert ann.predict("Hi", max_tokens=6, thinking_token_budget=0, api_name="/chat") == "Hello"
+        assert calls == []
+        assert (
+            ann.predict("Hi", max_tokens=1, model=names[1], api_name="/chat")
+            == calls[0].output.outputs[0].text
+        )
+
+
+def test_a_picker_without_settings_leaves_no_empty_accordion(llm, thinker):
+    layout = chat_interface([llm, thinker], additional_inputs=None)
+    (column,) = (block for block in layout.children if isinstance(block, gr.Column))
+    assert [type(block) for block in column.children[1:3]] == [gr.Dropdown, gr.Chatbot]
+    assert not any(isinstance(block, gr.Accordion) for block in column.children)
+
+
+def test_the_panel_adds_up_an_answers_leases():
+    phases = {"attach": 0.25, "upload": 0.5, "restore": 0, "prefill": 0.25, "decode": 2, "save": 0}
+    lease = LeaseReport(True, 10, 3.0, phases, 0)
+    page = render(Bill([lease, lease], tokens=402, prompt_tokens=1200, reused=1024, finished=True))
+    assert re.findall(r'title="(\w+)"', page) == ["attach", "upload", "prefill", "decode"] * 2
+    assert [re.sub("<.*?>", "", part) for part in re.findall("<span>(.*?)</span>", page)] == [
+        "Last answer: 402 tokens, 2 leases",
+        "100.0 tokens/s",
+        "1,024 of 1,200 prompt tokens reused",
+        "6.00 GPU-seconds",
+        *("attach 500 ms", "upload 1.00 s", "restore 0 ms", "prefill 500 ms", "decode 4.00 s", "save 0 ms"),
+    ]

@@ -8,20 +8,19 @@ import inspect
 import secrets
 from collections.abc import Callable, Generator, Sequence
 from pathlib import PurePath
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import gradio as gr
 from gradio.context import LocalContext
 
-from lazyengine.coerce import brief
+from lazyengine.coerce import as_bool, brief
 from lazyengine.errors import InvalidRequest, LeaseLost
+from lazyengine.llm import LLM
 from lazyengine.sampling_params import SamplingParams
-from lazyengine.serve.controls import apply_settings, default_controls, setting_of
-from lazyengine.serve.history import fit_conversation, with_notices
-from lazyengine.serve.page import recover_from_errors, show_html_as_text
-
-if TYPE_CHECKING:
-    from lazyengine.llm import LLM
+from lazyengine.serve import page
+from lazyengine.serve.controls import apply_settings, default_controls, setting_of, starting_value
+from lazyengine.serve.history import Shown, fit_conversation, with_notices, with_reasoning, without_reasoning
+from lazyengine.serve.panel import Bill, LeasePanel
 
 # Each running answer holds one of Gradio's 40 threads, and the page and the API are counted apart.
 _CONCURRENT_ANSWERS = 16
@@ -33,59 +32,114 @@ _ANSWER_ROOM = 2048
 
 def chat_fn(
     llm: LLM, *, system_prompt: str | None = None, sampling_params: SamplingParams | None = None
-) -> Callable[..., Generator[str, None, None]]:
+) -> Callable[..., Generator[Shown, None, None]]:
     """A Gradio chat function: it takes ``(message, history)`` and yields the answer so far.
+
+    That is a string. Once the model has reasoned it is a list of messages, the first a collapsible block.
 
     Each visitor has a cache of their own. The oldest turns are dropped when the context is full, and an
     answer that loses its GPU keeps its text; a notice under the answer says so, and the model never sees
     it. Closing the generator cancels the answer.
     """
+    if not isinstance(llm, LLM):
+        raise InvalidRequest(f"llm is {brief(llm)}. Pass one lazyengine.LLM.")
     params = _checked(system_prompt, sampling_params)
 
-    def chat(message: Any, history: Sequence[Any] | None = None) -> Generator[str, None, None]:
-        yield from _answer(llm, message, history, system_prompt, params)
+    def chat(message: Any, history: Sequence[Any] | None = None) -> Generator[Shown, None, None]:
+        yield from _answer(llm, message, history, system_prompt, params, Bill)
 
     return chat
 
 
 def chat_interface(
-    llm: LLM,
+    llm: LLM | Sequence[LLM],
     *,
     system_prompt: str | None = None,
     sampling_params: SamplingParams | None = None,
+    lease_panel: bool = False,
     **gradio_kwargs: Any,
 ) -> gr.ChatInterface:
     """A ``gr.ChatInterface`` that answers as `chat_fn` does, with a system prompt box and sampling controls.
 
+    Several engines get a model picker. `lease_panel` shows what the last answer's GPU time was spent on.
+
     Other keywords go to Gradio and win over the defaults here. `additional_inputs` replaces the controls:
     each one's label names what it sets, and None leaves visitors no settings.
     """
-    params = _checked(system_prompt, sampling_params)
+    models, params = _by_name(llm), _checked(system_prompt, sampling_params)
+    panel = LeasePanel() if as_bool("lease_panel", lease_panel) else None
     if taken := [name for name in ("fn", "additional_outputs") if gradio_kwargs.pop(name, None)]:
         raise InvalidRequest(
             f"chat_interface cannot take {taken[0]}. Build your own gr.ChatInterface around chat_fn(llm)."
         )
     if "additional_inputs" in gradio_kwargs:
         given = gradio_kwargs.pop("additional_inputs") or []
-        controls = list(given) if isinstance(given, list | tuple) else [given]
+        controls, sliders = list(given) if isinstance(given, list | tuple) else [given], []
     else:
-        controls = default_controls(system_prompt, params, llm._sampling_defaults, llm.max_model_len)
-    options = {
-        "title": html.escape(PurePath(llm._model_name).name),
-        "api_name": "chat",
-        "additional_inputs_accordion": "Settings",
-        "cache_examples": False,
-        "concurrency_limit": _CONCURRENT_ANSWERS,
-        **gradio_kwargs,
-    }
-    if controls and isinstance(examples := options.get("examples"), list | tuple):
-        options["examples"] = [list(row) if isinstance(row, list | tuple) else [row] for row in examples]
-    chat = _chat_with_settings(llm, system_prompt, params, [setting_of(control) for control in controls])
-    demo = gr.ChatInterface(chat, additional_inputs=controls, **options)
-    show_html_as_text(demo.chatbot)
-    recover_from_errors(demo)
+        controls = default_controls(system_prompt, params, list(models.values()))
+        sliders = controls[1:]
+    names = [setting_of(control) for control in controls]
+    if len(models) > 1:
+        picker = gr.Dropdown(list(models), label="Model", container=False, filterable=False, render=False)
+        controls, names = [*controls, picker], [*names, "model"]
+    chat = _chat_with_settings(models, system_prompt, params, names, panel.open_bill if panel else Bill)
+    demo = gr.ChatInterface(chat, additional_inputs=controls, **_options(models, controls, gradio_kwargs))
+    page.show_html_as_text(demo)
+    page.recover_from_errors(demo)
+    page.reply_to_the_api_with(demo, without_reasoning)
+    if len(models) > 1:
+        _place_picker(demo, picker, models, sliders, params)
+    if panel is not None:
+        panel.add_to(demo)
     demo.queue(max_size=_WAITING_CALLS, default_concurrency_limit=_CONCURRENT_ANSWERS)
     return demo
+
+
+def _by_name(given: Any) -> dict[str, LLM]:
+    """The engines under their names, without the owner or the folders, which a visitor need not see."""
+    llms = list(given) if isinstance(given, list | tuple) else [given]
+    if not llms or not all(isinstance(llm, LLM) for llm in llms):
+        raise InvalidRequest(f"llm is {brief(given)}. Pass a lazyengine.LLM, or a list of them.")
+    models: dict[str, LLM] = {}
+    for number, llm in enumerate(llms, 1):
+        name = PurePath(llm._model_name).name
+        models[f"{name} ({number})" if name in models else name] = llm
+    return models
+
+
+def _options(models: dict[str, LLM], controls: list[Any], given: dict[str, Any]) -> dict[str, Any]:
+    options = {
+        "title": html.escape(next(iter(models))) if len(models) == 1 else "Chat",
+        "api_name": "chat",
+        "additional_inputs_accordion": gr.Accordion("Settings", open=False, render=False),
+        "cache_examples": False,
+        "concurrency_limit": _CONCURRENT_ANSWERS,
+        **given,
+    }
+    if options.get("chatbot") is None:
+        autoscroll = options.get("autoscroll", True)
+        options["chatbot"] = gr.Chatbot(show_label=False, scale=1, autoscroll=autoscroll, render=False)
+    if controls and isinstance(examples := options.get("examples"), list | tuple):
+        options["examples"] = [list(row) if isinstance(row, list | tuple) else [row] for row in examples]
+    return options
+
+
+def _place_picker(
+    demo: gr.ChatInterface,
+    picker: gr.Dropdown,
+    models: dict[str, LLM],
+    sliders: list[Any],
+    params: SamplingParams,
+) -> None:
+    """Above the chat. Choosing a model sets our own sliders to what suits it."""
+
+    def settings_of(name: str) -> dict[Any, float]:
+        return {slider: starting_value(setting_of(slider), params, models[name]) for slider in sliders}
+
+    with page.editing(demo):
+        page.move(picker, demo.chatbot, after=False)
+        if sliders:
+            picker.change(settings_of, picker, sliders, api_visibility="undocumented", queue=False)
 
 
 def _checked(system_prompt: object, params: object) -> SamplingParams:
@@ -104,15 +158,21 @@ def _checked(system_prompt: object, params: object) -> SamplingParams:
 
 
 def _chat_with_settings(
-    llm: LLM, system_prompt: str | None, params: SamplingParams, names: list[str]
-) -> Callable[..., Generator[str, None, None]]:
+    models: dict[str, LLM],
+    system_prompt: str | None,
+    params: SamplingParams,
+    names: list[str],
+    open_bill: Callable[[], Bill],
+) -> Callable[..., Generator[Shown, None, None]]:
     """A chat function that takes the values of the settings `names` after the history."""
     if len(set(names)) < len(names):
         raise InvalidRequest(f"additional_inputs sets {', '.join(names)}. Give each setting one control.")
 
-    def chat(message: Any, history: Sequence[Any] | None, *values: Any) -> Generator[str, None, None]:
-        settings = apply_settings(system_prompt, params, dict(zip(names, values, strict=False)))
-        yield from _answer(llm, message, history, *settings)
+    def chat(message: Any, history: Sequence[Any] | None, *values: Any) -> Generator[Shown, None, None]:
+        chosen = dict(zip(names, values, strict=False))
+        # The picker has refused any other name.
+        llm = models[chosen.pop("model", None) or next(iter(models))]
+        yield from _answer(llm, message, history, *apply_settings(system_prompt, params, chosen), open_bill)
 
     # Gradio names the API's parameters after the signature.
     kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
@@ -123,8 +183,13 @@ def _chat_with_settings(
 
 
 def _answer(
-    llm: LLM, message: Any, history: Sequence[Any] | None, system_prompt: str | None, params: SamplingParams
-) -> Generator[str, None, None]:
+    llm: LLM,
+    message: Any,
+    history: Sequence[Any] | None,
+    system_prompt: str | None,
+    params: SamplingParams,
+    open_bill: Callable[[], Bill],
+) -> Generator[Shown, None, None]:
     context = llm.max_model_len
     room = min(params.max_tokens, context // 2) if params.max_tokens else min(_ANSWER_ROOM, context // 4)
     if llm._prompter is None:
@@ -136,15 +201,21 @@ def _answer(
     if dropped:
         turns = "turn was" if dropped == 1 else f"{dropped} turns were"
         notices.append(f"The oldest {turns} dropped, because this chat has outgrown the model's context.")
-    text = ""
+    # `stream` alone would tell nothing of an answer that is stopped.
+    answers, stream = llm._open(messages, params, _visitor(), {})
+    bill, reasoning, text = open_bill(), "", ""
     try:
-        with contextlib.closing(llm.stream(messages, params, cache_salt=_visitor())) as stream:
+        with contextlib.closing(stream):
             for chunk in stream:
-                text += chunk.text
+                reasoning, text = reasoning + chunk.reasoning, text + chunk.text
                 # Also when no text is new: Gradio can close a generator only at a yield.
-                yield with_notices(text, notices)
+                yield with_reasoning(reasoning, with_notices(text, notices) if text or not reasoning else "")
     except LeaseLost as error:
-        yield with_notices(text, [*notices, f"The answer stopped early. {error}"])
+        notices.append(f"The answer stopped early. {error}")
+    finally:
+        bill.settle(answers.outputs[0])
+    if notices:
+        yield with_reasoning(reasoning, with_notices(text, notices))
 
 
 def _visitor() -> str | None:

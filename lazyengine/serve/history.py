@@ -1,16 +1,22 @@
-"""What the model is shown of a chat: its turns without our notices, and no more of them than fit."""
+"""What the model is shown of a chat: as many turns as fit, without reasoning and notices."""
 
 from __future__ import annotations
 
 import bisect
 import html
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from lazyengine import limits
 from lazyengine.errors import InvalidRequest
 from lazyengine.text.messages import Message, normalize_messages
 from lazyengine.text.prompts import Prompter
+
+# An answer as Gradio takes it: its text, or its messages.
+Shown = str | list[dict[str, Any]]
+
+_REASONING = "Reasoning"
 
 # Invisible separators that start the notices under an answer. As part of the text they survive any UI,
 # saved history or API client, and an answer stays a plain string.
@@ -30,6 +36,20 @@ def with_notices(text: str, notices: Sequence[str]) -> str:
     return f"{text}\n\n{_MARK}\n{_open_fence(text)}{quotes}"
 
 
+def with_reasoning(reasoning: str, text: str) -> Shown:
+    """An answer under a block of reasoning, if there is any, which folds up once the answer begins."""
+    if not reasoning:
+        return text
+    # No "pending": its spinner would turn for ever in an answer that is stopped.
+    metadata = {"title": _REASONING, "status": "done"} if text else {"title": _REASONING}
+    block = {"role": "assistant", "content": reasoning, "metadata": metadata}
+    return [block, {"role": "assistant", "content": text}] if text else [block]
+
+
+def without_reasoning(shown: Shown) -> str:
+    return shown if isinstance(shown, str) else "".join(m["content"] for m in shown if not _is_reasoning(m))
+
+
 def fit_conversation(
     prompter: Prompter,
     system_prompt: str | None,
@@ -46,7 +66,8 @@ def fit_conversation(
     latest = normalize_messages([{"role": "user", "content": message}])
     if not latest[0]["content"].strip():
         raise InvalidRequest("The message is empty. Type something first.")
-    past = [normal for item in history or () for normal in normalize_messages([item])]
+    spoken = (item for item in history or () if not _is_reasoning(item))
+    past = [normal for item in spoken for normal in normalize_messages([item])]
     system = normalize_messages([{"role": "system", "content": system_prompt}])
     system += [item for item in past if item["role"] == "system"]
     instructions = "\n\n".join(item["content"] for item in system if item["content"].strip())
@@ -103,6 +124,11 @@ def _hopeless(turns: list[list[Message]], kept: list[Message], context: int) -> 
         if size > context * _BYTES_PER_TOKEN or rendered > limits.MAX_PROMPT_BYTES:
             return min(index + 1, len(turns))
     return 0
+
+
+def _is_reasoning(message: object) -> bool:
+    metadata = message.get("metadata") if isinstance(message, Mapping) else getattr(message, "metadata", None)
+    return isinstance(metadata, Mapping) and metadata.get("title") == _REASONING
 
 
 def _without_notices(text: str) -> str:

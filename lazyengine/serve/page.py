@@ -1,4 +1,4 @@
-"""Two repairs to the page of a ``gr.ChatInterface``: HTML stays text, and an error is not the end."""
+"""Changes to a ``gr.ChatInterface`` that its arguments cannot make."""
 
 from __future__ import annotations
 
@@ -6,10 +6,11 @@ import contextlib
 import functools
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Callable
 from typing import Any
 
 import gradio as gr
+from gradio.blocks import Block, BlockFunction
 from gradio.components.chatbot import TextMessage
 from gradio.context import get_blocks_context
 from gradio.events import Dependency
@@ -22,12 +23,13 @@ _INLINE = re.compile(rf"\\.|(?<!`)(`{{1,3}})(?!`).+?(?<!`)\1(?!`)|{_TAG}", re.DO
 _BLOCKS = MarkdownIt("commonmark", {"html": False}).enable("table").disable(["inline", "reference"])
 
 
-def show_html_as_text(chatbot: gr.Chatbot) -> None:
+def show_html_as_text(demo: gr.ChatInterface) -> None:
     """Escapes tags on their way to the page. The model and the API keep the text as it was written.
 
     Gradio's sanitiser removes scripts, but lets a message draw forms and overlays, and hides the tags that
     a visitor is asking about.
     """
+    chatbot = demo.chatbot
     if not (chatbot.render_markdown and chatbot.sanitize_html):
         return
     to_page, from_page = chatbot.postprocess, chatbot.preprocess
@@ -41,6 +43,10 @@ def show_html_as_text(chatbot: gr.Chatbot) -> None:
 
     # Not a subclass: defining one makes Gradio write a .pyi file into the package.
     vars(chatbot).update(postprocess=postprocess, preprocess=preprocess)
+    # Gradio reopens a saved chat in a new component, which would lack these two.
+    for event in _events(demo).values():
+        if event.fn == demo._load_conversation:
+            event.fn = functools.wraps(event.fn)(lambda index, saved: (index, saved[index]))
 
 
 def recover_from_errors(demo: gr.ChatInterface) -> None:
@@ -53,18 +59,64 @@ def recover_from_errors(demo: gr.ChatInterface) -> None:
     def recover(history: Any) -> tuple[Any, Any, Any]:
         return history, history, gr.update(interactive=True, submit_btn=submit_button, stop_btn=False)
 
-    # Inside an author's own Blocks, the events belong to that.
-    outer = get_blocks_context()
-    with demo if outer is None else contextlib.nullcontext():
-        for index, event in list((outer or demo).fns.items()):
-            if event.fn and inspect.unwrap(event.fn) is demo.fn and demo.chatbot in event.outputs:
-                Dependency(None, event.get_config(), index, event.fn).failure(
-                    recover,
-                    demo.chatbot,
-                    [demo.chatbot, demo.chatbot_state, demo.textbox],
-                    api_visibility="undocumented",
-                    queue=False,
-                )
+    with editing(demo):
+        for event in answering_events(demo):
+            event.failure(
+                recover,
+                demo.chatbot,
+                [demo.chatbot, demo.chatbot_state, demo.textbox],
+                api_visibility="undocumented",
+                queue=False,
+            )
+
+
+def reply_to_the_api_with(demo: gr.ChatInterface, view: Callable[[Any], str]) -> None:
+    """Has the chat's endpoint return a view of what the page would be shown."""
+    event = next(event for event in _events(demo).values() if demo.api_response in event.outputs)
+    stream: Any = event.fn
+
+    @functools.wraps(stream)
+    async def viewed(*args: Any, **kwargs: Any) -> AsyncGenerator[tuple[str, Any], None]:
+        async with contextlib.aclosing(stream(*args, **kwargs)) as replies:
+            async for reply, history in replies:
+                yield view(reply), history
+
+    event.fn = viewed
+
+
+def editing(demo: gr.ChatInterface) -> contextlib.AbstractContextManager[Any]:
+    """The context in which to add components and events: an author's own Blocks, if the chat is in one."""
+    return demo if get_blocks_context() is None else contextlib.nullcontext()
+
+
+def answering_events(demo: gr.ChatInterface) -> list[Dependency]:
+    """The events that write an answer on the page: a new message, an example, a retry or an edit."""
+    return [
+        Dependency(None, event.get_config(), index, event.fn)
+        for index, event in _events(demo).items()
+        if event.fn and inspect.unwrap(event.fn) is demo.fn and demo.chatbot in event.outputs
+    ]
+
+
+def move(block: Block, anchor: Block, *, after: bool) -> None:
+    """Puts `block` next to `anchor`, in the column that holds that."""
+    while not isinstance(anchor.parent, gr.Column):
+        assert anchor.parent is not None
+        anchor = anchor.parent
+    _take_out(block)
+    block.parent = anchor.parent
+    block.parent.children.insert(block.parent.children.index(anchor) + after, block)
+
+
+def _take_out(block: Block) -> None:
+    if (parent := block.parent) is not None:
+        parent.children.remove(block)
+        if isinstance(parent, gr.Accordion) and not parent.children:
+            _take_out(parent)
+
+
+def _events(demo: gr.ChatInterface) -> dict[int, BlockFunction]:
+    return (get_blocks_context() or demo).fns
 
 
 def _keep_indentation(message: Any) -> Any:

@@ -90,9 +90,13 @@ class Prompter:
             raise InvalidRequest(f"The prompt is {brief(text)}. Pass a string.")
         return self._encoder.encode(_Allowance("The prompt").admit(text))
 
+    def dialect(self) -> Dialect:
+        """That of the model's usual chat template."""
+        return self._dialect(self._source_for(None, tools=False))
+
     def raw_turn(self, tokens: Sequence[int]) -> Turn:
         """The turn at the end of a raw prompt, which a caller may have rendered with the chat template."""
-        dialect = self._dialect(self._source_for(None, tools=False))
+        dialect = self.dialect()
         return Turn(dialect, thinking_after(self._tokenizer.decode(tokens[-16:]), dialect.thinking))
 
     def encode_chat(self, messages: object, **options: Any) -> tuple[str, list[int]]:

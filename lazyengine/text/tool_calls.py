@@ -121,7 +121,8 @@ def _read_tags(text: str, at: int, tools: Tools) -> tuple[ToolCall, int] | None:
     if not (function := _FUNCTION.match(text, at)):
         return None
     name, at = function[1], function.end()
-    arguments, properties = {}, tools.get(name, {}).get("properties")
+    arguments: dict[str, object] = {}
+    properties = tools.get(name, {}).get("properties")
     if text.startswith("{", at):  # a forced call
         arguments, at = _JSON.raw_decode(text, at)
     while parameter := _PARAMETER.match(text, at):

@@ -4,6 +4,7 @@ import asyncio
 import json
 import re
 import threading
+from pathlib import Path
 from typing import Annotated, Literal
 
 import jsonschema
@@ -14,6 +15,7 @@ from lazyengine import LLM, InvalidRequest, SamplingParams, StructuredOutputsPar
 from lazyengine.core.scheduler import Scheduler
 from lazyengine.lease import loop
 from parrot import ANSWER, ARGUMENTS, REASONING, save_parrot
+from tiny import SMOLLM
 
 HI = [{"role": "user", "content": "Hi"}]
 ASKS = [{"role": "user", "content": "How is the weather?"}]
@@ -323,3 +325,16 @@ def test_astream_can_be_left_while_a_step_hangs_which_ends_the_work(llm, each_to
     finally:
         gate.set()
     assert withdrawn.wait(30)
+
+
+def test_the_examples_of_the_manual_run_on_a_real_model(capsys):
+    page = (Path(__file__).parents[2] / "docs" / "outputs.md").read_text(encoding="utf-8")
+    code = "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
+    # A smaller model, and short answers that are the same each time.
+    code = code.replace('"Qwen/Qwen3-0.6B"', f"{SMOLLM!r}, seed=0").replace("max_tokens=512", "max_tokens=4")
+    code = code.replace("capital of France?", "capital of France? Be brief.")
+    exec(code, names := {"__name__": __name__})
+    names["llm"].close()
+    assert "Paris" in capsys.readouterr().out
+    assert [message["role"] for message in names["messages"]] == ["user", "assistant", "tool"]
+    assert names["final"].token_ids
