@@ -102,4 +102,6 @@ def test_every_import_is_a_declared_dependency():
         if canonical(distribution.name) in declared:
             provided |= {file.parts[0].removesuffix(".py") for file in distribution.files}
     assert "torch" in foreign
-    assert foreign - provided == {"lazyengine", "lazyengine_kernels"}
+    assert foreign - provided == {"lazyengine", "lazyengine_kernels", "ray"}
+    needing_the_extra = {file.name for file in files if "ray" in imports(file)}
+    assert needing_the_extra == {"ray_app.py", "ray_cluster.py", "ray_router.py"}

@@ -11,6 +11,8 @@ from gradio.context import LocalContext
 from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from lazyengine.lease.detect import on_zerogpu
+
 # The claims of an X-IP-Token that name a visitor. The token as a whole is new with each request.
 _NAMING_CLAIMS = ("user", "ip", "visitor")
 
@@ -40,14 +42,17 @@ def cache_salt(request: Any, chosen: str | None = None, user: str | None = None)
         return json.dumps(["chosen", chosen])
     headers = request.headers
     logins = sorted(value for name, value in request.cookies.items() if name.startswith("access-token"))
-    marks = [request.client and request.client.host, headers.get("x-forwarded-for"), logins, user]
-    return json.dumps(["caller", *marks, headers.get("authorization"), _visitor(headers.get("x-ip-token"))])
+    place: object = [request.client and request.client.host, headers.get("x-forwarded-for")]
+    # The Hub's proxies have many addresses. A forged token needs no second mark, as it gets no lease.
+    if on_zerogpu() and (token := headers.get("x-ip-token")):
+        place = _visitor(token)
+    return json.dumps(["caller", place, logins, user, headers.get("authorization")])
 
 
-def _visitor(token: str | None) -> object:
+def _visitor(token: str) -> object:
     """What a token says of its visitor. One that names nobody stands for itself, and shares nothing."""
     try:
-        claims = json.loads(base64.urlsafe_b64decode(str(token).split(".")[1] + "=="))
+        claims = json.loads(base64.urlsafe_b64decode(token.split(".")[1] + "=="))
         return {name: claims[name] for name in _NAMING_CLAIMS if claims.get(name)} or token
     except (ValueError, IndexError, AttributeError, RecursionError):
         return token

@@ -17,9 +17,9 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from starlette.websockets import WebSocketClose
 
 from lazyengine.coerce import brief
-from lazyengine.errors import InvalidRequest
+from lazyengine.errors import InvalidRequest, LazyEngineError
 from lazyengine.llm import LLM
-from lazyengine.serve.api import build_api
+from lazyengine.serve.api import build_api, refusal_for
 from lazyengine.serve.callers import AsVisitor
 from lazyengine.serve.chat import chat_interface
 from lazyengine.serve.guards import LimitBody
@@ -41,7 +41,7 @@ def launch(
     A GPU call in any of them is billed to the caller. Other keywords go to ``demo.launch``, whose result is
     returned; its ``auth`` or ``auth_dependency`` guards the API and your routes too.
     """
-    llms = list(llm_or_llms) if isinstance(llm_or_llms, Sequence) else [llm_or_llms]
+    llms: list[Any] = list(llm_or_llms) if isinstance(llm_or_llms, list | tuple) else [llm_or_llms]
     api, own, takes_files = build_api(llms), _app_of(routes), demo is not None
     if demo is None:
         demo = chat_interface(llms if len(llms) > 1 else llms[0], analytics_enabled=False)
@@ -63,6 +63,7 @@ def launch(
 def _app_of(routes: APIRouter | Sequence[BaseRoute] | None) -> FastAPI:
     app = FastAPI(openapi_url=None)
     app.add_middleware(AsVisitor)
+    app.add_exception_handler(LazyEngineError, lambda request, error: refusal_for(error).response())
     if isinstance(routes, APIRouter):
         app.include_router(routes)
     elif isinstance(routes, Sequence) and all(isinstance(route, BaseRoute) for route in routes):

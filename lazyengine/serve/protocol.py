@@ -5,8 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any, ClassVar, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
-from pydantic_core import from_json
+from pydantic import BaseModel, Field, ValidationError, field_validator, model_validator
 
 from lazyengine import limits
 from lazyengine.errors import InvalidRequest
@@ -35,19 +34,28 @@ _IDLE: dict[str, object] = {
 
 
 class Body(BaseModel):
-    model_config = ConfigDict(extra="forbid")
     # The field that is blamed for an error that names no other.
     subject: ClassVar[str] = "prompt"
 
     model: str | None = None
 
-    def blame(self, error: InvalidRequest) -> str:
-        """The field of this request that the engine's message is about."""
+    @classmethod
+    def known(cls) -> set[str]:
+        return set(cls.model_fields)
+
+    def refusal(self, error: InvalidRequest) -> Refusal:
+        """The engine's message, led by the field of this request that it is about if it does not name it."""
+        field = self._blame(error)
+        return Refusal(400, str(error) if field in str(error) else f"{field}: {error}", param=field)
+
+    def _blame(self, error: InvalidRequest) -> str:
         # A message names its cause first, and goes on to remedies that name other fields.
         words = re.findall(r"\w+", re.split(r"\.\s", str(error))[0])
         sent = self._sent() - {"model", "user"}
         if "response_format" in sent and "structured_outputs" in words:
             return "response_format"
+        if "max_completion_tokens" in sent:
+            words = ["max_completion_tokens" if word == "max_tokens" else word for word in words]
         return next((word for word in words if word in sent), self.subject)
 
     def _sent(self) -> set[str]:
@@ -57,8 +65,9 @@ class Body(BaseModel):
 class _Templated(Body):
     subject: ClassVar[str] = "messages"
 
-    messages: list[dict[str, Any]] = Field(min_length=1)
-    tools: list[dict[str, Any]] | None = None
+    # Without fail_fast, pydantic would hold the event loop while it described millions of bad items.
+    messages: list[dict[str, Any]] = Field(min_length=1, fail_fast=True)
+    tools: list[dict[str, Any]] = Field([], fail_fast=True)
     chat_template_kwargs: dict[str, Any] = {}
     add_generation_prompt: bool = True
     continue_final_message: bool = False
@@ -111,11 +120,13 @@ class Generation(Body):
     cache_salt: str | None = Field(None, min_length=1)
     user: str | None = None
 
+    @classmethod
+    def known(cls) -> set[str]:
+        return {*cls.model_fields, *_SAMPLING} - {"sampling"}
+
     @model_validator(mode="before")
     @classmethod
     def _gather_sampling(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        if "sampling" in fields:
-            raise _unknown("sampling")
         rest = {name: value for name, value in fields.items() if name not in _SAMPLING}
         return {**rest, "sampling": {name: fields[name] for name in fields.keys() & _SAMPLING}}
 
@@ -202,31 +213,22 @@ class TokenizePrompt(Body):
 class Detokenize(Body):
     subject: ClassVar[str] = "tokens"
 
-    tokens: list[int] = Field(max_length=limits.MAX_PROMPT_BYTES)
+    tokens: list[int] = Field(max_length=limits.MAX_PROMPT_BYTES, fail_fast=True)
 
 
 B = TypeVar("B", bound=Body)
 
 
-def read_fields(data: bytes) -> dict[str, Any]:
-    """The fields of a JSON body, less those that ask for nothing."""
-    try:
-        fields = from_json(data, allow_inf_nan=False)
-    except ValueError as error:
-        raise Refusal(400, f"The body is not valid JSON: {error}.") from None
-    if not isinstance(fields, dict):
-        raise Refusal(400, "The body must be a JSON object.")
-    return {name: value for name, value in fields.items() if not _is_idle(name, value)}
-
-
 def parse(kind: type[B], fields: dict[str, Any]) -> B:
+    asked = {name: value for name, value in fields.items() if not _is_idle(name, value)}
+    if unknown := asked.keys() - kind.known():
+        field = min(unknown)[:100]
+        raise Refusal(400, f"This route has no field {field!r}. Leave it out.", param=field)
     try:
-        return kind.model_validate(fields)
+        return kind.model_validate(asked)
     except ValidationError as invalid:
         error = invalid.errors(include_url=False, include_input=False)[0]
-    field = str(error["loc"][0])[:100]
-    if error["type"] == "extra_forbidden":
-        raise _unknown(field)
+    field = str(error["loc"][0])
     where = ".".join(map(str, error["loc"]))[:200]
     raise Refusal(400, f"{where}: {error['msg'].removeprefix('Value error, ')}.", param=field)
 
@@ -235,7 +237,3 @@ def _is_idle(name: str, value: object) -> bool:
     if value is None:
         return name != "max_tokens"  # there it lifts the default limit
     return name in _IGNORED or value == _IDLE.get(name)
-
-
-def _unknown(field: str) -> Refusal:
-    return Refusal(400, f"This route has no field {field!r}. Leave it out.", param=field)

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from lazyengine.errors import LeaseLost
 from lazyengine.outputs import Chunk, CompletionOutput, Logprob, RequestOutput
 from lazyengine.serve.protocol import ChatRequest, CompletionRequest
+from lazyengine.serve.refusals import event
 
 if TYPE_CHECKING:
     from lazyengine.llm import LLM
@@ -48,10 +49,6 @@ def reply(
             for _ in chunks:
                 pass
             yield _encode({**head, "object": shape.object, **shape.whole(outputs), "usage": _usage(outputs)})
-
-
-def event(data: bytes) -> bytes:
-    return b"data: " + data + b"\n\n"
 
 
 def _encode(value: Json) -> bytes:

@@ -1,0 +1,120 @@
+"""Runs the Ray Serve application in the foreground, on a cluster of its own or on that of RAY_ADDRESS."""
+
+from __future__ import annotations
+
+import contextlib
+import ipaddress
+import logging
+import os
+import signal
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+from unittest import mock
+
+if TYPE_CHECKING:
+    from lazyengine.serve.ray_app import Model
+
+APP_NAME = "lazyengine"
+
+# Only request bodies and tokens pass through it. Ray's default is 30% of the machine's memory.
+_OBJECT_STORE_BYTES = 256 * 2**20
+
+
+class CannotServe(Exception):
+    """The message is for the person at the command line."""
+
+
+def run(models: list[dict[str, Any]], keys: list[str], host: str, port: int) -> None:
+    """Serve until interrupted. A model with no ``num_gpus`` takes a whole GPU, if the cluster has any."""
+    address = os.environ.get("RAY_ADDRESS", "local") or "local"
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    if address == "local":
+        # Despite its name it holds on Linux too, and is all that keeps Ray's own ports on loopback.
+        # Ray reads it on import.
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    try:
+        import ray
+        from ray import serve
+    except ImportError as error:
+        raise CannotServe(f"--ray needs Ray Serve ({error}). Install lazyengine[ray].") from None
+    from lazyengine.serve.ray_app import Arguments, build
+
+    with _cluster(address) as where, contextlib.suppress(KeyboardInterrupt):
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        resources = ray.cluster_resources()
+        whole = {"num_gpus": 1 if resources.get("GPU") or address != "local" else 0}
+        arguments = Arguments.model_validate({"models": [whole | m for m in models], "api_keys": keys})
+        if address == "local":  # another may grow
+            _check_room(arguments.models, int(resources.get("GPU", 0)), int(resources.get("CPU", 0)))
+        quiet = {"enable_access_log": False}
+        serve.start(http_options={"host": host, "port": port}, logging_config=quiet)
+        try:
+            try:
+                serve.run(build(arguments), name=APP_NAME, logging_config=quiet)
+            except RuntimeError as error:
+                raise CannotServe(f"Ray could not start the models. {_last_line(error)}") from None
+            print(f"* Serving the API on http://{host}:{port}, through Ray at {where}", flush=True)
+            while True:
+                time.sleep(3600)
+        finally:
+            if address != "local":
+                serve.delete(APP_NAME)
+
+
+def confine_replica() -> None:
+    """Call while a replica is being built. On a cluster that keeps to loopback, the replica then does too.
+
+    Serve gives each replica a gRPC port that takes pickles, on every interface whatever the node's address.
+    """
+    import ray
+    from ray.serve._private import replica
+
+    node = ray.util.get_node_ip_address()
+    with contextlib.suppress(ValueError):  # a node may go by its name
+        if ipaddress.ip_address(node).is_loopback:
+            bind, host = replica.add_port_to_grpc_server, f"[{node}]" if ":" in node else node
+            replica.add_port_to_grpc_server = lambda server, where: bind(server, where.replace("[::]", host))
+
+
+@contextlib.contextmanager
+def _cluster(address: str) -> Iterator[str]:
+    import ray
+    from ray._private.node import Node
+
+    if address == "local":
+        # Even with no dashboard and no usage statistics, Ray starts a process that asks the metadata
+        # services of three clouds where it is. No setting stops that, and Serve does not need the process.
+        with mock.patch.object(Node, "start_api_server"):
+            context = ray.init(
+                "local",
+                include_dashboard=False,
+                object_store_memory=_OBJECT_STORE_BYTES,
+                logging_level=logging.WARNING,
+            )
+    else:
+        try:
+            context = ray.init(address, logging_level=logging.WARNING)
+        except ConnectionError as error:
+            raise CannotServe(f"Cannot reach the Ray cluster of RAY_ADDRESS. {error}") from None
+    try:
+        yield ray.get_runtime_context().gcs_address
+    finally:
+        context.disconnect()
+
+
+def _check_room(models: list[Model], gpus: int, cpus: int) -> None:
+    """Ray would wait for good for a replica that cannot be placed."""
+    share = models[0].num_gpus  # the command line gives all models the same
+    room = gpus * int(1 / share + 1e-9) if share else cpus
+    needed = sum(m.replicas if m.min_replicas is None else max(1, m.min_replicas) for m in models)
+    if needed > room:
+        unit = f"{gpus} GPUs at --num-gpus {share:g}" if share else f"{cpus} CPUs"
+        raise CannotServe(
+            f"{needed} replicas must fit at once, and this machine's {unit} hold {room}. "
+            "Lower --replicas or --num-gpus, or set RAY_ADDRESS to a larger cluster."
+        )
+
+
+def _last_line(error: Exception) -> str:
+    return str(error).strip().rpartition("\n")[2]

@@ -1,0 +1,134 @@
+"""`launch` and the manual's examples, in this process."""
+
+import contextlib
+import functools
+import re
+
+import gradio as gr
+import httpx
+import pytest
+from fastapi import APIRouter
+from gradio_client import Client
+
+import lazyengine
+from lazyengine import LLM, InvalidRequest, launch
+from parrot import ANSWER
+from serve.kit import HELLO, examples, free_port
+
+MCP = {"Accept": "application/json, text/event-stream"}
+
+
+@pytest.fixture(scope="module")
+def llm(models):
+    with contextlib.closing(LLM(models / "parrot", lease="inline")) as engine:
+        yield engine
+
+
+@pytest.fixture
+def serve():
+    """`launch` in the background. It returns a client of the server."""
+    with contextlib.ExitStack() as stack:
+
+        def start(*arguments, **options):
+            local = {"server_name": "127.0.0.1", "server_port": free_port(), "prevent_thread_lock": True}
+            app, url, _ = launch(*arguments, **options, **local, quiet=True)
+            stack.callback(app.get_blocks().close, verbose=False)
+            start.http = stack.enter_context(httpx.Client(base_url=url, timeout=120))
+            return start.http
+
+        yield start
+
+
+@pytest.fixture
+def run_page(models, monkeypatch):
+    """Runs a page's examples one after another, with a small model."""
+    monkeypatch.setattr(lazyengine, "LLM", functools.partial(LLM, lease="inline"), raising=False)
+
+    def run(page):
+        scope = {"__name__": "example"}
+        for code in examples(page, "python", "diff"):
+            exec(code.replace('"Qwen/Qwen3-4B-Instruct-2507"', repr(str(models / "parrot"))), scope)
+
+    return run
+
+
+def call_mcp(http, method, **params):
+    request = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
+    return http.post("/gradio_api/mcp/", json=request, headers=MCP)
+
+
+def test_the_examples_of_migrating(run_page, capsys):
+    run_page("migrating.md")
+    printed = capsys.readouterr().out
+    assert printed.startswith(f"{ANSWER}\n{ANSWER}The capital of France is ")
+    assert "\nOnce upon a time " in printed
+
+
+def test_the_example_of_publishing(run_page, serve, monkeypatch):
+    monkeypatch.setattr(lazyengine, "launch", serve, raising=False)
+    run_page("publishing.md")
+    assert serve.http.get("/poem", params={"about": "rain"}).text == ANSWER
+    assert ANSWER in serve.http.post("/v1/chat/completions", json={"messages": HELLO}).text
+    with contextlib.closing(
+        Client(str(serve.http.base_url), verbose=False, analytics_enabled=False)
+    ) as client:
+        assert client.predict("A long text", api_name="/summarise") == ANSWER
+    assert re.findall(r'"name":"(\w+)"', call_mcp(serve.http, "tools/list").text) == ["chat"]
+
+
+def test_gradios_login_guards_everything_that_generates(llm, serve):
+    routes = APIRouter()
+    routes.add_api_route("/own", lambda: "mine")
+    http = serve(llm, routes=routes, auth=("ann", "a password"))
+
+    def statuses():
+        responses = [
+            http.post("/v1/chat/completions", json={"messages": HELLO}),
+            http.get("/own"),
+            call_mcp(http, "tools/call", name="chat", arguments={"message": "Hi"}),
+            http.post("/gradio_api/run/mcp_chat", json={"data": ["Hi", ""]}),
+            http.get("/health"),
+        ]
+        return [response.status_code for response in responses]
+
+    assert statuses() == [401, 401, 401, 401, 200]
+    http.post("/login", data={"username": "ann", "password": "a password"}).raise_for_status()
+    assert statuses() == [200] * 5
+
+
+def test_mcp_adds_only_the_authors_stateless_endpoints(llm, serve):
+    def echo(text):
+        return text
+
+    with gr.Blocks() as demo:
+        box = gr.Textbox()
+        box.submit(echo, box, box)
+        box.blur(lambda text, seen: text, [box, gr.State()], box, api_name="recall")
+    tools = call_mcp(serve(llm, demo, mcp_server=True), "tools/list").text
+    assert re.findall(r'"name":"(\w+)"', tools) == ["chat", "echo"]
+
+
+def test_a_fault_is_logged_without_its_message(llm, serve, monkeypatch, caplog):
+    def fail(messages, *rest):
+        raise RuntimeError(messages)
+
+    monkeypatch.setattr(llm, "_open", fail)
+    http = serve(llm, mcp_server=False, auth_dependency=lambda request: request.headers.get("x-user"))
+    body = {"messages": [{"role": "user", "content": "My diary"}]}
+    assert http.post("/v1/chat/completions", json=body).status_code == 401
+    response = http.post("/v1/chat/completions", json=body, headers={"X-User": "ann"})
+    assert (response.status_code, response.json()["error"]["type"]) == (500, "server_error")
+    assert "RuntimeError" in caplog.text
+    assert "diary" not in caplog.text + response.text
+
+
+def test_launch_names_a_wrong_argument(llm):
+    for arguments, words in (
+        (("Qwen/Qwen3-8B",), "Pass an LLM"),
+        (([],), "Pass an LLM"),
+        (([llm, llm],), "same model name"),
+        ((llm, print), "gr.Blocks"),
+        ((llm, None, [print]), "APIRouter"),
+    ):
+        with pytest.raises(InvalidRequest, match=words):
+            launch(*arguments)
