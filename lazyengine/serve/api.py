@@ -104,7 +104,7 @@ async def _tokenize(request: Request) -> Response:
     def parts(name: str, llm: LLM) -> Parts:
         prompter = intake.require(llm._prompter, "/tokenize")
         if isinstance(body, protocol.TokenizeMessages):
-            tokens = prompter.encode_chat(body.messages, **body.template())[1]
+            tokens = intake.read_chat(body.messages, prompter, None, body.template(), llm.model_impl).tokens
         else:
             assert isinstance(body, protocol.TokenizePrompt)
             if body.add_special_tokens or len(body.prompt.encode()) > limits.MAX_PROMPT_BYTES:

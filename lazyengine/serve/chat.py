@@ -21,6 +21,7 @@ from lazyengine.serve import page
 from lazyengine.serve.controls import apply_settings, default_controls, setting_of, starting_value
 from lazyengine.serve.history import Shown, fit_conversation, with_notices, with_reasoning, without_reasoning
 from lazyengine.serve.panel import Bill, LeasePanel
+from lazyengine.serve.pictures import Pictures, image_box, refuse_urls
 
 # Each running answer holds one of Gradio's 40 threads, and the page and the API are counted apart.
 _CONCURRENT_ANSWERS = 16
@@ -86,6 +87,7 @@ def chat_interface(
     demo = gr.ChatInterface(chat, additional_inputs=controls, **_options(models, controls, gradio_kwargs))
     page.show_html_as_text(demo)
     page.recover_from_errors(demo)
+    refuse_urls(demo)
     page.reply_to_the_api_with(demo, without_reasoning)
     if len(models) > 1:
         _place_picker(demo, picker, models, sliders, params)
@@ -119,6 +121,9 @@ def _options(models: dict[str, LLM], controls: list[Any], given: dict[str, Any])
     if options.get("chatbot") is None:
         autoscroll = options.get("autoscroll", True)
         options["chatbot"] = gr.Chatbot(show_label=False, scale=1, autoscroll=autoscroll, render=False)
+    sees = any(llm._prompter is not None and llm._prompter.sees_images for llm in models.values())
+    if options.get("textbox") is None and options.setdefault("multimodal", sees):
+        options["textbox"] = image_box(options)
     if controls and isinstance(examples := options.get("examples"), list | tuple):
         options["examples"] = [list(row) if isinstance(row, list | tuple) else [row] for row in examples]
     return options
@@ -194,10 +199,20 @@ def _answer(
     room = min(params.max_tokens, context // 2) if params.max_tokens else min(_ANSWER_ROOM, context // 4)
     if llm._prompter is None:
         raise InvalidRequest("A chat needs a tokenizer. Build the LLM without skip_tokenizer_init.")
+    pictures = Pictures(llm._prompter)
+    history, message = pictures.hide(history, message)
     messages, dropped = fit_conversation(
-        llm._prompter, system_prompt, history, message, context=context, room=room
+        llm._prompter,
+        system_prompt,
+        history,
+        message,
+        context=context,
+        room=room,
+        image_tokens=pictures.tokens,
     )
-    notices = []
+    messages, notices = pictures.show(messages), []
+    if pictures.left_out:
+        notices.append("The model cannot see all the earlier images of this chat.")
     if dropped:
         turns = "turn was" if dropped == 1 else f"{dropped} turns were"
         notices.append(f"The oldest {turns} dropped, because this chat has outgrown the model's context.")

@@ -9,7 +9,7 @@ from importlib import metadata
 import torch
 
 from lazyengine import options
-from lazyengine.device.model import Plan
+from lazyengine.device.fallback.plan import FallbackPlan
 from lazyengine.device.pool import longest_sequence
 from lazyengine.device.precompile import workspace_bytes
 from lazyengine.device.prepare import place_on_host
@@ -18,8 +18,8 @@ from lazyengine.host.arena import HUGE_PAGE, Arena
 from lazyengine.host.checkpoint import Source, read_json
 from lazyengine.host.memory import available_bytes, usable_cores
 from lazyengine.host.weights import Layout
+from lazyengine.implementation import choose
 from lazyengine.lease.detect import Card, expected_gpu, on_zerogpu, probe_card
-from lazyengine.models.families import describe
 
 _PACKAGES = ("lazyengine", "torch", "triton", "transformers", "spaces", "gradio")
 # ZeroGPU's main process is told of the whole card, and a lease gets half of it by default.
@@ -85,9 +85,12 @@ def _kernels(gpu: int | None, dtype: torch.dtype) -> str:
 def _model(name: str, card: Card | None) -> Rows:
     source, gpu = Source.of(name, None, None), card.capability if card else None
     config = read_json(source.describe() / "config.json")
-    dtype, spec = options.choose_dtype("auto", config, gpu), describe(source.name, config)
-    plan = Plan(spec, dtype, spec.max_positions, gpu, options.choose_target(gpu, dtype))
-    size = Layout(spec.weights(dtype, plan.max_length)).size
+    dtype, impl = options.choose_dtype("auto", config, gpu), choose("auto", source, config, False, None)
+    plan = impl.plan_type(impl.spec, dtype, impl.spec.max_positions, gpu, options.choose_target(gpu, dtype))
+    if isinstance(plan, FallbackPlan):
+        size = plan.cost().weight_bytes
+    else:
+        size = Layout(plan.spec.weights(dtype, plan.max_length)).size
     precision = str(dtype).removeprefix("torch.")
     yield "Model", f"{source.name}: {config['model_type']}, {_gib(size)} in {precision}"
     folder, store = place_on_host(size, None)
@@ -97,7 +100,10 @@ def _model(name: str, card: Card | None) -> Rows:
         room = plan.cap((available_bytes() or 8 << 30) // 2)
     else:
         room = min(plan.cap(card.total_bytes), card.free_bytes) - size
-    tokens = longest_sequence(plan, room - workspace_bytes(plan))
+    if isinstance(plan, FallbackPlan):
+        tokens = min(plan.max_length, plan.tokens_within(room))
+    else:
+        tokens = longest_sequence(plan, room - workspace_bytes(plan))
     yield "Fits", f"yes, with {tokens:,} of its {plan.max_length:,} tokens of context" if tokens else "no"
 
 

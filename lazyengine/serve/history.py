@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import html
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from lazyengine import limits
@@ -58,6 +58,7 @@ def fit_conversation(
     *,
     context: int,
     room: int,
+    image_tokens: Callable[[list[Message]], int] = lambda messages: 0,
 ) -> tuple[list[Message], int]:
     """The messages to send, and how many of the oldest turns were dropped to leave `room` tokens free.
 
@@ -78,7 +79,8 @@ def fit_conversation(
         return [*head, *(item for turn in turns[dropped:] for item in turn), *latest]
 
     def length(dropped: int) -> int:
-        return len(prompter.encode_chat(conversation(dropped))[1])
+        messages = conversation(dropped)
+        return len(prompter.encode_chat(messages)[1]) + image_tokens(messages)
 
     if (least := length(len(turns))) >= context:
         raise InvalidRequest(

@@ -16,6 +16,7 @@ from starlette.routing import BaseRoute, Match
 from starlette.types import ASGIApp, Receive, Scope, Send
 from starlette.websockets import WebSocketClose
 
+from lazyengine import limits
 from lazyengine.coerce import brief
 from lazyengine.errors import InvalidRequest, LazyEngineError
 from lazyengine.llm import LLM
@@ -45,6 +46,8 @@ def launch(
     api, own, takes_files = build_api(llms), _app_of(routes), demo is not None
     if demo is None:
         demo = chat_interface(llms if len(llms) > 1 else llms[0], analytics_enabled=False)
+        if takes_files := demo.multimodal:
+            gradio_kwargs.setdefault("max_file_size", limits.MAX_IMAGE_BYTES)
     elif not isinstance(demo, gr.Blocks):
         raise InvalidRequest(f"demo is {brief(demo)}. Pass a gr.Blocks, such as chat_interface(llm).")
     app_kwargs = dict(gradio_kwargs.pop("app_kwargs", None) or {})

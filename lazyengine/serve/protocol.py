@@ -11,6 +11,7 @@ from lazyengine import limits
 from lazyengine.errors import InvalidRequest
 from lazyengine.sampling_params import SamplingParams
 from lazyengine.serve.refusals import Refusal
+from lazyengine.text.images import refuse_files
 
 # Fields that go to SamplingParams as they are. It checks them, and its messages name them.
 _SAMPLING = frozenset(
@@ -77,6 +78,7 @@ class _Templated(Body):
     def _have_roles(cls, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
         if not all("role" in message for message in messages):
             raise ValueError("every message needs a role")
+        refuse_files(messages)
         return messages
 
     @field_validator("chat_template_kwargs")

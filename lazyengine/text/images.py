@@ -67,7 +67,18 @@ def open_images(sources: Iterable[object]) -> list[Image.Image]:
     return images
 
 
-def upload_path(name: object) -> Path | None:
+def refuse_files(messages: object) -> None:
+    """For messages from the HTTP API, which must not name even an upload."""
+
+    def check(source: object) -> str:
+        if isinstance(source, os.PathLike):
+            raise InvalidRequest("an image is a path, and paths are never fetched. Send a data URL")
+        return ""
+
+    replace_images(messages, check)
+
+
+def _upload_path(name: object) -> Path | None:
     """The file that ``name`` names, if Gradio received it as an upload."""
     if not isinstance(name, str) or not os.path.isabs(name) or "\0" in name:
         return None
@@ -107,7 +118,7 @@ def _in_part(part: object, replace: Callable[[object], str]) -> list[object]:
 
 def _uploaded(file: object) -> object:
     name = _field(file, "path") or file
-    return upload_path(name) or name
+    return _upload_path(name) or name
 
 
 def _read(source: object, what: str) -> bytes:

@@ -69,6 +69,8 @@ class Prompter:
     or the name of one of the tokenizer's templates.
     """
 
+    sees_images = False
+
     def __init__(self, tokenizer: Any, chat_template: str | None = None) -> None:
         self._tokenizer = tokenizer
         own = getattr(tokenizer, "chat_template", None)

@@ -5,8 +5,10 @@ from __future__ import annotations
 import functools
 import itertools
 import logging
+import os
 import secrets
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -113,7 +115,8 @@ class VisionPrompter(Prompter):
         if processor.chat_template:  # it knows images, where the tokenizer's may not
             tokenizer.chat_template = processor.chat_template
         super().__init__(tokenizer, chat_template)
-        self.processor = processor
+        self.processor, self.sees_images = processor, processor.works
+        self._file_tokens = functools.lru_cache(maxsize=1024)(self._count)
         self._word = secrets.token_hex(16)
         self._takes_strings = functools.lru_cache(maxsize=8)(self._try_strings)
         # As a processor does, where the template leaves the first token to the tokenizer.
@@ -134,6 +137,17 @@ class VisionPrompter(Prompter):
             return text, (tokens if tokens[:1] == self._opening else self._opening + tokens), turn, None
         tokens, media = self.processor.process(text, sources, options)
         return text, tokens, turn, media
+
+    def image_tokens(self, source: object) -> int:
+        """What one image adds to a prompt. A chat asks again at every turn, so a file's count is kept."""
+        if isinstance(source, Path) and os.path.isfile(source):
+            return self._file_tokens(source, source.stat().st_mtime_ns)
+        return self._count(source)
+
+    def _count(self, source: object, version: object = None) -> int:
+        contents = ([{"type": "image", "image": source}, "?"], "?")
+        seen, blind = (self.prepare_with_images([{"role": "user", "content": c}])[1] for c in contents)
+        return max(1, len(seen) - len(blind))
 
     def _render(self, conversation: list[Message], options: dict[str, Any]) -> str:
         has_images = [self._word in message["content"] for message in conversation]

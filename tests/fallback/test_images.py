@@ -1,14 +1,18 @@
 """Images in `chat`, on a tiny random model with a real processor."""
 
 import base64
+import contextlib
 import http.server
 import threading
 
 import gradio as gr
+import httpx
 import pytest
+from gradio_client import Client, handle_file
+from gradio_client.exceptions import AppError
 from PIL import Image
 
-from lazyengine import LLM, InvalidRequest, SamplingParams, limits
+from lazyengine import LLM, InvalidRequest, SamplingParams, chat_fn, launch, limits
 from lazyengine.core.cohorts import CohortScheduler
 from lazyengine.text.images import open_images
 from tiny import save_tiny
@@ -169,6 +173,8 @@ def test_a_model_that_reads_only_text_says_so(tmp_path):
         ("transformers", "this model reads only text"),
     ):
         llm = LLM(tmp_path, model_impl=impl)
+        with pytest.raises(InvalidRequest, match=message):
+            next(chat_fn(llm)({"text": "Well?", "files": ["cat.png"]}, []))
         for content in ([picture(), "Well?"], asking(data_url(PNG))[0]["content"]):
             with pytest.raises(InvalidRequest, match=message):
                 reply(llm, content)
@@ -185,3 +191,74 @@ def test_text_works_where_the_processor_cannot_be_loaded(saved, llm, monkeypatch
     assert reply(blind, "Hello") == reply(llm, "Hello")
     with pytest.raises(InvalidRequest, match="Torchvision"):
         reply(blind, [picture()])
+
+
+def test_the_chat_keeps_images_in_its_history_while_they_fit(llm, uploads, monkeypatch):
+    sent, start = [], llm._start
+    monkeypatch.setattr(llm, "_start", lambda orders: sent.append(orders[0].text) or start(orders))
+    (file := uploads / "a.png").write_bytes(PNG)
+    respond = chat_fn(llm, sampling_params=GREEDY)
+
+    def turn(path):
+        shown = {"role": "user", "content": [{"type": "file", "file": {"path": str(path)}}]}
+        return [shown, {"role": "assistant", "content": [{"type": "text", "text": "Noise."}]}]
+
+    def answer(history):
+        *_, last = respond({"text": "", "files": [str(file)]}, history)
+        return last, sent[-1].count("<image>")
+
+    last, images = answer(turn(file))
+    assert images == 2 and "⚠" not in last
+    last, images = answer(turn(uploads / "expired.png") + turn(file))
+    assert images == 2 and "cannot see all the earlier images" in last
+    last, images = answer(turn(file) * 40)
+    assert 2 < images < 12 and f"oldest {41 - images} turns were dropped" in last
+
+
+@pytest.fixture
+def url(llm, uploads):
+    quiet = {"prevent_thread_lock": True, "quiet": True, "mcp_server": False}
+    app, url, _ = launch(llm, server_name="127.0.0.1", **quiet)
+    yield url
+    app.get_blocks().close(verbose=False)
+
+
+def test_uploads_and_data_urls_work_over_http_and_nothing_is_fetched(
+    llm, url, uploads, tmp_path, monkeypatch
+):
+    fetched = []
+
+    async def download(url, cache_dir):
+        fetched.append(url)
+
+    monkeypatch.setattr("gradio.processing_utils.async_ssrf_protected_download", download)
+    for file in (local := tmp_path / "a.png", upload := uploads / "b.png"):
+        file.write_bytes(PNG)
+    settings, first = {"temperature": 0, "max_tokens": 6}, asking(picture(), "Well?")
+    said = llm.chat(first, GREEDY)[0].outputs[0].text
+    second = [*first, {"role": "assistant", "content": said}, *asking("Why?")]
+
+    with contextlib.closing(Client(url, verbose=False, analytics_enabled=False)) as client:
+
+        def send(text, *files):
+            message = {"text": text, "files": [handle_file(file) for file in files]}
+            return client.predict(message, **settings, api_name="/chat")
+
+        assert send("Well?", local) == said
+        assert send("Why?") == llm.chat(second, GREEDY)[0].outputs[0].text
+        with pytest.raises(AppError, match="never fetched"):
+            send("Well?", f"{url}cat.png")
+
+    def post(part, route="v1/chat/completions", **more):
+        messages = [{"role": "user", "content": [part, {"type": "text", "text": "Well?"}]}]
+        return httpx.post(url + route, json={"messages": messages, **more}, timeout=100, trust_env=False)
+
+    inline = {"type": "image_url", "image_url": {"url": data_url(PNG)}}
+    completion = post(inline, **settings).json()
+    assert completion["choices"][0]["message"]["content"] == said
+    assert post(inline, "tokenize").json()["count"] == completion["usage"]["prompt_tokens"]
+    for name in (f"{url}cat.png", str(local), str(upload)):
+        for part in ({"type": "image_url", "image_url": {"url": name}}, {"file": {"path": name}}):
+            refused = post(part)
+            assert refused.status_code == 400 and "never fetched" in refused.text
+    assert not fetched

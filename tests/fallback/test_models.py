@@ -257,7 +257,11 @@ def test_a_models_own_code_runs_only_if_it_is_trusted(tmp_path, monkeypatch):
         ({"model_type": ["gpt2"]}, {}, "does not know"),
         ({"model_type": "vit"}, {}, "generates no text"),
         ({"architectures": ["GPT2ForSequenceClassification"]}, {}, "Classification, which generates no text"),
-        ({"model_type": "whisper", "architectures": ["WhisperForConditionalGeneration"]}, {}, "reads input_f"),
+        (
+            {"model_type": "whisper", "architectures": ["WhisperForConditionalGeneration"]},
+            {},
+            "reads input_f",
+        ),
         ({"n_head": 5}, {}, "cannot load .*divisible"),
         ({}, {"kv_cache_memory_bytes": 1 << 20}, "kv_cache_memory_bytes cannot be kept to"),
         ({}, {"quantization": "fp8"}, "quantization"),

@@ -32,7 +32,7 @@ next(stream)
 
 
 def test_the_real_model_authors_functions_and_the_chat(scenarios):
-    scenarios("authors", "chat")
+    scenarios("authors", "chat", "fallback")
 
 
 def test_the_app_answers_each_turn_in_a_fresh_worker():

@@ -6,7 +6,7 @@ import torch
 
 from lazyengine.core.blocks import PagePool
 from lazyengine.core.cache import Cache, Group
-from lazyengine.core.cohorts import SLACK, CohortScheduler
+from lazyengine.core.cohorts import CohortScheduler
 from lazyengine.core.sequence import Sequence
 from lazyengine.device.base import Device
 from lazyengine.device.engine import Engine
@@ -36,7 +36,7 @@ class Ledger(KvPool):
     def budget(self, reserved: int) -> None:
         free, total = self._device.memory()
         room = min(self._plan.cap(total) - self._device.allocated, free) - reserved
-        self._tokens = max(0, room) // (SLACK * self._plan.token_bytes * PAGE) * PAGE
+        self._tokens = self._plan.tokens_within(room)
 
     def allows(self, tokens: int) -> bool:
         return tokens <= self._tokens

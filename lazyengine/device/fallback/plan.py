@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lazyengine.core import pace
-from lazyengine.core.cohorts import Batching, Terms
+from lazyengine.core.cohorts import SLACK, Batching, Terms
 from lazyengine.device.fallback.runner import find_variants
 from lazyengine.device.model import Model, Plan
 from lazyengine.device.precompile import precompile
@@ -15,6 +15,7 @@ from lazyengine.device.prepare import place_on_host
 from lazyengine.host import weights
 from lazyengine.models.fallback.blueprint import Blueprint, explained
 from lazyengine.models.fallback.modules import list_weights, load_modules
+from lazyengine_kernels.paging import PAGE
 
 # Python's time in a layer. On the slow cores beside an H100, a step of 32 layers took 32 ms.
 _LAYER_S = 1e-3
@@ -32,6 +33,10 @@ class FallbackPlan(Plan):
     @property
     def token_bytes(self) -> int:
         return self.spec.cache_values * self.dtype.itemsize
+
+    def tokens_within(self, room: int) -> int:
+        """How many tokens may run at once in so many bytes. The rest is for padding and activations."""
+        return max(0, room) // (SLACK * self.token_bytes * PAGE) * PAGE
 
     def terms(self) -> Terms:
         spec, cost = self.spec, self.cost()
