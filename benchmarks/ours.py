@@ -40,11 +40,11 @@ class Call:
 
 
 class Bench:
-    def __init__(self, shape: str) -> None:
+    def __init__(self, shape: str, **options: object) -> None:
         self.simulator = simulate()
         with tempfile.TemporaryDirectory() as folder:
             self.llm = lazyengine.LLM(
-                write_config(folder, shape, 131072), load_format="dummy", skip_tokenizer_init=True
+                write_config(folder, shape, 131072), load_format="dummy", skip_tokenizer_init=True, **options
             )
 
     def call(self, prompts: list[list[int]], lengths: list[int], **sampling: object) -> Call:
