@@ -93,7 +93,7 @@ def _model(name: str, card: Card | None) -> Rows:
         size = Layout(plan.spec.weights(dtype, plan.max_length)).size
     precision = str(dtype).removeprefix("torch.")
     yield "Model", f"{source.name}: {config['model_type']}, {_gib(size)} in {precision}"
-    folder, store = place_on_host(size, None)
+    folder, store = place_on_host(size, 0 if isinstance(plan, FallbackPlan) else None)
     home = "in memory" if folder is None else f"in a file under {folder}, which is slower"
     yield "On the host", f"weights {home}; {_gib(store)} for KV blocks"
     if card is None:
