@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from gradio.utils import get_upload_folder
 from PIL import Image, ImageOps
 
@@ -47,6 +48,8 @@ def open_images(sources: Iterable[object]) -> list[Image.Image]:
     for number, source in enumerate(sources, 1):
         what = f"Image {number} of the messages"
         try:
+            if isinstance(source, np.ndarray):  # what a gr.Image gives
+                source = Image.fromarray(source)
             image = source if isinstance(source, Image.Image) else _identify(_read(source, what))
             size = image.width * image.height
             pixels += size
@@ -103,7 +106,7 @@ def _in_message(message: Any, replace: Callable[[object], str]) -> object:
 
 
 def _in_part(part: object, replace: Callable[[object], str]) -> list[object]:
-    if isinstance(part, Image.Image | os.PathLike):
+    if isinstance(part, Image.Image | np.ndarray | os.PathLike):
         return [replace(part)]
     if _field(part, "type") in _KINDS:
         source = next((value for key in _KEYS if (value := _field(part, key)) is not None), None)

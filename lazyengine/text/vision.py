@@ -74,15 +74,15 @@ class Processor:
         if (bos := processor.tokenizer.bos_token) and text.startswith(bos):
             options = {**options, "add_special_tokens": False}
         try:
-            inputs = dict(processor(text=[text], images=[images], return_tensors="pt", **options))
+            inputs = processor(text=[text], images=[images], return_tensors="pt", **options)
+            tensors = {name: torch.as_tensor(value) for name, value in inputs.items() if value is not None}
         except Exception as error:
             raise InvalidRequest(
                 f"The model's processor failed on these messages ({_cause(error)}). Change the images or "
                 "mm_processor_kwargs, and keep its image token out of system and assistant messages."
             ) from error
-        tokens = inputs.pop("input_ids")[0].tolist()
-        inputs.pop("attention_mask", None)
-        tensors = {name: torch.as_tensor(value) for name, value in inputs.items() if value is not None}
+        tokens = tensors.pop("input_ids")[0].tolist()
+        tensors.pop("attention_mask", None)
         patches = sum(t.numel() for t in tensors.values() if t.is_floating_point()) / _PATCH_VALUES
         arrays = tuple(self._pack(name, tensor) for name, tensor in tensors.items())
         return tokens, Media(arrays, int(patches * self._patch_tokens))

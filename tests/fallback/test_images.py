@@ -7,6 +7,7 @@ import threading
 
 import gradio as gr
 import httpx
+import numpy as np
 import pytest
 from gradio_client import Client, handle_file
 from gradio_client.exceptions import AppError
@@ -75,6 +76,7 @@ def test_every_way_to_send_an_image_gives_the_same_answer(llm, uploads, tmp_path
     url = data_url(PNG)
     parts = [
         picture(),
+        np.array(picture()),
         local,
         {"type": "image_pil", "image_pil": picture()},
         {"type": "image", "image": PNG},
@@ -99,7 +101,7 @@ def test_processor_options_apply_to_an_engine_or_a_call(llm, saved):
     expected = oracle_reply(*saved[1:], chat, 6, **whole)
     assert tokens(llm.chat(chat, GREEDY, mm_processor_kwargs=whole)[0]) == expected
     assert tokens(list(llm.stream(chat, GREEDY, mm_processor_kwargs=whole))[-1].output) == expected
-    assert tokens(LLM(saved[0], mm_processor_kwargs=whole).chat(chat, GREEDY)[0]) == expected
+    assert tokens(LLM(saved[0], mm_processor_kwargs=whole, lease="process").chat(chat, GREEDY)[0]) == expected
     assert len(llm.chat(chat, GREEDY)[0].prompt_token_ids) > len(expected[0])
     with pytest.raises(InvalidRequest, match=r"'do_splitting'.*It takes .*do_image_splitting"):
         llm.chat(chat, GREEDY, mm_processor_kwargs={"do_splitting": False})

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -109,7 +110,8 @@ def _media_inputs(media: Media, generated: int) -> dict[str, Tensor]:
     """What the processor made of a prompt, continued for the tokens that have been ``generated`` since."""
     inputs = {}
     for name, dtype, shape, data in media.arrays:
-        tensor = torch.frombuffer(bytearray(data), dtype=getattr(torch, dtype)).view(shape)
+        tensor = torch.empty(shape, dtype=getattr(torch, dtype))
+        tensor.view(-1).view(torch.uint8).numpy()[:] = np.frombuffer(data, np.uint8)
         if name.endswith("token_type_ids"):  # 0 is text
             tensor = torch.nn.functional.pad(tensor, (0, generated))
         elif name in ("cross_attention_mask", "image_attention_mask"):  # they see what the last token saw
