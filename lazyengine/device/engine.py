@@ -53,12 +53,21 @@ class Engine:
             device.cap = plan.cap(device.memory()[1])
         self.upload = device.upload(model.weights)
         self._assemble(model)
-        self._pool.budget(self._runner.program.deferred_bytes)
         self._flights: deque[Flight] = deque()
         self.seconds: defaultdict[str, float] = defaultdict(float)
         self.timings = [Timing(), Timing()]
         self.last_step_s = 0.0
         self._lap_start = time.monotonic()
+
+    def _assemble(self, model: Model) -> None:
+        plan, device = model.plan, self.device
+        self._pool = KvPool(plan, device)
+        self._client = None if model.store is None else StoreClient(model.store)
+        self.mover = None if self._client is None else Mover(device, self._pool.pages, self._client)
+        self._cache = Cache(self._pool.groups, PAGE, self._client, plan.reuse_blocks)
+        self.scheduler = Scheduler(self._cache, plan.slots, plan.chunk)
+        self._runner = Runner(model, device, self.upload, self._pool.pages, self._cache)
+        self._pool.budget(self._runner.program.deferred_bytes)
 
     @property
     def busy(self) -> bool:
@@ -115,15 +124,6 @@ class Engine:
             self._pool.close()
             if self._client is not None:
                 self._client.close()
-
-    def _assemble(self, model: Model) -> None:
-        plan, device = model.plan, self.device
-        self._pool = KvPool(plan, device)
-        self._client = None if model.store is None else StoreClient(model.store)
-        self.mover = None if self._client is None else Mover(device, self._pool.pages, self._client)
-        self._cache = Cache(self._pool.groups, PAGE, self._client, plan.reuse_blocks)
-        self.scheduler = Scheduler(self._cache, plan.slots, plan.chunk)
-        self._runner = Runner(model, device, self.upload, self._pool.pages, self._cache)
 
     def _launch(self, step: Step) -> None:
         if step.loads:

@@ -58,6 +58,7 @@ def serve(
     trust_remote_code: Annotated[
         bool, _engine("--trust-remote-code", help="Allow the repository's own code.")
     ] = False,
+    model_impl: Annotated[str | None, _engine(help="auto, native or transformers.")] = None,
     max_num_seqs: Annotated[int | None, _engine(help="Sequences that run at once.")] = None,
     enable_prefix_caching: Annotated[bool | None, _engine(help="Reuse KV blocks. On by default.")] = None,
     seed: Annotated[int | None, _engine(help="Makes the series of requests repeatable.")] = None,
@@ -86,6 +87,7 @@ def serve(
         tokenizer=tokenizer,
         chat_template=chat_template,
         trust_remote_code=trust_remote_code or None,
+        model_impl=model_impl,
         max_num_seqs=max_num_seqs,
         enable_prefix_caching=enable_prefix_caching,
         seed=seed,

@@ -79,6 +79,7 @@ class FallbackEngine(Engine):
         self._cache = Cache(self._pool.groups, PAGE, None, reuse=False)
         self.scheduler = CohortScheduler(self._cache, plan.running, plan.terms())
         self._runner = FallbackRunner(model, device, self.upload, self.scheduler)
+        self._pool.budget(self._runner.program.deferred_bytes)
 
     def _commit(self) -> list[Sequence]:
         prefills, earlier = bool(self._flights[0].step.admitted), self.last_step_s

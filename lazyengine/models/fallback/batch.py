@@ -25,6 +25,8 @@ _ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBac
 class Batch:
     """The rows of one cohort. ``prefill`` comes first. Logits are [rows, tokens kept, vocabulary]."""
 
+    _ids: Tensor
+
     def __init__(self, module: Any, device: str, replays: bool) -> None:
         self._module, self._device, self._replays = module, device, replays
         self._has_encoder = module.config.is_encoder_decoder
