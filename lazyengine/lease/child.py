@@ -13,6 +13,7 @@ import stat
 import traceback
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import NoReturn
 
 from lazyengine.lease.channel import Channel
@@ -32,11 +33,9 @@ def live(build: Callable[[], Worker], end: socket.socket, stacks: int, parent: i
         gc.freeze()  # a collection would run the parent's finalisers, and copy every shared page
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
         if os.getppid() == parent:
-            signal.set_wakeup_fd(-1)
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-            signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group; the parent decides
+            _drop_handlers()
             faulthandler.register(signal.SIGUSR1, stacks, all_threads=True)
-            _drop_connections(end.fileno())
+            _drop_files(end.fileno())
             _serve(build(), Channel(end))
     except EOFError:
         pass
@@ -46,14 +45,30 @@ def live(build: Callable[[], Worker], end: socket.socket, stacks: int, parent: i
         os._exit(1)
 
 
-def _drop_connections(kept: int) -> None:
-    """A server's port and its clients' connections would otherwise stay open for as long as we live."""
+def _drop_handlers() -> None:
+    """Ctrl-C, a hang-up and a job scheduler's warning reach the whole group. The parent decides."""
+    signal.set_wakeup_fd(-1)
+    for number in signal.valid_signals():
+        if callable(signal.getsignal(number)):
+            signal.signal(number, lambda *_: None)  # with SIGCHLD ignored, a compiler's status would be lost
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+
+def _drop_files(kept: int) -> None:
+    """The parent's ports, connections and file locks would otherwise last for as long as we live."""
     null = os.open(os.devnull, os.O_RDWR)
     for file in map(int, os.listdir("/proc/self/fd")):
         with contextlib.suppress(OSError):  # the listing's own descriptor
-            mode = os.fstat(file).st_mode
-            if file > 2 and file != kept and (stat.S_ISSOCK(mode) or stat.S_ISFIFO(mode)):
+            if file > 2 and file != kept and _ties_up_others(file):
                 os.dup2(null, file)  # closing would free a number that an inherited object still holds
+
+
+def _ties_up_others(file: int) -> bool:
+    mode = os.fstat(file).st_mode
+    if stat.S_ISSOCK(mode) or stat.S_ISFIFO(mode):
+        return True
+    return stat.S_ISREG(mode) and b" FLOCK " in Path(f"/proc/self/fdinfo/{file}").read_bytes()
 
 
 def _serve(worker: Worker, channel: Channel) -> None:

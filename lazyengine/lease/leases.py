@@ -7,6 +7,7 @@ import contextvars
 import logging
 import math
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Generator, Iterator
@@ -82,8 +83,9 @@ class Leases:
 
     def detach(self) -> None:
         """Let this process's running jobs end, and free its device memory."""
-        self.processes().dismiss()
-        self.worker().detach()
+        if not sys.is_finalizing():  # by then no other thread runs, and to wait for one would hang
+            self.processes().dismiss()
+            self.worker().detach()
 
     def check_callable(self) -> None:
         if self._zerogpu is None:

@@ -60,6 +60,8 @@ class WorkerProcess:
         with self._lock:
             if not self._accepting:
                 return None
+            if not job.requests:  # someone asks to keep the device
+                self._dismissed = False
             self._channel.send((number, job, called))
             self._inboxes[number] = inbox
             if self._thread.ident is None:
@@ -67,10 +69,11 @@ class WorkerProcess:
         return self._messages(number, inbox, called)
 
     def dismiss(self) -> None:
-        """End the process as soon as it has no job, and wait a while for that."""
-        self._dismissed = True
+        """End the process as soon as it has no job, and wait for that while it gets anywhere."""
+        self._dismissed, watchdog = True, Watchdog(self._pulse, _EXIT_S)
         if self._thread.ident not in (None, threading.get_ident()):
-            self._ended.wait(_EXIT_S)
+            while not self._ended.wait(_POLL_S) and self._dismissed and not watchdog.stalled():
+                pass
 
     def _messages(self, number: int, inbox: Inbox, called: float) -> Generator[Message, None, None]:
         message: Message | Exception | None = None
@@ -79,7 +82,8 @@ class WorkerProcess:
                 try:
                     message = inbox.get(timeout=HEARTBEAT_S)
                 except queue.Empty:
-                    message = Progress()
+                    # Nothing fills the inbox in a fork of the caller.
+                    message = Progress() if os.getpid() == self._owner else Exception("it is the parent's")
                 if isinstance(message, Exception):
                     raise WorkerDied(str(message), time.monotonic() - called)
                 yield message
@@ -124,7 +128,10 @@ class WorkerProcess:
                 if fatal := isinstance(message, Failed) and message.fatal:
                     self._accepting = False  # CUDA does not recover from a fault. Other jobs resume elsewhere
                 is_last = isinstance(message, Done | Failed)
-                (self._inboxes.pop(number) if is_last else self._inboxes[number]).put(message)
+                with self._lock:  # a reply can come before ``submit`` has noted its inbox
+                    inbox = self._inboxes.pop(number, None) if is_last else self._inboxes.get(number)
+                if inbox is not None:
+                    inbox.put(message)
                 busy = time.monotonic()
                 if fatal:
                     return
@@ -137,6 +144,7 @@ class WorkerProcess:
                         return
                     continue
             if watchdog.stalled():
+                self._accepting = False
                 os.kill(pid, signal.SIGUSR1)
                 time.sleep(_STACK_S)
                 stacks.seek(0)

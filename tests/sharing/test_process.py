@@ -2,6 +2,7 @@
 
 import gc
 import mmap
+import multiprocessing
 import os
 import signal
 import socket
@@ -11,13 +12,17 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
 from lazyengine import LLM, LazyEngineError, LeaseLost, SamplingParams, options
 from lazyengine.core.scheduler import Scheduler
-from lazyengine.lease import leases, worker
+from lazyengine.host.pulse import Pulse
+from lazyengine.lease import leases, process, watchdog, worker
+from lazyengine.lease.channel import Channel
+from lazyengine.lease.watchdog import Watchdog
 from leases.forks import refusing_fork
 from tiny import random_tokens
 
@@ -106,6 +111,63 @@ def test_a_lease_keeps_the_worker_and_then_ends_it(build):
     assert not psutil.pid_exists(pid_of(llm))
 
 
+def test_the_end_of_a_lease_waits_for_a_long_job(build, steps, monkeypatch):
+    """The job takes longer than a killed worker is waited for, and never stalls."""
+    monkeypatch.setattr(process, "_EXIT_S", 0.05)
+    monkeypatch.setattr(Watchdog, "stalled", lambda self: False)
+    shared, llm = steps(lambda number, step: time.sleep(0.02)), build(lease="process")
+    with llm.lease():
+        next(stream := llm.stream(PROMPT, PARAMS))
+    assert shared[0] == 30 and llm._leases.processes().current._ended.is_set()
+    stream.close()
+
+
+def test_a_lease_keeps_a_worker_that_an_earlier_one_dismissed(build, steps):
+    def lease_and_leave():
+        with llm.lease():
+            next(stream)
+
+    steps(lambda number, step: time.sleep(0.02))
+    llm = build(lease="process")
+    stream = llm.stream(PROMPT, SamplingParams(max_tokens=1900, ignore_eos=True))
+    (thread := threading.Thread(target=lease_and_leave)).start()
+    eventually(lambda: getattr(llm._leases.processes().current, "_dismissed", False))
+    with llm.lease():
+        stream.close()
+        thread.join()
+        assert not llm.generate(PROMPT, PARAMS)[0].leases[0].cold
+
+
+def test_a_reply_may_overtake_the_thread_that_sent_the_job(build, expected, steps, monkeypatch):
+    def send_and_dawdle(self, item):
+        send(self, item)
+        if os.getpid() == me:
+            eventually(lambda: shared[0] == 30 or ended.is_set())
+
+    shared, send, me = steps(lambda number, step: None), Channel.send, os.getpid()
+    llm = build(lease="process", max_leases=1)
+    with llm.lease():
+        ended = llm._leases.processes().current._ended
+        monkeypatch.setattr(Channel, "send", send_and_dawdle)
+        assert answer(llm) == expected
+
+
+def test_a_fork_gets_its_own_worker_and_can_finish_a_stream(build, expected, steps):
+    def in_fork():
+        assert [token for chunk in (first, *stream) for token in chunk.token_ids] == expected
+        assert answer(llm) == expected and pid_of(llm) != ours
+
+    gate = steps(lambda number, step: number == 3 and stuck_in_a_driver(gate))
+    llm = build(lease="process")
+    first, ours = next(stream := llm.stream(PROMPT, PARAMS)), pid_of(llm)
+    (fork := multiprocessing.get_context("fork").Process(target=in_fork, daemon=True)).start()
+    gate[1] = 1
+    fork.join(60)
+    assert fork.exitcode == 0
+    assert [token for chunk in (first, *stream) for token in chunk.token_ids] == expected
+    assert pid_of(llm) == ours
+
+
 def test_concurrent_callers_share_steps(build, steps):
     prompts, inline = [random_tokens(20, seed) for seed in range(8)], build(lease="inline")
     alone, llm = [answer(inline, prompt) for prompt in prompts], build(lease="process")
@@ -181,33 +243,91 @@ def test_a_worker_holds_none_of_a_servers_sockets(build):
     socket.create_server(address).close()
 
 
-def stuck_in_a_driver(gate):
+def test_a_worker_holds_none_of_its_parents_file_locks(build, tmp_path):
+    import fcntl
+
+    llm = build(lease="process")
+    for _ in range(2):
+        with open(tmp_path / "gpu.lock", "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            answer(llm)
+
+
+@pytest.mark.parametrize("name", ["SIGINT", "SIGHUP"])
+def test_a_signal_to_the_whole_group_is_left_to_the_parent(build, expected, steps, name):
+    steps(lambda number, step: number == 3 and os.kill(os.getpid(), signal.Signals[name]))
+    before = signal.signal(signal.Signals[name], lambda *_: sys.exit(1))
+    try:
+        assert answer(build(lease="process", max_leases=1)) == expected
+    finally:
+        signal.signal(signal.Signals[name], before)
+
+
+@pytest.fixture
+def stall(monkeypatch):
+    """A short timeout that counts only while `stall[0]` is set, so that a busy machine cannot trip it."""
+    armed, stalled = memoryview(mmap.mmap(-1, 8)).cast("q"), Watchdog.stalled
+    monkeypatch.setenv("LAZYENGINE_STALL_TIMEOUT", "0.3")
+    monkeypatch.setattr(Watchdog, "stalled", lambda self: bool(armed[0]) and stalled(self))
+    return armed
+
+
+def stuck_in_a_driver(gate, stall=None):
+    if stall is not None and not gate[1]:
+        stall[0] = 1
     while not gate[1]:
         time.sleep(0.01)
 
 
 @pytest.mark.parametrize("lease", ["process", "inline"])
 @pytest.mark.parametrize("phase", ["attach", "decode"])
-def test_a_stall_names_its_phase_and_stack(build, expected, steps, monkeypatch, lease, phase):
-    monkeypatch.setenv("LAZYENGINE_STALL_TIMEOUT", "1.5")
+def test_a_stall_names_its_phase_and_stack(build, expected, steps, stall, monkeypatch, lease, phase):
     llm, attach = build(lease=lease), worker.open_device
-    gate = steps(lambda number, step: number == 3 and stuck_in_a_driver(gate))
+    gate = steps(lambda number, step: number == 3 and stuck_in_a_driver(gate, stall))
     if phase == "attach":
-        monkeypatch.setattr(worker, "open_device", lambda model: stuck_in_a_driver(gate) or attach(model))
+        monkeypatch.setattr(worker, "open_device", lambda m: stuck_in_a_driver(gate, stall) or attach(m))
     with pytest.raises(LazyEngineError, match=rf"(?s)no progress .* its {phase} phase.*stuck_in_a_driver"):
         answer(llm)
     assert lease == "inline" or not psutil.pid_exists(pid_of(llm))
-    gate[1] = 1
+    gate[1], stall[0] = 1, 0
     assert answer(llm) == expected
 
 
-def test_a_frozen_worker_is_ended(build, steps, monkeypatch):
-    monkeypatch.setenv("LAZYENGINE_STALL_TIMEOUT", "1.5")
-    steps(lambda number, step: os.kill(os.getpid(), signal.SIGSTOP))
+def test_a_frozen_worker_is_ended(build, steps, stall):
+    def freeze(number, step):
+        stall[0] = 1
+        os.kill(os.getpid(), signal.SIGSTOP)
+
+    steps(freeze)
     llm = build(lease="process")
     with pytest.raises(LazyEngineError, match=r"(?s)prefill phase.*frozen"):
         answer(llm)
     assert not psutil.pid_exists(pid_of(llm))
+
+
+def test_only_silence_is_a_stall(monkeypatch):
+    now, pulse = [0.0], Pulse()
+    monkeypatch.setattr(watchdog, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    dog = Watchdog(pulse, 5)
+
+    def after(seconds):
+        now[0] += seconds
+        return dog.stalled()
+
+    for _ in range(10):
+        pulse.beat("decode")
+        assert not any(after(1) for _ in range(5))
+    pulse.beat()
+    assert not after(1) and not after(3600)  # suspended together with its worker
+    assert [after(1) for _ in range(5)] == [False] * 4 + [True]
+
+
+@pytest.mark.parametrize("lease", ["process", "inline"])
+def test_a_lease_that_ends_while_python_exits_waits_for_nothing(build, monkeypatch, lease):
+    llm = build(lease=lease)
+    with monkeypatch.context() as patch, llm.lease():
+        patch.setattr(leases, "sys", SimpleNamespace(is_finalizing=lambda: True))
+    assert not llm.generate(PROMPT, PARAMS)[0].leases[0].cold
 
 
 def test_a_slow_start_is_reported(build, monkeypatch, caplog):
