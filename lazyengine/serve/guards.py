@@ -35,7 +35,8 @@ class RequireKey:
         self._app, self._keys = app, [key.encode() for key in keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan" or scope["path"] in _KEYLESS or self._admits(Headers(scope=scope)):
+        path = scope.get("path", "").removeprefix(scope.get("root_path", ""))
+        if scope["type"] == "lifespan" or path in _KEYLESS or self._admits(Headers(scope=scope)):
             await self._app(scope, receive, send)
             return
         challenge = {"WWW-Authenticate": 'Basic realm="The API key is the password", charset="UTF-8"'}

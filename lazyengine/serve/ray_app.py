@@ -5,9 +5,10 @@ Ray's config files name ``build``, which is public.
 
 # No postponed annotations: Ray reads the class of `build`'s argument from its signature.
 import re
+from collections.abc import Sequence
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, SecretStr, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 from ray import serve
 
 from lazyengine.serve.guards import MAX_OPEN_REQUESTS
@@ -42,7 +43,8 @@ class Arguments(BaseModel):
     model_config = ConfigDict(extra="forbid", hide_input_in_errors=True)
 
     models: Annotated[list[Model], Field(min_length=1)]
-    api_keys: list[SecretStr] = []
+    # Not the keys themselves: Ray logs a builder's arguments.
+    api_key_env: str | None = Field(None, pattern=r"^\w+$")
 
     @field_validator("models")
     @classmethod
@@ -51,17 +53,13 @@ class Arguments(BaseModel):
             raise ValueError("two models have the same name, or names that differ only in punctuation")
         return models
 
-    @field_validator("api_keys")
-    @classmethod
-    def _are_filled(cls, keys: list[SecretStr]) -> list[SecretStr]:
-        if not all(key.get_secret_value().strip() for key in keys):
-            raise ValueError("a key is empty")
-        return keys
-
 
 def build(arguments: Arguments) -> serve.Application:
     """The application that ``docs/ray.md`` describes. It also takes its arguments as a dict."""
-    arguments = Arguments.model_validate(arguments)
+    return application(Arguments.model_validate(arguments))
+
+
+def application(arguments: Arguments, keys: Sequence[str] = ()) -> serve.Application:
     models = {model.name: _deployment(model) for model in arguments.models}
     lengths = {model.name: _stated_length(model) for model in arguments.models}
     router = serve.deployment(
@@ -70,7 +68,7 @@ def build(arguments: Arguments) -> serve.Application:
         max_ongoing_requests=_ROUTER_REQUESTS,
         ray_actor_options={"num_cpus": 0},
     )
-    return router.bind(models, lengths, [key.get_secret_value() for key in arguments.api_keys])
+    return router.bind(models, lengths, keys, arguments.api_key_env)
 
 
 def _deployment(model: Model) -> serve.Application:

@@ -38,28 +38,42 @@ def run(models: list[dict[str, Any]], keys: list[str], host: str, port: int) -> 
         from ray import serve
     except ImportError as error:
         raise CannotServe(f"--ray needs Ray Serve ({error}). Install lazyengine[ray].") from None
-    from lazyengine.serve.ray_app import Arguments, build
+    from lazyengine.serve.ray_app import Arguments, application
 
     with _cluster(address) as where, contextlib.suppress(KeyboardInterrupt):
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         resources = ray.cluster_resources()
         whole = {"num_gpus": 1 if resources.get("GPU") or address != "local" else 0}
-        arguments = Arguments.model_validate({"models": [whole | m for m in models], "api_keys": keys})
+        arguments = Arguments.model_validate({"models": [whole | m for m in models]})
         if address == "local":  # another may grow
             _check_room(arguments.models, int(resources.get("GPU", 0)), int(resources.get("CPU", 0)))
         quiet = {"enable_access_log": False}
         serve.start(http_options={"host": host, "port": port}, logging_config=quiet)
         try:
             try:
-                serve.run(build(arguments), name=APP_NAME, logging_config=quiet)
+                serve.run(application(arguments, keys), name=APP_NAME, logging_config=quiet)
             except RuntimeError as error:
-                raise CannotServe(f"Ray could not start the models. {_last_line(error)}") from None
+                causes = " ".join(startup_failures(APP_NAME).values()) or error
+                raise CannotServe(f"Ray could not start the models. {causes}") from None
             print(f"* Serving the API on http://{host}:{port}, through Ray at {where}", flush=True)
             while True:
                 time.sleep(3600)
         finally:
             if address != "local":
                 serve.delete(APP_NAME)
+
+
+def startup_failures(application: str) -> dict[str, str]:
+    """The deployments that Ray has given up starting, each with the last line of its error."""
+    from ray import serve
+
+    status = serve.status().applications.get(application)
+    return {
+        name: deployment.message.strip().rpartition("\n")[2]
+        for name, deployment in (status.deployments if status else {}).items()
+        if deployment.status_trigger == "REPLICA_STARTUP_FAILED"
+        and not deployment.replica_states.get("RUNNING")
+    }
 
 
 def confine_replica() -> None:
@@ -109,12 +123,8 @@ def _check_room(models: list[Model], gpus: int, cpus: int) -> None:
     room = gpus * int(1 / share + 1e-9) if share else cpus
     needed = sum(m.replicas if m.min_replicas is None else max(1, m.min_replicas) for m in models)
     if needed > room:
-        unit = f"{gpus} GPUs at --num-gpus {share:g}" if share else f"{cpus} CPUs"
+        unit = f"GPUs: {gpus}, --num-gpus {share:g}" if share else f"CPUs: {cpus}"
         raise CannotServe(
-            f"{needed} replicas must fit at once, and this machine's {unit} hold {room}. "
+            f"{needed} replicas must fit at once, and this machine has room for {room} ({unit}). "
             "Lower --replicas or --num-gpus, or set RAY_ADDRESS to a larger cluster."
         )
-
-
-def _last_line(error: Exception) -> str:
-    return str(error).strip().rpartition("\n")[2]

@@ -110,7 +110,7 @@ def _prompt_logprobs(request: ChatRequest | CompletionRequest, output: RequestOu
     if "prompt_logprobs" not in request.sampling:
         return {}
     scores = [
-        score and {token: {**asdict(entry), "logprob": _finite(entry)} for token, entry in score.items()}
+        None if score is None else {t: {**asdict(e), "logprob": _finite(e)} for t, e in score.items()}
         for score in output.prompt_logprobs or ()
     ]
     return {"prompt_logprobs": scores}

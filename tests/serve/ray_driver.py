@@ -26,7 +26,7 @@ found["applications"] = sorted(serve.status().applications)
 
 (described,) = ServeDeploySchema.model_validate(yaml.safe_load(config)).applications
 build = import_attr(described.import_path)
-handles, lengths, _ = build(described.args)._bound_deployment.init_args
+handles, lengths, *_ = build(described.args)._bound_deployment.init_args
 found["built"] = {app._bound_deployment.name: lengths[name] for name, app in handles.items()}
 
 found["refused"] = []
@@ -34,7 +34,7 @@ for wrong in (
     {"models": [{"model": "a", "max_model_len": 8}]},
     {"models": [{"model": "a", "num_gpus": 2}]},
     {"models": [{"model": "a/b"}, {"model": "a-b"}]},
-    {"models": [{"model": "a"}], "api_keys": [""]},
+    {"models": [{"model": "a"}], "api_key_env": ""},
 ):
     try:
         build(wrong)

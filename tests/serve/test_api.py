@@ -144,6 +144,12 @@ def test_echo_scores_the_prompt_as_evaluation_harnesses_ask(client):
     scores = echo.logprobs
     assert scores.token_logprobs[0] is None
     assert scores.token_logprobs[-3:-1] == pytest.approx(first.logprobs.token_logprobs, abs=1e-3)
+    scored = client.completions.create(
+        prompt="One, two,", extra_body={"prompt_logprobs": 0}, max_tokens=1, **ask
+    )
+    _, *ranked = scored.choices[0].prompt_logprobs
+    expected = pytest.approx(scores.token_logprobs[1 : 1 + len(ranked)], abs=1e-3)
+    assert [entry["logprob"] for score in ranked for entry in score.values()] == expected
     assert all(echo.text.startswith(t, at) for t, at in zip(scores.tokens, scores.text_offset, strict=True))
 
 

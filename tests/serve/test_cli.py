@@ -126,10 +126,9 @@ def test_each_key_opens_each_model(server):
                 ("other", 1024),
             ]
             answer = client.chat.completions.create(model=name, messages=HELLO)
-        assert (answer.model, answer.choices[0].message.content) == (name, ANSWER)
-    with openai.OpenAI(base_url=f"{server.url}/v1", api_key=KEY[:-1]) as client:
-        with pytest.raises(openai.AuthenticationError):
-            client.chat.completions.create(model="parrot", messages=HELLO)
+            assert (answer.model, answer.choices[0].message.content) == (name, ANSWER)
+            with pytest.raises(openai.AuthenticationError):
+                client.with_options(api_key=key[:-1]).chat.completions.create(model=name, messages=HELLO)
 
 
 def test_without_a_key_only_health_and_version_answer(server):

@@ -31,6 +31,7 @@ KEY = "a-test-key"
 def cluster(models):
     # With one slot, a request that was not cancelled would hold up the next.
     flags = f"--ray --num-gpus 0.4 --min-replicas 0 --port {free_port()} --api-key {KEY} --max-num-seqs 1"
+    flags += " --lease process"  # as on a GPU
     ready = r"on (http://\S+), through Ray at (\S+)"
     with tempfile.TemporaryDirectory() as folder:  # pytest's own paths are too long for Ray's sockets
         env = {"RAY_TMPDIR": folder, "RAY_OVERRIDE_RESOURCES": '{"GPU": 1, "CPU": 1}', "RAY_DEDUP_LOGS": "0"}
@@ -127,7 +128,7 @@ def test_an_own_deployment_and_the_config_file_of_the_manual(cluster, models):
         "cap": pytest.approx(0.2),
         "applications": ["lazyengine", "poet"],
         "built": {"model-large": 8192, "model-small": None},
-        "refused": ["max_model_len", "num_gpus", "models", "api_keys"],
+        "refused": ["max_model_len", "num_gpus", "models", "api_key_env"],
     }
 
 
@@ -141,7 +142,8 @@ def test_the_cluster_keeps_to_loopback(cluster):
     logs = cluster.folder / "ray" / "session_latest" / "logs"
     assert (logs / "raylet.out").exists()
     assert not (logs / "dashboard.log").exists()
-    assert KEY not in cluster.output()
+    written = [file.read_text(errors="replace") for file in logs.rglob("*") if file.is_file()]
+    assert not any(secret in text for secret in (KEY, FOREVER[0]["content"]) for text in written)
 
 
 def test_more_replicas_than_fit_are_refused():
