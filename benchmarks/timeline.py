@@ -14,9 +14,7 @@ LEFT, WIDTH, ROW = 40, 660, 64
 def draw(figures: dict) -> str:
     leases = {shape: figures[shape]["lazyengine"]["cold_gpu_s"] for shape in ("8b", "1b")}
     scale = WIDTH / max(lease["value"] for lease in leases.values())
-    parts = [
-        f'<text x="8" y="20" font-weight="bold">The standard answer in a fresh worker, {figures["card"]}</text>'
-    ]
+    parts = [f'<text x="8" y="20" font-weight="bold">A cold standard answer, {figures["card"]}</text>']
     for row, (shape, lease) in enumerate(leases.items()):
         x, y = LEFT, 36 + row * ROW
         parts.append(f'<text x="8" y="{y + 18}">{shape.upper()}</text>')
