@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import threading
 from collections.abc import Callable
 
@@ -55,7 +56,8 @@ class Lifetime:
                 self._settled.wait(_LONGEST_WAIT_S)
 
     def _free_if_unused(self) -> bool:
-        if not self._closed or self._users or not self.owned:
+        # Before Python 3.12, starting a thread while the interpreter is torn down never returns.
+        if not self._closed or self._users or not self.owned or sys.is_finalizing():
             return False
         try:
             free = self._free.pop()

@@ -32,7 +32,12 @@ class Ticket:
     """
 
     def __init__(
-        self, job: Job, granted: float, send: Callable[[Message], None], vocabulary: Vocabulary
+        self,
+        job: Job,
+        granted: float,
+        send: Callable[[Message], None],
+        vocabulary: Vocabulary,
+        took_one: Callable[[], None],
     ) -> None:
         now, stamp = time.monotonic(), time.monotonic_ns()
         self.job, self.granted, self.send = job, granted, send
@@ -41,10 +46,11 @@ class Ticket:
         self.heard_from = False
         self.saves: int | None = None
         compiled = functools.cache(vocabulary.matcher)
-        self.sequences = [
-            Sequence(r, stamp, _stop_finder(r, vocabulary.tokenizer), _guide(r, vocabulary, compiled))
-            for r in job.requests
-        ]
+        self.sequences: list[Sequence] = []
+        for r in job.requests:
+            finder, guide = _stop_finder(r, vocabulary.tokenizer), _guide(r, vocabulary, compiled)
+            self.sequences.append(Sequence(r, stamp, finder, guide))
+            took_one()
         self._live = list(self.sequences)
         timed = [(now + t, s) for s in self.sequences if (t := s.request.stops.max_time) is not None]
         self._expiries = sorted(timed, key=lambda pair: -pair[0])

@@ -88,7 +88,12 @@ class Worker:
                     pass
 
     def ticket(self, job: Job, granted: float, send: Callable[[Message], None]) -> Ticket:
-        return Ticket(job, granted, send, self._vocabulary)
+        return Ticket(job, granted, send, self._vocabulary, self._beat_if_idle)
+
+    def _beat_if_idle(self) -> None:
+        """A batch's grammars can take minutes to compile. New jobs must not hide a stalled one."""
+        if self._arriving is None and self._inbox.empty() and not ((loop := self._loop) and loop.tickets):
+            self._pulse.beat()
 
     def detach(self) -> None:
         """Let running jobs end, and free all device memory."""

@@ -20,7 +20,7 @@ import pytest
 from lazyengine import LLM, LazyEngineError, LeaseLost, SamplingParams, options
 from lazyengine.core.scheduler import Scheduler
 from lazyengine.host.pulse import Pulse
-from lazyengine.lease import leases, process, watchdog, worker
+from lazyengine.lease import leases, lifetime, process, ticket, watchdog, worker
 from lazyengine.lease.channel import Channel
 from lazyengine.lease.watchdog import Watchdog
 from leases.forks import refusing_fork
@@ -328,6 +328,24 @@ def test_a_lease_that_ends_while_python_exits_waits_for_nothing(build, monkeypat
     with monkeypatch.context() as patch, llm.lease():
         patch.setattr(leases, "sys", SimpleNamespace(is_finalizing=lambda: True))
     assert not llm.generate(PROMPT, PARAMS)[0].leases[0].cold
+
+
+def test_a_stream_that_ends_while_python_exits_starts_no_thread(build, monkeypatch):
+    llm = build(lease="process")
+    stream = llm.stream(PROMPT, PARAMS)
+    next(stream)
+    llm.close()
+    with monkeypatch.context() as patch:
+        patch.setattr(lifetime, "sys", SimpleNamespace(is_finalizing=lambda: True))
+        stream.close()
+    assert llm._leases.lifetime._free
+
+
+def test_taking_in_a_large_batch_is_progress(build, monkeypatch):
+    llm, beats = build(lease="inline"), []
+    monkeypatch.setattr(ticket, "_guide", lambda *_: beats.append(llm._leases.worker()._pulse.beats))
+    llm.generate([[1, 2]] * 3, SamplingParams(max_tokens=1), use_tqdm=False)
+    assert beats == [0, 1, 2]
 
 
 def test_a_slow_start_is_reported(build, monkeypatch, caplog):
