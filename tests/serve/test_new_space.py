@@ -19,6 +19,10 @@ from lazyengine.serve.cli import cli
 from parrot import ANSWER
 from serve.kit import HELLO, ROOT, Command, eventually, examples
 
+pytestmark = pytest.mark.skipif(
+    not any(importlib.metadata.distributions(name="lazyengine")), reason="needs lazyengine installed"
+)
+
 MODEL = "Qwen/Qwen3-4B-Instruct-2507"
 FROM_THE_HUB = ["gradio", "huggingface_hub", "spaces"]
 
