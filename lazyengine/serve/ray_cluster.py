@@ -72,7 +72,7 @@ def startup_failures(application: str) -> dict[str, str]:
         name: deployment.message.strip().rpartition("\n")[2]
         for name, deployment in (status.deployments if status else {}).items()
         if deployment.status_trigger == "REPLICA_STARTUP_FAILED"
-        and not deployment.replica_states.get("RUNNING")
+        and not any(count for state, count in deployment.replica_states.items() if state == "RUNNING")
     }
 
 
