@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lazyengine_kernels.activation import tanh
 from lazyengine_kernels.language import jit, power_of_two, tl
 from lazyengine_kernels.paging import PAGE, UNIT, Layer, Sequences
 
@@ -25,24 +26,41 @@ def attend(out: Tensor, qkv: Tensor, layer: Layer, batch: Sequences, sequences: 
         if stop - start == 1:
             # The heads that share a key head stand in for a run of queries.
             queries = queries.view(1, layer.pages.heads, -1, size)
-            out[start] = F.scaled_dot_product_attention(queries, keys, values).flatten()
+            out[start] = _weigh(queries, keys, values, None, layer).flatten()
             continue
         positions = torch.arange(first, length, device=out.device)
         distance = positions[past - first :, None] - positions
         visible = (distance >= 0) & (distance < (layer.window or length))
         queries = queries.view(1, stop - start, -1, size).transpose(1, 2)
-        mixed = F.scaled_dot_product_attention(queries, keys, values, visible, enable_gqa=True)
+        mixed = _weigh(queries, keys, values, visible, layer)
         out[start:stop] = mixed[0].transpose(0, 1).flatten(1)
 
 
-def shape_constants(out: Tensor, layer: Layer) -> dict[str, Any]:
+def _weigh(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor | None, layer: Layer) -> Tensor:
+    group = queries.shape[1] // keys.shape[1]
+    if not layer.cap:
+        return F.scaled_dot_product_attention(
+            queries, keys, values, visible, scale=layer.scale, enable_gqa=group > 1
+        )
+    keys, values = (each.repeat_interleave(group, dim=1) for each in (keys, values))
+    scores = queries.float() @ keys.float().mT * (layer.scale or keys.shape[-1] ** -0.5)
+    scores = (scores / layer.cap).tanh() * layer.cap
+    if visible is not None:
+        scores = scores.masked_fill(~visible, -torch.inf)
+    return scores.softmax(-1).to(values.dtype) @ values
+
+
+def shape_constants(out: Tensor, qkv: Tensor, layer: Layer) -> dict[str, Any]:
     size = layer.pages.head_size
+    scale = layer.scale or size**-0.5
     return {
         "HEADS": out.shape[1] // size,
         "KV_HEADS": layer.pages.heads,
+        "ROW": qkv.shape[1] // size,
         "SIZE": size,
         "PADDED": max(16, power_of_two(size)),
-        "SCALE": math.log2(math.e) / math.sqrt(size),  # scores are exponents of 2
+        "SCALE": math.log2(math.e) * (layer.cap or scale),  # scores are exponents of 2
+        "SQUASH": scale / layer.cap if layer.cap else 0.0,
         "WINDOW": layer.window,
         "PAGE": PAGE,
         "UNIT": UNIT,
@@ -63,6 +81,7 @@ def absorb(
     SIZE: tl.constexpr,
     PADDED: tl.constexpr,
     SCALE: tl.constexpr,
+    SQUASH: tl.constexpr,
     WINDOW: tl.constexpr,
     PAGE: tl.constexpr,
     UNIT: tl.constexpr,
@@ -85,6 +104,8 @@ def absorb(
         keys = tl.load(tile)
         values = tl.load(tile + KV_HEADS * PAGE * SIZE)
     scores = tl.dot(queries, tl.trans(keys))
+    if SQUASH > 0:
+        scores = tanh(scores * SQUASH)
     if MASKED:
         distance = positions[:, None] - (start + n)[None, :]
         visible = distance >= 0

@@ -25,6 +25,9 @@ class Tile(NamedTuple):
     ahead: int = 0  # pages to prefetch
 
 
+_WIDE = Tile(32, 8, 2, 1)  # heads of up to 512 within 99 KiB of shared memory
+
+
 def reference(out: Tensor, qkv: Tensor, layer: Layer, batch: Sequences) -> None:
     attend(out, qkv, layer, batch, range(batch.decodes))
 
@@ -36,9 +39,9 @@ def choose_tile(target: Target, head_size: int) -> Tile:
 
 
 def launch(gpu: Launcher, out: Tensor, qkv: Tensor, layer: Layer, batch: Sequences) -> None:
-    shape = shape_constants(out, layer)
+    shape = shape_constants(out, qkv, layer)
     heads, kv_heads, size, padded = (shape[name] for name in ("HEADS", "KV_HEADS", "SIZE", "PADDED"))
-    tile = choose_tile(gpu.target, size)
+    tile = _WIDE if size > 256 else choose_tile(gpu.target, size)
     splits = max(1, min(_MAX_SPLITS, tile.occupancy * gpu.multiprocessors // (batch.decodes * kv_heads)))
     assert splits == 1 or batch.decodes * heads * splits * (padded + 4) <= SCRATCH_FLOATS
     gpu(
@@ -70,9 +73,11 @@ def _decode_attention(
     ahead: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
+    ROW: tl.constexpr,
     SIZE: tl.constexpr,
     PADDED: tl.constexpr,
     SCALE: tl.constexpr,
+    SQUASH: tl.constexpr,
     WINDOW: tl.constexpr,
     PAGE: tl.constexpr,
     UNIT: tl.constexpr,
@@ -100,7 +105,7 @@ def _decode_attention(
     head, is_head = kv_head * (HEADS // KV_HEADS) + m, m < HEADS // KV_HEADS
     inside = is_head[:, None] & (at < SIZE)
     queries = tl.load(
-        qkv + (sequence * (HEADS + 2 * KV_HEADS) + head[:, None]) * SIZE + at, inside, other=0.0
+        qkv + (sequence * ROW + head[:, None]) * SIZE + at, inside, other=0.0
     ).to(cache.dtype.element_ty)
     positions = tl.zeros((M,), tl.int32) + length - 1
 
@@ -108,7 +113,7 @@ def _decode_attention(
     for start in range(begin, end, N):
         state = absorb(
             state, queries, positions, keys, table, start, length,
-            True, KV_HEADS, SIZE, PADDED, SCALE, WINDOW, PAGE, UNIT, N,
+            True, KV_HEADS, SIZE, PADDED, SCALE, SQUASH, WINDOW, PAGE, UNIT, N,
         )  # fmt: skip
     peak, mass, total = state
     if splits == 1:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch.nn.functional as F
 from torch import Tensor
 
+from lazyengine_kernels.activation import REFERENCES, activate
 from lazyengine_kernels.language import cdiv, follow, jit, power_of_two, prefetch, tl
 from lazyengine_kernels.launcher import COUNTERS, SCRATCH_FLOATS, Launcher, Target
 
@@ -19,12 +20,12 @@ from lazyengine_kernels.launcher import COUNTERS, SCRATCH_FLOATS, Launcher, Targ
 class Linear(NamedTuple):
     """A weight of shape [outputs, inputs].
 
-    If ``gated``, its rows alternate gate and up, and each pair gives one output: silu(gate) * up.
+    If ``gated`` names an activation, the rows alternate gate and up, and a pair gives activation(gate) * up.
     """
 
     weight: Tensor
     bias: Tensor | None = None
-    gated: bool = False
+    gated: int = 0
 
 
 class Tile(NamedTuple):
@@ -64,7 +65,7 @@ _MAX_SPLITS = 8
 def reference(out: Tensor, x: Tensor, linear: Linear, accumulate: bool = False) -> None:
     y = F.linear(x.to(linear.weight.dtype), linear.weight, linear.bias)
     if linear.gated:
-        y = F.silu(y[:, 0::2].contiguous()) * y[:, 1::2]
+        y = REFERENCES[linear.gated](y[:, 0::2].contiguous()) * y[:, 1::2]
     if accumulate:
         out.add_(y)
     else:
@@ -148,7 +149,7 @@ def _finish(
         gate, up = tl.split(tl.reshape(total, (M, N // 2, 2)))
         column = across * (N // 2) + tl.arange(0, N // 2)
         inside = (m < rows)[:, None] & (column < width)[None, :]
-        tl.store(row + column[None, :], gate * tl.sigmoid(gate) * up, inside)
+        tl.store(row + column[None, :], activate(gate, GATED) * up, inside)
     elif ACCUMULATE:
         # Each element has one writer, so this repeats exactly. Unlike a load, it needs no registers.
         tl.atomic_add(row + n[None, :], total, (m < rows)[:, None] & (n < outputs)[None, :], sem="relaxed")

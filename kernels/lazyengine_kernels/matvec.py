@@ -7,6 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from lazyengine_kernels import matmul
+from lazyengine_kernels.activation import activate
 from lazyengine_kernels.language import cdiv, follow, jit, power_of_two, prefetch, tl
 from lazyengine_kernels.launcher import Launcher
 from lazyengine_kernels.matmul import Linear
@@ -105,7 +106,7 @@ def _matvec(
     if GATED:
         gate, up = tl.split(tl.reshape(total, (N // 2, 2)))
         column = tl.program_id(0) * (N // 2) + tl.arange(0, N // 2)
-        tl.store(out + column, gate * tl.sigmoid(gate) * up, column < OUTPUTS // 2)
+        tl.store(out + column, activate(gate, GATED) * up, column < OUTPUTS // 2)
     else:
         if ACCUMULATE:
             total += tl.load(out + n, n < OUTPUTS)

@@ -8,6 +8,15 @@ from typing import Concatenate, ParamSpec
 
 from lazyengine_kernels import (
     copy,
+    add_norm,
+    convolve,
+    decode_delta,
+    experts_matmul,
+    experts_matvec,
+    gate,
+    prefill_delta,
+    rescale,
+    route,
     decode_attention,
     gather,
     logprobs,
@@ -38,8 +47,14 @@ class Ops:
         ) -> Callable[P, None]:
             return reference if gpu is None else partial(launch, gpu)
 
+        self.add_norm = bind(add_norm.reference, add_norm.launch)
+        self.convolve = bind(convolve.reference, convolve.launch)
         self.copy = bind(copy.reference, copy.launch)
         self.decode_attention = bind(decode_attention.reference, decode_attention.launch)
+        self.decode_delta = bind(decode_delta.reference, decode_delta.launch)
+        self.experts_matmul = bind(experts_matmul.reference, experts_matmul.launch)
+        self.experts_matvec = bind(experts_matvec.reference, experts_matvec.launch)
+        self.gate = bind(gate.reference, gate.launch)
         self.gather = bind(gather.reference, gather.launch)
         self.logprobs = bind(logprobs.reference, logprobs.launch)
         self.matmul = bind(matmul.reference, matmul.launch)
@@ -47,6 +62,9 @@ class Ops:
         self.norm = bind(norm.reference, norm.launch)
         self.penalties = bind(penalties.reference, penalties.launch)
         self.prefill_attention = bind(prefill_attention.reference, prefill_attention.launch)
+        self.prefill_delta = bind(prefill_delta.reference, prefill_delta.launch)
+        self.rescale = bind(rescale.reference, rescale.launch)
         self.restrict = bind(restrict.reference, restrict.launch)
         self.rope = bind(rope.reference, rope.launch)
+        self.route = bind(route.reference, route.launch)
         self.sample = bind(sample.reference, sample.launch)

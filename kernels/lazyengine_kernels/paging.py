@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ UNIT = 8
 
 
 class Pages:
-    """The pages of one cache group, each of shape [layers, 2, heads, PAGE, head_size].
+    """The pages of one cache group, each [layers, 2, heads, PAGE, head_size] or a recurrent state.
 
     Kernels find a page by its address, a signed distance from ``origin``. Pages may therefore lie in
     any number of allocations, and a captured graph reaches those that are added later.
@@ -23,8 +24,15 @@ class Pages:
     def __init__(self, origin: Tensor) -> None:
         """``origin`` is one page, with address 0."""
         self.origin = origin
-        self.heads, _, self.head_size = origin.shape[2:]
         self._homes = {0: (origin[None], 0)}
+
+    @cached_property
+    def heads(self) -> int:
+        return self.origin.shape[2]
+
+    @cached_property
+    def head_size(self) -> int:
+        return self.origin.shape[4]
 
     def add(self, slab: Tensor) -> list[int]:
         """Take in a tensor of pages, and return their addresses."""
@@ -59,11 +67,16 @@ class Sequences:
 
 @dataclass(frozen=True)
 class Layer:
-    """One layer's view of the cache. A ``window`` of 0 means that every earlier token is visible."""
+    """One layer's view of the cache. A ``window`` of 0 means that every earlier token is visible.
+
+    Scores are multiplied by ``scale``, by default head_size ** -0.5, and bent softly to within any ``cap``.
+    """
 
     pages: Pages
     index: int
     window: int
+    scale: float | None = None
+    cap: float = 0.0
 
     @property
     def offset(self) -> int:

@@ -19,6 +19,9 @@ class Tile(NamedTuple):
     stages: int
 
 
+_WIDE = Tile(32, 16, 8, 2)  # heads of up to 512 within 99 KiB of shared memory
+
+
 def reference(out: Tensor, qkv: Tensor, layer: Layer, batch: Sequences) -> None:
     attend(out, qkv, layer, batch, range(batch.decodes, len(batch.lengths)))
 
@@ -30,8 +33,8 @@ def choose_tile(target: Target, head_size: int) -> Tile:
 
 
 def launch(gpu: Launcher, out: Tensor, qkv: Tensor, layer: Layer, batch: Sequences) -> None:
-    shape = shape_constants(out, layer)
-    tile = choose_tile(gpu.target, shape["SIZE"])
+    shape = shape_constants(out, qkv, layer)
+    tile = _WIDE if shape["SIZE"] > 256 else choose_tile(gpu.target, shape["SIZE"])
     gpu(
         _prefill_attention,
         (shape["HEADS"], cdiv(batch.longest, tile.m), len(batch.lengths) - batch.decodes),
@@ -58,9 +61,11 @@ def _prefill_attention(
     skipped: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
+    ROW: tl.constexpr,
     SIZE: tl.constexpr,
     PADDED: tl.constexpr,
     SCALE: tl.constexpr,
+    SQUASH: tl.constexpr,
     WINDOW: tl.constexpr,
     PAGE: tl.constexpr,
     UNIT: tl.constexpr,
@@ -82,7 +87,7 @@ def _prefill_attention(
     m, at = top + tl.arange(0, M), tl.arange(0, PADDED)[None, :]
     inside = (m < count)[:, None] & (at < SIZE)
     queries = tl.load(
-        qkv + ((row + m)[:, None] * (HEADS + 2 * KV_HEADS) + head) * SIZE + at, inside, other=0.0
+        qkv + ((row + m)[:, None] * ROW + head) * SIZE + at, inside, other=0.0
     ).to(cache.dtype.element_ty)
     positions, lowest = length - count + m, length - count + top
 
@@ -94,12 +99,12 @@ def _prefill_attention(
         for start in range(0, masked_from, N):
             state = absorb(
                 state, queries, positions, keys, table, start, length,
-                False, KV_HEADS, SIZE, PADDED, SCALE, WINDOW, PAGE, UNIT, N,
+                False, KV_HEADS, SIZE, PADDED, SCALE, SQUASH, WINDOW, PAGE, UNIT, N,
             )  # fmt: skip
     for start in range(masked_from, tl.minimum(lowest + M, length), N):
         state = absorb(
             state, queries, positions, keys, table, start, length,
-            True, KV_HEADS, SIZE, PADDED, SCALE, WINDOW, PAGE, UNIT, N,
+            True, KV_HEADS, SIZE, PADDED, SCALE, SQUASH, WINDOW, PAGE, UNIT, N,
         )  # fmt: skip
     _, mass, total = state
     mass = tl.where(m < count, mass, 1.0)

@@ -3,43 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from lazyengine.models.spec import LayerSpec, ModelSpec
-from lazyengine_kernels.matmul import Linear
-from lazyengine_kernels.norm import Norm
+from lazyengine.models.feed_forwards import GatedFeedForward, LayerInput, PairedFeedForward, RoutedFeedForward
+from lazyengine.models.layers import Attention, Gated
+from lazyengine.models.mixers import AttentionMixer, DeltaMixer, Mixer
+from lazyengine.models.spec import ModelSpec
+from lazyengine.models.workspace import Allocate, Batch, Weights, Workspace
 from lazyengine_kernels.ops import Ops
-from lazyengine_kernels.paging import Layer, Pages, Sequences
+from lazyengine_kernels.paging import Pages
 
-Allocate = Callable[[tuple[int, ...], torch.dtype], Tensor]
-
-
-@dataclass(frozen=True)
-class Batch:
-    """A step's tokens. Token t is ``tape[sources[t]]``; the lists have an entry for each cache group."""
-
-    tape: Tensor
-    sources: Tensor
-    positions: Tensor
-    pages: list[Tensor]  # the address of each token's page
-    sequences: list[Sequences]
+__all__ = ["Allocate", "Batch", "Decoder"]
 
 
 class _Block(NamedTuple):
-    spec: LayerSpec
-    group: int
-    cache: Layer
-    mixer_norm: Norm
-    qkv: Linear
-    head_norm: Norm | None
-    out: Linear
-    feed_forward_norm: Norm
-    gate_up: Linear
-    down: Linear
+    mixer: Mixer
+    rest: list[Callable[[Tensor], None]]
     last_weight: str
 
 
@@ -55,88 +36,72 @@ class Decoder:
         allocate: Allocate,
         tokens: int,
     ) -> None:
-        self._spec, self._weights, self._ops = spec, weights, ops
-        self._blocks = [self._block(index, pages) for index in range(len(spec.layers))]
-        dtype = weights["embedding"].dtype
-        self._residual = allocate((tokens, spec.hidden), torch.float32)
-        self._normed = allocate((tokens, spec.hidden), dtype)
-        self._qkv = allocate((tokens * max(len(block.qkv.weight) for block in self._blocks),), torch.float32)
-        self._inner = allocate((tokens * max(block.spec.feed_forward.size for block in self._blocks),), dtype)
-        self._mixed = allocate((tokens * max(block.out.weight.shape[1] for block in self._blocks),), dtype)
+        self._spec, self._weights, self._ops = spec, Weights(weights, spec.eps), ops
+        self._work = work = Workspace(ops, spec.hidden, weights["embedding"].dtype)
+        self._residual = work.reserve("residual", spec.hidden)
+        if width := spec.layer_inputs * len(spec.layers):
+            self._inputs, self._projected = work.reserve("layer_inputs", width), work.reserve("qkv", width)
+        last_weights = {name.partition(".")[0]: name for name in weights}  # they are listed as they arrive
+        self._blocks = []
+        for index in range(len(spec.layers)):
+            own = Weights(weights, spec.eps, f"{index}.")
+            mixer, rest = self._mixer(index, own, pages), self._rest(index, own)
+            self._blocks.append(_Block(mixer, rest, last_weights[str(index)]))
+        work.allocate(allocate, tokens)
 
     def forward(self, batch: Batch, await_weight: Callable[[str], None]) -> Tensor:
-        """Write the tokens' keys and values to the cache, and return their hidden states."""
-        ops, count = self._ops, len(batch.positions)
-        residual = self._residual[:count]
-        await_weight("angles")
-        ops.gather(residual, self._weights["embedding"], batch.sources, batch.tape)
-        spec = None
-        for block in self._blocks:
-            if block.spec != spec:
-                spec = block.spec
-                qkv = _rows(self._qkv, count, len(block.qkv.weight))
-                mixed = _rows(self._mixed, count, block.out.weight.shape[1])
-                inner = _rows(self._inner, count, spec.feed_forward.size)
-            await_weight(block.last_weight)
-            self._project(qkv, residual, block.mixer_norm, block.qkv)
-            pages, sequences = batch.pages[block.group], batch.sequences[block.group]
-            ops.rope(qkv, block.cache, batch.positions, pages, self._weights["angles"], block.head_norm)
-            if sequences.decodes:
-                ops.decode_attention(mixed, qkv, block.cache, sequences)
-            if sequences.longest > 1:
-                ops.prefill_attention(mixed, qkv, block.cache, sequences)
-            self._add(residual, mixed, block.out)
-            self._project(inner, residual, block.feed_forward_norm, block.gate_up)
-            self._add(residual, inner, block.down)
+        """Write the tokens' keys, values and states to the cache, and return their hidden states."""
+        self._work.begin(len(batch.positions))
+        residual = self._work[self._residual]
+        await_weight("0.mixer_norm")
+        self._ops.gather(residual, self._weights["embedding"], batch.sources, batch.tape)
+        if self._spec.layer_inputs:
+            self._embed_for_layers(residual, batch)
+        if self._spec.embedding_scale != 1:
+            self._ops.rescale(residual, residual, self._spec.embedding_scale)
+        for mixer, rest, last_weight in self._blocks:
+            await_weight(last_weight)
+            mixer(residual, batch)
+            for part in rest:
+                part(residual)
         return residual
 
     def logits(self, out: Tensor, hidden: Tensor) -> None:
-        head = self._weights["embedding" if self._spec.tied else "head"]
-        self._project(out, hidden, Norm(self._weights["norm"], self._spec.eps), Linear(head))
+        head = self._weights.linear("embedding" if self._spec.tied else "head")
+        self._work.project(out, hidden, self._weights.norm("norm"), head)
+        if self._spec.logit_cap:
+            self._ops.rescale(out, out, cap=self._spec.logit_cap)
 
-    def _project(self, out: Tensor, x: Tensor, norm: Norm, linear: Linear) -> None:
-        if x.shape[0] == 1:
-            self._ops.matvec(out, x, linear, norm)
-        else:
-            normed = self._normed[: x.shape[0]]
-            self._ops.norm(normed, x, norm)
-            self._ops.matmul(out, normed, linear)
+    def _embed_for_layers(self, unscaled: Tensor, batch: Batch) -> None:
+        """A row of a second table and a normed projection of the first one's, summed and over sqrt(2)."""
+        ops, work, size = self._ops, self._work, self._spec.layer_inputs
+        inputs, projected, embedded = work[self._inputs], work[self._projected], work[work.normed]
+        ops.gather(inputs, self._weights["layer_embedding"], batch.sources, batch.tape)
+        ops.rescale(inputs, inputs, size**0.5)
+        ops.rescale(embedded, unscaled)
+        work.multiply(projected, embedded, self._weights.linear("layer_projection"))
+        ops.add_norm(inputs.view(-1, size), projected.view(-1, size), self._weights.norm("layer_norm"))
+        ops.rescale(inputs, inputs, 0.5**0.5)
 
-    def _add(self, residual: Tensor, x: Tensor, linear: Linear) -> None:
-        if x.shape[0] == 1:
-            self._ops.matvec(residual, x, linear, accumulate=True)
-        else:
-            self._ops.matmul(residual, x, linear, accumulate=True)
-
-    def _block(self, index: int, pages: list[Pages]) -> _Block:
-        spec, weights = self._spec.layers[index], self._weights
-        group, members = next(
-            (g, group.layers) for g, group in enumerate(self._spec.groups) if index in group.layers
+    def _mixer(self, index: int, weights: Weights, pages: list[Pages]) -> Mixer:
+        spec = self._spec.layers[index].mixer
+        owner = spec.source if isinstance(spec, Attention) and spec.source is not None else index
+        group, place = next(
+            (g, group.layers.index(owner)) for g, group in enumerate(self._spec.groups) if owner in group.layers
         )
+        if not isinstance(spec, Attention):
+            return DeltaMixer(spec, weights, self._work, group, pages[group], place)
+        angles = self._weights[f"angles{self._spec.ropes.index(spec.rope)}"] if spec.rope else None
+        return AttentionMixer(spec, weights, self._work, group, pages[group], place, angles)
 
-        def norm(name: str) -> Norm:
-            return Norm(weights[f"{index}.{name}"], self._spec.eps)
-
-        def linear(name: str) -> Linear:
-            return Linear(weights[f"{index}.{name}"], weights.get(f"{index}.{name}.bias"), name == "gate_up")
-
-        head_norm = (
-            Norm(weights[f"{index}.head_norm"].view(2, -1), self._spec.eps) if spec.mixer.head_norm else None
-        )
-        return _Block(
-            spec,
-            group,
-            Layer(pages[group], members.index(index), spec.mixer.window),
-            norm("mixer_norm"),
-            linear("qkv"),
-            head_norm,
-            linear("out"),
-            norm("feed_forward_norm"),
-            linear("gate_up"),
-            linear("down"),
-            last_weight=f"{index}.down.bias" if spec.feed_forward.bias else f"{index}.down",
-        )
-
-
-def _rows(buffer: Tensor, count: int, width: int) -> Tensor:
-    return buffer[: count * width].view(count, width)
+    def _rest(self, index: int, weights: Weights) -> list[Callable[[Tensor], None]]:
+        spec, work, scalar = self._spec.layers[index].feed_forward, self._work, weights.get("scalar")
+        last: list[Callable[[Tensor], None]] = []
+        if self._spec.layer_inputs:
+            activation = (spec if isinstance(spec, Gated) else spec.expert).activation
+            last, scalar = [LayerInput(index, self._inputs, activation, weights, work, scalar)], None
+        if isinstance(spec, Gated):
+            return [GatedFeedForward(spec, weights, work, scalar), *last]
+        if spec.beside:
+            return [PairedFeedForward(spec, weights, work, scalar), *last]
+        return [RoutedFeedForward(spec, weights, work), *last]

@@ -2,23 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import copy
+from collections.abc import Iterator
 from typing import Any
 
-import torch
 from transformers import AutoConfig
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from lazyengine.errors import InvalidRequest
-from lazyengine.models.spec import Attention, Gated, LayerSpec, ModelSpec
+from lazyengine.models.descriptions import ACTIVATIONS, FAMILIES, Family
+from lazyengine.models.layers import Attention, LayerSpec, Mixture
+from lazyengine.models.spec import ModelSpec
 
-# Kinds whose frequencies do not depend on the sequence's length.
-_ROPES = ("default", "linear", "llama3", "yarn")
+# A multimodal checkpoint's model_type is its text model's without the ending.
+MODEL_TYPES = tuple(dict.fromkeys(name.removesuffix("_text") for name in FAMILIES))
+_MOST_HEAD_SIZE = 512
 _SIZES = (
     "head_dim",
     "hidden_size",
     "intermediate_size",
+    "linear_key_head_dim",
+    "linear_num_key_heads",
+    "linear_num_value_heads",
+    "linear_value_head_dim",
     "max_position_embeddings",
+    "moe_intermediate_size",
     "num_attention_heads",
     "num_hidden_layers",
     "num_key_value_heads",
@@ -40,66 +47,50 @@ class Unsupported(InvalidRequest):
     """The config is sound, but our decoder does not implement it."""
 
 
-def _layer(config: Any, mlp_bias: bool = False, **mixer: Any) -> LayerSpec:
-    heads = config.num_attention_heads
-    size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    attention = Attention(heads, config.num_key_value_heads or heads, size, **mixer)
-    return LayerSpec(attention, Gated(config.intermediate_size, mlp_bias))
-
-
-def _window(config: Any, index: int) -> int:
-    return (config.sliding_window or 0) if config.layer_types[index] == "sliding_attention" else 0
-
-
-def _llama(config: Any, index: int) -> LayerSpec:
-    return _layer(config, config.mlp_bias, qkv_bias=config.attention_bias, out_bias=config.attention_bias)
-
-
-def _mistral(config: Any, index: int) -> LayerSpec:
-    return _layer(config, window=config.sliding_window or 0)
-
-
-def _qwen2(config: Any, index: int) -> LayerSpec:
-    return _layer(config, window=_window(config, index), qkv_bias=True)
-
-
-def _qwen3(config: Any, index: int) -> LayerSpec:
-    bias = config.attention_bias
-    return _layer(config, window=_window(config, index), qkv_bias=bias, out_bias=bias, head_norm=True)
-
-
-FAMILIES: dict[str, Callable[[Any, int], LayerSpec]] = {
-    "llama": _llama,
-    "mistral": _mistral,
-    "qwen2": _qwen2,
-    "qwen3": _qwen3,
-}
-
-
 def describe(name: str, settings: dict[str, Any]) -> ModelSpec:
-    """The model that the ``settings`` of a config.json define. ``name`` is for errors."""
-    family = settings.get("model_type")
-    if not isinstance(family, str) or family not in FAMILIES:
-        raise Unsupported(f"{name} has the model_type {family!r}. Use a model of {', '.join(FAMILIES)}.")
+    """The text model that the ``settings`` of a config.json define. ``name`` is for errors."""
+    kind = settings.get("model_type")
+    if not isinstance(kind, str) or kind not in (*FAMILIES, *MODEL_TYPES):
+        raise Unsupported(f"{name} has the model_type {kind!r}. Use a model of {', '.join(MODEL_TYPES)}.")
     try:
-        if (unsupported := _foreign(settings)) is None:
-            config = AutoConfig.for_model(**settings)
-            _check_sizes(config)
-            layers = tuple(FAMILIES[family](config, index) for index in range(config.num_hidden_layers))
-            unsupported = _unsupported(config, settings, layers)
-        if unsupported is None:
-            return ModelSpec(
-                vocabulary=config.vocab_size,
-                hidden=config.hidden_size,
-                eps=float(config.rms_norm_eps),
-                tied=config.tie_word_embeddings,
-                max_positions=_max_positions(config),
-                angles=_angles(config, layers[0].mixer.head_size),
-                layers=layers,
-            )
+        result = _describe(kind, settings)
     except Exception as error:  # transformers' validators raise many types, and miss some values
         raise InvalidRequest(f"The config.json of {name} is not valid ({error}). Mend it.") from error
-    raise Unsupported(f"{name} uses {unsupported}, which lazyengine lacks. Use a model without it.")
+    if isinstance(result, str):
+        raise Unsupported(f"{name} uses {result}, which lazyengine lacks. Use a model without it.")
+    return result
+
+
+def _describe(kind: str, settings: dict[str, Any]) -> ModelSpec | str:
+    """The description, or the first thing that it cannot express."""
+    nested = kind not in FAMILIES
+    family = FAMILIES[f"{kind}_text" if nested else kind]
+    text = (settings.get("text_config") or {}) if nested else settings
+    if lacking := next(_foreign(family, settings, text), None):
+        return lacking
+    config = AutoConfig.for_model(**copy.deepcopy(settings)).get_text_config()
+    if nested and config.model_type != f"{kind}_text":
+        return f"the text model {config.model_type!r}"
+    layered = "per_layer_config" in family.options and config.num_hidden_layers > 0
+    for each in config.per_layer_config if layered else [config]:
+        _check_sizes(each)
+    if lacking := next(_lacking_options(family, config), None):
+        return lacking
+    layers = tuple(family.layer(config, index) for index in range(config.num_hidden_layers))
+    for layer in layers:
+        _check_layer(layer)
+    if lacking := next(_lacking_layers(config, text, layers), None):
+        return lacking
+    tied = settings.get("tie_word_embeddings")
+    return ModelSpec(
+        vocabulary=config.vocab_size,
+        hidden=config.hidden_size,
+        eps=float(config.rms_norm_eps),
+        tied=config.tie_word_embeddings if tied is None else tied,
+        max_positions=_max_positions(config),
+        layers=layers,
+        **family.model(config),
+    )
 
 
 def _check_sizes(config: Any) -> None:
@@ -110,53 +101,66 @@ def _check_sizes(config: Any) -> None:
         raise ValueError("num_attention_heads is no multiple of num_key_value_heads")
 
 
-def _foreign(settings: dict[str, Any]) -> str | None:
-    """A sign that the model only borrows its family's name."""
-    known = {f"{family}forcausallm" for family in FAMILIES}
-    if others := [name for name in settings.get("architectures") or () if name.lower() not in known]:
-        return f"the architecture {others[0]}"
-    if quantised := settings.get("quantization_config") or settings.get("quantization"):
-        return f"quantised weights ({quantised.get('quant_method', 'of an unnamed kind')})"
-    if any(isinstance(value, dict) for value in (settings.get("rope_parameters") or {}).values()):
-        return "a rope for each kind of layer"
-    return next((option for option in _FOREIGN_OPTIONS if settings.get(option)), None)
+def _check_layer(layer: LayerSpec) -> None:
+    mixer, mixture = layer.mixer, layer.feed_forward
+    if not isinstance(mixer, Attention) and mixer.value_heads % mixer.key_heads:
+        raise ValueError("linear_num_value_heads is no multiple of linear_num_key_heads")
+    if isinstance(mixture, Mixture) and not 1 <= mixture.chosen <= mixture.experts:
+        raise ValueError(f"a token takes {mixture.chosen} of {mixture.experts} experts")
 
 
-def _unsupported(config: Any, settings: dict[str, Any], layers: tuple[LayerSpec, ...]) -> str | None:
-    rope, head_size = config.rope_parameters, layers[0].mixer.head_size
-    kinds = ["sliding_attention" if layer.mixer.window else "full_attention" for layer in layers]
-    window = settings.get("use_sliding_window", True) and settings.get("sliding_window")
-    checks = {
-        f"hidden_act={config.hidden_act!r}": config.hidden_act not in ("silu", "swish"),
-        f"rope_type={rope.get('rope_type')!r}": rope.get("rope_type") not in _ROPES,
-        "partial_rotary_factor": (rope.get("partial_rotary_factor") or 1) != 1,
-        f"layer_types that a {config.model_type} does not have": (settings.get("layer_types") or kinds)
-        != kinds,
-        "a sliding_window in a llama": config.model_type == "llama"
-        and 0 < (window or 0) < config.max_position_embeddings,
-        "attention that is not causal": settings.get("is_causal") is False,
-        f"a head size of {head_size}": head_size % 2 or head_size > 256,
-    }
-    return next((what for what, used in checks.items() if used), None)
+def _foreign(family: Family, settings: dict[str, Any], text: dict[str, Any]) -> Iterator[str]:
+    """Signs that the model only borrows its family's name."""
+    heads = ("forcausallm", "forconditionalgeneration")
+    known = {kind.replace("_", "") + head for kind in MODEL_TYPES for head in heads}
+    for name in settings.get("architectures") or ():
+        if name.lower().replace("_", "") not in known:
+            yield f"the architecture {name}"
+    for part in (settings, text):
+        if quantised := part.get("quantization_config") or part.get("quantization"):
+            yield f"quantised weights ({quantised.get('quant_method', 'of an unnamed kind')})"
+    ropes = (text.get("rope_parameters") or {}).values()
+    if not family.layered_ropes and any(isinstance(value, dict) for value in ropes):
+        yield "a rope for each kind of layer"
+    yield from (option for option in _FOREIGN_OPTIONS if text.get(option) and option not in family.options)
+    if settings["model_type"] == "gemma3" and text.get("final_logit_softcapping"):
+        yield "final_logit_softcapping"  # transformers applies it only in the text-only model
+
+
+def _lacking_options(family: Family, config: Any) -> Iterator[str]:
+    if (activation := getattr(config, family.activation)) not in ACTIVATIONS:
+        yield f"{family.activation}={activation!r}"
+    ropes = config.rope_parameters
+    for rope in [ropes.get(kind) or {} for kind in config.layer_types] if family.layered_ropes else [ropes]:
+        if (kind := rope.get("rope_type")) not in family.ropes:
+            yield f"rope_type={kind!r}"
+        partial = (rope.get("partial_rotary_factor") or 1) != 1
+        if partial and kind != "proportional" and "partial_rotary_factor" not in family.options:
+            yield "partial_rotary_factor"
+    yield from (what for what, used in family.lacks(config).items() if used)
+
+
+def _lacking_layers(config: Any, text: dict[str, Any], layers: tuple[LayerSpec, ...]) -> Iterator[str]:
+    kinds = []
+    for mixer in (layer.mixer for layer in layers):
+        if not isinstance(mixer, Attention):
+            kinds.append("linear_attention")
+            continue
+        kinds.append("sliding_attention" if mixer.window else "full_attention")
+        if mixer.head_size % 2 or mixer.head_size > _MOST_HEAD_SIZE:
+            yield f"a head size of {mixer.head_size}"
+    if (text.get("layer_types") or kinds) != kinds:
+        yield f"layer_types that a {config.model_type} does not have"
+    window = text.get("use_sliding_window", True) and text.get("sliding_window")
+    if config.model_type == "llama" and 0 < (window or 0) < config.max_position_embeddings:
+        yield "a sliding_window in a llama"
+    if text.get("is_causal") is False:
+        yield "attention that is not causal"
 
 
 def _max_positions(config: Any) -> int:
     rope, limit = config.rope_parameters, config.max_position_embeddings
-    if rope["rope_type"] == "yarn" and rope.get("factor"):
+    if rope.get("rope_type") == "yarn" and rope.get("factor"):
         # Qwen's model cards switch YaRN on by adding it to a config whose limit stays as it was.
         limit = max(limit, int(rope["factor"] * rope["original_max_position_embeddings"]))
     return limit
-
-
-def _angles(config: Any, head_size: int) -> Callable[[torch.Tensor, int], None]:
-    rope = config.rope_parameters
-    if rope["rope_type"] == "default":
-        frequencies, gain = 1 / rope["rope_theta"] ** (torch.arange(0, head_size, 2) / head_size), 1.0
-    else:
-        frequencies, gain = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
-
-    def fill(out: torch.Tensor, first: int) -> None:
-        turns = torch.outer(torch.arange(first, first + len(out)).float(), frequencies.float())
-        torch.cat([turns.cos(), turns.sin()], dim=1, out=out).mul_(gain)
-
-    return fill

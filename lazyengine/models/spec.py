@@ -1,112 +1,108 @@
-"""A model as a description: what each layer does, and where its weights come from."""
+"""A model as a description: what each layer does, and what it keeps between steps."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 import torch
 
+from lazyengine.host.checkpoint import Stored
 from lazyengine.host.weights import Weight
-
-
-@dataclass(frozen=True)
-class Attention:
-    """A mixer. Each token sees the ``window`` latest, or all if that is 0."""
-
-    heads: int
-    kv_heads: int
-    head_size: int
-    window: int = 0
-    qkv_bias: bool = False
-    out_bias: bool = False
-    head_norm: bool = False
-
-
-@dataclass(frozen=True)
-class Gated:
-    """A feed-forward of the form down(silu(gate(x)) * up(x))."""
-
-    size: int
-    bias: bool = False
-
-
-@dataclass(frozen=True)
-class LayerSpec:
-    mixer: Attention
-    feed_forward: Gated
+from lazyengine.models import tensors
+from lazyengine.models.layers import Attention, LayerSpec, Mixture
+from lazyengine.models.ropes import Rope
 
 
 class CacheGroup(NamedTuple):
-    """Layers whose keys and values share pages."""
+    """Layers that share pages. If they are recurrent, a page holds a state of ``floats`` for each."""
 
     window: int
     kv_heads: int
     head_size: int
     layers: tuple[int, ...]
+    floats: int = 0
+
+    @property
+    def recurrent(self) -> bool:
+        return self.floats > 0
 
     def page_shape(self, tokens: int) -> tuple[int, ...]:
+        if self.recurrent:
+            return len(self.layers), self.floats
         return len(self.layers), 2, self.kv_heads, tokens, self.head_size
+
+    def page_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """A state is rounded again at every token, which 16 bits would not bear."""
+        return torch.float32 if self.recurrent else dtype
 
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """``angles(out, first)`` fills rows with rope's cosines and then sines, from position ``first`` on."""
+    """The layers, and what holds for all of them.
+
+    Attributes:
+        norm_shift: What to add to the weights of norms, as a checkpoint has them.
+        sandwich: The result of each mixer and feed-forward is normed before it joins the residual stream.
+        layer_scalars: Each layer ends by multiplying the residual stream by a weight.
+        layer_inputs: The width of an embedding that each token has for each layer, or 0.
+        logit_cap: Logits are bent softly to within this, unless it is 0.
+    """
 
     vocabulary: int
     hidden: int
     eps: float
     tied: bool
     max_positions: int
-    angles: Callable[[torch.Tensor, int], object]
     layers: tuple[LayerSpec, ...]
+    embedding_scale: float = 1.0
+    norm_shift: float = 0.0
+    sandwich: bool = False
+    layer_scalars: bool = False
+    layer_inputs: int = 0
+    logit_cap: float = 0.0
+
+    @cached_property
+    def attentions(self) -> list[Attention]:
+        return [layer.mixer for layer in self.layers if isinstance(layer.mixer, Attention)]
+
+    @cached_property
+    def ropes(self) -> list[Rope]:
+        return list(dict.fromkeys(mixer.rope for mixer in self.attentions if mixer.rope))
+
+    @property
+    def stretch_after(self) -> int:
+        """The length past which a sequence needs all its keys anew, or 0 if there is none."""
+        return max((rope.stretch_after for rope in self.ropes), default=0)
 
     @cached_property
     def groups(self) -> tuple[CacheGroup, ...]:
-        members: dict[tuple[int, int, int], list[int]] = {}
-        for index, layer in enumerate(self.layers):
-            mixer = layer.mixer
-            members.setdefault((mixer.window, mixer.kv_heads, mixer.head_size), []).append(index)
-        return tuple(CacheGroup(*kind, tuple(layers)) for kind, layers in members.items())
+        """The recurrent one, if any, is the last."""
+        members: dict[CacheGroup, list[int]] = {}
+        for index, mixer in enumerate(layer.mixer for layer in self.layers):
+            if not isinstance(mixer, Attention):
+                members.setdefault(CacheGroup(0, 0, 0, (), mixer.floats), []).append(index)
+            elif mixer.source is None:
+                members.setdefault(CacheGroup(mixer.window, mixer.kv_heads, mixer.head_size, ()), []).append(index)
+        groups = (kind._replace(layers=tuple(layers)) for kind, layers in members.items())
+        return tuple(sorted(groups, key=lambda group: group.recurrent))
+
+    @cached_property
+    def parameters(self) -> tuple[int, int]:
+        """How many weights there are, and how many of them one token is multiplied by."""
+        sizes = {weight.name: math.prod(weight.shape) for weight in self.weights(torch.float32, 0)}
+        idle = sizes.get("layer_embedding", 0) + (0 if self.tied else sizes["embedding"])
+        for mixture in (layer.feed_forward for layer in self.layers):
+            if isinstance(mixture, Mixture):
+                idle += 3 * self.hidden * mixture.expert.size * (mixture.experts - mixture.chosen)
+        return sum(sizes.values()), sum(sizes.values()) - idle
 
     def weights(self, dtype: torch.dtype, positions: int) -> list[Weight]:
         """Every tensor, in the order of first use, so that a device can start before the last arrives."""
-        angles = (positions, self.layers[0].mixer.head_size)
-        table, rows = (self.vocabulary, self.hidden), (("model.embed_tokens.weight", self.vocabulary),)
-        return [
-            Weight("embedding", table, dtype, rows, twin="lm_head.weight" if self.tied else None),
-            Weight("angles", angles, torch.float32, compute=self.angles),
-            *(w for index in range(len(self.layers)) for w in self._layer_weights(index, dtype)),
-            Weight("norm", (self.hidden,), dtype, (("model.norm.weight", self.hidden),)),
-            *([] if self.tied else [Weight("head", table, dtype, (("lm_head.weight", self.vocabulary),))]),
-        ]
+        return tensors.list_weights(self, dtype, positions)
 
-    def _layer_weights(self, index: int, dtype: torch.dtype) -> list[Weight]:
-        mixer, feed_forward, hidden = self.layers[index].mixer, self.layers[index].feed_forward, self.hidden
-        weights: list[Weight] = []
-
-        def add(name: str, parts: dict[str, int], *width: int, kind: str = "weight") -> None:
-            sources = tuple((f"model.layers.{index}.{part}.{kind}", rows) for part, rows in parts.items())
-            shape = (sum(parts.values()), *width)
-            suffix = ".bias" if kind == "bias" else ""
-            weights.append(Weight(f"{index}.{name}{suffix}", shape, dtype, sources, name == "gate_up"))
-
-        def add_linear(name: str, parts: dict[str, int], width: int, bias: bool) -> None:
-            add(name, parts, width)
-            if bias:
-                add(name, parts, kind="bias")
-
-        queries, keys = mixer.heads * mixer.head_size, mixer.kv_heads * mixer.head_size
-        add("mixer_norm", {"input_layernorm": hidden})
-        qkv = {"self_attn.q_proj": queries, "self_attn.k_proj": keys, "self_attn.v_proj": keys}
-        add_linear("qkv", qkv, hidden, mixer.qkv_bias)
-        if mixer.head_norm:
-            add("head_norm", {"self_attn.q_norm": mixer.head_size, "self_attn.k_norm": mixer.head_size})
-        add_linear("out", {"self_attn.o_proj": hidden}, queries, mixer.out_bias)
-        add("feed_forward_norm", {"post_attention_layernorm": hidden})
-        gate_up = {"mlp.gate_proj": feed_forward.size, "mlp.up_proj": feed_forward.size}
-        add_linear("gate_up", gate_up, hidden, feed_forward.bias)
-        add_linear("down", {"mlp.down_proj": hidden}, feed_forward.size, feed_forward.bias)
-        return weights
+    def select(self, stored: dict[str, Stored]) -> dict[str, Stored]:
+        """A checkpoint's tensors under the names that ``weights`` gives as parts."""
+        return tensors.standardise(self, stored)

@@ -1,0 +1,72 @@
+"""The half of a layer that looks at earlier tokens. Calling one adds its result to the residual stream."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from lazyengine.models.layers import Attention
+from lazyengine.models.workspace import Batch, Exit, Weights, Workspace
+from lazyengine_kernels.activation import SIGMOID, SILU
+from lazyengine_kernels.delta import DeltaShape, Recurrence
+from lazyengine_kernels.norm import Norm
+from lazyengine_kernels.paging import Layer, Pages
+from lazyengine_kernels.rope import Form
+
+
+class Mixer:
+    """A projection, a mix with what the cache group ``group`` holds, and a projection back."""
+
+    def __init__(self, weights: Weights, work: Workspace, group: int) -> None:
+        self._work, self._group = work, group
+        self._norm, self._linear = weights.norm("mixer_norm"), weights.linear("qkv")
+        self._qkv = work.reserve("qkv", len(weights["qkv"]))
+        self._mixed = work.reserve("mixed", weights["out"].shape[1], work.dtype)
+        self._exit = Exit(work, weights.linear("out"), weights.optional_norm("after_mixer"))
+
+    def __call__(self, residual: Tensor, batch: Batch) -> None:
+        qkv, mixed = self._work[self._qkv], self._work[self._mixed]
+        self._work.project(qkv, residual, self._norm, self._linear)
+        self._mix(mixed, qkv, batch)
+        self._exit(residual, mixed)
+
+    def _mix(self, mixed: Tensor, qkv: Tensor, batch: Batch) -> None:
+        raise NotImplementedError
+
+
+class AttentionMixer(Mixer):
+    def __init__(
+        self, spec: Attention, weights: Weights, work: Workspace, group: int, pages: Pages, place: int, angles: Tensor | None
+    ) -> None:
+        super().__init__(weights, work, group)
+        self._cache, self._angles = Layer(pages, place, spec.window, spec.scale, spec.cap), angles
+        self._form = Form(spec.rope.span if spec.rope else 0, spec.value_norm, spec.source is not None, spec.gated)
+        self._head_norm = Norm(weights["head_norm"].view(-1, spec.head_size), weights.eps) if spec.head_norm else None
+
+    def _mix(self, mixed: Tensor, qkv: Tensor, batch: Batch) -> None:
+        ops, pages, sequences = self._work.ops, batch.pages[self._group], batch.sequences[self._group]
+        ops.rope(qkv, self._cache, batch.positions, pages, self._angles, self._head_norm, self._form)
+        if sequences.decodes:
+            ops.decode_attention(mixed, qkv, self._cache, sequences)
+        if sequences.longest > 1:
+            ops.prefill_attention(mixed, qkv, self._cache, sequences)
+        if self._form.gates:
+            ops.gate(mixed, mixed, qkv, SIGMOID, gates_at=qkv.shape[1] - mixed.shape[1])
+
+
+class DeltaMixer(Mixer):
+    def __init__(self, shape: DeltaShape, weights: Weights, work: Workspace, group: int, pages: Pages, place: int) -> None:
+        super().__init__(weights, work, group)
+        self._layer = Recurrence(shape, pages, place, weights["filters"].flatten(1), weights["rates"])
+        self._head_norm = weights.norm("head_norm")
+        self._convolved = work.reserve("convolved", shape.channels)
+        self._recalled = work.reserve("recalled", shape.values)
+
+    def _mix(self, mixed: Tensor, qkv: Tensor, batch: Batch) -> None:
+        ops, pages, sequences = self._work.ops, batch.pages[self._group], batch.sequences[self._group]
+        convolved, recalled = self._work[self._convolved], self._work[self._recalled]
+        ops.convolve(convolved, qkv, self._layer, sequences, pages)
+        if sequences.decodes:
+            ops.decode_delta(recalled, convolved, qkv, self._layer, sequences, pages)
+        if sequences.longest > 1:
+            ops.prefill_delta(recalled, convolved, qkv, self._layer, sequences, pages)
+        ops.gate(mixed, recalled, qkv, SILU, gates_at=convolved.shape[1], norm=self._head_norm)

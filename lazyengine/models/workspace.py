@@ -1,0 +1,124 @@
+"""What the parts of the decoder share: a step's description, their weights, and memory that never moves."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lazyengine_kernels.matmul import Linear
+from lazyengine_kernels.norm import Norm
+from lazyengine_kernels.ops import Ops
+from lazyengine_kernels.paging import Sequences
+
+Allocate = Callable[[tuple[int, ...], torch.dtype], Tensor]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A step's tokens. Token t is ``tape[sources[t]]``; the lists have an entry for each cache group."""
+
+    tape: Tensor
+    sources: Tensor
+    positions: Tensor  # rows of rope's table
+    pages: list[Tensor]  # the address of each token's page
+    sequences: list[Sequences]
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Those of a model's weights whose names start with ``prefix``."""
+
+    tensors: dict[str, Tensor]
+    eps: float
+    prefix: str = ""
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self.tensors[self.prefix + name]
+
+    def get(self, name: str) -> Tensor | None:
+        return self.tensors.get(self.prefix + name)
+
+    def norm(self, name: str) -> Norm:
+        return Norm(self[name], self.eps)
+
+    def optional_norm(self, name: str) -> Norm | None:
+        return None if self.get(name) is None else self.norm(name)
+
+    def linear(self, name: str, gated: int = 0) -> Linear:
+        return Linear(self[name], self.get(f"{name}.bias"), gated)
+
+
+class Buffer(NamedTuple):
+    """A row of ``width`` for each token. Buffers of one name and type share their memory."""
+
+    name: str
+    width: int
+    dtype: torch.dtype
+
+
+class Workspace:
+    """Reserve every buffer, ``allocate`` once, and ``begin`` each step. Indexing gives a buffer's rows."""
+
+    def __init__(self, ops: Ops, hidden: int, dtype: torch.dtype) -> None:
+        self.ops, self.dtype = ops, dtype
+        self._reserved: set[Buffer] = set()
+        self._memory: dict[tuple[str, torch.dtype], Tensor] = {}
+        self._rows: dict[Buffer, Tensor] = {}
+        self._count = 0
+        self.normed = self.reserve("normed", hidden, dtype)
+
+    def reserve(self, name: str, width: int, dtype: torch.dtype = torch.float32) -> Buffer:
+        self._reserved.add(buffer := Buffer(name, width, dtype))
+        return buffer
+
+    def allocate(self, allocate: Allocate, tokens: int) -> None:
+        for name, width, dtype in sorted(self._reserved, key=lambda buffer: (-buffer.width, buffer.name)):
+            if (name, dtype) not in self._memory:
+                self._memory[name, dtype] = allocate((tokens * width,), dtype)
+
+    def begin(self, count: int) -> None:
+        if count != self._count:
+            self._count = count
+            self._rows = {
+                b: self._memory[b.name, b.dtype][: count * b.width].view(count, b.width) for b in self._reserved
+            }
+
+    def __getitem__(self, buffer: Buffer) -> Tensor:
+        return self._rows[buffer]
+
+    def project(self, out: Tensor, x: Tensor, norm: Norm, linear: Linear) -> None:
+        """``x`` may have fewer rows than the step."""
+        if x.shape[0] == 1:
+            self.ops.matvec(out, x, linear, norm)
+        else:
+            normed = self._rows[self.normed][: x.shape[0]]
+            self.ops.norm(normed, x, norm)
+            self.ops.matmul(out, normed, linear)
+
+    def multiply(self, out: Tensor, x: Tensor, linear: Linear, accumulate: bool = False) -> None:
+        if x.shape[0] == 1:
+            self.ops.matvec(out, x, linear, accumulate=accumulate)
+        else:
+            self.ops.matmul(out, x, linear, accumulate)
+
+
+class Exit:
+    """A branch's last product, and how it joins the residual stream: as it is, or normed."""
+
+    def __init__(self, work: Workspace, linear: Linear, norm: Norm | None, scalar: Tensor | None = None) -> None:
+        assert scalar is None or norm is not None
+        self._work, self._linear, self._norm, self._scalar = work, linear, norm, scalar
+        if norm is not None:
+            self._branch = work.reserve("branch", len(linear.weight))
+
+    def __call__(self, residual: Tensor, x: Tensor) -> None:
+        work = self._work
+        if self._norm is None:
+            work.multiply(residual, x, self._linear, accumulate=True)
+        else:
+            work.multiply(work[self._branch], x, self._linear)
+            work.ops.add_norm(residual, work[self._branch], self._norm, self._scalar)
