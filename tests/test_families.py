@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from lazyengine import LLM, InvalidRequest, SamplingParams
 from tiny import SHAPE, oracle_logprobs, random_tokens, save_tiny
+from tiny_families import FAMILIES
 
 TOLERANCE = 2e-4
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -32,6 +33,7 @@ MODELS = {
     "qwen2-mixed": ("qwen2", MIXED),
     "qwen3": ("qwen3", {"head_dim": 32}),
     "qwen3-mixed-biases": ("qwen3", {"head_dim": 16, "attention_bias": True, **MIXED}),
+    **FAMILIES,
 }
 
 
@@ -48,7 +50,14 @@ def answer(llm, model, prompts, count, **settings):
         completion = output.outputs[0]
         scores = (output.prompt_logprobs or [None])[1:] + completion.logprobs
         assert len(scores) == count + (len(prompt) - 1 if settings else 0)
-        expected = oracle_logprobs(model, prompt + completion.token_ids[:-1])[-len(scores) :].tolist()
+        tokens = prompt + completion.token_ids[:-1]
+        expected = oracle_logprobs(model, tokens)
+        # With longrope, what was computed before the sequence grew past this length saw other angles.
+        if model.config.get_text_config().rope_parameters.get("rope_type") == "longrope":
+            short = model.config.original_max_position_embeddings
+            if len(prompt) <= short:
+                expected[:short] = oracle_logprobs(model, tokens[:short])
+        expected = expected[-len(scores) :].tolist()
         errors = [
             abs(entry.logprob - row[token])
             for entries, row in zip(scores, expected, strict=True)
@@ -68,6 +77,7 @@ def test_log_probabilities_match_transformers(name, tmp_path):
     family, settings = MODELS[name]
     model = save_tiny(tmp_path, family, **settings)
     llm = LLM(tmp_path, skip_tokenizer_init=True)
+    recurrent = "linear_attention" in settings.get("layer_types", ())
     with llm.lease():
         # Three chunks of prefill; then decoding that starts inside any window and ends past it.
         (first,) = answer(llm, model, [random_tokens(600)], 10, prompt_logprobs=5)
@@ -75,11 +85,12 @@ def test_log_probabilities_match_transformers(name, tmp_path):
         # The short ones decode while the long ones prefill, and the last shares a prefix.
         batch = [random_tokens(length, seed=length) for length in (1, 63, 64, 65, 500, 257)]
         mixed = answer(llm, model, [*batch, first.prompt_token_ids[:200] + batch[1]], 6)
-        assert mixed[-1].num_cached_tokens >= 192
+        # A recurrent state is saved only at some points, and none lies in what these two share.
+        assert mixed[-1].num_cached_tokens >= (0 if recurrent else 192)
     history = first.prompt_token_ids + first.outputs[0].token_ids
     (restored,) = answer(llm, model, [history + random_tokens(30, seed=2)], 6)
     assert restored.leases[0].cold
-    assert restored.num_cached_tokens == len(history) - 1
+    assert restored.num_cached_tokens == (576 if recurrent else len(history) - 1)
 
 
 @pytest.mark.parametrize(
@@ -136,7 +147,7 @@ def test_yarn_added_to_a_config_extends_its_context(tmp_path):
         ("qwen2", {"layer_types": ["sliding_attention", "full_attention"]}, "layer_types"),
         ("qwen2", {"dual_chunk_attention_config": {"chunk_size": 64}}, "dual_chunk_attention_config"),
         ("qwen3", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
-        ("qwen3", {"head_dim": 512}, "head size of 512"),
+        ("qwen3", {"head_dim": 1024}, "head size of 1024"),
         ("qwen2", {"num_key_value_heads": 3}, "no multiple of num_key_value_heads"),
         ("qwen2", {"num_hidden_layers": 0}, "num_hidden_layers is 0"),
         ("mistral", {"sliding_window": -1}, "sliding_window is -1"),

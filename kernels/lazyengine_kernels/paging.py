@@ -24,7 +24,11 @@ class Pages:
     def __init__(self, origin: Tensor) -> None:
         """``origin`` is one page, with address 0."""
         self.origin = origin
-        self._homes = {0: (origin[None], 0)}
+        self.clear()
+
+    def clear(self) -> None:
+        """Let go of every page that was added."""
+        self._homes = {0: (self.origin[None], 0)}
 
     @cached_property
     def heads(self) -> int:

@@ -36,6 +36,7 @@ class Cost:
     token_flops: int
     cache_bytes: int  # a token
     pair_flops: int  # a query and a key
+    idle_bytes: int = 0  # weights that a token does not read, such as the experts that it passes over
 
     def prefill(self, start: int, stop: int) -> float:
         count = stop - start
@@ -81,7 +82,7 @@ class Pace:
 
     def attach_seconds(self) -> float:
         machine = self.cost.machine
-        guess = machine.attach_s + self.cost.weight_bytes / machine.upload_bytes_per_s
+        guess = machine.attach_s + (self.cost.weight_bytes + self.cost.idle_bytes) / machine.upload_bytes_per_s
         return guess if self.attach_s is None else self.attach_s
 
     def lease_seconds(

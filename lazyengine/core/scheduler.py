@@ -77,7 +77,12 @@ class Scheduler:
                 continue
             if sequence.guide is not None and sequence.pending and sequence.guide.active:
                 continue
+            if self.cache.is_stale(sequence, length):
+                self._preempt(sequence)
+                continue
             stop = length if length - sequence.computed <= left else sequence.computed + left
+            if stop - sequence.computed > 1:
+                stop = self.cache.limit(sequence, stop)
             while not (fits := self.cache.extend(sequence, stop)):
                 crowded = True
                 if not self._preempt_for(sequence):
@@ -85,7 +90,7 @@ class Scheduler:
             if fits:
                 left -= self._run(step, sequence, stop, stop == length)
         while left and not crowded and (newcomer := self._admit(step)) is not None:
-            stop = min(newcomer.length, newcomer.computed + left)
+            stop = self.cache.limit(newcomer, min(newcomer.length, newcomer.computed + left))
             fits = self.cache.extend(newcomer, stop)
             assert fits, "opening a sequence makes room for its first chunk"
             left -= self._run(step, newcomer, stop, stop == newcomer.length)
@@ -140,10 +145,13 @@ class Scheduler:
         # Pages that are on their way to the host come back in a moment, and are worth waiting for.
         if youngest is sequence or self.cache.saving:
             return False
-        self._stop_running(youngest)
-        self.waiting[youngest] = None
-        self.waiting.move_to_end(youngest, last=False)
+        self._preempt(youngest)
         return True
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self._stop_running(sequence)
+        self.waiting[sequence] = None
+        self.waiting.move_to_end(sequence, last=False)
 
     def _stop_running(self, sequence: Sequence) -> None:
         assert sequence.slot is not None

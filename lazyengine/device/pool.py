@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Callable
 from functools import partial
 
-import torch
-
 from lazyengine.core.blocks import PagePool
-from lazyengine.core.cache import Group
+from lazyengine.core.cache import Group, pages_needed
+from lazyengine.core.states import STATE_PAGES
 from lazyengine.device.base import Device
 from lazyengine.device.model import Plan
 from lazyengine.errors import OutOfMemory
@@ -18,6 +16,22 @@ from lazyengine_kernels.paging import PAGE, Pages
 _LEAST_SLAB = 256 << 20
 # Left free for the driver, which allocates for itself as it loads kernels and builds graphs.
 _HEADROOM = 256 << 20
+# Room for the recurrent states of this many sequences is kept, even where one long one could use it.
+_LEAST_STATES = 4
+
+
+def pages_for(plan: Plan, tokens: int) -> list[int]:
+    states = STATE_PAGES * min(plan.slots, _LEAST_STATES)
+    return [states if g.recurrent else pages_needed(tokens, g.window, plan.chunk, PAGE) for g in plan.spec.groups]
+
+
+def longest_sequence(plan: Plan, size: int) -> int:
+    """How many tokens of one sequence fit in a pool of ``size`` bytes."""
+    return bisect_right(range(1, plan.max_length + 1), size, key=lambda n: _bytes(plan, pages_for(plan, n)))
+
+
+def _bytes(plan: Plan, pages: list[int]) -> int:
+    return sum(map(int.__mul__, pages, plan.page_bytes))
 
 
 class KvPool:
@@ -25,32 +39,41 @@ class KvPool:
 
     def __init__(self, plan: Plan, device: Device) -> None:
         self._plan, self._device = plan, device
-        self._limits = [0] * len(plan.spec.groups)
+        self._limits = self._longest = [0] * len(plan.spec.groups)
         self.pages = [
-            Pages(device.allocate(group.page_shape(PAGE), plan.dtype)) for group in plan.spec.groups
+            Pages(device.allocate(group.page_shape(PAGE), group.page_dtype(plan.dtype))) for group in plan.spec.groups
         ]
         self.groups = [
-            Group(PagePool(partial(self._grow, index)), group.window)
+            Group(PagePool(partial(self._grow, index)), group.window, group.recurrent)
             for index, group in enumerate(plan.spec.groups)
         ]
 
-    def budget(self, pages_for: Callable[[int], list[int]], reserved: int) -> None:
+    def budget(self, reserved: int) -> None:
         """Share out what the cap leaves, as the longest sequence that fits would take it from each group."""
         plan = self._plan
-        cap = int(plan.memory_share * self._device.memory()[1])
+        cap = plan.cap(self._device.memory()[1])
         size = (
             max(0, cap - self._device.allocated - reserved) if plan.cache_bytes is None else plan.cache_bytes
         )
-        lengths = range(1, plan.max_length + 1)
-        fits = bisect_right(lengths, size, key=lambda n: sum(map(int.__mul__, pages_for(n), plan.page_bytes)))
-        longest = pages_for(max(1, fits))
-        whole = sum(pages * page for pages, page in zip(longest, plan.page_bytes, strict=True))
-        self._limits = [size * pages // whole for pages in longest]
+        longest = pages_for(plan, max(1, longest_sequence(plan, size)))
+        self._limits = [size * pages // _bytes(plan, longest) for pages in longest]
+        self._longest = longest
 
-    def too_small(self, tokens: int, pages: list[int]) -> OutOfMemory:
-        needed, limit = (
-            sum(map(int.__mul__, counts, self._plan.page_bytes)) for counts in (pages, self._limits)
-        )
+    def allows(self, tokens: int) -> bool:
+        """Whether the cap has room for one sequence of that length."""
+        return all(map(int.__le__, pages_for(self._plan, tokens), self._limits))
+
+    def shrink(self) -> None:
+        """Give back every page if they take more memory than is left for others. None may be in use."""
+        size = _bytes(self._plan, [group.pool.capacity for group in self.groups])
+        if size > self._device.memory()[0]:
+            for group, pages in zip(self.groups, self.pages, strict=True):
+                group.pool.clear()
+                pages.clear()
+            self._device.give_back(size)
+
+    def too_small(self, tokens: int) -> OutOfMemory:
+        needed, limit = _bytes(self._plan, pages_for(self._plan, tokens)), _bytes(self._plan, self._limits)
         setting = "gpu_memory_utilization" if self._plan.cache_bytes is None else "kv_cache_memory_bytes"
         return OutOfMemory(
             f"A sequence of {tokens:,} tokens needs {needed:,} bytes of KV cache. The cap leaves it "
@@ -60,14 +83,19 @@ class KvPool:
 
     def _grow(self, index: int, lacking: int) -> list[int]:
         size, capacity = self._plan.page_bytes[index], self.groups[index].pool.capacity
-        room = self._limits[index] - capacity
+        # Short sequences fill the groups in other proportions. So a group may outgrow its share, by
+        # whatever leaves the others room for the longest sequence.
+        taken = [max(g.pool.capacity, least) for g, least in zip(self.groups, self._longest, strict=True)]
+        taken[index] = capacity
+        room = (_bytes(self._plan, self._limits) - _bytes(self._plan, taken)) // size
         if room >= lacking:
             room = min(room, (self._device.memory()[0] - _HEADROOM) // size)
         if room < lacking:
             return []
-        count = min(room, max(lacking, capacity // 4, min(_LEAST_SLAB // size, 256)))
+        count = min(room, max(lacking, capacity // 4, min(_LEAST_SLAB // size, 256, self._limits[index])))
         try:
-            slab = self._device.allocate((count, *self.pages[index].origin.shape), self._plan.dtype)
-        except torch.OutOfMemoryError:  # a neighbour was quicker
+            origin = self.pages[index].origin
+            slab = self._device.allocate((count, *origin.shape), origin.dtype)
+        except OutOfMemory:  # a neighbour was quicker
             return []
         return self.pages[index].add(slab)

@@ -109,8 +109,14 @@ class Encoder:
         pages: list[int] = []
         tables, addresses = [], [0]
         owned = [self._cache.tables(span.sequence) for span in spans]
-        for group in range(len(self._cache.groups)):
-            for (_, start, stop, _), each in zip(spans, owned, strict=True):
+        for group, kind in enumerate(self._cache.groups):
+            for (sequence, start, stop, _), each in zip(spans, owned, strict=True):
+                if kind.recurrent:  # its table is the page to read, and its tokens' is the page to write
+                    trail = self._cache.trail(sequence)
+                    tables.append(len(addresses))
+                    addresses.append(trail.source)
+                    pages += [trail.page] * (stop - start)
+                    continue
                 first, mine = each[group].first, each[group].pages
                 tables.append(len(addresses) - first)
                 addresses += mine
@@ -136,9 +142,9 @@ def _tokens(spans: list[Span], pad: list[int], tape: int) -> list[int]:
         if start >= len(sequence.tokens):  # the host has not seen this token yet
             tokens.append(0)
             sources.append(sequence.slot or 0)
-            positions.append(start)
+            positions.append(sequence.shift + start)
         else:
             sources += range(tape + len(tokens), tape + len(tokens) + stop - start)
             tokens += sequence.tokens[start:stop]
-            positions += range(start, stop)
+            positions += range(sequence.shift + start, sequence.shift + stop)
     return tokens + pad + sources + [tape] * len(pad) + positions + pad

@@ -8,6 +8,7 @@ and is used again after a grace.
 
 from __future__ import annotations
 
+import itertools
 import mmap
 import threading
 import time
@@ -21,7 +22,7 @@ from lazyengine.core.blocks import Block
 from lazyengine.host.arena import Arena
 from lazyengine.host.locks import ProcessLocks
 
-FREE, WRITING, READY, ORPHANED = range(4)
+FREE, WRITING, READY, ORPHANED, ABSENT = range(5)
 # The table is searched by scanning, which stays under a millisecond up to this size.
 MAX_SLOTS = 16_384
 # A killed writer's copy may run on for a moment after its lock is gone.
@@ -31,16 +32,21 @@ _TABLE_LOCK = 0
 
 
 class BlockStore:
-    """At most ``size`` bytes of blocks, with as many slots for one cache group as for another.
+    """At most ``size`` bytes of blocks, with slots for the cache groups in the proportion of ``shares``.
 
     Build it before any fork, and reach it through a ``StoreClient`` in each process.
     """
 
-    def __init__(self, size: int, block_bytes: list[int], block_size: int) -> None:
+    def __init__(self, size: int, block_bytes: list[int], block_size: int, shares: list[float] | None = None) -> None:
         self.block_bytes = block_bytes
         self.strides = [-(-size // mmap.PAGESIZE) * mmap.PAGESIZE for size in block_bytes]
-        self.slots = min(MAX_SLOTS, size // sum(self.strides))
-        self.arena = Arena(self.slots * sum(self.strides))
+        if shares is None or size < 2 * sum(self.strides):  # or some group might get no slot
+            shares = [1] * len(block_bytes)
+        unit = size / sum(share * stride for share, stride in zip(shares, self.strides, strict=True))
+        self.counts = [min(MAX_SLOTS, int(unit * share)) for share in shares]
+        self.slots = max(self.counts)
+        self._starts = [0, *itertools.accumulate(map(int.__mul__, self.counts, self.strides))]
+        self.arena = Arena(self._starts[-1])
         self.locks = ProcessLocks()
         row = np.dtype(
             [
@@ -55,15 +61,17 @@ class BlockStore:
         size = len(block_bytes) * self.slots * row.itemsize
         self._table = Arena(size)
         self.rows = self._table.bytes[:size].view(row).reshape(len(block_bytes), self.slots)
+        for rows, count in zip(self.rows, self.counts, strict=True):
+            rows["state"][count:] = ABSENT
 
     def offset(self, group: int, slot: int) -> int:
-        return self.slots * sum(self.strides[:group]) + slot * self.strides[group]
+        return self._starts[group] + slot * self.strides[group]
 
     def segment(self, group: int, slot: int) -> tuple[int, int]:
         """The range of the arena that is committed and page-locked together with a slot."""
         count = max(1, _SEGMENT_BYTES // self.strides[group])
         first = slot // count * count
-        return self.offset(group, first), self.offset(group, min(first + count, self.slots))
+        return self.offset(group, first), self.offset(group, min(first + count, self.counts[group]))
 
     def commit_ahead(self, blocks: int) -> None:
         """Commit the slots that the next ``blocks`` blocks will take, so that no lease pays for it."""
@@ -184,7 +192,7 @@ class StoreClient:
 
 
 def _find(rows: np.ndarray, names: list[bytes]) -> dict[bytes, int]:
-    prefixes = np.frombuffer(b"".join(names), np.uint64)[::4]
-    slots = np.flatnonzero(np.isin(rows["name"][:, 0], prefixes) & (rows["state"] == READY))
-    found = {rows["name"][slot].tobytes(): slot for slot in slots.tolist()}
+    wanted, held = np.frombuffer(b"".join(names), np.uint64)[::4], rows["name"][:, 0]
+    slots = np.flatnonzero(held == wanted[0] if len(names) == 1 else np.isin(held, wanted)).tolist()
+    found = {rows["name"][slot].tobytes(): slot for slot in slots if rows["state"][slot] == READY}
     return {name: found[name] for name in names if name in found}

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -22,6 +23,7 @@ from lazyengine.host.memory import usable_cores
 _ALIGNMENT = 256
 # What one thread converts at a time. It bounds the memory that loading needs beyond the arena.
 _PIECE_BYTES = 8 << 20
+_UNWRITTEN_PIECES = 32
 
 
 @dataclass(frozen=True)
@@ -30,9 +32,10 @@ class Weight:
 
     Attributes:
         parts: The checkpoint's tensors that make it up, each with its number of rows.
-        interleaved: The parts take turns row by row, instead of following one another.
+        interleaved: The parts come in pairs, whose two take turns row by row.
         compute: Fills some rows, given the number of the first, of a tensor that no checkpoint holds.
         twin: A tensor that is tied to its one part. A checkpoint may hold either or both.
+        convert: Changes rows in place after they are read from a checkpoint.
     """
 
     name: str
@@ -42,6 +45,7 @@ class Weight:
     interleaved: bool = False
     compute: Callable[[Tensor, int], object] | None = None
     twin: str | None = None
+    convert: Callable[[Tensor], object] | None = None
 
     @property
     def size(self) -> int:
@@ -85,12 +89,18 @@ class _Piece(NamedTuple):
         return self.rows.nbytes
 
 
-def load(layout: Layout, stored: dict[str, Stored] | None, huge_pages: bool) -> HostWeights:
-    """Read a checkpoint into a new arena, or fill it with random values if ``stored`` is None."""
+def load(
+    layout: Layout, stored: dict[str, Stored] | None, huge_pages: bool, folder: Path | None = None
+) -> HostWeights:
+    """Read a checkpoint into a new arena, or fill it with random values if ``stored`` is None.
+
+    With a ``folder``, the arena is a file there.
+    """
     if stored is not None:
         stored = _join_twins(layout, stored)
         _refuse_strays(layout, stored)
-    arena = Arena(layout.size + -layout.size % HUGE_PAGE)
+    arena = Arena(layout.size + -layout.size % HUGE_PAGE, folder)
+    huge_pages = huge_pages and folder is None
     views = layout.views(torch.from_numpy(arena.bytes))
     noise = _noise(layout) if stored is None else None
     pieces = [piece for w in layout.weights.values() for piece in _pieces(w, views[w.name], stored, noise)]
@@ -101,8 +111,12 @@ def load(layout: Layout, stored: dict[str, Stored] | None, huge_pages: bool) -> 
             step = 32 * HUGE_PAGE
             huge = list(threads.map(lambda at: arena.commit(at, at + step), range(0, len(arena), step)))
             huge_pages = sum(huge) >= 0.8 * len(huge)
-        for size in threads.map(_Piece.load, pieces):
-            bar.update(size)
+        # Pages of a file that wait to be written count against a container's limit.
+        batch = len(pieces) if folder is None else _UNWRITTEN_PIECES
+        for first in range(0, len(pieces), batch):
+            for size in threads.map(_Piece.load, pieces[first : first + batch]):
+                bar.update(size)
+            arena.flush()
     return HostWeights(layout, arena, huge_pages)
 
 
@@ -148,12 +162,13 @@ def _pieces(
 ) -> Iterator[_Piece]:
     top = 0
     for number, (name, rows) in enumerate(weight.parts or [(weight.name, len(view))]):
-        part = view[number :: len(weight.parts)] if weight.interleaved else view[top : top + rows]
+        start = top - number % 2 * (rows - 1)
+        part = view[start : start + 2 * rows : 2] if weight.interleaved else view[top : top + rows]
         top += rows
         if weight.compute is not None:
             fill = weight.compute
         elif stored is not None:
-            fill = _check(stored, name, part).read_into
+            fill = partial(_read, check_shape(stored, name, tuple(part.shape)), weight.convert)
         else:
             fill = partial(_randomise, noise, name)
         step = max(1, _PIECE_BYTES // part[0].nbytes)
@@ -161,15 +176,21 @@ def _pieces(
             yield _Piece(fill, part[first : first + step], first)
 
 
-def _check(stored: dict[str, Stored], name: str, part: Tensor) -> Stored:
+def _read(tensor: Stored, convert: Callable[[Tensor], object] | None, out: Tensor, first: int) -> None:
+    tensor.read_into(out, first)
+    if convert is not None:
+        convert(out)
+
+
+def check_shape(stored: dict[str, Stored], name: str, shape: tuple[int, ...]) -> Stored:
     if name not in stored:
         raise InvalidRequest(
             f"The checkpoint has no floating-point tensor {name}, which its config.json calls for. "
             "Pass a complete, unquantised checkpoint."
         )
-    if stored[name].shape != tuple(part.shape):
+    if stored[name].shape != shape:
         raise InvalidRequest(
-            f"{name} has the shape {stored[name].shape}, but config.json calls for {tuple(part.shape)}. "
+            f"{name} has the shape {stored[name].shape}, but config.json calls for {shape}. "
             "Use the config.json that was saved with these weights."
         )
     return stored[name]

@@ -1,0 +1,105 @@
+"""A sequence's recurrent state, and the snapshots of it from which another sequence can go on.
+
+A state cannot be cut back to a prefix, so it is of use only where a snapshot was taken. That costs no copy:
+a step that ends on a block's boundary leaves its page as it is, and the next step writes to another.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from lazyengine.core.blocks import PagePool
+
+# A sequence holds the state that it works on and its latest snapshot.
+STATE_PAGES = 2
+# The next turn repeats a prompt but for a few tokens, such as an opened reasoning, that its template drops.
+_PROMPT_TAIL = 16
+# Blocks between the snapshots that bound what a killed worker loses.
+_STRIDE = 64
+
+
+class Snapshot(NamedTuple):
+    position: int
+    page: int
+
+
+class Trail:
+    """The pages of one sequence in the recurrent group. Each snapshot holds its page, and so does ``page``.
+
+    Attributes:
+        source: The page that the step planned last reads.
+        page: The page that it writes.
+    """
+
+    def __init__(self, pool: PagePool, block_size: int, start: Snapshot | None, reuse: bool) -> None:
+        """The caller's hold on the page of ``start`` passes to the trail. Without one, a page must be free."""
+        self._pool, self._size, self._reuse = pool, block_size, reuse
+        self.source = self.page = pool.take() if start is None else start.page
+        self.snapshots: list[Snapshot] = []
+        self._marks: set[int] = set()
+        self._shared = 0  # the position of the latest snapshot that was handed out
+        if start is not None:
+            self._keep(start.position)
+            self._marks.add(start.position)
+
+    @property
+    def owed(self) -> int:
+        """The pages that it has yet to take."""
+        return max(0, STATE_PAGES - len(set(self.holds()))) if self._reuse else 0
+
+    def mark(self, prompt_length: int, branch: int) -> None:
+        """Ask for the snapshots that a later prompt is likely to need.
+
+        One is just before the prompt's end, since the answer may come back without its reasoning. One is
+        where the prompt branches off from earlier ones, as after a system prompt that they share.
+        """
+        if self._reuse:
+            self._marks |= {(prompt_length - _PROMPT_TAIL) // self._size * self._size, branch}
+
+    def limit(self, start: int, stop: int) -> int:
+        """Where a step from ``start`` must end, at ``stop`` or before, so as to pass no snapshot by."""
+        if not self._reuse:
+            return stop
+        stride = _STRIDE * self._size
+        return min(stop, start - start % stride + stride, *(mark for mark in self._marks if mark > start))
+
+    def make_room(self) -> bool:
+        """Whether the next step has a page to write."""
+        if not self._is_frozen:
+            return True
+        while len(self.snapshots) > 1:
+            self._pool.release(self.snapshots.pop(0).page)
+        return self._pool.make_room(1)
+
+    def advance(self, stop: int) -> None:
+        """Plan a step that ends at ``stop``."""
+        self.source = self.page
+        if self._is_frozen:
+            self._pool.release(self.page)
+            self.page = self._pool.take()
+        if self._reuse and stop % self._size == 0:
+            self._keep(stop)
+
+    def share(self, settled: int, closing: bool) -> list[Snapshot]:
+        """The finished snapshots that others should now find: those asked for, and at the end the latest."""
+        finished = [each for each in self.snapshots if self._shared < each.position <= settled]
+        wanted = [
+            each
+            for each in finished
+            if each.position in self._marks
+            or each.position % (_STRIDE * self._size) == 0
+            or (closing and each == finished[-1])
+        ]
+        self._shared = wanted[-1].position if wanted else self._shared
+        return wanted
+
+    def holds(self) -> list[int]:
+        return [self.page, *(page for _, page in self.snapshots)]
+
+    @property
+    def _is_frozen(self) -> bool:
+        return bool(self.snapshots) and self.snapshots[-1].page == self.page
+
+    def _keep(self, position: int) -> None:
+        self._pool.hold(self.page)
+        self.snapshots.append(Snapshot(position, self.page))
