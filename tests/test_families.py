@@ -56,7 +56,7 @@ def answer(llm, model, prompts, count, **settings):
         if model.config.get_text_config().rope_parameters.get("rope_type") == "longrope":
             short = model.config.original_max_position_embeddings
             if len(prompt) <= short:
-                expected[:short] = oracle_logprobs(model, tokens[:short])
+                expected = torch.cat([oracle_logprobs(model, tokens[:short]), expected[short:]])
         expected = expected[-len(scores) :].tolist()
         errors = [
             abs(entry.logprob - row[token])

@@ -37,7 +37,9 @@ def randomise(model):
         if name.endswith("A_log"):  # from heads that forget at once to heads that remember a whole prompt
             weight.data.copy_(torch.linspace(-6, 1, len(weight)))
         elif name.endswith("k_norm.weight") and settings.model_type.startswith("gemma4"):
-            weight.data.normal_(1, 0.3).mul_(len(weight) ** -0.5)  # as trained: nothing else scales the scores
+            weight.data.normal_(1, 0.3).mul_(
+                len(weight) ** -0.5
+            )  # as trained: nothing else scales the scores
         elif name.endswith("layer_scalar"):
             weight.data.uniform_(0.5, 1.5)
         elif weight.ndim > 1 and weight.requires_grad:
@@ -53,7 +55,9 @@ def save_tiny(folder, family="llama", *, tokenizer=False, shard="1GB", seed=0, *
     settings = copy.deepcopy(SHAPE | words | settings)
     if family in TOWERS:
         tied = settings.get("tie_word_embeddings", family.startswith("gemma"))
-        config = AutoConfig.for_model(family, text_config=settings, tie_word_embeddings=tied, **TOWERS[family])
+        config = AutoConfig.for_model(
+            family, text_config=settings, tie_word_embeddings=tied, **TOWERS[family]
+        )
         model = AutoModelForImageTextToText.from_config(config).eval()
     else:
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings)).eval()

@@ -6,7 +6,10 @@ SLIDING, FULL, LINEAR = "sliding_attention", "full_attention", "linear_attention
 def longrope(after, pairs):
     short, long = ([1 + step * pair for pair in range(pairs)] for step in (0.1, 0.9))
     rope = {"rope_type": "longrope", "rope_theta": 5000.0, "short_factor": short, "long_factor": long}
-    return {"rope_parameters": rope | {"original_max_position_embeddings": after}, "original_max_position_embeddings": after}
+    return {
+        "rope_parameters": rope | {"original_max_position_embeddings": after},
+        "original_max_position_embeddings": after,
+    }
 
 
 GEMMA = {"head_dim": 16, "sliding_window": 70, "layer_types": [SLIDING, FULL], "final_logit_softcapping": 3.0}
@@ -18,7 +21,7 @@ GEMMA3 = GEMMA | {
         FULL: {"rope_type": "linear", "rope_theta": 5000.0, "factor": 8.0},
     },
 }
-GEMMA4 = GEMMA | {"global_head_dim": 32, "use_bidirectional_attention": "vision"}
+GEMMA4 = GEMMA | {"pad_token_id": 0, "global_head_dim": 32, "use_bidirectional_attention": "vision"}
 KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
 GEMMA4_SMALL = GEMMA4 | {
     "num_hidden_layers": 5,
@@ -28,13 +31,17 @@ GEMMA4_SMALL = GEMMA4 | {
     "hidden_size_per_layer_input": 12,
     "vocab_size_per_layer_input": 300,
 }
-GEMMA4_MOE = GEMMA4 | KEYS_AS_VALUES | {
-    "hidden_size_per_layer_input": 0,
-    "enable_moe_block": True,
-    "num_experts": 5,
-    "top_k_experts": 2,
-    "moe_intermediate_size": 24,
-}
+GEMMA4_MOE = (
+    GEMMA4
+    | KEYS_AS_VALUES
+    | {
+        "hidden_size_per_layer_input": 0,
+        "enable_moe_block": True,
+        "num_experts": 5,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 24,
+    }
+)
 EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
 QWEN3_5 = {
     "num_hidden_layers": 3,

@@ -11,7 +11,11 @@ import torch.nn.functional as F
 from lazyengine_kernels.language import jit, tl
 
 SILU, GELU, SIGMOID = 1, 2, 3
-REFERENCES: dict[int, Callable[[torch.Tensor], torch.Tensor]] = {SILU: F.silu, GELU: partial(F.gelu, approximate="tanh"), SIGMOID: torch.sigmoid}
+REFERENCES: dict[int, Callable[[torch.Tensor], torch.Tensor]] = {
+    SILU: F.silu,
+    GELU: partial(F.gelu, approximate="tanh"),
+    SIGMOID: torch.sigmoid,
+}
 
 
 @jit

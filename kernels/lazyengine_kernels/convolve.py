@@ -51,13 +51,13 @@ def _inputs(
     old: tl.tensor,
     token: tl.tensor,
     wanted: tl.tensor,
-    has_past: tl.tensor,
+    past: tl.tensor,
     ROW: tl.constexpr,
     CHANNELS: tl.constexpr,
 ) -> tl.tensor:
     """A negative ``token`` came before this step. ``old`` points just past the latest of those."""
     fresh = tl.load(new + token * ROW, wanted & (token >= 0), other=0.0)
-    return fresh + tl.load(old + token * CHANNELS, wanted & (token < 0) & has_past, other=0.0)
+    return fresh + tl.load(old + token * CHANNELS, wanted & (token < 0) & (token >= -past), other=0.0)
 
 
 @jit
@@ -82,7 +82,7 @@ def _convolve(
     N: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    row, count, has_past, before, after = locate(
+    row, count, past, before, after = locate(
         states, layer, lengths, starts, tables, addresses, pages, tl.program_id(2), UNIT
     )
     channel = (tl.program_id(0) * N + tl.arange(0, N))[None, :]
@@ -95,11 +95,11 @@ def _convolve(
         total = tl.zeros((M, N), tl.float32)
         for tap in tl.static_range(TAPS):
             weight = tl.load(filters + channel * TAPS + tap, inside, other=0.0).to(tl.float32)
-            total += weight * _inputs(new, old, token + (tap + 1 - TAPS), wanted, has_past, ROW, CHANNELS)
+            total += weight * _inputs(new, old, token + (tap + 1 - TAPS), wanted, past, ROW, CHANNELS)
         tl.store(mixed + (row + token) * CHANNELS + channel, total * tl.sigmoid(total), wanted)
     if tl.program_id(1) == 0:
         place = tl.arange(0, TAIL)[:, None]
         kept = (place < TAPS - 1) & inside
-        tail = _inputs(new, old, count + (1 - TAPS) + place, kept, has_past, ROW, CHANNELS)
+        tail = _inputs(new, old, count + (1 - TAPS) + place, kept, past, ROW, CHANNELS)
         tl.debug_barrier()  # other threads may still be reading what this overwrites
         tl.store(after + MATRICES + place * CHANNELS + channel, tail, kept)

@@ -104,9 +104,9 @@ def _decode_attention(
     m, at = tl.arange(0, M), tl.arange(0, PADDED)[None, :]
     head, is_head = kv_head * (HEADS // KV_HEADS) + m, m < HEADS // KV_HEADS
     inside = is_head[:, None] & (at < SIZE)
-    queries = tl.load(
-        qkv + (sequence * ROW + head[:, None]) * SIZE + at, inside, other=0.0
-    ).to(cache.dtype.element_ty)
+    queries = tl.load(qkv + (sequence * ROW + head[:, None]) * SIZE + at, inside, other=0.0).to(
+        cache.dtype.element_ty
+    )
     positions = tl.zeros((M,), tl.int32) + length - 1
 
     state = empty_state(M, PADDED)

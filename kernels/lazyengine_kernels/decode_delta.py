@@ -19,7 +19,13 @@ def reference(
 
 
 def launch(
-    gpu: Launcher, out: Tensor, mixed: Tensor, projected: Tensor, layer: Recurrence, batch: Sequences, pages: Tensor
+    gpu: Launcher,
+    out: Tensor,
+    mixed: Tensor,
+    projected: Tensor,
+    layer: Recurrence,
+    batch: Sequences,
+    pages: Tensor,
 ) -> None:
     gpu(
         _decode_delta,
@@ -54,12 +60,12 @@ def _decode_delta(
     V: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    row, _, has_past, before, after = locate(
+    row, _, past, before, after = locate(
         states, layer, lengths, starts, tables, addresses, pages, tl.program_id(2), UNIT
     )
     head, v, k = tl.program_id(1), tl.program_id(0) * V + tl.arange(0, V), tl.arange(0, PADDED)[None, :]
     cell, inside = (head * VALUE + v[:, None]) * KEY + k, (v < VALUE)[:, None] & (k < KEY)
-    state = tl.load(before + cell, inside & has_past, other=0.0)  # an earlier step wrote it
+    state = tl.load(before + cell, inside & (v < VALUE * tl.minimum(past, 1))[:, None], other=0.0)  # an earlier step wrote it
     rate, bias = tl.exp(tl.load(rates + head)), tl.load(rates + HEADS + head)
     follow(OVERLAP)
 

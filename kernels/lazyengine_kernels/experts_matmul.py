@@ -60,7 +60,13 @@ def choose_tile(target: Target, rows: float) -> Tile:
 
 
 def launch(
-    gpu: Launcher, out: Tensor, x: Tensor, experts: Experts, routes: Routes, room: Room, accumulate: bool = False
+    gpu: Launcher,
+    out: Tensor,
+    x: Tensor,
+    experts: Experts,
+    routes: Routes,
+    room: Room,
+    accumulate: bool = False,
 ) -> None:
     (tokens, chosen), count = routes.experts.shape, len(experts.down)
     pairs, hidden = tokens * chosen, out.shape[1]
@@ -180,7 +186,9 @@ def _add_pairs(
     total = tl.zeros((BLOCK,), tl.float32)
     for choice in tl.static_range(CHOSEN):
         pair = token * CHOSEN + choice
-        total += tl.load(shares + pair) * tl.load(outer + pair * WIDTH + at, at < WIDTH, other=0.0).to(tl.float32)
+        total += tl.load(shares + pair) * tl.load(outer + pair * WIDTH + at, at < WIDTH, other=0.0).to(
+            tl.float32
+        )
     if ACCUMULATE:
         total += tl.load(out + token * WIDTH + at, at < WIDTH, other=0.0)
     tl.store(out + token * WIDTH + at, total, at < WIDTH)

@@ -1,4 +1,4 @@
-"""``experts_matmul`` for a single token, with the norm before it fused in. It reads only the chosen experts."""
+"""``experts_matmul`` for a single token, with the norm fused in. It reads only the chosen experts."""
 
 from __future__ import annotations
 
@@ -22,7 +22,14 @@ def reference(
 
 
 def launch(
-    gpu: Launcher, out: Tensor, x: Tensor, norm: Norm, experts: Experts, routes: Routes, room: Room, accumulate: bool = False
+    gpu: Launcher,
+    out: Tensor,
+    x: Tensor,
+    norm: Norm,
+    experts: Experts,
+    routes: Routes,
+    room: Room,
+    accumulate: bool = False,
 ) -> None:
     _, hidden, size = experts.down.shape
     chosen, whole = routes.experts.shape[1], power_of_two(hidden)
@@ -76,7 +83,9 @@ def _experts_up(
     tile = tl.load(weight + rows[:, None] * HIDDEN + k, k < HIDDEN, other=0.0, eviction_policy="evict_first")
     values = tl.load(x + k, k < HIDDEN, other=0.0)
     gains = tl.load(gain + k, k < HIDDEN, other=0.0).to(tl.float32)
-    total = tl.sum(tile.to(tl.float32) * (values * gains), 1) * tl.rsqrt(tl.sum(values * values) / HIDDEN + eps)
+    total = tl.sum(tile.to(tl.float32) * (values * gains), 1) * tl.rsqrt(
+        tl.sum(values * values) / HIDDEN + eps
+    )
     gate, up = tl.split(tl.reshape(total, (N // 2, 2)))
     column = tl.program_id(0) * (N // 2) + tl.arange(0, N // 2)
     tl.store(inner + choice * SIZE + column, activate(gate, ACTIVATION) * up, column < SIZE)

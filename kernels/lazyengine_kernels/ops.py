@@ -7,17 +7,14 @@ from functools import partial
 from typing import Concatenate, ParamSpec
 
 from lazyengine_kernels import (
-    copy,
     add_norm,
     convolve,
+    copy,
+    decode_attention,
     decode_delta,
     experts_matmul,
     experts_matvec,
     gate,
-    prefill_delta,
-    rescale,
-    route,
-    decode_attention,
     gather,
     logprobs,
     matmul,
@@ -25,8 +22,11 @@ from lazyengine_kernels import (
     norm,
     penalties,
     prefill_attention,
+    prefill_delta,
+    rescale,
     restrict,
     rope,
+    route,
     sample,
 )
 from lazyengine_kernels.launcher import Launcher

@@ -86,9 +86,9 @@ def _prefill_attention(
 
     m, at = top + tl.arange(0, M), tl.arange(0, PADDED)[None, :]
     inside = (m < count)[:, None] & (at < SIZE)
-    queries = tl.load(
-        qkv + ((row + m)[:, None] * ROW + head) * SIZE + at, inside, other=0.0
-    ).to(cache.dtype.element_ty)
+    queries = tl.load(qkv + ((row + m)[:, None] * ROW + head) * SIZE + at, inside, other=0.0).to(
+        cache.dtype.element_ty
+    )
     positions, lowest = length - count + m, length - count + top
 
     state = empty_state(M, PADDED)

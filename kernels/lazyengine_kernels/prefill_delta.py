@@ -26,7 +26,13 @@ def reference(
 
 
 def launch(
-    gpu: Launcher, out: Tensor, mixed: Tensor, projected: Tensor, layer: Recurrence, batch: Sequences, pages: Tensor
+    gpu: Launcher,
+    out: Tensor,
+    mixed: Tensor,
+    projected: Tensor,
+    layer: Recurrence,
+    batch: Sequences,
+    pages: Tensor,
 ) -> None:
     gpu(
         _prefill_delta,
@@ -83,13 +89,13 @@ def _prefill_delta(
     OVERLAP: tl.constexpr,
 ) -> None:
     follow(OVERLAP)
-    row, count, has_past, before, after = locate(
+    row, count, past, before, after = locate(
         states, layer, lengths, starts, tables, addresses, pages, skipped + tl.program_id(2), UNIT
     )
     head, c = tl.program_id(1), tl.arange(0, C)
     v, k = (tl.program_id(0) * V + tl.arange(0, V))[:, None], tl.arange(0, PADDED)[None, :]
     cell, inside = (head * VALUE + v) * KEY + k, (v < VALUE) & (k < KEY)
-    state = tl.load(before + cell, inside & has_past, other=0.0)
+    state = tl.load(before + cell, inside & (v < VALUE * tl.minimum(past, 1)), other=0.0)
     rate, bias = tl.exp(tl.load(rates + head)), tl.load(rates + HEADS + head)
 
     # In the [C, C] matrices a row is an earlier token and a column a later one.

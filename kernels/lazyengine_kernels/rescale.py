@@ -1,4 +1,4 @@
-"""``x * factor`` in the type of ``out``, bent softly to within ``cap`` if there is one. ``out`` may be ``x``."""
+"""``x * factor`` in the type of ``out``, bent softly to within any ``cap``. ``out`` may be ``x``."""
 
 from __future__ import annotations
 

@@ -11,7 +11,6 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from lazyengine_kernels.language import cdiv, follow, jit, power_of_two, tl
@@ -47,7 +46,13 @@ _USUAL = Form()
 
 
 def reference(
-    qkv: Tensor, layer: Layer, positions: Tensor, pages: Tensor, angles: Tensor | None, norm: Norm | None = None, form: Form = _USUAL
+    qkv: Tensor,
+    layer: Layer,
+    positions: Tensor,
+    pages: Tensor,
+    angles: Tensor | None,
+    norm: Norm | None = None,
+    form: Form = _USUAL,
 ) -> None:
     (queries, kv_heads), size = form.count(qkv, layer), layer.pages.head_size
     heads = qkv.view(len(qkv), -1, size)[:, : queries + 2 * kv_heads]

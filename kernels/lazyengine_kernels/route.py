@@ -94,6 +94,8 @@ def _route(
     if scales is not None:
         weights *= tl.load(scales + winners, winners < EXPERTS, other=0.0).to(tl.float32)
     if SHARED:
-        weights = tl.where(winners < EXPERTS, weights, tl.sigmoid(tl.load(all_logits + token * ROW + EXPERTS)))
+        weights = tl.where(
+            winners < EXPERTS, weights, tl.sigmoid(tl.load(all_logits + token * ROW + EXPERTS))
+        )
     tl.store(experts + token * CHOSEN + place, winners, place < CHOSEN)
     tl.store(shares + token * CHOSEN + place, weights, place < CHOSEN)

@@ -43,7 +43,7 @@ class Save(NamedTuple):
 class Group:
     """Layers that share pages. Each token sees the ``window`` latest, or all if that is 0.
 
-    A page of a ``recurrent`` group holds the state after a block, not its keys. Only the last group may be one.
+    A page of a ``recurrent`` group holds the state after a block, not its keys. It must be the last group.
     """
 
     pool: PagePool
@@ -81,7 +81,12 @@ class Cache:
     """
 
     def __init__(
-        self, groups: list[Group], block_size: int, host: HostBlocks | None, reuse: bool = True, stretch_after: int = 0
+        self,
+        groups: list[Group],
+        block_size: int,
+        host: HostBlocks | None,
+        reuse: bool = True,
+        stretch_after: int = 0,
     ) -> None:
         self.groups = groups
         self.block_size = block_size

@@ -82,7 +82,9 @@ class Pace:
 
     def attach_seconds(self) -> float:
         machine = self.cost.machine
-        guess = machine.attach_s + (self.cost.weight_bytes + self.cost.idle_bytes) / machine.upload_bytes_per_s
+        guess = (
+            machine.attach_s + (self.cost.weight_bytes + self.cost.idle_bytes) / machine.upload_bytes_per_s
+        )
         return guess if self.attach_s is None else self.attach_s
 
     def lease_seconds(

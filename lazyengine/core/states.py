@@ -32,7 +32,7 @@ class Trail:
     """
 
     def __init__(self, pool: PagePool, block_size: int, start: Snapshot | None, reuse: bool) -> None:
-        """The caller's hold on the page of ``start`` passes to the trail. Without one, a page must be free."""
+        """It takes over the caller's hold on the page of ``start``. Without one, a page must be free."""
         self._pool, self._size, self._reuse = pool, block_size, reuse
         self.source = self.page = pool.take() if start is None else start.page
         self.snapshots: list[Snapshot] = []

@@ -22,7 +22,9 @@ _LEAST_STATES = 4
 
 def pages_for(plan: Plan, tokens: int) -> list[int]:
     states = STATE_PAGES * min(plan.slots, _LEAST_STATES)
-    return [states if g.recurrent else pages_needed(tokens, g.window, plan.chunk, PAGE) for g in plan.spec.groups]
+    return [
+        states if g.recurrent else pages_needed(tokens, g.window, plan.chunk, PAGE) for g in plan.spec.groups
+    ]
 
 
 def longest_sequence(plan: Plan, size: int) -> int:
@@ -41,7 +43,8 @@ class KvPool:
         self._plan, self._device = plan, device
         self._limits = self._longest = [0] * len(plan.spec.groups)
         self.pages = [
-            Pages(device.allocate(group.page_shape(PAGE), group.page_dtype(plan.dtype))) for group in plan.spec.groups
+            Pages(device.allocate(group.page_shape(PAGE), group.page_dtype(plan.dtype)))
+            for group in plan.spec.groups
         ]
         self.groups = [
             Group(PagePool(partial(self._grow, index)), group.window, group.recurrent)

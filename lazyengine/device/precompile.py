@@ -25,7 +25,9 @@ def _hollow(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
 
 def _hollow_program(plan: Plan, ops: Ops, allocate: Allocate = _hollow) -> Program:
     weights = {w.name: _hollow(w.shape, w.dtype) for w in plan.spec.weights(plan.dtype, plan.max_length)}
-    pages = [Pages(allocate(group.page_shape(PAGE), group.page_dtype(plan.dtype))) for group in plan.spec.groups]
+    pages = [
+        Pages(allocate(group.page_shape(PAGE), group.page_dtype(plan.dtype))) for group in plan.spec.groups
+    ]
     return Program(plan, weights, pages, ops, allocate)
 
 

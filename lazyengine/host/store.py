@@ -37,7 +37,9 @@ class BlockStore:
     Build it before any fork, and reach it through a ``StoreClient`` in each process.
     """
 
-    def __init__(self, size: int, block_bytes: list[int], block_size: int, shares: list[float] | None = None) -> None:
+    def __init__(
+        self, size: int, block_bytes: list[int], block_size: int, shares: list[float] | None = None
+    ) -> None:
         self.block_bytes = block_bytes
         self.strides = [-(-size // mmap.PAGESIZE) * mmap.PAGESIZE for size in block_bytes]
         if shares is None or size < 2 * sum(self.strides):  # or some group might get no slot

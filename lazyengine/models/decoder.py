@@ -87,7 +87,9 @@ class Decoder:
         spec = self._spec.layers[index].mixer
         owner = spec.source if isinstance(spec, Attention) and spec.source is not None else index
         group, place = next(
-            (g, group.layers.index(owner)) for g, group in enumerate(self._spec.groups) if owner in group.layers
+            (g, group.layers.index(owner))
+            for g, group in enumerate(self._spec.groups)
+            if owner in group.layers
         )
         if not isinstance(spec, Attention):
             return DeltaMixer(spec, weights, self._work, group, pages[group], place)

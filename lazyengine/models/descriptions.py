@@ -43,7 +43,9 @@ class Family:
 def _attention(config: Any, layer_type: str | None = None, **mixer: Any) -> Attention:
     heads = config.num_attention_heads
     size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    return Attention(heads, config.num_key_value_heads or heads, size, Rope.of(config, size, layer_type), **mixer)
+    return Attention(
+        heads, config.num_key_value_heads or heads, size, Rope.of(config, size, layer_type), **mixer
+    )
 
 
 def _gated(config: Any, bias: bool = False, size: int = 0) -> Gated:
@@ -93,7 +95,9 @@ def _qwen3_moe(config: Any, index: int) -> LayerSpec:
     if index in config.mlp_only_layers or not config.num_experts or (index + 1) % config.decoder_sparse_step:
         return LayerSpec(mixer, _gated(config))
     expert = _gated(config, size=config.moe_intermediate_size)
-    return LayerSpec(mixer, Mixture(expert, config.num_experts, config.num_experts_per_tok, config.norm_topk_prob))
+    return LayerSpec(
+        mixer, Mixture(expert, config.num_experts, config.num_experts_per_tok, config.norm_topk_prob)
+    )
 
 
 def _qwen3_5_mixer(config: Any, index: int) -> Attention | DeltaShape:
@@ -124,7 +128,8 @@ def _qwen3_5_lacks(config: Any) -> dict[str, Any]:
     return {
         f"hidden_act={config.hidden_act!r}": ACTIVATIONS[config.hidden_act] != SILU,
         "attn_output_gate=False": not getattr(config, "attn_output_gate", True),
-        "an output_gate_type other than swish": getattr(config, "output_gate_type", None) not in (None, "silu", "swish"),
+        "an output_gate_type other than swish": getattr(config, "output_gate_type", None)
+        not in (None, "silu", "swish"),
         f"linear_conv_kernel_dim={taps}": not 2 <= taps <= MOST_TAPS,
         f"linear_key_head_dim={size}": size > MOST_KEY_SIZE,
         "only linear attention": set(config.layer_types) == {"linear_attention"},
@@ -152,12 +157,17 @@ def _gemma2(config: Any, index: int) -> LayerSpec:
 
 def _gemma3(config: Any, index: int) -> LayerSpec:
     scale, window = config.query_pre_attn_scalar**-0.5, _window(config, index)
-    mixer = _attention(config, config.layer_types[index], window=window, scale=scale, head_norm=True, **_biases(config))
+    mixer = _attention(
+        config, config.layer_types[index], window=window, scale=scale, head_norm=True, **_biases(config)
+    )
     return LayerSpec(mixer, _gemma_gated(config, config.intermediate_size))
 
 
 def _gemma4(config: Any, index: int) -> LayerSpec:
-    kind, owners = config.layer_types[index], config.layer_types[: config.num_hidden_layers - config.num_kv_shared_layers]
+    kind, owners = (
+        config.layer_types[index],
+        config.layer_types[: config.num_hidden_layers - config.num_kv_shared_layers],
+    )
     # The last layers read the cache of the last layer of their kind that has one.
     source = None if index < len(owners) else max(i for i, other in enumerate(owners) if other == kind)
     mixer = _attention(
@@ -190,14 +200,17 @@ def _gemma4_model(config: Any) -> dict[str, Any]:
 
 
 def _gemma4_lacks(config: Any) -> dict[str, Any]:
-    overrides = {name for layer in (config.to_dict().get("per_layer_config") or {}).values() for name in layer}
+    overrides = {
+        name for layer in (config.to_dict().get("per_layer_config") or {}).values() for name in layer
+    }
     inputs, experts = _gemma4_model(config)["layer_inputs"], getattr(config, "enable_moe_block", False)
     unified = config.model_type == "gemma4_unified_text"
     return {
         # With "vision", only the tokens of an image see one another.
         "attention that is not causal": config.use_bidirectional_attention not in (None, "vision"),
         "per_layer_config beyond the heads": overrides - {"head_dim", "num_key_value_heads"},
-        "only layers that share another model's cache": config.num_kv_shared_layers >= config.num_hidden_layers,
+        "only layers that share another model's cache": config.num_kv_shared_layers
+        >= config.num_hidden_layers,
         "experts or per-layer embeddings in a unified model": unified and (inputs or experts),
         "per-layer embeddings for another vocabulary": inputs
         and getattr(config, "vocab_size_per_layer_input", None) != config.vocab_size,

@@ -54,7 +54,10 @@ class RoutedFeedForward:
 
     def mix(self, out: Tensor, x: Tensor, accumulate: bool = False) -> None:
         work, ops = self._work, self._work.ops
-        routes, room = Routes(*[work[each] for each in self._routes]), Room(*[work[each] for each in self._room])
+        routes, room = (
+            Routes(*[work[each] for each in self._routes]),
+            Room(*[work[each] for each in self._room]),
+        )
         work.project(work[self._logits], x, self._router_norm, self._linear)
         ops.route(routes, work[self._logits], self._router)
         if x.shape[0] == 1:
@@ -78,7 +81,11 @@ class PairedFeedForward:
 
     def __call__(self, residual: Tensor) -> None:
         work, ops = self._work, self._work.ops
-        branch, total, (after_beside, after_experts, after_both) = work[self._branch], work[self._sum], self._norms
+        branch, total, (after_beside, after_experts, after_both) = (
+            work[self._branch],
+            work[self._sum],
+            self._norms,
+        )
         work.multiply(branch, self._gated.expand(residual), self._down)
         ops.norm(total, branch, after_beside)
         self._routed.mix(branch, residual)
@@ -90,7 +97,13 @@ class LayerInput:
     """Lets in the token's embedding for layer ``index``, through a gate that the residual stream opens."""
 
     def __init__(
-        self, index: int, inputs: Buffer, activation: int, weights: Weights, work: Workspace, scalar: Tensor | None
+        self,
+        index: int,
+        inputs: Buffer,
+        activation: int,
+        weights: Weights,
+        work: Workspace,
+        scalar: Tensor | None,
     ) -> None:
         self._work, self._inputs, self._activation = work, inputs, activation
         self._linear, size = weights.linear("input_gate"), len(weights["input_gate"])
@@ -104,5 +117,7 @@ class LayerInput:
             x = work[work.normed]
             work.ops.rescale(x, residual)
         work.multiply(work[self._gates], x, self._linear)
-        work.ops.gate(work[self._inner], work[self._inputs], work[self._gates], self._activation, self._column)
+        work.ops.gate(
+            work[self._inner], work[self._inputs], work[self._gates], self._activation, self._column
+        )
         self._exit(residual, work[self._inner])

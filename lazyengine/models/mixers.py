@@ -35,12 +35,23 @@ class Mixer:
 
 class AttentionMixer(Mixer):
     def __init__(
-        self, spec: Attention, weights: Weights, work: Workspace, group: int, pages: Pages, place: int, angles: Tensor | None
+        self,
+        spec: Attention,
+        weights: Weights,
+        work: Workspace,
+        group: int,
+        pages: Pages,
+        place: int,
+        angles: Tensor | None,
     ) -> None:
         super().__init__(weights, work, group)
         self._cache, self._angles = Layer(pages, place, spec.window, spec.scale, spec.cap), angles
-        self._form = Form(spec.rope.span if spec.rope else 0, spec.value_norm, spec.source is not None, spec.gated)
-        self._head_norm = Norm(weights["head_norm"].view(-1, spec.head_size), weights.eps) if spec.head_norm else None
+        self._form = Form(
+            spec.rope.span if spec.rope else 0, spec.value_norm, spec.source is not None, spec.gated
+        )
+        self._head_norm = (
+            Norm(weights["head_norm"].view(-1, spec.head_size), weights.eps) if spec.head_norm else None
+        )
 
     def _mix(self, mixed: Tensor, qkv: Tensor, batch: Batch) -> None:
         ops, pages, sequences = self._work.ops, batch.pages[self._group], batch.sequences[self._group]
@@ -54,7 +65,9 @@ class AttentionMixer(Mixer):
 
 
 class DeltaMixer(Mixer):
-    def __init__(self, shape: DeltaShape, weights: Weights, work: Workspace, group: int, pages: Pages, place: int) -> None:
+    def __init__(
+        self, shape: DeltaShape, weights: Weights, work: Workspace, group: int, pages: Pages, place: int
+    ) -> None:
         super().__init__(weights, work, group)
         self._layer = Recurrence(shape, pages, place, weights["filters"].flatten(1), weights["rates"])
         self._head_norm = weights.norm("head_norm")

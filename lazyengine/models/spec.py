@@ -85,7 +85,9 @@ class ModelSpec:
             if not isinstance(mixer, Attention):
                 members.setdefault(CacheGroup(0, 0, 0, (), mixer.floats), []).append(index)
             elif mixer.source is None:
-                members.setdefault(CacheGroup(mixer.window, mixer.kv_heads, mixer.head_size, ()), []).append(index)
+                members.setdefault(CacheGroup(mixer.window, mixer.kv_heads, mixer.head_size, ()), []).append(
+                    index
+                )
         groups = (kind._replace(layers=tuple(layers)) for kind, layers in members.items())
         return tuple(sorted(groups, key=lambda group: group.recurrent))
 

@@ -31,7 +31,7 @@ _ROUTER_ALIGNMENT = 16
 
 
 class _Listing:
-    """Collects the weights whose names start with ``ours``, from tensors whose names start with ``theirs``."""
+    """Collects weights whose names start with ``ours``, from tensors whose names start with ``theirs``."""
 
     def __init__(self, spec: ModelSpec, dtype: torch.dtype, ours: str = "", theirs: str = "model.") -> None:
         self.weights: list[Weight] = []
@@ -62,15 +62,21 @@ class _Listing:
     ) -> None:
         shape = (sum(rows for _, rows in parts), *width)
         sources = tuple((self._theirs + part, rows) for part, rows in parts)
-        self.weights.append(Weight(self._ours + name, shape, dtype, sources, "gate_up" in name, convert=convert))
+        self.weights.append(
+            Weight(self._ours + name, shape, dtype, sources, "gate_up" in name, convert=convert)
+        )
 
 
 def list_weights(spec: ModelSpec, dtype: torch.dtype, positions: int) -> list[Weight]:
     model, table = _Listing(spec, dtype), (spec.vocabulary, spec.hidden)
     rows = (("model.embed_tokens.weight", spec.vocabulary),)
-    model.weights.append(Weight("embedding", table, dtype, rows, twin="lm_head.weight" if spec.tied else None))
+    model.weights.append(
+        Weight("embedding", table, dtype, rows, twin="lm_head.weight" if spec.tied else None)
+    )
     for number, rope in enumerate(spec.ropes):
-        model.weights.append(Weight(f"angles{number}", rope.shape(positions), torch.float32, compute=rope.fill))
+        model.weights.append(
+            Weight(f"angles{number}", rope.shape(positions), torch.float32, compute=rope.fill)
+        )
     if width := spec.layer_inputs * len(spec.layers):
         model.matrix("layer_embedding", [("embed_tokens_per_layer", spec.vocabulary)], width)
         model.matrix("layer_projection", [("per_layer_model_projection", width)], spec.hidden)
@@ -92,7 +98,9 @@ def _list_layer(add: _Listing, spec: ModelSpec, layer: LayerSpec) -> None:
         _list_delta(add, layer.mixer, spec.hidden)
     if spec.sandwich:
         add.norm("after_mixer", "post_attention_layernorm")
-    add.norm("feed_forward_norm", "pre_feedforward_layernorm" if spec.sandwich else "post_attention_layernorm")
+    add.norm(
+        "feed_forward_norm", "pre_feedforward_layernorm" if spec.sandwich else "post_attention_layernorm"
+    )
     if isinstance(layer.feed_forward, Gated):
         _list_gated(add, layer.feed_forward, spec.hidden)
     else:
@@ -114,7 +122,10 @@ def _list_attention(add: _Listing, mixer: Attention, hidden: int) -> None:
         queries, gates = _queries_and_gates(mixer)[0::2], _queries_and_gates(mixer)[1::2]
     if mixer.source is None:
         # Holding the keys' projection twice costs less than a percent of the weights, and no kernel.
-        queries += [("self_attn.k_proj", keys), (f"self_attn.{'k' if mixer.keys_as_values else 'v'}_proj", keys)]
+        queries += [
+            ("self_attn.k_proj", keys),
+            (f"self_attn.{'k' if mixer.keys_as_values else 'v'}_proj", keys),
+        ]
         norms.append("self_attn.k_norm")
     add.matrix("qkv", queries + gates, hidden, bias=mixer.qkv_bias)
     if mixer.head_norm:
@@ -126,7 +137,9 @@ def _list_delta(add: _Listing, mixer: DeltaShape, hidden: int) -> None:
     rows = {"qkv": mixer.channels, "z": mixer.values, "b": mixer.value_heads, "a": mixer.value_heads}
     add.matrix("qkv", [(f"linear_attn.in_proj_{part}", count) for part, count in rows.items()], hidden)
     add.matrix("filters", [("linear_attn.conv1d", mixer.channels)], 1, mixer.taps)
-    add.vector("rates", [("linear_attn.A_log", mixer.value_heads), ("linear_attn.dt_bias", mixer.value_heads)])
+    add.vector(
+        "rates", [("linear_attn.A_log", mixer.value_heads), ("linear_attn.dt_bias", mixer.value_heads)]
+    )
     add.vector("head_norm", [("linear_attn.norm.weight", mixer.value_size)])  # which no family shifts
     add.matrix("out", [("linear_attn.out_proj", hidden)], mixer.values)
 
@@ -147,7 +160,9 @@ def _list_mixture(add: _Listing, mixture: Mixture, hidden: int) -> None:
         add.norm("after_experts", "post_feedforward_layernorm_2")
     else:
         copies = mixture.shared * (_ROUTER_ALIGNMENT - mixture.experts % _ROUTER_ALIGNMENT)
-        add.matrix("router", [("mlp.gate", mixture.experts), *[("mlp.shared_expert_gate", 1)] * copies], hidden)
+        add.matrix(
+            "router", [("mlp.gate", mixture.experts), *[("mlp.shared_expert_gate", 1)] * copies], hidden
+        )
     experts = _experts(mixture)[1] + ["mlp.shared_expert"] * mixture.shared
     add.matrix("experts_gate_up", _gates_and_ups(experts, mixture.expert), hidden)
     add.matrix("experts_down", [(f"{expert}.down_proj", hidden) for expert in experts], mixture.expert.size)
@@ -201,9 +216,17 @@ def _fusions(layer: LayerSpec, hidden: int) -> Iterator[tuple[str, tuple[int, ..
         parts = [("self_attn.q_proj", queries), ("self_attn.k_proj", keys), ("self_attn.v_proj", keys)]
         yield "self_attn.qkv_proj.weight", (queries + 2 * keys, hidden), parts
     if isinstance(feed_forward, Gated):
-        yield "mlp.gate_up_proj.weight", (2 * feed_forward.size, hidden), _gates_and_ups(["mlp"], feed_forward)
+        yield (
+            "mlp.gate_up_proj.weight",
+            (2 * feed_forward.size, hidden),
+            _gates_and_ups(["mlp"], feed_forward),
+        )
     else:
         (module, experts), expert = _experts(feed_forward), feed_forward.expert
-        yield f"{module}.gate_up_proj", (len(experts), 2 * expert.size, hidden), _gates_and_ups(experts, expert)
+        yield (
+            f"{module}.gate_up_proj",
+            (len(experts), 2 * expert.size, hidden),
+            _gates_and_ups(experts, expert),
+        )
         downs = [(f"{each}.down_proj", hidden) for each in experts]
         yield f"{module}.down_proj", (len(experts), hidden, expert.size), downs

@@ -84,7 +84,8 @@ class Workspace:
         if count != self._count:
             self._count = count
             self._rows = {
-                b: self._memory[b.name, b.dtype][: count * b.width].view(count, b.width) for b in self._reserved
+                b: self._memory[b.name, b.dtype][: count * b.width].view(count, b.width)
+                for b in self._reserved
             }
 
     def __getitem__(self, buffer: Buffer) -> Tensor:
@@ -109,7 +110,9 @@ class Workspace:
 class Exit:
     """A branch's last product, and how it joins the residual stream: as it is, or normed."""
 
-    def __init__(self, work: Workspace, linear: Linear, norm: Norm | None, scalar: Tensor | None = None) -> None:
+    def __init__(
+        self, work: Workspace, linear: Linear, norm: Norm | None, scalar: Tensor | None = None
+    ) -> None:
         assert scalar is None or norm is not None
         self._work, self._linear, self._norm, self._scalar = work, linear, norm, scalar
         if norm is not None:

@@ -1,11 +1,13 @@
 import itertools
 import random
+from dataclasses import replace
 
 import pytest
 import torch
 
 from lazyengine_kernels.norm import Norm
 from lazyengine_kernels.paging import PAGE, Layer, Pages, Sequences
+from lazyengine_kernels.rope import Form
 
 SHAPES = [(3, 1, 64), (4, 2, 24), (2, 2, 128)]  # query heads, key heads, head size
 
@@ -72,3 +74,42 @@ def test_attention(bench, heads, kv_heads, size, window, spans):
         if batch.longest > 1:
             ops.prefill_attention(result, qkv, layer, batch)
     bench.assert_close(out, expected)
+
+
+@pytest.mark.parametrize(
+    ("size", "scale", "cap", "row"), [(24, 0.3, 2.0, 4), (256, None, 0.0, 6), (512, 0.03, 0.0, 2)]
+)
+def test_attention_with_other_scores_and_rows(bench, size, scale, cap, row):
+    layer, batch = filled_batch(bench, 1, size, 50, [(100, 1), (70, 37)])
+    layer = replace(layer, scale=scale, cap=cap)
+    qkv = bench.randn(38, row * size, dtype=torch.float32) * 2
+    out, expected = bench.poisoned(38, 2 * size), bench.poisoned(38, 2 * size)
+    for ops, result in ((bench.kernels, out), (bench.reference, expected)):
+        ops.decode_attention(result, qkv, layer, batch)
+        ops.prefill_attention(result, qkv, layer, batch)
+    bench.assert_close(out, expected)
+
+
+@pytest.mark.parametrize(
+    ("size", "turned", "form"),
+    [
+        (24, 0, Form()),
+        (24, 18, Form(span=18)),
+        (256, 64, Form(span=64, gates=True)),
+        (512, 128, Form(value_norm=True)),
+        (16, 4, Form(value_norm=True, queries_only=True)),
+    ],
+)
+def test_rope_in_other_forms(bench, size, turned, form):
+    row = 3 * (1 + form.gates) + 4 * (not form.queries_only)
+    qkv, norm = bench.randn(2, row * size, dtype=torch.float32), Norm(bench.randn(2, size), 0.01)
+    angles = bench.randn(100, turned, dtype=torch.float32) if turned else None
+    results = []
+    for ops in (bench.kernels, bench.reference):
+        pages, (home, *_) = scattered_pages(bench, 2, size, 1)
+        rows, where = qkv.clone(), (bench.tensor([70, 71]), bench.tensor([home] * 2))
+        ops.rope(rows, Layer(pages, 1, 0), *where, angles, norm, form)
+        written = pages.view(home, 1)[~pages.view(home, 1).isnan()]
+        assert len(written) == (0 if form.queries_only else 2 * 4 * size)
+        results.append(torch.cat([rows[:, : 3 * size].flatten(), rows[:, 7 * size :].flatten(), written]))
+    bench.assert_close(*results)

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from lazyengine_kernels.activation import GELU, SIGMOID, SILU
 from lazyengine_kernels.matmul import Linear
 from lazyengine_kernels.norm import Norm
 
@@ -63,4 +64,41 @@ def test_matvec(bench, outputs, inputs, kind):
     x = bench.randn(1, inputs) if norm is None else bench.randn(1, inputs, dtype=torch.float32) * 0.01
     bench.kernels.matvec(out, x, linear, norm, kind == "accumulate")
     bench.reference.matvec(expected, x, linear, norm, kind == "accumulate")
+    bench.assert_close(out, expected)
+
+
+@pytest.mark.parametrize("rows", [1, 5, 300])
+def test_a_product_gated_by_gelu(bench, rows):
+    linear, out, expected = product(bench, rows, 48, 64, "gated")
+    x = bench.randn(rows, 64)
+    (bench.kernels.matvec if rows == 1 else bench.kernels.matmul)(out, x, linear._replace(gated=GELU))
+    bench.reference.matmul(expected, x, linear._replace(gated=GELU))
+    bench.assert_close(out, expected)
+
+
+@pytest.mark.parametrize("cap", [0.0, 2.5])
+def test_rescale(bench, cap):
+    x, out, expected = bench.randn(3, 1100, dtype=torch.float32), bench.poisoned(3, 1100), bench.poisoned(3, 1100)
+    bench.kernels.rescale(out, x, 3, cap)
+    bench.reference.rescale(expected, x, 3, cap)
+    bench.assert_close(out, expected)
+
+
+@pytest.mark.parametrize(("width", "scaled"), [(36, False), (3840, True)])
+def test_add_norm(bench, width, scaled):
+    x, out = (bench.randn(3, width, dtype=torch.float32) * size for size in (0.01, 1))
+    norm, expected = Norm(bench.randn(width), 1e-4), out.clone()
+    scalar = bench.tensor([0.7], torch.float32) if scaled else None
+    bench.kernels.add_norm(out, x, norm, scalar)
+    bench.reference.add_norm(expected, x, norm, scalar)
+    bench.assert_close(out, expected)
+
+
+@pytest.mark.parametrize(("activation", "size"), [(SIGMOID, 0), (GELU, 0), (SILU, 24)])
+def test_gate(bench, activation, size):
+    values, gates = bench.randn(3, 1300, dtype=torch.float32), bench.randn(3, 1250, dtype=torch.float32)
+    out, expected = bench.poisoned(3, 1200), bench.poisoned(3, 1200)
+    norm = Norm(bench.randn(size), 0.1) if size else None
+    bench.kernels.gate(out, values, gates, activation, 77, 50, norm)
+    bench.reference.gate(expected, values, gates, activation, 77, 50, norm)
     bench.assert_close(out, expected)

@@ -1,0 +1,45 @@
+import itertools
+
+import pytest
+import torch
+
+from lazyengine_kernels.delta import DeltaShape, Recurrence
+from lazyengine_kernels.paging import Pages, Sequences
+
+# A sequence's length, its new tokens, and whether it writes the page that it reads.
+SPANS = [(1, 1, True), (9, 1, True), (65, 1, False), (2, 2, True), (7, 2, True), (45, 45, True), (134, 70, False)]
+
+
+@pytest.mark.parametrize("alike", [False, True], ids=["varied", "one-token-repeated"])
+@pytest.mark.parametrize("shape", [DeltaShape(1, 2, 12, 40, 4), DeltaShape(2, 2, 128, 16, 3)], ids=str)
+def test_a_deltanet_layer(bench, shape, alike):
+    lengths, news, _ = zip(*SPANS, strict=True)
+    tokens, single = sum(news), torch.float32
+    projected = bench.randn(tokens, shape.projected, dtype=single)
+    if alike:  # equal keys and strong writes make a chunk's triangular system as hard as it gets
+        projected[:] = projected[0].clone()
+        projected[:, -2 * shape.value_heads : -shape.value_heads] = 3
+    filters, rates = bench.randn(shape.channels, shape.taps), bench.tensor([-5, 0.5, 0.3, -0.3], single)
+    states = bench.poisoned(2 * len(SPANS), 2, shape.floats, dtype=single)
+    used = shape.matrices + (shape.taps - 1) * shape.channels
+    for sequence, (length, new, _) in enumerate(SPANS):
+        if length > new:
+            states[2 * sequence, 1, :used] = bench.randn(used, dtype=single) * 0.1
+    results = []
+    for ops in (bench.kernels, bench.reference):
+        pages, slab = Pages(bench.poisoned(2, shape.floats, dtype=single)), states.clone()
+        addresses = pages.add(slab)
+        targets = [addresses[2 * s + (not same)] for s, (_, new, same) in enumerate(SPANS) for _ in range(new)]
+        tensors = lengths, [0, *itertools.accumulate(news)], [*range(0, len(addresses), 2)], addresses
+        step = Sequences(*map(bench.tensor, tensors), news.count(1), max(news)), bench.tensor(targets)
+        layer = Recurrence(shape, pages, 1, filters, rates)
+        mixed, out = (bench.poisoned(tokens, width, dtype=single) for width in (shape.channels, shape.values))
+        ops.convolve(mixed, projected, layer, *step)
+        ops.decode_delta(out, mixed, projected, layer, *step)
+        ops.prefill_delta(out, mixed, projected, layer, *step)
+        written = slab[~slab[:, :, 0].isnan()]
+        matrices, tails = written[:, : shape.matrices], written[:, shape.matrices : used]
+        results.append((slab.isnan(), mixed, tails, matrices, out.view(1, -1), out[: news.count(1)]))
+    assert torch.equal(results[0][0], results[1][0])
+    for actual, expected in zip(results[0][1:], results[1][1:], strict=True):
+        bench.assert_close(actual, expected)

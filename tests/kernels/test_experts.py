@@ -1,0 +1,61 @@
+import pytest
+import torch
+
+from lazyengine_kernels.activation import GELU, SILU
+from lazyengine_kernels.experts_matmul import Experts, Room
+from lazyengine_kernels.norm import Norm
+from lazyengine_kernels.route import Router, Routes
+
+
+def no_routes(bench, tokens, chosen):
+    experts = torch.full((tokens, chosen), -1, dtype=torch.int32, device=bench.device)
+    return Routes(experts, bench.poisoned(tokens, chosen, dtype=torch.float32))
+
+
+@pytest.mark.parametrize(
+    ("experts", "chosen", "kind"), [(5, 2, "raw"), (128, 8, "scaled"), (256, 9, "shared"), (3, 4, "shared")]
+)
+def test_route(bench, experts, chosen, kind):
+    scales = bench.randn(experts, dtype=torch.float32) if kind == "scaled" else None
+    router = Router(experts, kind != "raw", kind == "shared", scales)
+    logits = bench.randn(3, experts + 3, dtype=torch.float32)
+    routes, expected = no_routes(bench, 3, chosen), no_routes(bench, 3, chosen)
+    bench.kernels.route(routes, logits, router)
+    bench.reference.route(expected, logits, router)
+    assert torch.equal(routes.experts, expected.experts)
+    bench.assert_close(routes.shares, expected.shares)
+
+
+def test_broken_logits_still_choose_experts_that_exist(bench):
+    logits = bench.tensor([[torch.nan] * 5, [-torch.inf] * 5, [0, torch.nan, 0, 0, 0]], torch.float32)
+    bench.kernels.route(routes := no_routes(bench, 3, 3), logits, Router(5))
+    assert routes.experts.tolist() == [[0, 1, 2], [0, 1, 2], [0, 2, 3]]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "count", "chosen", "hidden", "size", "activation", "accumulate"),
+    [
+        (1, 5, 3, 36, 23, SILU, True),
+        (1, 4, 2, 40, 16, GELU, False),
+        (2, 9, 2, 136, 40, SILU, True),
+        (21, 7, 3, 128, 24, GELU, False),
+        (70, 6, 3, 48, 72, SILU, True),
+        (350, 4, 3, 64, 16, SILU, False),
+    ],
+)
+def test_experts(bench, tokens, count, chosen, hidden, size, activation, accumulate):
+    gate_up, down = bench.randn(count, 2 * size, hidden) * hidden**-0.5, bench.randn(count, hidden, size) * size**-0.5
+    experts, single = Experts(gate_up, down, activation), torch.float32
+    liking = bench.randn(tokens, count, dtype=single)
+    liking[:, 1], liking[:, -1] = -9, 9  # one expert gets no token, and one gets all
+    routes = Routes(liking.topk(chosen).indices.int(), bench.randn(tokens, chosen, dtype=single))
+    lists = torch.full((tokens, 2 * count), -1, dtype=torch.int32, device=bench.device)
+    room = Room(lists, bench.poisoned(tokens, chosen * size), bench.poisoned(tokens, chosen * hidden))
+    out = (bench.randn if accumulate else bench.poisoned)(tokens, hidden, dtype=single)
+    x, norm, expected = bench.randn(tokens, hidden), Norm(bench.randn(hidden), 0.1), out.clone()
+    for ops, result in ((bench.kernels, out), (bench.reference, expected)):
+        if tokens == 1:
+            ops.experts_matvec(result, x.float(), norm, experts, routes, room, accumulate)
+        else:
+            ops.experts_matmul(result, x, experts, routes, room, accumulate)
+    bench.assert_close(out, expected)
