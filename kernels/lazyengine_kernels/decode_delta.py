@@ -69,9 +69,10 @@ def _decode_delta(
     rate, bias = tl.exp(tl.load(rates + head)), tl.load(rates + HEADS + head)
     follow(OVERLAP)
 
-    queries = mixed + row * CHANNELS + head // (HEADS // KEY_HEADS) * KEY + k
-    query = tl.load(queries, k < KEY, other=0.0)
-    key = tl.load(queries + KEY_HEADS * KEY, k < KEY, other=0.0)
+    # Each row loads the query and the key for itself, so that no sum crosses from warp to warp.
+    queries = tl.broadcast_to(mixed + row * CHANNELS + head // (HEADS // KEY_HEADS) * KEY + k, (V, PADDED))
+    query = tl.load(queries, inside, other=0.0)
+    key = tl.load(queries + KEY_HEADS * KEY, inside, other=0.0)
     value = tl.load(mixed + row * CHANNELS + 2 * KEY_HEADS * KEY + head * VALUE + v, v < VALUE, other=0.0)
     strength = tl.sigmoid(tl.load(projected + (row + 1) * ROW - 2 * HEADS + head))
     step = tl.load(projected + (row + 1) * ROW - HEADS + head)

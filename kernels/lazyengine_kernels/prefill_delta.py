@@ -14,9 +14,10 @@ from lazyengine_kernels.language import cdiv, follow, jit, tl
 from lazyengine_kernels.launcher import Launcher
 from lazyengine_kernels.paging import Sequences
 
-MOST_KEY_SIZE = 128  # a larger one would not fit 99 KiB of shared memory
-_LEVELS = 5  # a chunk has 2 ** _LEVELS tokens
-_VALUES = 32  # rows of a head's state for each program
+MOST_KEY_SIZE = 128
+# The largest tile that stays in registers at that size.
+_LEVELS = 4  # a chunk has 2 ** _LEVELS tokens
+_VALUES = 16  # rows of a head's state for each program
 
 
 def reference(
@@ -42,7 +43,7 @@ def launch(
         V=_VALUES,
         C=1 << _LEVELS,
         LEVELS=_LEVELS,
-        num_warps=4,
+        num_warps=2,
         num_stages=1,
     )
 
