@@ -1,4 +1,4 @@
-"""The shapes of published models, as settings of their text model. What is left out has transformers' default.
+"""The shapes of published models, as settings of their text model. The rest are transformers' defaults.
 
 None was read from its own checkpoint. docs/models.md says where each comes from.
 """
@@ -19,7 +19,17 @@ _QWEN3_5 = {"rope_theta": 1e7, "max_position_embeddings": 262144}
 
 PUBLISHED = {
     "phi-3.5-mini": _shape("phi3", 32, 3072, 32, 32, **_PHI),
-    "phi-4-mini": _shape("phi3", 32, 3072, 24, 8, **_PHI, partial_rotary_factor=0.75, vocab_size=200064, tie_word_embeddings=True),
+    "phi-4-mini": _shape(
+        "phi3",
+        32,
+        3072,
+        24,
+        8,
+        **_PHI,
+        partial_rotary_factor=0.75,
+        vocab_size=200064,
+        tie_word_embeddings=True,
+    ),
     "smollm3-3b": _shape("smollm3", 36, 2048, 16, 4),
     "gemma-2-2b": _shape("gemma2", 26, 2304, 8, 4),
     "gemma-3-4b": _shape("gemma3_text", 34, 2560, 8, 4, intermediate_size=10240, sliding_window=1024),
@@ -40,7 +50,11 @@ PUBLISHED = {
 
 def shorten(name: str, vocabulary: int, window: int = 300) -> dict:
     """A model at its full width, with only the layers that it takes to have one of each kind."""
-    settings = PUBLISHED[name] | {"num_hidden_layers": 2, "vocab_size": vocabulary, "max_position_embeddings": 16384}
+    settings = PUBLISHED[name] | {
+        "num_hidden_layers": 2,
+        "vocab_size": vocabulary,
+        "max_position_embeddings": 16384,
+    }
     if name.startswith("gemma"):
         settings |= {"layer_types": [SLIDING, FULL], "sliding_window": window}
     if "num_kv_shared_layers" in settings:

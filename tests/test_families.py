@@ -4,13 +4,13 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from lazyengine import LLM, InvalidRequest, SamplingParams
-from tiny import SHAPE, oracle_logprobs, random_tokens, save_tiny
+from lazyengine import LLM, InvalidRequest
+from tiny import SHAPE, answer, random_tokens, save_tiny
 from tiny_families import FAMILIES
 
-TOLERANCE = 2e-4
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 TRAINED = {"original_max_position_embeddings": 128}
 MIXED = {"use_sliding_window": True, "sliding_window": 70, "max_window_layers": 1, "num_hidden_layers": 3}
@@ -40,31 +40,6 @@ MODELS = {
 @pytest.fixture(autouse=True)
 def cpu(monkeypatch):
     monkeypatch.setenv("LAZYENGINE_DEVICE", "cpu")
-
-
-def answer(llm, model, prompts, count, **settings):
-    """Sample, and hold every log-probability that is reported against the oracle's."""
-    params = SamplingParams(max_tokens=count, seed=0, logprobs=5, **settings)
-    outputs = llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params, use_tqdm=False)
-    for prompt, output in zip(prompts, outputs, strict=True):
-        completion = output.outputs[0]
-        scores = (output.prompt_logprobs or [None])[1:] + completion.logprobs
-        assert len(scores) == count + (len(prompt) - 1 if settings else 0)
-        tokens = prompt + completion.token_ids[:-1]
-        expected = oracle_logprobs(model, tokens)
-        # With longrope, what was computed before the sequence grew past this length saw other angles.
-        if model.config.get_text_config().rope_parameters.get("rope_type") == "longrope":
-            short = model.config.original_max_position_embeddings
-            if len(prompt) <= short:
-                expected = torch.cat([oracle_logprobs(model, tokens[:short]), expected[short:]])
-        expected = expected[-len(scores) :].tolist()
-        errors = [
-            abs(entry.logprob - row[token])
-            for entries, row in zip(scores, expected, strict=True)
-            for token, entry in entries.items()
-        ]
-        assert all(error < TOLERANCE for error in errors), max(errors)
-    return outputs
 
 
 def rewrite(folder, drop=(), **changes):
@@ -111,6 +86,30 @@ def test_an_old_style_config_means_the_same(family, scaling, tmp_path):
     answer(LLM(tmp_path, skip_tokenizer_init=True), model, [random_tokens(300)], 3, prompt_logprobs=1)
 
 
+def test_fused_experts_and_a_drafting_head_load(tmp_path):
+    """Qwen3.5's checkpoints are published so, and transformers saves each expert apart."""
+    model = save_tiny(tmp_path, FAMILIES["qwen3.5-moe"][0], **FAMILIES["qwen3.5-moe"][1])
+    tensors = model.state_dict() | {"mtp.layers.0.input_layernorm.weight": torch.ones(48)}
+    assert tensors["model.language_model.layers.0.mlp.experts.gate_up_proj"].shape == (5, 48, 48)
+    save_file(tensors, tmp_path / "model.safetensors")
+    answer(LLM(tmp_path, skip_tokenizer_init=True), model, [random_tokens(20)], 2)
+    tensors["model.language_model.layers.0.mlp.experts.down_proj"] = torch.ones(5, 24, 48)
+    save_file(tensors, tmp_path / "model.safetensors")
+    with pytest.raises(InvalidRequest, match=r"experts.down_proj has the shape \(5, 24, 48\)"):
+        LLM(tmp_path, skip_tokenizer_init=True)
+
+
+def test_gemma4_as_published_names_global_heads_and_holds_unused_keys(tmp_path):
+    model = save_tiny(tmp_path, "gemma4_text", **FAMILIES["gemma4"][1])
+    rewrite(tmp_path, {"per_layer_config"}, global_head_dim=32, num_global_key_value_heads=None)
+    unused = {
+        f"model.layers.4.self_attn.{name}.weight": torch.ones(3) for name in ("k_proj", "v_proj", "k_norm")
+    }
+    save_file(load_file(tmp_path / "model.safetensors") | unused, tmp_path / "other")
+    (tmp_path / "other").replace(tmp_path / "model.safetensors")
+    answer(LLM(tmp_path, skip_tokenizer_init=True), model, [random_tokens(20)], 2)
+
+
 def test_yarn_added_to_a_config_extends_its_context(tmp_path):
     save_tiny(tmp_path, "qwen3", head_dim=8)
     yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 2048}
@@ -148,6 +147,26 @@ def test_yarn_added_to_a_config_extends_its_context(tmp_path):
         ("qwen2", {"dual_chunk_attention_config": {"chunk_size": 64}}, "dual_chunk_attention_config"),
         ("qwen3", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
         ("qwen3", {"head_dim": 1024}, "head size of 1024"),
+        ("phi3", {"hidden_act": "relu"}, "hidden_act='relu'"),
+        ("smollm3", {"layer_types": ["sliding_attention", "full_attention"]}, "layer_types"),
+        ("gemma2", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma2", {"hidden_activation": "gelu"}, "hidden_activation='gelu'"),
+        ("gemma3_text", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ("gemma3_text", {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type='dynamic'"),
+        ("gemma3", {"text_config": {"final_logit_softcapping": 30.0}}, "final_logit_softcapping"),
+        ("gemma4", {"text_config": {"use_bidirectional_attention": "all"}}, "not causal"),
+        ("gemma4", {"text_config": {"quantization_config": {"quant_method": "fp8"}}}, "quantised weights"),
+        ("gemma4_text", {}, "per-layer embeddings for another vocabulary"),
+        ("gemma4_unified_text", {"num_kv_shared_layers": 2}, "another model's cache"),
+        ("gemma4_unified_text", {"enable_moe_block": True}, "in a unified model"),
+        ("gemma4_unified_text", {"per_layer_config": {"1": {"intermediate_size": 8}}}, "beyond the heads"),
+        ("qwen3_5", {"text_config": {"attn_output_gate": False}}, "attn_output_gate"),
+        ("qwen3_5", {"text_config": {"output_gate_type": "sigmoid"}}, "output_gate_type"),
+        ("qwen3_5", {"text_config": {"linear_key_head_dim": 256}}, "linear_key_head_dim=256"),
+        ("qwen3_5", {"text_config": {"linear_num_value_heads": 20}}, "no multiple of linear_num_key_heads"),
+        ("qwen3_5_text", {}, "only linear attention"),
+        ("qwen3_5_moe", {"text_config": {"shared_expert_intermediate_size": 64}}, "shared expert"),
+        ("qwen3_moe", {"num_experts": 4}, "takes 8 of 4 experts"),
         ("qwen2", {"num_key_value_heads": 3}, "no multiple of num_key_value_heads"),
         ("qwen2", {"num_hidden_layers": 0}, "num_hidden_layers is 0"),
         ("mistral", {"sliding_window": -1}, "sliding_window is -1"),

@@ -5,6 +5,9 @@ import copy
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
+from lazyengine import SamplingParams
+
+TOLERANCE = 2e-4
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SHAPE = {
     "hidden_size": 48,
@@ -82,3 +85,28 @@ def oracle_logprobs(model, tokens):
         rows.append(output.logits[0].float().log_softmax(-1).cpu())
         cache = getattr(output, "past_key_values", None)
     return torch.cat(rows)
+
+
+def answer(llm, model, prompts, count, **settings):
+    """Sample, and hold every log-probability that is reported against the oracle's."""
+    params = SamplingParams(max_tokens=count, seed=0, logprobs=5, **settings)
+    outputs = llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params, use_tqdm=False)
+    for prompt, output in zip(prompts, outputs, strict=True):
+        completion = output.outputs[0]
+        scores = (output.prompt_logprobs or [None])[1:] + completion.logprobs
+        assert len(scores) == count + (len(prompt) - 1 if settings else 0)
+        tokens = prompt + completion.token_ids[:-1]
+        expected = oracle_logprobs(model, tokens)
+        # With longrope, what was computed before the sequence grew past this length saw other angles.
+        if model.config.get_text_config().rope_parameters.get("rope_type") == "longrope":
+            short = model.config.original_max_position_embeddings
+            if len(prompt) <= short:
+                expected = torch.cat([oracle_logprobs(model, tokens[:short]), expected[short:]])
+        expected = expected[-len(scores) :].tolist()
+        errors = [
+            abs(entry.logprob - row[token])
+            for entries, row in zip(scores, expected, strict=True)
+            for token, entry in entries.items()
+        ]
+        assert all(error < TOLERANCE for error in errors), max(errors)
+    return outputs

@@ -65,7 +65,9 @@ def _decode_delta(
     )
     head, v, k = tl.program_id(1), tl.program_id(0) * V + tl.arange(0, V), tl.arange(0, PADDED)[None, :]
     cell, inside = (head * VALUE + v[:, None]) * KEY + k, (v < VALUE)[:, None] & (k < KEY)
-    state = tl.load(before + cell, inside & (v < VALUE * tl.minimum(past, 1))[:, None], other=0.0)  # an earlier step wrote it
+    state = tl.load(
+        before + cell, inside & (v < VALUE * tl.minimum(past, 1))[:, None], other=0.0
+    )  # an earlier step wrote it
     rate, bias = tl.exp(tl.load(rates + head)), tl.load(rates + HEADS + head)
     follow(OVERLAP)
 

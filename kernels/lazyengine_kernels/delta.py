@@ -130,7 +130,7 @@ def locate(
     sequence: tl.tensor,
     UNIT: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """A sequence's first row, its number of rows, how many tokens came before, and its states before and after."""
+    """A sequence's first row, its new tokens, its earlier tokens, and its states before and after."""
     row = tl.load(starts + sequence).to(tl.int32)
     count = tl.load(starts + sequence + 1).to(tl.int32) - row
     before = states + (tl.load(addresses + tl.load(tables + sequence)) + layer) * UNIT

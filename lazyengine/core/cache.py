@@ -118,7 +118,7 @@ class Cache:
     def limit(self, sequence: Sequence, stop: int) -> int:
         """How far towards ``stop`` a sequence's next step may go."""
         trail = self._entries[sequence].trail
-        return stop if trail is None else trail.limit(sequence.computed, stop)
+        return stop if trail is None else trail.limit(sequence.computed, stop, sequence.length)
 
     def open(self, sequence: Sequence, chunk: int) -> list[Load] | None:
         """Give a sequence the longest prefix that every group can serve, if there is room to go on.

@@ -56,10 +56,12 @@ class Trail:
         if self._reuse:
             self._marks |= {(prompt_length - _PROMPT_TAIL) // self._size * self._size, branch}
 
-    def limit(self, start: int, stop: int) -> int:
+    def limit(self, start: int, stop: int, length: int) -> int:
         """Where a step from ``start`` must end, at ``stop`` or before, so as to pass no snapshot by."""
         if not self._reuse:
             return stop
+        if start < stop - stop % self._size and stop < length:  # so a lease that ends mid-prompt is not lost
+            stop -= stop % self._size
         stride = _STRIDE * self._size
         return min(stop, start - start % stride + stride, *(mark for mark in self._marks if mark > start))
 

@@ -9,10 +9,12 @@ from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
 from functools import partial
 
+import pytest
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
+from lazyengine.core import states
 from lazyengine.core.blocks import PagePool
 from lazyengine.core.cache import Cache, Group, pages_needed
 from lazyengine.core.request import Finish, Request, Stops
@@ -22,6 +24,13 @@ from lazyengine.host.store import BlockStore, StoreClient
 
 LONGEST = 24
 END = 0
+RECURRENT = -1  # in place of a window
+
+
+@pytest.fixture(autouse=True)
+def snapshots_within_reach(monkeypatch):
+    monkeypatch.setattr(states, "_PROMPT_TAIL", 2)
+    monkeypatch.setattr(states, "_STRIDE", 3)
 
 
 def draw(seed, key):
@@ -64,10 +73,21 @@ class Call:
             assert self.finish == Finish("stop" if stopped else "length")
 
 
+@dataclass
+class Place:
+    """Where a sequence's keys are, which rope they had, and the pages of its state before and after."""
+
+    tables: list
+    stretched: bool
+    source: int | None = None
+    target: int | None = None
+
+
 class Device:
     """Runs a step some time after it was queued, from what the host knew when it queued it."""
 
-    def __init__(self, cache, host_keys):
+    def __init__(self, cache, host_keys, stretch_after):
+        self.stretch_after = stretch_after
         self.cache, self.host_keys, self.size = cache, host_keys, cache.block_size
         self.pages = defaultdict(lambda: [None] * self.size)
         self.latest = {}
@@ -79,7 +99,11 @@ class Device:
             sequence = span.sequence
             tables = [dict(enumerate(table.pages, table.first)) for table in self.cache.tables(sequence)]
             known = sequence.tokens[span.start : span.stop]
-            rows.append((span, calls[sequence], tables, known, sequence.slot, sequence.wants_prompt_scores))
+            trail = self.cache.groups[-1].recurrent and self.cache.trail(sequence)
+            if span.draws:
+                assert bool(sequence.shift) == (0 < self.stretch_after < span.stop)
+            place = Place(tables, bool(sequence.shift), *((trail.source, trail.page) if trail else ()))
+            rows.append((span, calls[sequence], place, known, sequence.slot, sequence.wants_prompt_scores))
         assert len({row[4] for row in rows}) == len(rows)
         self.queued.append((step, rows))
 
@@ -87,13 +111,16 @@ class Device:
         step, rows = self.queued.popleft()
         for group, slot, page in step.loads:
             self.pages[group, page] = list(self.host_keys[group, slot])
-        for (_, start, stop, _), call, tables, known, slot, _ in rows:
+        for (_, start, stop, _), call, place, known, slot, _ in rows:
             assert (known or [self.latest[slot]]) == call.alone[start:stop]
-            for (group, table), position in itertools.product(enumerate(tables), range(start, stop)):
-                self.pages[group, table[position // self.size]][position % self.size] = call.key(position)
+            for (group, table), position in itertools.product(enumerate(place.tables), range(start, stop)):
+                key = place.stretched, *call.key(position)
+                self.pages[group, table[position // self.size]][position % self.size] = key
+        if self.cache.groups[-1].recurrent:
+            self.recur(rows)
         outcome = Outcome([])
-        for index, ((_, start, stop, draws), call, tables, _, slot, scoring) in enumerate(rows):
-            keys = [self.attend(call, tables, position) for position in range(start, stop)]
+        for index, ((_, start, stop, draws), call, place, _, slot, scoring) in enumerate(rows):
+            keys = [self.attend(call, place, position) for position in range(start, stop)]
             if scoring and start < call.request.prompt_length - 1:
                 outcome.prompt_scores[index] = [*map(score, keys[: call.request.prompt_length - 1 - start])]
             if draws:
@@ -101,26 +128,38 @@ class Device:
                 outcome.tokens.append(self.latest[slot])
         self.finished.append((step, outcome))
 
-    def attend(self, call, tables, position):
-        for index, (group, table) in enumerate(zip(self.cache.groups, tables, strict=True)):
+    def recur(self, rows):
+        """Sequences run side by side, so none may write a state that another reads or writes."""
+        group, places = len(self.cache.groups) - 1, [row[2] for row in rows]
+        for (_, start, stop, _), call, place, *_ in rows:
+            assert not any(
+                place.target in (other.source, other.target) for other in places if other is not place
+            )
+            assert not start or self.pages[group, place.source][-1] == call.key(start - 1)
+            self.pages[group, place.target] = [call.key(position) for position in range(stop)][-self.size :]
+
+    def attend(self, call, place, position):
+        for index, (group, table) in enumerate(zip(self.cache.groups, place.tables, strict=False)):
             for seen in range(max(0, position + 1 - group.window) if group.window else 0, position + 1):
                 key = self.pages[index, table[seen // self.size]][seen % self.size]
-                assert key == call.key(seen)
-        return key
+                assert key == (place.stretched, *call.key(seen))
+        return key[1:]
 
 
 class Engine(RuleBasedStateMachine):
     @initialize(
         size=st.integers(2, 4),
-        windows=st.sampled_from([(0,), (0, 5), (3,), (6, 0), (1, 0, 4)]),
+        windows=st.sampled_from([(0,), (0, 5), (3,), (6, 0), (1, 0, 4), (0, RECURRENT), (0, RECURRENT)]),
         chunk=st.integers(1, 12),
         slots=st.sampled_from([4, 3, 2, 1]),
         depth=st.sampled_from([2, 1, 3]),
         spare=st.sampled_from([0, 1, 3, 12]),
         host_slots=st.sampled_from([40, 8, 3, 0]),
         reuse=st.sampled_from([True, True, True, False]),
+        stretch_after=st.sampled_from([0, 0, 9]),
     )
-    def build(self, size, windows, chunk, slots, depth, spare, host_slots, reuse):
+    def build(self, size, windows, chunk, slots, depth, spare, host_slots, reuse, stretch_after=0):
+        self.stretch_after = 0 if RECURRENT in windows else stretch_after
         self.size, self.windows, self.chunk, self.slots = size, windows, chunk, slots
         self.depth, self.spare, self.reuse = depth, spare, reuse
         store = BlockStore(host_slots * mmap.PAGESIZE * len(windows), [1] * len(windows), size)
@@ -130,16 +169,20 @@ class Engine(RuleBasedStateMachine):
         self.attach()
 
     def attach(self):
-        groups = [Group(PagePool(partial(self.grow, i)), window) for i, window in enumerate(self.windows)]
-        self.cache = Cache(groups, self.size, self.client, self.reuse)
+        groups = [
+            Group(PagePool(partial(self.grow, i)), max(0, window), window == RECURRENT)
+            for i, window in enumerate(self.windows)
+        ]
+        self.cache = Cache(groups, self.size, self.client, self.reuse, self.stretch_after)
         self.scheduler = Scheduler(self.cache, self.slots, self.chunk)
-        self.device = Device(self.cache, self.host_keys)
+        self.device = Device(self.cache, self.host_keys, self.stretch_after)
         self.calls, self.saves = {}, deque()
 
     def grow(self, index, lacking):
         """A pool holds the longest sequence and little more."""
         group = self.cache.groups[index]
         limit = pages_needed(LONGEST, group.window, self.chunk, self.cache.block_size) + self.spare
+        limit = states.STATE_PAGES + self.spare if group.recurrent else limit
         if self.refusing or group.pool.capacity + lacking > limit:
             return []
         return list(range(group.pool.capacity, min(limit, group.pool.capacity + lacking + 1)))

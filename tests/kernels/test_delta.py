@@ -7,11 +7,19 @@ from lazyengine_kernels.delta import DeltaShape, Recurrence
 from lazyengine_kernels.paging import Pages, Sequences
 
 # A sequence's length, its new tokens, and whether it writes the page that it reads.
-SPANS = [(1, 1, True), (9, 1, True), (65, 1, False), (2, 2, True), (7, 2, True), (45, 45, True), (134, 70, False)]
+SPANS = [
+    (1, 1, True),
+    (9, 1, True),
+    (65, 1, False),
+    (2, 2, True),
+    (7, 2, True),
+    (19, 19, True),
+    (104, 40, False),
+]
 
 
 @pytest.mark.parametrize("alike", [False, True], ids=["varied", "one-token-repeated"])
-@pytest.mark.parametrize("shape", [DeltaShape(1, 2, 12, 40, 4), DeltaShape(2, 2, 128, 16, 3)], ids=str)
+@pytest.mark.parametrize("shape", [DeltaShape(1, 2, 12, 20, 4), DeltaShape(2, 2, 128, 8, 3)], ids=str)
 def test_a_deltanet_layer(bench, shape, alike):
     lengths, news, _ = zip(*SPANS, strict=True)
     tokens, single = sum(news), torch.float32
@@ -29,7 +37,9 @@ def test_a_deltanet_layer(bench, shape, alike):
     for ops in (bench.kernels, bench.reference):
         pages, slab = Pages(bench.poisoned(2, shape.floats, dtype=single)), states.clone()
         addresses = pages.add(slab)
-        targets = [addresses[2 * s + (not same)] for s, (_, new, same) in enumerate(SPANS) for _ in range(new)]
+        targets = [
+            addresses[2 * s + (not same)] for s, (_, new, same) in enumerate(SPANS) for _ in range(new)
+        ]
         tensors = lengths, [0, *itertools.accumulate(news)], [*range(0, len(addresses), 2)], addresses
         step = Sequences(*map(bench.tensor, tensors), news.count(1), max(news)), bench.tensor(targets)
         layer = Recurrence(shape, pages, 1, filters, rates)

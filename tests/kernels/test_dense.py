@@ -78,7 +78,11 @@ def test_a_product_gated_by_gelu(bench, rows):
 
 @pytest.mark.parametrize("cap", [0.0, 2.5])
 def test_rescale(bench, cap):
-    x, out, expected = bench.randn(3, 1100, dtype=torch.float32), bench.poisoned(3, 1100), bench.poisoned(3, 1100)
+    x, out, expected = (
+        bench.randn(3, 1100, dtype=torch.float32),
+        bench.poisoned(3, 1100),
+        bench.poisoned(3, 1100),
+    )
     bench.kernels.rescale(out, x, 3, cap)
     bench.reference.rescale(expected, x, 3, cap)
     bench.assert_close(out, expected)

@@ -44,7 +44,10 @@ def test_broken_logits_still_choose_experts_that_exist(bench):
     ],
 )
 def test_experts(bench, tokens, count, chosen, hidden, size, activation, accumulate):
-    gate_up, down = bench.randn(count, 2 * size, hidden) * hidden**-0.5, bench.randn(count, hidden, size) * size**-0.5
+    gate_up, down = (
+        bench.randn(count, 2 * size, hidden) * hidden**-0.5,
+        bench.randn(count, hidden, size) * size**-0.5,
+    )
     experts, single = Experts(gate_up, down, activation), torch.float32
     liking = bench.randn(tokens, count, dtype=single)
     liking[:, 1], liking[:, -1] = -9, 9  # one expert gets no token, and one gets all
