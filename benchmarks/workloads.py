@@ -6,6 +6,8 @@ import random
 import statistics
 from pathlib import Path
 
+from published import PUBLISHED
+
 # Llama 3.1 8B and Llama 3.2 1B.
 SHAPES = {
     "8b": {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32},
@@ -31,6 +33,8 @@ _random = random.Random(1)
 
 
 def config(shape: str, positions: int = 16384) -> dict:
+    if shape in PUBLISHED:
+        return PUBLISHED[shape]
     return {
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",

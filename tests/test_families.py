@@ -152,7 +152,11 @@ def test_yarn_added_to_a_config_extends_its_context(tmp_path):
         ("gemma2", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gemma2", {"hidden_activation": "gelu"}, "hidden_activation='gelu'"),
         ("gemma3_text", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
-        ("gemma3_text", {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type='dynamic'"),
+        (
+            "gemma3_text",
+            {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}, "sliding_window_pattern": 2},
+            "rope_type='dynamic'",
+        ),
         ("gemma3", {"text_config": {"final_logit_softcapping": 30.0}}, "final_logit_softcapping"),
         ("gemma4", {"text_config": {"use_bidirectional_attention": "all"}}, "not causal"),
         ("gemma4", {"text_config": {"quantization_config": {"quant_method": "fp8"}}}, "quantised weights"),

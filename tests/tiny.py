@@ -33,6 +33,11 @@ TOWERS = {
 }
 
 
+def exact(family):
+    """How transformers must run a family to be an oracle: through SDPA, some versions drop Gemma 2's cap."""
+    return {"attn_implementation": "eager"} if family == "gemma2" else {}
+
+
 def randomise(model):
     """Norms, biases and scalars too, since their defaults hide mistakes."""
     settings = model.config.get_text_config()
@@ -63,7 +68,9 @@ def save_tiny(folder, family="llama", *, tokenizer=False, shard="1GB", seed=0, *
         )
         model = AutoModelForImageTextToText.from_config(config).eval()
     else:
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings)).eval()
+        model = AutoModelForCausalLM.from_config(
+            AutoConfig.for_model(family, **settings), **exact(family)
+        ).eval()
     randomise(model)
     if folder is not None:
         model.save_pretrained(folder, max_shard_size=shard)

@@ -99,7 +99,12 @@ class KvPool:
             room = min(room, (self._device.memory()[0] - _HEADROOM) // size)
         if room < lacking:
             return []
-        count = min(room, max(lacking, capacity // 4, min(_LEAST_SLAB // size, 256, self._limits[index] // len(self.groups))))
+        count = min(
+            room,
+            max(
+                lacking, capacity // 4, min(_LEAST_SLAB // size, 256, self._limits[index] // len(self.groups))
+            ),
+        )
         try:
             origin = self.pages[index].origin
             slab = self._device.allocate((count, *origin.shape), origin.dtype)

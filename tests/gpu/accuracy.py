@@ -8,17 +8,21 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tiny import SMOLLM, oracle_logprobs
+from lazyengine.lease.detect import expected_gpu
+from tiny import SMOLLM, exact, oracle_logprobs
 
 SLICE_VOCABULARY = 8192
+DEVICE = "cuda" if expected_gpu() else "cpu"
 
 
 class Judge:
     """Forces our tokens through transformers, and compares every log-probability that we reported."""
 
     def __init__(self, folder):
+        family = json.loads(Path(folder, "config.json").read_text())["model_type"]
+        plainly = exact(family) | {"experts_implementation": "eager"}
         self.models = [
-            AutoModelForCausalLM.from_pretrained(folder, dtype=d).cuda()
+            AutoModelForCausalLM.from_pretrained(folder, dtype=d, **plainly).to(DEVICE)
             for d in (torch.float32, torch.bfloat16)
         ]
 
@@ -26,19 +30,22 @@ class Judge:
         """An answer is (all its tokens, {position: {token: log-probability}})."""
         ours, theirs = [], []
         for tokens, reported in answers:
-            exact, rounded = (oracle_logprobs(model, tokens) for model in self.models)
+            single, rounded = (oracle_logprobs(model, tokens) for model in self.models)
             places = [(position - 1, token) for position, row in reported.items() for token in row]
             rows, columns = torch.tensor(places).T
             ours.append(
-                torch.tensor([v for row in reported.values() for v in row.values()]) - exact[rows, columns]
+                torch.tensor([v for row in reported.values() for v in row.values()]) - single[rows, columns]
             )
-            theirs.append(rounded[rows, columns] - exact[rows, columns])
+            theirs.append(rounded[rows, columns] - single[rows, columns])
         ours, theirs = torch.cat(ours), torch.cat(theirs)
         typical, worst = ours.norm() / theirs.norm(), ours.abs().max() / theirs.abs().max()
-        print(
-            f"{label}: {len(ours)} values, error over transformers' own: rms {typical:.2f}, max {worst:.2f}"
+        torch.cuda.empty_cache()  # other tests may share the GPU
+        verdict = (
+            f"{label}: {len(ours)} values, error over transformers' own: rms {typical:.2f}, max {worst:.2f} "
+            f"(ours: median {ours.abs().median():.3g}, max {ours.abs().max():.3g} at {ours.abs().argmax()})"
         )
-        assert typical <= 1.5 and worst <= 1.5
+        print(verdict)
+        assert typical <= 1.5 and worst <= 1.5, verdict
 
 
 def answer_of(output):

@@ -3,6 +3,7 @@ import torch
 
 from gpu.accuracy import answer_of
 from lazyengine import LLM, SamplingParams
+from lazyengine_kernels.paging import PAGE
 
 pytestmark = pytest.mark.gpu
 SUBJECTS = ["llama-8b", "llama-1b", "mistral", "qwen2", "qwen3", "smollm2"]
@@ -16,9 +17,14 @@ def generate(llm, prompts, lengths, **settings):
 
 def check_every_path(subject):
     llm, tokens = LLM(subject.folder, skip_tokenizer_init=True, lease="inline"), subject.tokens
+    plan, failures = llm._leases.model.plan, []
 
     def check(label, outputs):
-        subject.judge.check(label, map(answer_of, outputs))
+        """Which paths fail, and which do not, points to the kernel."""
+        try:
+            subject.judge.check(label, map(answer_of, outputs))
+        except AssertionError as failure:
+            failures.append(str(failure).splitlines()[0])
 
     with llm.lease():
         check("prefill", generate(llm, [tokens[:4500]], [1], prompt_logprobs=3))
@@ -28,12 +34,14 @@ def check_every_path(subject):
         prompts = [tokens[5000 + 7 * i : 5001 + 7 * i + i * 37 % 190] for i in range(140)]
         outputs = generate(llm, prompts, [2 + i // 4 for i in range(140)], top_k=50, repetition_penalty=1.1)
         check("mixed batch", outputs[::7] + outputs[-3:])
-        assert llm._leases.worker()._device.launcher.compiled == 0
+        assert plan.gpu is None or llm._leases.worker()._device.launcher.compiled == 0
     history = answer_of(first)[0]
     (second,) = generate(llm, [history + tokens[:40]], [60])
-    assert second.leases[0].cold and second.num_cached_tokens == len(history) - 1
     check("restored blocks", [second])
     llm.close()
+    assert not failures, "\n".join(failures)
+    unsaved = (len(history) - 1) % PAGE if plan.spec.groups[-1].recurrent else 0
+    assert second.leases[0].cold and second.num_cached_tokens == len(history) - 1 - unsaved
 
 
 @pytest.mark.parametrize("subject", SUBJECTS, indirect=True)

@@ -1,10 +1,12 @@
 """Compiles every kernel that a model needs for each capability given, and prints their shared memory."""
 
 import json
+import os
 import sys
 
 import torch
 
+from benchmarks.published import PUBLISHED, shorten
 from lazyengine.device.model import Plan
 from lazyengine.device.precompile import find_variants
 from lazyengine.models.families import describe
@@ -26,6 +28,7 @@ CONFIG = {
     "sliding_window": 512,
     "max_window_layers": 1,
 }
+OTHERS = ("gemma-4-12b", "qwen3.5-35b-a3b")
 
 
 def distinct(variants):
@@ -40,11 +43,28 @@ def distinct(variants):
     return chosen.values()
 
 
+def variants_of(config, target):
+    return find_variants(
+        Plan(describe("a model", config), torch.bfloat16, 8192, target.capability, target), target
+    )
+
+
+def choose(target):
+    """With LAZYENGINE_TEST_FAMILIES, every variant of every published shape, which takes minutes."""
+    if "LAZYENGINE_TEST_FAMILIES" in os.environ:
+        return set().union(*(variants_of(config, target) for config in [CONFIG, *PUBLISHED.values()]))
+    chosen = list(distinct(variants_of(CONFIG, target)))
+    if target.capability == 120:  # which has least shared memory: the other kernels too, and the widest heads
+        known = {variant.kernel for variant in chosen}
+        for variant in set().union(*(variants_of(shorten(name, 1000), target) for name in OTHERS)):
+            if variant.kernel not in known or dict(variant.constants).get("SIZE") == 512:
+                chosen.append(variant)
+    return chosen
+
+
 report = {}
-for capability in map(int, sys.argv[1:]):
-    target = Target(capability)
-    plan = Plan(describe("a model", CONFIG), torch.bfloat16, 4096, capability, target)
-    binaries = [compile_variant(variant, target) for variant in distinct(find_variants(plan, target))]
-    report[capability] = [(binary.name, binary.shared_bytes, len(binary.cubin)) for binary in binaries]
+for target in map(Target, map(int, sys.argv[1:])):
+    binaries = [compile_variant(variant, target) for variant in choose(target)]
+    report[target.capability] = [(binary.name, binary.shared_bytes, len(binary.cubin)) for binary in binaries]
 assert not torch.cuda.is_initialized()
 print(json.dumps(report))

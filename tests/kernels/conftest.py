@@ -29,10 +29,11 @@ class Bench:
     def tensor(self, values, dtype=torch.int64):
         return torch.tensor(values, dtype=dtype, device=self.device)
 
-    def assert_close(self, actual, expected):
+    def assert_close(self, actual, expected, dtype=None, what=""):
         """Within a few roundings of the type under test, relative to each row's size."""
         error = (actual.double() - expected.double()).norm(dim=-1) / expected.double().norm(dim=-1)
-        assert error.max() < {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}[self.dtype]
+        bound = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}[dtype or self.dtype]
+        assert error.max() < bound, f"{what} errors by row: {error}"
 
 
 def _cases():

@@ -18,9 +18,17 @@ SPANS = [
 ]
 
 
-@pytest.mark.parametrize("alike", [False, True], ids=["varied", "one-token-repeated"])
-@pytest.mark.parametrize("shape", [DeltaShape(1, 2, 12, 20, 4), DeltaShape(2, 2, 128, 8, 3)], ids=str)
+@pytest.mark.parametrize(
+    ("shape", "alike"),
+    [
+        pytest.param(DeltaShape(1, 2, 12, 20, 4), False, id="ragged"),
+        pytest.param(DeltaShape(2, 2, 16, 8, 3), True, id="one-token-repeated"),
+        pytest.param(DeltaShape(16, 48, 128, 128, 4), False, id="published", marks=pytest.mark.gpu),
+    ],
+)
 def test_a_deltanet_layer(bench, shape, alike):
+    if bench.device == "cpu" and bench.dtype != torch.float32:
+        pytest.skip("only the filters have the type under test")
     lengths, news, _ = zip(*SPANS, strict=True)
     tokens, single = sum(news), torch.float32
     projected = bench.randn(tokens, shape.projected, dtype=single)
@@ -28,6 +36,7 @@ def test_a_deltanet_layer(bench, shape, alike):
         projected[:] = projected[0].clone()
         projected[:, -2 * shape.value_heads : -shape.value_heads] = 3
     filters, rates = bench.randn(shape.channels, shape.taps), bench.tensor([-5, 0.5, 0.3, -0.3], single)
+    rates = rates.repeat_interleave(shape.value_heads // 2)
     states = bench.poisoned(2 * len(SPANS), 2, shape.floats, dtype=single)
     used = shape.matrices + (shape.taps - 1) * shape.channels
     for sequence, (length, new, _) in enumerate(SPANS):
@@ -51,5 +60,10 @@ def test_a_deltanet_layer(bench, shape, alike):
         matrices, tails = written[:, : shape.matrices], written[:, shape.matrices : used]
         results.append((slab.isnan(), mixed, tails, matrices, out.view(1, -1), out[: news.count(1)]))
     assert torch.equal(results[0][0], results[1][0])
-    for actual, expected in zip(results[0][1:], results[1][1:], strict=True):
-        bench.assert_close(actual, expected)
+    # A GPU's products take operands of ten bits, rounded down. The interpreter's take them whole.
+    products = single if bench.device == "cpu" else torch.bfloat16
+    names = {"mixed": single, "tails": single, "matrices": products, "out": products, "decoded": single}
+    for (name, precision), actual, expected in zip(
+        names.items(), results[0][1:], results[1][1:], strict=True
+    ):
+        bench.assert_close(actual, expected, precision, name)

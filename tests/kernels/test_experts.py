@@ -40,7 +40,8 @@ def test_broken_logits_still_choose_experts_that_exist(bench):
         (2, 9, 2, 136, 40, SILU, True),
         (21, 7, 3, 128, 24, GELU, False),
         (70, 6, 3, 48, 72, SILU, True),
-        (350, 4, 3, 64, 16, SILU, False),
+        (130, 4, 3, 64, 16, SILU, False),
+        *(pytest.param(n, 257, 9, 256, 128, SILU, True, marks=pytest.mark.gpu) for n in (1, 32, 4096)),
     ],
 )
 def test_experts(bench, tokens, count, chosen, hidden, size, activation, accumulate):
