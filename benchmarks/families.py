@@ -65,7 +65,7 @@ def take_turns(names: list[str], flags: list[str]) -> int:
         print(file=process.stdin, flush=True)
         for line in process.stdout:
             print(process.args[-1], line, end="", flush=True)
-    return any([process.wait() for process in processes])
+    return sum(process.wait() != 0 for process in processes)
 
 
 if __name__ == "__main__":
