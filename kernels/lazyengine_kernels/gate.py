@@ -42,12 +42,13 @@ def launch(
     norm: Norm | None = None,
 ) -> None:
     rows, width = out.shape
+    gain, eps = norm or (None, None)
     size = _BLOCK if norm is None else len(norm.weight)
     heads = cdiv(_BLOCK, power_of_two(size))
     gpu(
         _gate,
         (rows, cdiv(width, heads * size)),
-        *(out, values, gates, values_at, *(norm or (None, None))),
+        *(out, values, gates, values_at, gain, eps),
         WIDTH=width,
         VALUES=values.shape[1],
         GATES=gates.shape[1],

@@ -36,7 +36,7 @@ class Form(NamedTuple):
     queries_only: bool = False
     gates: bool = False
 
-    def count(self, qkv: Tensor, layer: Layer) -> tuple[int, int]:
+    def heads(self, qkv: Tensor, layer: Layer) -> tuple[int, int]:
         """The query heads and the key heads in a row."""
         kv_heads = 0 if self.queries_only else layer.pages.heads
         return (qkv.shape[1] // layer.pages.head_size - 2 * kv_heads) // (1 + self.gates), kv_heads
@@ -54,7 +54,7 @@ def reference(
     norm: Norm | None = None,
     form: Form = _USUAL,
 ) -> None:
-    (queries, kv_heads), size = form.count(qkv, layer), layer.pages.head_size
+    (queries, kv_heads), size = form.heads(qkv, layer), layer.pages.head_size
     heads = qkv.view(len(qkv), -1, size)[:, : queries + 2 * kv_heads]
     turned, values = heads.split([queries + kv_heads, kv_heads], dim=1)
     if norm is not None:
@@ -90,7 +90,7 @@ def launch(
 ) -> None:
     tokens, width = qkv.shape
     gain, eps = norm or (None, None)
-    (heads, kv_heads), size = form.count(qkv, layer), layer.pages.head_size
+    (heads, kv_heads), size = form.heads(qkv, layer), layer.pages.head_size
     block = _HEADS_PER_PROGRAM // cdiv(power_of_two(size), 128)
     gpu(
         _rope,

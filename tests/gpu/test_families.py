@@ -23,10 +23,12 @@ def build(name, folder, **changes):
         settings["num_experts"] = experts // 4  # so that all the cases fit one GPU at once
     with torch.device(DEVICE):
         model = save_tiny(None, family, **settings)
-    for name, weight in model.named_parameters():
-        # With flat shares, the worst error would only say whose rounding happened to swap two experts.
-        if name.endswith(("mlp.gate.weight", "router.proj.weight")):
-            weight.data.mul_(3)
+    for part, weight in model.named_parameters():
+        # With unrelated experts, the worst error would only say whose rounding happened to swap two of them.
+        # These differ so little that one swap is like a rounding, while wrong routes still break the bound.
+        if ".experts." in part:
+            weight.data[1:].mul_(0.07).add_(weight.data[0])
+            weight.data[0].add_(torch.randn_like(weight[0]), alpha=0.07 * float(weight.data[0].std()))
     model.bfloat16().save_pretrained(folder)
     del model
     return Subject(folder, random_tokens(10_000, vocabulary=VOCABULARY), Judge(folder))
