@@ -1,10 +1,15 @@
 """What the families keep between turns, and how much device memory that takes."""
 
 import pytest
+import torch
 
+from benchmarks.published import PUBLISHED
 from lazyengine import LLM
 from lazyengine.core.scheduler import Scheduler
 from lazyengine.device.base import Device
+from lazyengine.device.model import Plan
+from lazyengine.host.store import BlockStore
+from lazyengine.models.families import describe
 from tiny import answer, random_tokens, save_tiny
 from tiny_families import FAMILIES
 
@@ -70,3 +75,23 @@ def test_a_stretched_sequence_shares_no_keys_with_a_short_one(build):
     llm, model = build("phi3-longrope")
     outputs = [answer(llm, model, [random_tokens(200)[:length]], 1)[0] for length in (100, 101, 90, 130)]
     assert [output.num_cached_tokens for output in outputs] == [0, 0, 89, 101]
+
+
+def published(name):
+    return Plan(describe(name, PUBLISHED[name]), torch.bfloat16, 32768, None, None)
+
+
+@pytest.mark.parametrize(("name", "counts"), [("qwen3.5-9b", [682, 54]), ("gemma-4-12b", [136, 1365])])
+def test_large_states_and_windows_leave_the_store_room_for_long_prefixes(name, counts):
+    plan = published(name)
+    store = BlockStore(4 << 30, plan.page_bytes, 64, plan.store_shares)
+    assert store.counts == counts
+    assert store.offset(1, 0) == store.segment(0, counts[0] - 1)[1]
+    assert store.segment(1, counts[1] - 1)[1] == len(store.arena) <= 4 << 30
+
+
+def test_a_step_is_charged_for_the_experts_that_it_reads():
+    cost = published("qwen3-30b-a3b").cost()
+    assert cost.weight_bytes == pytest.approx(6.1e9, rel=0.01)
+    assert cost.weight_bytes + cost.idle_bytes == pytest.approx(61e9, rel=0.01)
+    assert 8 < cost.steps(1, 64, 0) / cost.steps(1, 1, 0) < 11

@@ -37,6 +37,7 @@ class Cost:
     cache_bytes: int  # a token
     pair_flops: int  # a query and a key
     idle_bytes: int = 0  # weights that a token does not read, such as the experts that it passes over
+    routed_share: float = 0.0  # the share of the experts that a token takes
 
     def prefill(self, start: int, stop: int) -> float:
         count = stop - start
@@ -44,7 +45,11 @@ class Cost:
 
     def steps(self, count: float, tokens: float, context: float) -> float:
         """``count`` steps that decode ``tokens`` in all, and read the cache of ``context`` in all."""
-        reading = (count * self.weight_bytes + context * self.cache_bytes) / self.machine.bytes_per_s
+        # Each further token of a step may take experts that the others passed over.
+        wider = 1 - (1 - self.routed_share) ** max(0.0, tokens / max(1.0, count) - 1)
+        reading = (
+            count * (self.weight_bytes + wider * self.idle_bytes) + context * self.cache_bytes
+        ) / self.machine.bytes_per_s
         return count * self.machine.step_s + reading + tokens * self.token_flops / self.machine.flops
 
 

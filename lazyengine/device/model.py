@@ -79,6 +79,7 @@ class Plan:
             cache_bytes=sum(keys) // PAGE,
             pair_flops=sum(4 * mixer.heads * mixer.head_size for mixer in spec.attentions),
             idle_bytes=(held - used) * self.dtype.itemsize,
+            routed_share=max((mixture.chosen / mixture.experts for mixture in spec.mixtures), default=0.0),
         )
 
 

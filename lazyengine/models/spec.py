@@ -69,6 +69,10 @@ class ModelSpec:
         return [layer.mixer for layer in self.layers if isinstance(layer.mixer, Attention)]
 
     @cached_property
+    def mixtures(self) -> list[Mixture]:
+        return [layer.feed_forward for layer in self.layers if isinstance(layer.feed_forward, Mixture)]
+
+    @cached_property
     def ropes(self) -> list[Rope]:
         return list(dict.fromkeys(mixer.rope for mixer in self.attentions if mixer.rope))
 
@@ -96,9 +100,7 @@ class ModelSpec:
         """How many weights there are, and how many of them one token is multiplied by."""
         sizes = {weight.name: math.prod(weight.shape) for weight in self.weights(torch.float32, 0)}
         idle = sizes.get("layer_embedding", 0) + (0 if self.tied else sizes["embedding"])
-        for mixture in (layer.feed_forward for layer in self.layers):
-            if isinstance(mixture, Mixture):
-                idle += 3 * self.hidden * mixture.expert.size * (mixture.experts - mixture.chosen)
+        idle += sum(3 * self.hidden * m.expert.size * (m.experts - m.chosen) for m in self.mixtures)
         return sum(sizes.values()), sum(sizes.values()) - idle
 
     def weights(self, dtype: torch.dtype, positions: int) -> list[Weight]:
