@@ -30,11 +30,11 @@ def build(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("name", "reused"), [("qwen3.5", 128), ("gemma4-unified", 191)])
 def test_a_turn_goes_on_from_a_history_without_the_reasoning(build, name, reused):
-    llm, model = build(name)
+    llm, model = build(name, kv_offloading_size=150_000 / 2**30)  # too little for all of the reasoning
     # The prompt ends by opening the reasoning, across a block's boundary. The template drops that later.
     history, opening = random_tokens(191), [1, 2]
     with llm.lease():
-        answer(llm, model, [history + opening], 140)
+        answer(llm, model, [history + opening], 200)
     (second,) = answer(llm, model, [history + random_tokens(30, seed=1)], 3)
     assert second.leases[0].cold
     assert second.num_cached_tokens == reused
@@ -78,7 +78,7 @@ def test_a_stretched_sequence_shares_no_keys_with_a_short_one(build):
 
 
 def published(name):
-    return Plan(describe(name, PUBLISHED[name]), torch.bfloat16, 32768, None, None)
+    return Plan(describe(name, PUBLISHED[name]), torch.bfloat16, 32768, 90, None)
 
 
 @pytest.mark.parametrize(("name", "counts"), [("qwen3.5-9b", [682, 54]), ("gemma-4-12b", [136, 1365])])

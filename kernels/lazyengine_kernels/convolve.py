@@ -29,20 +29,27 @@ def reference(mixed: Tensor, projected: Tensor, layer: Recurrence, batch: Sequen
 def launch(
     gpu: Launcher, mixed: Tensor, projected: Tensor, layer: Recurrence, batch: Sequences, pages: Tensor
 ) -> None:
-    shape, sequences = layer.shape, len(batch.lengths)
-    gpu(
-        _convolve,
-        (cdiv(shape.channels, _CHANNELS), cdiv(len(mixed), 4 * MOST_TAPS * sequences), sequences),
-        *(mixed, projected, layer.filters, *layer.arguments(batch, pages)),
-        CHANNELS=shape.channels,
-        ROW=shape.projected,
-        MATRICES=shape.matrices,
-        TAPS=shape.taps,
-        TAIL=power_of_two(shape.taps),
-        UNIT=UNIT,
-        M=MOST_TAPS,
-        N=_CHANNELS,
-    )
+    shape, prefills = layer.shape, len(batch.lengths) - batch.decodes
+    # Apart, so that many single tokens do not leave a long prompt with few programs.
+    for skipped, sequences, tokens in (
+        (0, batch.decodes, batch.decodes),
+        (batch.decodes, prefills, len(mixed) - batch.decodes),
+    ):
+        if not sequences:
+            continue
+        gpu(
+            _convolve,
+            (cdiv(shape.channels, _CHANNELS), cdiv(tokens, 4 * MOST_TAPS * sequences), sequences),
+            *(mixed, projected, layer.filters, *layer.arguments(batch, pages), skipped),
+            CHANNELS=shape.channels,
+            ROW=shape.projected,
+            MATRICES=shape.matrices,
+            TAPS=shape.taps,
+            TAIL=power_of_two(shape.taps),
+            UNIT=UNIT,
+            M=MOST_TAPS,
+            N=_CHANNELS,
+        )
 
 
 @jit
@@ -72,6 +79,7 @@ def _convolve(
     tables: tl.tensor,
     addresses: tl.tensor,
     pages: tl.tensor,
+    skipped: tl.tensor,
     CHANNELS: tl.constexpr,
     ROW: tl.constexpr,
     MATRICES: tl.constexpr,
@@ -83,7 +91,7 @@ def _convolve(
     OVERLAP: tl.constexpr,
 ) -> None:
     row, count, past, before, after = locate(
-        states, layer, lengths, starts, tables, addresses, pages, tl.program_id(2), UNIT
+        states, layer, lengths, starts, tables, addresses, pages, skipped + tl.program_id(2), UNIT
     )
     channel = (tl.program_id(0) * N + tl.arange(0, N))[None, :]
     inside = channel < CHANNELS

@@ -9,7 +9,10 @@ from typing import NamedTuple, Protocol
 
 from lazyengine.core.blocks import Block, PagePool, block_name
 from lazyengine.core.sequence import Sequence
-from lazyengine.core.states import STATE_PAGES, Snapshot, Trail
+from lazyengine.core.states import STATE_PAGES, Snapshot, Trail, turning_point
+
+# More than a sequence has blocks, and little beside the nanoseconds between the stamps of two calls.
+_TURN_RANK = 1 << 16
 
 
 class HostBlocks(Protocol):
@@ -331,6 +334,14 @@ class Cache:
                     group.pool.name(table.pages[block - table.first], entry.chain[block + 1])
             entry.named = blocks
 
+    def _rank(self, group: Group, block: int, prompt_length: int) -> int:
+        """Which of a sequence's blocks the host should keep longest."""
+        if not group.window:  # a block is useless without those before it
+            return -block
+        # The next turn may drop the answer's reasoning, and then needs the window at the prompt's end.
+        first = self._first_needed(group, turning_point(prompt_length, self.block_size))
+        return block + _TURN_RANK * (first <= block <= prompt_length // self.block_size)
+
     def _offer(self, sequence: Sequence, entry: _Entry, block: int) -> None:
         if self._host is None:
             return
@@ -339,6 +350,5 @@ class Cache:
         name = block_name(parent, tokens)
         for index, (group, table) in enumerate(zip(self._paged, entry.tables, strict=True)):
             if block >= table.first:
-                # Under full attention a block is useless without those before it, so they outrank it.
-                stamp = sequence.stamp + (block if group.window else -block)
+                stamp = sequence.stamp + self._rank(group, block, sequence.request.prompt_length)
                 self._save(Block(index, name, parent, tokens, stamp), table.pages[block - table.first])

@@ -18,6 +18,11 @@ _PROMPT_TAIL = 16
 _STRIDE = 64
 
 
+def turning_point(prompt_length: int, block_size: int) -> int:
+    """The last boundary of a block that the next turn will share, whatever becomes of the answer."""
+    return max(0, prompt_length - _PROMPT_TAIL) // block_size * block_size
+
+
 class Snapshot(NamedTuple):
     position: int
     page: int
@@ -54,7 +59,7 @@ class Trail:
         where the prompt branches off from earlier ones, as after a system prompt that they share.
         """
         if self._reuse:
-            self._marks |= {(prompt_length - _PROMPT_TAIL) // self._size * self._size, branch}
+            self._marks |= {turning_point(prompt_length, self._size), branch}
 
     def limit(self, start: int, stop: int, length: int) -> int:
         """Where a step from ``start`` must end, at ``stop`` or before, so as to pass no snapshot by."""
