@@ -97,6 +97,7 @@ class Defaults:
         ends = (
             generation.get("eos_token_id"),
             config.get("eos_token_id"),
+            (config.get("text_config") or {}).get("eos_token_id"),
             getattr(tokenizer, "eos_token_id", None),
         )
         return cls(

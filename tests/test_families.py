@@ -4,12 +4,13 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from lazyengine import LLM, InvalidRequest, SamplingParams
-from tiny import SHAPE, oracle_logprobs, random_tokens, save_tiny
+from lazyengine import LLM, InvalidRequest
+from tiny import SHAPE, answer, random_tokens, save_tiny
+from tiny_families import FAMILIES
 
-TOLERANCE = 2e-4
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 TRAINED = {"original_max_position_embeddings": 128}
 MIXED = {"use_sliding_window": True, "sliding_window": 70, "max_window_layers": 1, "num_hidden_layers": 3}
@@ -32,30 +33,13 @@ MODELS = {
     "qwen2-mixed": ("qwen2", MIXED),
     "qwen3": ("qwen3", {"head_dim": 32}),
     "qwen3-mixed-biases": ("qwen3", {"head_dim": 16, "attention_bias": True, **MIXED}),
+    **FAMILIES,
 }
 
 
 @pytest.fixture(autouse=True)
 def cpu(monkeypatch):
     monkeypatch.setenv("LAZYENGINE_DEVICE", "cpu")
-
-
-def answer(llm, model, prompts, count, **settings):
-    """Sample, and hold every log-probability that is reported against the oracle's."""
-    params = SamplingParams(max_tokens=count, seed=0, logprobs=5, **settings)
-    outputs = llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params, use_tqdm=False)
-    for prompt, output in zip(prompts, outputs, strict=True):
-        completion = output.outputs[0]
-        scores = (output.prompt_logprobs or [None])[1:] + completion.logprobs
-        assert len(scores) == count + (len(prompt) - 1 if settings else 0)
-        expected = oracle_logprobs(model, prompt + completion.token_ids[:-1])[-len(scores) :].tolist()
-        errors = [
-            abs(entry.logprob - row[token])
-            for entries, row in zip(scores, expected, strict=True)
-            for token, entry in entries.items()
-        ]
-        assert all(error < TOLERANCE for error in errors), max(errors)
-    return outputs
 
 
 def rewrite(folder, drop=(), **changes):
@@ -68,6 +52,7 @@ def test_log_probabilities_match_transformers(name, tmp_path):
     family, settings = MODELS[name]
     model = save_tiny(tmp_path, family, **settings)
     llm = LLM(tmp_path, skip_tokenizer_init=True)
+    recurrent = "linear_attention" in settings.get("layer_types", ())
     with llm.lease():
         # Three chunks of prefill; then decoding that starts inside any window and ends past it.
         (first,) = answer(llm, model, [random_tokens(600)], 10, prompt_logprobs=5)
@@ -75,11 +60,12 @@ def test_log_probabilities_match_transformers(name, tmp_path):
         # The short ones decode while the long ones prefill, and the last shares a prefix.
         batch = [random_tokens(length, seed=length) for length in (1, 63, 64, 65, 500, 257)]
         mixed = answer(llm, model, [*batch, first.prompt_token_ids[:200] + batch[1]], 6)
-        assert mixed[-1].num_cached_tokens >= 192
+        # A recurrent state is saved only at some points, and none lies in what these two share.
+        assert mixed[-1].num_cached_tokens >= (0 if recurrent else 192)
     history = first.prompt_token_ids + first.outputs[0].token_ids
     (restored,) = answer(llm, model, [history + random_tokens(30, seed=2)], 6)
     assert restored.leases[0].cold
-    assert restored.num_cached_tokens == len(history) - 1
+    assert restored.num_cached_tokens == (576 if recurrent else len(history) - 1)
 
 
 @pytest.mark.parametrize(
@@ -98,6 +84,30 @@ def test_an_old_style_config_means_the_same(family, scaling, tmp_path):
     model = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
     assert model.config.rope_parameters["rope_theta"] == 777
     answer(LLM(tmp_path, skip_tokenizer_init=True), model, [random_tokens(300)], 3, prompt_logprobs=1)
+
+
+def test_fused_experts_and_a_drafting_head_load(tmp_path):
+    """Qwen3.5's checkpoints are published so, and transformers saves each expert apart."""
+    model = save_tiny(tmp_path, FAMILIES["qwen3.5-moe"][0], **FAMILIES["qwen3.5-moe"][1])
+    tensors = model.state_dict() | {"mtp.layers.0.input_layernorm.weight": torch.ones(48)}
+    assert tensors["model.language_model.layers.0.mlp.experts.gate_up_proj"].shape == (5, 48, 48)
+    save_file(tensors, tmp_path / "model.safetensors")
+    answer(LLM(tmp_path, skip_tokenizer_init=True), model, [random_tokens(20)], 2)
+    tensors["model.language_model.layers.0.mlp.experts.down_proj"] = torch.ones(5, 24, 48)
+    save_file(tensors, tmp_path / "model.safetensors")
+    with pytest.raises(InvalidRequest, match=r"experts.down_proj has the shape \(5, 24, 48\)"):
+        LLM(tmp_path, skip_tokenizer_init=True)
+
+
+def test_gemma4_as_published_names_global_heads_and_holds_unused_keys(tmp_path):
+    model = save_tiny(tmp_path, "gemma4_text", **FAMILIES["gemma4"][1])
+    rewrite(tmp_path, {"per_layer_config"}, global_head_dim=32, num_global_key_value_heads=None)
+    unused = {
+        f"model.layers.4.self_attn.{name}.weight": torch.ones(3) for name in ("k_proj", "v_proj", "k_norm")
+    }
+    save_file(load_file(tmp_path / "model.safetensors") | unused, tmp_path / "other")
+    (tmp_path / "other").replace(tmp_path / "model.safetensors")
+    answer(LLM(tmp_path, skip_tokenizer_init=True), model, [random_tokens(20)], 2)
 
 
 def test_yarn_added_to_a_config_extends_its_context(tmp_path):
@@ -136,7 +146,31 @@ def test_yarn_added_to_a_config_extends_its_context(tmp_path):
         ("qwen2", {"layer_types": ["sliding_attention", "full_attention"]}, "layer_types"),
         ("qwen2", {"dual_chunk_attention_config": {"chunk_size": 64}}, "dual_chunk_attention_config"),
         ("qwen3", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
-        ("qwen3", {"head_dim": 512}, "head size of 512"),
+        ("qwen3", {"head_dim": 1024}, "head size of 1024"),
+        ("phi3", {"hidden_act": "relu"}, "hidden_act='relu'"),
+        ("smollm3", {"layer_types": ["sliding_attention", "full_attention"]}, "layer_types"),
+        ("gemma2", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma2", {"hidden_activation": "gelu"}, "hidden_activation='gelu'"),
+        ("gemma3_text", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        (
+            "gemma3_text",
+            {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}, "sliding_window_pattern": 2},
+            "rope_type='dynamic'",
+        ),
+        ("gemma3", {"text_config": {"final_logit_softcapping": 30.0}}, "final_logit_softcapping"),
+        ("gemma4", {"text_config": {"use_bidirectional_attention": "all"}}, "not causal"),
+        ("gemma4", {"text_config": {"quantization_config": {"quant_method": "fp8"}}}, "quantised weights"),
+        ("gemma4_text", {}, "per-layer embeddings for another vocabulary"),
+        ("gemma4_unified_text", {"num_kv_shared_layers": 2}, "another model's cache"),
+        ("gemma4_unified_text", {"enable_moe_block": True}, "in a unified model"),
+        ("gemma4_unified_text", {"per_layer_config": {"1": {"intermediate_size": 8}}}, "beyond the heads"),
+        ("qwen3_5", {"text_config": {"attn_output_gate": False}}, "attn_output_gate"),
+        ("qwen3_5", {"text_config": {"output_gate_type": "sigmoid"}}, "output_gate_type"),
+        ("qwen3_5", {"text_config": {"linear_key_head_dim": 256}}, "linear_key_head_dim=256"),
+        ("qwen3_5", {"text_config": {"linear_num_value_heads": 20}}, "no multiple of linear_num_key_heads"),
+        ("qwen3_5_text", {}, "only linear attention"),
+        ("qwen3_5_moe", {"text_config": {"shared_expert_intermediate_size": 64}}, "shared expert"),
+        ("qwen3_moe", {"num_experts": 4}, "takes 8 of 4 experts"),
         ("qwen2", {"num_key_value_heads": 3}, "no multiple of num_key_value_heads"),
         ("qwen2", {"num_hidden_layers": 0}, "num_hidden_layers is 0"),
         ("mistral", {"sliding_window": -1}, "sliding_window is -1"),

@@ -7,8 +7,14 @@ from functools import partial
 from typing import Concatenate, ParamSpec
 
 from lazyengine_kernels import (
+    add_norm,
+    convolve,
     copy,
     decode_attention,
+    decode_delta,
+    experts_matmul,
+    experts_matvec,
+    gate,
     gather,
     logprobs,
     matmul,
@@ -16,8 +22,11 @@ from lazyengine_kernels import (
     norm,
     penalties,
     prefill_attention,
+    prefill_delta,
+    rescale,
     restrict,
     rope,
+    route,
     sample,
 )
 from lazyengine_kernels.launcher import Launcher
@@ -38,8 +47,14 @@ class Ops:
         ) -> Callable[P, None]:
             return reference if gpu is None else partial(launch, gpu)
 
+        self.add_norm = bind(add_norm.reference, add_norm.launch)
+        self.convolve = bind(convolve.reference, convolve.launch)
         self.copy = bind(copy.reference, copy.launch)
         self.decode_attention = bind(decode_attention.reference, decode_attention.launch)
+        self.decode_delta = bind(decode_delta.reference, decode_delta.launch)
+        self.experts_matmul = bind(experts_matmul.reference, experts_matmul.launch)
+        self.experts_matvec = bind(experts_matvec.reference, experts_matvec.launch)
+        self.gate = bind(gate.reference, gate.launch)
         self.gather = bind(gather.reference, gather.launch)
         self.logprobs = bind(logprobs.reference, logprobs.launch)
         self.matmul = bind(matmul.reference, matmul.launch)
@@ -47,6 +62,9 @@ class Ops:
         self.norm = bind(norm.reference, norm.launch)
         self.penalties = bind(penalties.reference, penalties.launch)
         self.prefill_attention = bind(prefill_attention.reference, prefill_attention.launch)
+        self.prefill_delta = bind(prefill_delta.reference, prefill_delta.launch)
+        self.rescale = bind(rescale.reference, rescale.launch)
         self.restrict = bind(restrict.reference, restrict.launch)
         self.rope = bind(rope.reference, rope.launch)
+        self.route = bind(route.reference, route.launch)
         self.sample = bind(sample.reference, sample.launch)

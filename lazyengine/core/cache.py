@@ -9,6 +9,10 @@ from typing import NamedTuple, Protocol
 
 from lazyengine.core.blocks import Block, PagePool, block_name
 from lazyengine.core.sequence import Sequence
+from lazyengine.core.states import STATE_PAGES, Snapshot, Trail, turning_point
+
+# More than a sequence has blocks, and little beside the nanoseconds between the stamps of two calls.
+_TURN_RANK = 1 << 16
 
 
 class HostBlocks(Protocol):
@@ -40,10 +44,14 @@ class Save(NamedTuple):
 
 @dataclass(frozen=True)
 class Group:
-    """Layers that share pages. Each token sees the ``window`` latest, or all if that is 0."""
+    """Layers that share pages. Each token sees the ``window`` latest, or all if that is 0.
+
+    A page of a ``recurrent`` group holds the state after a block, not its keys. It must be the last group.
+    """
 
     pool: PagePool
     window: int = 0
+    recurrent: bool = False
 
 
 @dataclass
@@ -57,7 +65,8 @@ class Table:
 @dataclass
 class _Entry:
     chain: list[bytes]  # the root, then the name of each full block
-    tables: list[Table] = field(default_factory=list)
+    tables: list[Table] = field(default_factory=list)  # for each group that is not recurrent
+    trail: Trail | None = None
     named: int = 0  # blocks that other sequences can find
     offered: int = 0  # blocks that were offered to the host
 
@@ -69,13 +78,23 @@ def pages_needed(length: int, window: int, chunk: int, block_size: int) -> int:
 
 
 class Cache:
-    """Gives sequences their pages. Without ``reuse``, no block is ever shared or saved."""
+    """Gives sequences their pages. Without ``reuse``, no block is ever shared or saved.
+
+    A sequence longer than ``stretch_after``, unless that is 0, has other keys for all of its tokens.
+    """
 
     def __init__(
-        self, groups: list[Group], block_size: int, host: HostBlocks | None, reuse: bool = True
+        self,
+        groups: list[Group],
+        block_size: int,
+        host: HostBlocks | None,
+        reuse: bool = True,
+        stretch_after: int = 0,
     ) -> None:
         self.groups = groups
         self.block_size = block_size
+        self._paged = [group for group in groups if not group.recurrent]
+        self._stretch_after = stretch_after
         self._host = host if reuse else None
         self._reuse = reuse
         self._entries: dict[Sequence, _Entry] = {}
@@ -90,6 +109,20 @@ class Cache:
     def tables(self, sequence: Sequence) -> list[Table]:
         return self._entries[sequence].tables
 
+    def trail(self, sequence: Sequence) -> Trail:
+        trail = self._entries[sequence].trail
+        assert trail is not None
+        return trail
+
+    def is_stale(self, sequence: Sequence, length: int) -> bool:
+        """Whether a sequence must be closed and opened again before it grows to ``length``."""
+        return 0 < self._stretch_after < length and not sequence.shift
+
+    def limit(self, sequence: Sequence, stop: int) -> int:
+        """How far towards ``stop`` a sequence's next step may go."""
+        trail = self._entries[sequence].trail
+        return stop if trail is None else trail.limit(sequence.computed, stop, sequence.length)
+
     def open(self, sequence: Sequence, chunk: int) -> list[Load] | None:
         """Give a sequence the longest prefix that every group can serve, if there is room to go on.
 
@@ -97,11 +130,14 @@ class Cache:
         """
         if self._still_refused(sequence):
             return None
-        entry = _Entry([block_name(sequence.request.salt, ())])
+        if stretched := 0 < self._stretch_after < len(sequence.tokens):
+            sequence.shift = -(-self._stretch_after // self.block_size) * self.block_size
+        entry = _Entry([block_name(sequence.request.salt, (1,) if stretched else ())])
         self._extend_chain(entry, sequence.tokens)
         names = entry.chain[1 : 1 + sequence.reusable // self.block_size] if self._reuse else []
         slots = [self._pin_absent(index, names) for index in range(len(self.groups))]
-        blocks = self._longest_hit(names, slots)
+        blocks = self._longest_hit(names, slots, self.groups)
+        branch = blocks if self._paged == self.groups else self._longest_hit(names, slots, self._paged)
         found = self._hold_present(names[:blocks])
         loads: list[Load] = []
         fits = all(
@@ -118,7 +154,10 @@ class Cache:
                     table.pages.append(found[index][name])
                 entry.tables.append(table)
             sequence.computed = blocks * self.block_size
-            loads += self._open_tail(sequence, entry)
+            if self.groups[-1].recurrent:
+                self._open_trail(sequence, entry, branch)
+            else:
+                loads += self._open_tail(sequence, entry)
             self._entries[sequence], self._refused = entry, None
         else:
             for group, pages in zip(self.groups, found, strict=True):
@@ -134,11 +173,15 @@ class Cache:
         """Give a sequence pages for ``length`` tokens, which the step being planned will compute."""
         entry = self._entries[sequence]
         table, size = entry.tables[0], self.block_size
+        if entry.trail is not None and not entry.trail.make_room():
+            return False
         if (lacking := -(-length // size) - table.first - len(table.pages)) > 0:
-            if not all(group.pool.make_room(lacking) for group in self.groups):
+            if not all(group.pool.make_room(lacking) for group in self._paged):
                 return False
-            for group, table in zip(self.groups, entry.tables, strict=True):
+            for group, table in zip(self._paged, entry.tables, strict=True):
                 table.pages += [group.pool.take() for _ in range(lacking)]
+        if entry.trail is not None:
+            entry.trail.advance(length)
         # Each layer writes a whole step's keys before it attends, so this very step may share them.
         if length // size > entry.named and self._reuse:
             self._name(entry, sequence.tokens, min(length, len(sequence.tokens)))
@@ -151,7 +194,8 @@ class Cache:
         for block in range(entry.offered, sequence.settled // self.block_size):
             self._offer(sequence, entry, block)
         entry.offered = sequence.settled // self.block_size
-        for group, table in zip(self.groups, entry.tables, strict=True):
+        self._share_states(sequence, entry, closing=False)
+        for group, table in zip(self._paged, entry.tables, strict=True):
             while table.first < self._first_needed(group, entry.offered * self.block_size):
                 group.pool.release(table.pages.pop(0))
                 table.first += 1
@@ -159,9 +203,13 @@ class Cache:
     def close(self, sequence: Sequence) -> None:
         """Offer a sequence's last, short block to the host, and take back its pages."""
         entry = self._entries.pop(sequence)
-        if sequence.settled % self.block_size:
+        if entry.trail is not None:  # with no state to match, a short block is of no use
+            self._share_states(sequence, entry, closing=True)
+            for page in entry.trail.holds():
+                self.groups[-1].pool.release(page)
+        elif sequence.settled % self.block_size:
             self._offer(sequence, entry, sequence.settled // self.block_size)
-        for group, table in zip(self.groups, entry.tables, strict=True):
+        for group, table in zip(self._paged, entry.tables, strict=True):
             for page in reversed(table.pages):  # a prefix should outlive what follows it
                 group.pool.release(page)
         sequence.computed = sequence.settled = 0
@@ -186,7 +234,9 @@ class Cache:
     def check(self) -> None:
         """Assert that every page is accounted for."""
         for index, group in enumerate(self.groups):
-            users = Counter(page for entry in self._entries.values() for page in entry.tables[index].pages)
+            users: Counter[int] = Counter()
+            for sequence, entry in self._entries.items():
+                users.update(self.trail(sequence).holds() if group.recurrent else entry.tables[index].pages)
             users.update({page: count for (owner, page), count in self._saving.items() if owner == index})
             group.pool.check(dict(users))
 
@@ -197,10 +247,14 @@ class Cache:
         return all(g.pool.used >= used for g, used in zip(self.groups, self._refused[1], strict=True))
 
     def _first_needed(self, group: Group, position: int) -> int:
-        """The first block that the token at ``position`` attends to."""
+        """The first block that the token at ``position`` attends to, or whose state it starts from."""
+        if group.recurrent:
+            return max(0, position // self.block_size - 1)
         return max(0, position - group.window + 1) // self.block_size if group.window else 0
 
     def _pages_to_go_on(self, group: Group, sequence: Sequence, hit: int, chunk: int) -> int:
+        if group.recurrent:
+            return STATE_PAGES + sum(self.trail(other).owed for other in self._entries)
         behind = self._first_needed(group, hit * self.block_size) * self.block_size
         return pages_needed(len(sequence.tokens) - behind, group.window, chunk, self.block_size)
 
@@ -213,14 +267,14 @@ class Cache:
         absent = [name for name in names if self.groups[index].pool.find(name) is None]
         return self._host.pin(index, absent) if self._host is not None and absent else {}
 
-    def _longest_hit(self, names: list[bytes], slots: list[dict[bytes, int]]) -> int:
-        longest, gaps = 0, [-1] * len(self.groups)  # the latest block that each group lacks
+    def _longest_hit(self, names: list[bytes], slots: list[dict[bytes, int]], groups: list[Group]) -> int:
+        longest, gaps = 0, [-1] * len(groups)  # the latest block that each group lacks
         for block, name in enumerate(names):
-            for index, group in enumerate(self.groups):
+            for index, group in enumerate(groups):
                 if name not in slots[index] and group.pool.find(name) is None:
                     gaps[index] = block
             position = (block + 1) * self.block_size
-            if all(gap < self._first_needed(g, position) for g, gap in zip(self.groups, gaps, strict=True)):
+            if all(gap < self._first_needed(g, position) for g, gap in zip(groups, gaps, strict=True)):
                 longest = block + 1
         return longest
 
@@ -251,14 +305,42 @@ class Cache:
         sequence.computed += shared
         return loads
 
+    def _open_trail(self, sequence: Sequence, entry: _Entry, branch: int) -> None:
+        pages = entry.tables.pop().pages
+        start = Snapshot(sequence.computed, pages[0]) if pages else None
+        entry.trail = Trail(self.groups[-1].pool, self.block_size, start, self._reuse)
+        entry.trail.mark(sequence.request.prompt_length, branch * self.block_size)
+
+    def _share_states(self, sequence: Sequence, entry: _Entry, closing: bool) -> None:
+        for position, page in entry.trail.share(sequence.settled, closing) if entry.trail else ():
+            block, index = position // self.block_size, len(self._paged)
+            parent, name = entry.chain[block - 1 : block + 1]
+            self.groups[index].pool.name(page, name)
+            if self._host is not None:
+                tokens = tuple(sequence.tokens[position - self.block_size : position])
+                self._save(Block(index, name, parent, tokens, sequence.stamp + block), page)
+
+    def _save(self, block: Block, page: int) -> None:
+        self.groups[block.group].pool.hold(page)
+        self._saving[block.group, page] += 1
+        self._saves.append(Save(block, page))
+
     def _name(self, entry: _Entry, tokens: list[int], length: int) -> None:
         blocks = length // self.block_size
         if self._reuse and blocks > entry.named:
             self._extend_chain(entry, tokens)
-            for group, table in zip(self.groups, entry.tables, strict=True):
+            for group, table in zip(self._paged, entry.tables, strict=True):
                 for block in range(max(entry.named, table.first), blocks):
                     group.pool.name(table.pages[block - table.first], entry.chain[block + 1])
             entry.named = blocks
+
+    def _rank(self, group: Group, block: int, prompt_length: int) -> int:
+        """Which of a sequence's blocks the host should keep longest."""
+        if not group.window:  # a block is useless without those before it
+            return -block
+        # The next turn may drop the answer's reasoning, and then needs the window at the prompt's end.
+        first = self._first_needed(group, turning_point(prompt_length, self.block_size))
+        return block + _TURN_RANK * (first <= block <= prompt_length // self.block_size)
 
     def _offer(self, sequence: Sequence, entry: _Entry, block: int) -> None:
         if self._host is None:
@@ -266,11 +348,7 @@ class Cache:
         start, parent = block * self.block_size, entry.chain[block]
         tokens = tuple(sequence.tokens[start : min(start + self.block_size, sequence.settled)])
         name = block_name(parent, tokens)
-        for index, (group, table) in enumerate(zip(self.groups, entry.tables, strict=True)):
+        for index, (group, table) in enumerate(zip(self._paged, entry.tables, strict=True)):
             if block >= table.first:
-                # Under full attention a block is useless without those before it, so they outrank it.
-                stamp = sequence.stamp + (block if group.window else -block)
-                page = table.pages[block - table.first]
-                group.pool.hold(page)
-                self._saving[index, page] += 1
-                self._saves.append(Save(Block(index, name, parent, tokens, stamp), page))
+                stamp = sequence.stamp + self._rank(group, block, sequence.request.prompt_length)
+                self._save(Block(index, name, parent, tokens, stamp), table.pages[block - table.first])

@@ -77,7 +77,12 @@ class Scheduler:
                 continue
             if sequence.guide is not None and sequence.pending and sequence.guide.active:
                 continue
+            if self.cache.is_stale(sequence, length):
+                self._preempt(sequence)
+                continue
             stop = length if length - sequence.computed <= left else sequence.computed + left
+            if stop - sequence.computed > 1:
+                stop = self.cache.limit(sequence, stop)
             while not (fits := self.cache.extend(sequence, stop)):
                 crowded = True
                 if not self._preempt_for(sequence):
@@ -85,7 +90,7 @@ class Scheduler:
             if fits:
                 left -= self._run(step, sequence, stop, stop == length)
         while left and not crowded and (newcomer := self._admit(step)) is not None:
-            stop = min(newcomer.length, newcomer.computed + left)
+            stop = self.cache.limit(newcomer, min(newcomer.length, newcomer.computed + left))
             fits = self.cache.extend(newcomer, stop)
             assert fits, "opening a sequence makes room for its first chunk"
             left -= self._run(step, newcomer, stop, stop == newcomer.length)

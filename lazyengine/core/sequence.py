@@ -38,6 +38,7 @@ class Sequence:
         pending: Tokens drawn by steps in flight. The device feeds the last of them back by itself.
         flights: How many steps in flight hold a span of it.
         slot: Its place in the device's per-sequence tables while it runs.
+        shift: What to add to its positions to find their rows in rope's table.
         cached: How many prompt tokens needed no prefill when it first ran.
     """
 
@@ -59,6 +60,7 @@ class Sequence:
         self.settled = 0
         self.scored = request.scored
         self.slot: int | None = None
+        self.shift = 0
         self.cached: int | None = None
         self.finish: Finish | None = None
         self.ended = False  # finished or withdrawn

@@ -64,7 +64,7 @@ class Engine:
         self._pool = KvPool(plan, device)
         self._client = None if model.store is None else StoreClient(model.store)
         self.mover = None if self._client is None else Mover(device, self._pool.pages, self._client)
-        self._cache = Cache(self._pool.groups, PAGE, self._client, plan.reuse_blocks)
+        self._cache = Cache(self._pool.groups, PAGE, self._client, plan.reuse_blocks, plan.spec.stretch_after)
         self.scheduler = Scheduler(self._cache, plan.slots, plan.chunk)
         self._runner = Runner(model, device, self.upload, self._pool.pages, self._cache)
         self._pool.budget(self._runner.program.deferred_bytes)

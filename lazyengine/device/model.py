@@ -56,19 +56,30 @@ class Plan:
 
     @property
     def page_bytes(self) -> list[int]:
-        return [math.prod(group.page_shape(PAGE)) * self.dtype.itemsize for group in self.spec.groups]
+        return [math.prod(g.page_shape(PAGE)) * g.page_dtype(self.dtype).itemsize for g in self.spec.groups]
+
+    @property
+    def store_shares(self) -> list[float]:
+        """The proportion of each group's slots in the host store.
+
+        Full attention needs all of a prefix's blocks, and the other kinds only its last few. So it gets a
+        third of the bytes at least, however small its blocks are beside theirs.
+        """
+        is_full = [not (group.window or group.recurrent) for group in self.spec.groups]
+        full = sum(size for size, counts in zip(self.page_bytes, is_full, strict=True) if counts)
+        return [max(1, (sum(self.page_bytes) - full) / (2 * full)) if counts else 1 for counts in is_full]
 
     def cost(self) -> pace.Cost:
-        spec = self.spec
-        sizes = {weight.name: math.prod(weight.shape) for weight in spec.weights(self.dtype, 0)}
-        head = sizes["embedding"]
-        body = sum(sizes.values()) - head * (1 if spec.tied else 2)
+        spec, (held, used) = self.spec, self.spec.parameters
+        keys = [size for size, group in zip(self.page_bytes, spec.groups, strict=True) if not group.recurrent]
         return pace.Cost(
             machine=pace.CPU if self.gpu is None else pace.GPU,
-            weight_bytes=(body + head) * self.dtype.itemsize,
-            token_flops=2 * body,
-            cache_bytes=sum(self.page_bytes) // PAGE,
-            pair_flops=sum(4 * layer.mixer.heads * layer.mixer.head_size for layer in spec.layers),
+            weight_bytes=used * self.dtype.itemsize,
+            token_flops=2 * (used - spec.vocabulary * spec.hidden),
+            cache_bytes=sum(keys) // PAGE,
+            pair_flops=sum(4 * mixer.heads * mixer.head_size for mixer in spec.attentions),
+            idle_bytes=(held - used) * self.dtype.itemsize,
+            routed_share=max((mixture.chosen / mixture.experts for mixture in spec.mixtures), default=0.0),
         )
 
 

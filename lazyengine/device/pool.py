@@ -7,6 +7,7 @@ from functools import partial
 
 from lazyengine.core.blocks import PagePool
 from lazyengine.core.cache import Group, pages_needed
+from lazyengine.core.states import STATE_PAGES
 from lazyengine.device.base import Device
 from lazyengine.device.model import Plan
 from lazyengine.errors import OutOfMemory
@@ -15,10 +16,15 @@ from lazyengine_kernels.paging import PAGE, Pages
 _LEAST_SLAB = 256 << 20
 # Left free for the driver, which allocates for itself as it loads kernels and builds graphs.
 _HEADROOM = 256 << 20
+# Room for the recurrent states of this many sequences is kept, even where one long one could use it.
+_LEAST_STATES = 4
 
 
 def pages_for(plan: Plan, tokens: int) -> list[int]:
-    return [pages_needed(tokens, group.window, plan.chunk, PAGE) for group in plan.spec.groups]
+    states = STATE_PAGES * min(plan.slots, _LEAST_STATES)
+    return [
+        states if g.recurrent else pages_needed(tokens, g.window, plan.chunk, PAGE) for g in plan.spec.groups
+    ]
 
 
 def longest_sequence(plan: Plan, size: int) -> int:
@@ -35,12 +41,13 @@ class KvPool:
 
     def __init__(self, plan: Plan, device: Device) -> None:
         self._plan, self._device = plan, device
-        self._limits = [0] * len(plan.spec.groups)
+        self._limits = self._longest = [0] * len(plan.spec.groups)
         self.pages = [
-            Pages(device.allocate(group.page_shape(PAGE), plan.dtype)) for group in plan.spec.groups
+            Pages(device.allocate(group.page_shape(PAGE), group.page_dtype(plan.dtype)))
+            for group in plan.spec.groups
         ]
         self.groups = [
-            Group(PagePool(partial(self._grow, index)), group.window)
+            Group(PagePool(partial(self._grow, index)), group.window, group.recurrent)
             for index, group in enumerate(plan.spec.groups)
         ]
 
@@ -53,6 +60,7 @@ class KvPool:
         )
         longest = pages_for(plan, max(1, longest_sequence(plan, size)))
         self._limits = [size * pages // _bytes(plan, longest) for pages in longest]
+        self._longest = longest
 
     def allows(self, tokens: int) -> bool:
         """Whether the cap has room for one sequence of that length."""
@@ -82,14 +90,24 @@ class KvPool:
 
     def _grow(self, index: int, lacking: int) -> list[int]:
         size, capacity = self._plan.page_bytes[index], self.groups[index].pool.capacity
-        room = self._limits[index] - capacity
+        # Short sequences fill the groups in other proportions. So a group may outgrow its share, by
+        # whatever leaves the others room for the longest sequence.
+        taken = [max(g.pool.capacity, least) for g, least in zip(self.groups, self._longest, strict=True)]
+        taken[index] = capacity
+        room = (_bytes(self._plan, self._limits) - _bytes(self._plan, taken)) // size
         if room >= lacking:
             room = min(room, (self._device.memory()[0] - _HEADROOM) // size)
         if room < lacking:
             return []
-        count = min(room, max(lacking, capacity // 4, min(_LEAST_SLAB // size, 256)))
+        count = min(
+            room,
+            max(
+                lacking, capacity // 4, min(_LEAST_SLAB // size, 256, self._limits[index] // len(self.groups))
+            ),
+        )
         try:
-            slab = self._device.allocate((count, *self.pages[index].origin.shape), self._plan.dtype)
+            origin = self.pages[index].origin
+            slab = self._device.allocate((count, *origin.shape), origin.dtype)
         except OutOfMemory:  # a neighbour was quicker
             return []
         return self.pages[index].add(slab)

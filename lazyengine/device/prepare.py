@@ -24,13 +24,14 @@ _WORKER_BYTES = 1 << 30
 def prepare(plan: Plan, stored: dict[str, Stored] | None, store_bytes: int | None) -> Model:
     """Load the weights, or random ones if ``stored`` is None, while the kernels compile."""
     layout = weights.Layout(plan.spec.weights(plan.dtype, plan.max_length))
+    stored = None if stored is None else plan.spec.select(stored)
     folder, store_bytes = place_on_host(layout.size, store_bytes)
     # Neither runs in the caller's thread, where `spaces` sends every torch op through Python.
     with ThreadPoolExecutor(2) as threads:
         binaries = threads.submit(precompile, plan)
         loaded = threads.submit(weights.load, layout, stored, plan.gpu is not None, folder)
     has_store = plan.reuse_blocks and store_bytes >= sum(plan.page_bytes) + 4096 * len(plan.page_bytes)
-    store = BlockStore(store_bytes, plan.page_bytes, PAGE) if has_store else None
+    store = BlockStore(store_bytes, plan.page_bytes, PAGE, plan.store_shares) if has_store else None
     return Model(plan, loaded.result(), store, binaries.result())
 
 

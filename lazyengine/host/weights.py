@@ -32,9 +32,10 @@ class Weight:
 
     Attributes:
         parts: The checkpoint's tensors that make it up, each with its number of rows.
-        interleaved: The parts take turns row by row, instead of following one another.
+        interleaved: The parts come in pairs, whose two take turns row by row.
         compute: Fills some rows, given the number of the first, of a tensor that no checkpoint holds.
         twin: A tensor that is tied to its one part. A checkpoint may hold either or both.
+        convert: Changes rows in place after they are read from a checkpoint.
     """
 
     name: str
@@ -44,6 +45,7 @@ class Weight:
     interleaved: bool = False
     compute: Callable[[Tensor, int], object] | None = None
     twin: str | None = None
+    convert: Callable[[Tensor], object] | None = None
 
     @property
     def size(self) -> int:
@@ -160,12 +162,13 @@ def _pieces(
 ) -> Iterator[_Piece]:
     top = 0
     for number, (name, rows) in enumerate(weight.parts or [(weight.name, len(view))]):
-        part = view[number :: len(weight.parts)] if weight.interleaved else view[top : top + rows]
+        start = top - number % 2 * (rows - 1)
+        part = view[start : start + 2 * rows : 2] if weight.interleaved else view[top : top + rows]
         top += rows
         if weight.compute is not None:
             fill = weight.compute
         elif stored is not None:
-            fill = _check(stored, name, part).read_into
+            fill = partial(_read, check_shape(stored, name, tuple(part.shape)), weight.convert)
         else:
             fill = partial(_randomise, noise, name)
         step = max(1, _PIECE_BYTES // part[0].nbytes)
@@ -173,15 +176,21 @@ def _pieces(
             yield _Piece(fill, part[first : first + step], first)
 
 
-def _check(stored: dict[str, Stored], name: str, part: Tensor) -> Stored:
+def _read(tensor: Stored, convert: Callable[[Tensor], object] | None, out: Tensor, first: int) -> None:
+    tensor.read_into(out, first)
+    if convert is not None:
+        convert(out)
+
+
+def check_shape(stored: dict[str, Stored], name: str, shape: tuple[int, ...]) -> Stored:
     if name not in stored:
         raise InvalidRequest(
             f"The checkpoint has no floating-point tensor {name}, which its config.json calls for. "
             "Pass a complete, unquantised checkpoint."
         )
-    if stored[name].shape != tuple(part.shape):
+    if stored[name].shape != shape:
         raise InvalidRequest(
-            f"{name} has the shape {stored[name].shape}, but config.json calls for {tuple(part.shape)}. "
+            f"{name} has the shape {stored[name].shape}, but config.json calls for {shape}. "
             "Use the config.json that was saved with these weights."
         )
     return stored[name]
