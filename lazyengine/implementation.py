@@ -11,10 +11,12 @@ from lazyengine.device.fallback import plan as fallback
 from lazyengine.device.model import Model, Plan
 from lazyengine.device.prepare import prepare
 from lazyengine.errors import InvalidRequest
+from lazyengine.host.adapter import Adapter
 from lazyengine.host.checkpoint import Source, list_tensors
 from lazyengine.intake import NO_IMAGES
 from lazyengine.models.fallback.blueprint import explained, survey
 from lazyengine.models.families import Unsupported, describe
+from lazyengine.models.tensors import plain_name
 from lazyengine.options import one_of
 from lazyengine.text.prompts import Prompter
 from lazyengine.text.vision import Processor, VisionPrompter
@@ -42,8 +44,11 @@ class Native:
         """What the modules leave to the engine of a generation_config.json."""
         return generation
 
-    def prepare(self, plan: Plan, dummy: bool, store_bytes: int | None) -> Model:
-        return prepare(plan, None if dummy else list_tensors(self._source), store_bytes)
+    def prepare(self, plan: Plan, dummy: bool, store_bytes: int | None, adapter: Adapter | None) -> Model:
+        stored = None if dummy else list_tensors(self._source)
+        if stored is not None and adapter is not None:
+            stored = adapter.apply(stored, plain_name, plan.spec.tied)
+        return prepare(plan, stored, store_bytes)
 
 
 class Transformers(Native):
@@ -71,8 +76,10 @@ class Transformers(Native):
         forced = {"forced_bos_token_id": None} if self.spec.has_encoder else {}
         return {"eos_token_id": ends, **generation, **forced}
 
-    def prepare(self, plan: Plan, dummy: bool, store_bytes: int | None) -> Model:
+    def prepare(self, plan: Plan, dummy: bool, store_bytes: int | None, adapter: Adapter | None) -> Model:
         assert isinstance(plan, fallback.FallbackPlan)
+        if adapter is not None:
+            raise adapter.refusal("is for a model that runs on transformers' modules")
         if plan.cache_bytes is not None:
             raise InvalidRequest(
                 "kv_cache_memory_bytes cannot be kept to on transformers' modules, which allocate their own "

@@ -18,6 +18,7 @@ from lazyengine.answers import Answers
 from lazyengine.async_stream import in_thread
 from lazyengine.coerce import as_bool, as_float, as_int
 from lazyengine.errors import InvalidRequest, LeaseLost
+from lazyengine.host.adapter import find_adapter
 from lazyengine.host.checkpoint import Source, read_json
 from lazyengine.intake import Defaults, Intake, Order
 from lazyengine.lease.detect import expected_gpu, in_zerogpu_worker
@@ -69,6 +70,7 @@ class LLM:
         max_leases: int = 3,
         size: str | None = None,
         idle_timeout: float | None = 60,
+        adapter: str | os.PathLike[str] | None = None,
         **others: Any,
     ) -> None:
         if in_zerogpu_worker():
@@ -82,7 +84,8 @@ class LLM:
         dummy = options.one_of("load_format", load_format, "auto", "safetensors", "dummy") == "dummy"
         seed = _optional(as_int, "seed", seed)
         store_gib = _optional(as_float, "kv_offloading_size", kv_offloading_size, low=0)
-        source = Source.of(model, revision, hf_token)
+        named = Source.of(model, revision, hf_token)
+        source, lora = find_adapter(named, adapter)
         folder = source.describe()
         config = read_json(folder / "config.json")
         impl = implementation.choose(model_impl, source, config, bool(trust_remote_code), max_model_len)
@@ -102,7 +105,8 @@ class LLM:
         )
         self._tokenizer, self._prompter = None, None
         if not as_bool("skip_tokenizer_init", skip_tokenizer_init):
-            name, at = (source.name, revision) if tokenizer is None else (tokenizer, None)
+            home = lora.source if lora is not None and lora.has_tokenizer else source
+            name, at = (home.name, home.revision) if tokenizer is None else (tokenizer, None)
             self._tokenizer = load_tokenizer(
                 name, revision=at, token=hf_token, trust_remote_code=trust_remote_code
             )
@@ -110,11 +114,11 @@ class LLM:
         generation = folder / "generation_config.json"
         settings = impl.unapplied(read_json(generation) if generation.exists() else {})
         defaults = Defaults.read(settings, config, self._tokenizer, spec.vocabulary)
-        prepared = impl.prepare(plan, dummy, None if store_gib is None else int(store_gib * 2**30))
+        prepared = impl.prepare(plan, dummy, None if store_gib is None else int(store_gib * 2**30), lora)
 
         self.max_model_len = plan.max_length
         self.model_impl = impl.name
-        self._model_name = source.name
+        self._model_name = named.name
         self._sampling_defaults = {**defaults.sampling, "max_tokens": None}
         vocabulary = Vocabulary(self._tokenizer, defaults.end_tokens)
         self._intake = Intake(prepared, defaults, seed, self._prompter, vocabulary)

@@ -86,9 +86,9 @@ def random_tokens(count, seed=0, vocabulary=300):
 @torch.inference_mode()
 def oracle_logprobs(model, tokens):
     """Row i is the distribution of token i + 1. A long text goes in parts: fp32 attention is quadratic."""
-    rows, cache = [], None
-    for part in torch.tensor([tokens], device=model.device).split(4096, dim=1):
-        output = model(part) if len(tokens) <= 4096 else model(part, past_key_values=cache, use_cache=True)
+    rows, cache, whole = [], None, len(tokens) <= 8192  # longrope would treat a first part as a short text
+    for part in torch.tensor([tokens], device=model.device).split(8192 if whole else 4096, dim=1):
+        output = model(part) if whole else model(part, past_key_values=cache, use_cache=True)
         rows.append(output.logits[0].float().log_softmax(-1).cpu())
         cache = getattr(output, "past_key_values", None)
     return torch.cat(rows)

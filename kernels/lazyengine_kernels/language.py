@@ -7,7 +7,6 @@ from typing import Any
 try:
     import triton.language as tl
     from triton import jit
-    from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
     HAVE_TRITON = True
 except ImportError:
@@ -21,6 +20,19 @@ except ImportError:
 __all__ = ["HAVE_TRITON", "cdiv", "fence", "follow", "jit", "power_of_two", "prefetch", "tl"]
 
 
+# Triton has functions for these two, which in 3.4 do not compile.
+@jit
+def _await_previous() -> None:
+    tl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r", [], tl.int32, is_pure=False, pack=1)
+
+
+@jit
+def _start_next() -> None:
+    tl.inline_asm_elementwise(
+        "griddepcontrol.launch_dependents; // $0", "=r", [], tl.int32, is_pure=False, pack=1
+    )
+
+
 @jit
 def follow(OVERLAP: tl.constexpr) -> None:
     """Wait for the previous kernel, and let the next one start early.
@@ -29,16 +41,16 @@ def follow(OVERLAP: tl.constexpr) -> None:
     for all before it. Until then it may read only weights, and what was written before the last fence.
     """
     if OVERLAP:
-        gdc_launch_dependents()
-        gdc_wait()
+        _start_next()
+        _await_previous()
 
 
 @jit
 def fence(OVERLAP: tl.constexpr) -> None:
     """Like ``follow``, but no later kernel starts until the earlier ones have ended."""
     if OVERLAP:
-        gdc_wait()
-        gdc_launch_dependents()
+        _await_previous()
+        _start_next()
 
 
 @jit

@@ -20,7 +20,7 @@ from lazyengine.host.memory import usable_cores
 from lazyengine.host.pulse import Pulse
 from lazyengine.host.weights import HostWeights
 
-# On an H100, 16 GB arrive at 33 GB/s locked, and at 15 to 20 GB/s through eight rings.
+# On an H100, locked pieces arrive at 33 to 45 GB/s, depending on the host, and rings at about half that.
 _LOCKED_PIECE = 128 << 20
 _LOCKING_THREADS = 2
 _RING_PIECE = 32 << 20

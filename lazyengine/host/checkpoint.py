@@ -18,6 +18,7 @@ from huggingface_hub.utils.tqdm import tqdm
 from lazyengine.errors import InvalidRequest
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+ADAPTER_CONFIG = "adapter_config.json"
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
 
 
@@ -30,10 +31,12 @@ class Source:
     token: str | bool | None = field(default=None, repr=False)
 
     @classmethod
-    def of(cls, model: object, revision: str | None, token: str | bool | None) -> Source:
+    def of(
+        cls, model: object, revision: str | None, token: str | bool | None, argument: str = "model"
+    ) -> Source:
         if not isinstance(model, str | os.PathLike):
             raise InvalidRequest(
-                f"model is a {type(model).__name__}. Pass a Hub id or a folder instead; a loaded model "
+                f"{argument} is a {type(model).__name__}. Pass a Hub id or a folder instead; a loaded model "
                 "can be written to one with save_pretrained()."
             )
         name = os.path.expanduser(os.fspath(model).strip())
@@ -46,12 +49,15 @@ class Source:
             raise InvalidRequest(f"There is no folder {name}. Pass a model's folder or its Hub id.")
         return cls(name, revision, token)
 
+    @property
+    def is_adapter(self) -> bool:
+        return (self._folder / ADAPTER_CONFIG).is_file() and not (self._folder / "config.json").is_file()
+
     def describe(self) -> Path:
         """A folder with the model's small JSON files."""
         if not (self._folder / "config.json").is_file():
             raise InvalidRequest(
-                f"{self.name} has no config.json. Pass a model in transformers' format: not GGUF, and not "
-                "an adapter alone."
+                f"{self.name} has no config.json. Pass a model in transformers' format, and not GGUF."
             )
         return self._folder
 
@@ -67,7 +73,8 @@ class Source:
     def _folder(self) -> Path:
         if os.path.isdir(self.name):
             return Path(self.name)
-        return self._download(["config.json", "generation_config.json", _INDEX], self.revision, _NoBar)
+        names = ["config.json", "generation_config.json", _INDEX, ADAPTER_CONFIG]
+        return self._download(names, self.revision, _NoBar)
 
     def _download(self, names: list[str], revision: str | None, bar: Any = None) -> Path:
         patterns = [glob.escape(name) for name in names]
@@ -136,7 +143,7 @@ def list_tensors(source: Source) -> dict[str, Stored]:
                 f"{source.name} lacks {file}. Weights must be safetensors: download the model again, or "
                 "convert it with save_pretrained()."
             )
-        held = _read_header(folder / file)
+        held = read_header(folder / file)
         tensors.update({name: place for name, place in held.items() if homes.get(name, file) == file})
     return tensors
 
@@ -157,7 +164,7 @@ def _read_index(path: Path) -> dict[str, str]:
     return homes
 
 
-def _read_header(path: Path) -> dict[str, Stored]:
+def read_header(path: Path) -> dict[str, Stored]:
     try:
         with safetensors.safe_open(path, "numpy"):  # checks the header against the file's length
             pass

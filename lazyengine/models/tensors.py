@@ -181,12 +181,14 @@ def _experts(mixture: Mixture) -> tuple[str, list[str]]:
     return module, [f"{module}.{number}" for number in range(mixture.experts)]
 
 
+def plain_name(name: str) -> str:
+    """What a tensor would be called in a text-only checkpoint."""
+    return _TEXT_MODEL.sub("model.", name).replace("model.lm_head.", "lm_head.")
+
+
 def standardise(spec: ModelSpec, stored: dict[str, Stored]) -> dict[str, Stored]:
     """Lift the text model out of a multimodal checkpoint, and take fused tensors apart. Nothing is read."""
-    stored = {
-        _TEXT_MODEL.sub("model.", name).replace("model.lm_head.", "lm_head."): tensor
-        for name, tensor in stored.items()
-    }
+    stored = {plain_name(name): tensor for name, tensor in stored.items()}
     for index, layer in enumerate(spec.layers):
         prefix = f"model.layers.{index}."
         for name, shape, parts in _fusions(layer, spec.hidden):

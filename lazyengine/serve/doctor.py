@@ -14,6 +14,7 @@ from lazyengine.device.pool import longest_sequence
 from lazyengine.device.precompile import workspace_bytes
 from lazyengine.device.prepare import place_on_host
 from lazyengine.errors import LazyEngineError
+from lazyengine.host.adapter import find_adapter
 from lazyengine.host.arena import HUGE_PAGE, Arena
 from lazyengine.host.checkpoint import Source, read_json
 from lazyengine.host.memory import available_bytes, usable_cores
@@ -63,7 +64,11 @@ def _machine(card: Card | None) -> Rows:
     memory = "memory unknown" if free is None else f"{_gib(free)} available"
     yield "Host", f"{usable_cores()} cores, {memory}, {'' if huge else 'no '}huge pages for shared memory"
     if card is None:
-        build = "" if torch.version.cuda else "; this torch is built without CUDA"
+        build = (
+            " that the CUDA driver could start"
+            if torch.version.cuda
+            else "; this torch is built without CUDA"
+        )
         yield "GPU", f"none{build}"
     else:
         version = card.cuda_version
@@ -83,7 +88,7 @@ def _kernels(gpu: int | None, dtype: torch.dtype) -> str:
 
 
 def _model(name: str, card: Card | None) -> Rows:
-    source, gpu = Source.of(name, None, None), card.capability if card else None
+    source, gpu = find_adapter(Source.of(name, None, None), None)[0], card.capability if card else None
     config = read_json(source.describe() / "config.json")
     dtype, impl = options.choose_dtype("auto", config, gpu), choose("auto", source, config, False, None)
     plan = impl.plan_type(impl.spec, dtype, impl.spec.max_positions, gpu, options.choose_target(gpu, dtype))
@@ -104,7 +109,10 @@ def _model(name: str, card: Card | None) -> Rows:
         tokens = min(plan.max_length, plan.tokens_within(room))
     else:
         tokens = longest_sequence(plan, room - workspace_bytes(plan))
-    yield "Fits", f"yes, with {tokens:,} of its {plan.max_length:,} tokens of context" if tokens else "no"
+    if tokens:
+        yield "Fits", f"yes, with {tokens:,} of its {plan.max_length:,} tokens of context"
+    else:
+        yield "Fits", f"no: the default cap and what is free leave {_gib(room)} beside the weights"
 
 
 def _gib(size: int) -> str:

@@ -1,0 +1,93 @@
+"""LoRA adapters, with PEFT as the oracle."""
+
+import json
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoTokenizer
+
+from lazyengine import LLM, InvalidRequest, SamplingParams
+from tiny import SMOLLM, oracle_logprobs, random_tokens, save_tiny
+
+PROMPT = random_tokens(40)
+
+
+def train(folder, family="llama", model=None, **lora):
+    """Saves a base model and a random adapter, and returns PEFT's model of the two."""
+    base = save_tiny(folder / "base", family, **model or {})
+    base.name_or_path = str(folder / "base")
+    adapted = get_peft_model(
+        base, LoraConfig(**{"r": 4, "lora_alpha": 12, "target_modules": "all-linear"} | lora)
+    )
+    for weight in adapted.parameters():
+        if weight.requires_grad:
+            weight.data += 0.1 * torch.randn_like(weight)
+    adapted.save_pretrained(folder / "adapter")
+    return adapted.eval()
+
+
+def check(llm, adapted):
+    (output,) = llm.generate(PROMPT, SamplingParams(max_tokens=1, prompt_logprobs=0))
+    ours = [row[token].logprob for row, token in zip(output.prompt_logprobs[1:], PROMPT[1:], strict=True)]
+    assert ours == pytest.approx(oracle_logprobs(adapted, PROMPT)[range(39), PROMPT[1:]].tolist(), abs=1e-3)
+    with adapted.disable_adapter():
+        assert ours != pytest.approx(
+            oracle_logprobs(adapted, PROMPT)[range(39), PROMPT[1:]].tolist(), abs=0.1
+        )
+
+
+@pytest.mark.parametrize(
+    ("family", "lora"),
+    [
+        ("llama", {}),
+        (
+            "llama",
+            {"use_rslora": True, "rank_pattern": {"q_proj": 2}, "alpha_pattern": {"1.mlp.up_proj": 30}},
+        ),
+        ("llama", {"target_modules": ["embed_tokens", "lm_head", "v_proj"]}),
+        (
+            "llama",
+            {"modules_to_save": ["lm_head", "norm"], "layers_to_transform": 1, "target_modules": ["o_proj"]},
+        ),
+        ("qwen2", {"use_dora": True}),
+        ("phi3", {"use_dora": True}),  # whose fused tensors are taken apart
+    ],
+)
+def test_a_merged_adapter_matches_peft(tmp_path, monkeypatch, family, lora):
+    monkeypatch.setattr("lazyengine.host.weights._PIECE_BYTES", 4096)
+    adapted = train(tmp_path, family, **lora)
+    check(LLM(tmp_path / "base", adapter=tmp_path / "adapter", skip_tokenizer_init=True), adapted)
+
+
+def test_an_adapter_as_the_model_brings_its_base_and_its_tokenizer(tmp_path):
+    adapted, tokenizer = train(tmp_path), AutoTokenizer.from_pretrained(SMOLLM)
+    tokenizer.chat_template = "its own"
+    tokenizer.save_pretrained(tmp_path / "adapter")
+    check(llm := LLM(tmp_path / "adapter"), adapted)
+    assert llm.get_tokenizer().chat_template == "its own"
+
+
+@pytest.mark.parametrize(
+    "option",
+    [{"peft_type": "IA3"}, {"init_lora_weights": "pissa"}, {"layer_replication": [[0, 2]]}, {"a_new_one": 1}],
+)
+def test_an_option_that_is_not_implemented_is_named(tmp_path, option):
+    train(tmp_path)
+    file = tmp_path / "adapter" / "adapter_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | option))
+    with pytest.raises(InvalidRequest, match=f"sets {next(iter(option))} to .*merge_and_unload"):
+        LLM(tmp_path / "adapter", skip_tokenizer_init=True)
+
+
+def test_an_adapter_that_does_not_fit_is_refused(tmp_path, folder, model):
+    def refuse(words, model, **settings):
+        with pytest.raises(InvalidRequest, match=words):
+            LLM(model, skip_tokenizer_init=True, **{"adapter": tmp_path / "adapter"} | settings)
+
+    train(tmp_path, model={"hidden_size": 64, "tie_word_embeddings": True}, target_modules=["q_proj"])
+    refuse("that it was trained on", folder)
+    refuse("no adapter_config.json", folder, adapter=folder)
+    refuse("transformers' modules", tmp_path / "base", model_impl="transformers")
+    train(tmp_path, model={"tie_word_embeddings": True}, target_modules=["embed_tokens"])
+    refuse("ties to another table", tmp_path / "base")
