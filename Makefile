@@ -4,10 +4,12 @@ PINS ?=
 # Further arguments for pytest, such as ARGS=tests/simulator.
 ARGS ?=
 
-PYTEST = -m pytest -n 2 --dist loadfile $(ARGS)
+PYTEST = -m pytest -n 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 export GRADIO_ANALYTICS_ENABLED = False
 export HF_HUB_DISABLE_TELEMETRY = 1
+# pip compiles nothing, which halves the set-up, so Python has to keep what it compiles itself.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test lint test-oldest setup
 
@@ -29,14 +31,14 @@ test-oldest: .venv-oldest/.installed
 setup: .venv/.installed
 
 .venv/.installed: pyproject.toml | .venv/bin/python
-	.venv/bin/python -m pip install -e ".[dev]" $(PINS)
+	.venv/bin/python -m pip install --no-compile -e ".[dev]" $(PINS)
 	touch $@
 
 .venv/bin/python:
 	$(PYTHON) -m venv .venv || { rm -f $@; exit 1; }
 
 .venv-oldest/.installed: pyproject.toml | .venv-oldest/bin/python
-	.venv-oldest/bin/python -m pip install -e ".[dev]" "torch==2.8.*" "triton==3.4.*; sys_platform == 'linux'"
+	.venv-oldest/bin/python -m pip install --no-compile -e ".[dev]" "torch==2.8.*" "triton==3.4.*; sys_platform == 'linux'"
 	touch $@
 
 # A pyenv shim runs only the selected version. Where there is no Python 3.10 at all, uv fetches one.

@@ -15,7 +15,12 @@ if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
 
 
+# These start first, so that no worker of pytest-xdist is left with one of them at the end.
+LONGEST = {"test_compile.py", "test_spaces.py", "test_survival.py", "test_ray.py", "test_new_space.py"}
+
+
 def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name not in LONGEST)
     for item in items:
         if item.get_closest_marker("gpu") and not HAS_GPU:
             item.add_marker(pytest.mark.skipif(True, reason="needs a CUDA GPU"))

@@ -62,7 +62,9 @@ class Controls:
                 "policy": asdict(policy),
                 "verbose": verbose,
             }
-            self._scheduler = spawn("lazyengine.testing._server", arguments, [listener.fileno(), held_end])
+            # An earlier simulator has left this process in ZeroGPU mode, which is not the scheduler's.
+            files, env = [listener.fileno(), held_end], {"SPACES_ZERO_GPU": "false"}
+            self._scheduler = spawn("lazyengine.testing._server", arguments, files, env)
         os.close(held_end)
         atexit.register(self.close)
 

@@ -49,17 +49,29 @@ def variants_of(config, target):
     )
 
 
+def tile_size(variant):
+    constants = dict(variant.constants)
+    m, n, k, size, stages = (constants.get(name, 1) for name in ("M", "N", "K", "SIZE", "num_stages"))
+    return (m + n) * k * size * stages, str(variant.constants), str(variant.types)
+
+
 def choose(target):
-    """With LAZYENGINE_TEST_FAMILIES, every variant of every published shape, which takes minutes."""
+    """Each kernel with its largest tile. For sm_120, which has least shared memory, every tile.
+
+    With LAZYENGINE_TEST_FAMILIES, every variant of every published shape, which takes minutes.
+    """
     if "LAZYENGINE_TEST_FAMILIES" in os.environ:
         return set().union(*(variants_of(config, target) for config in [CONFIG, *PUBLISHED.values()]))
     chosen = list(distinct(variants_of(CONFIG, target)))
-    if target.capability == 120:  # which has least shared memory: the other kernels too, and the widest heads
-        known = {variant.kernel for variant in chosen}
-        for variant in set().union(*(variants_of(shorten(name, 1000), target) for name in OTHERS)):
-            if variant.kernel not in known or dict(variant.constants).get("SIZE") == 512:
-                chosen.append(variant)
-    return chosen
+    known = {variant.kernel for variant in chosen}
+    for variant in set().union(*(variants_of(shorten(name, 1000), target) for name in OTHERS)):
+        if variant.kernel not in known or (
+            target.capability == 120 and dict(variant.constants).get("SIZE") == 512
+        ):
+            chosen.append(variant)
+    if target.capability == 120:
+        return chosen
+    return {variant.kernel: variant for variant in sorted(chosen, key=tile_size)}.values()
 
 
 report = {}
