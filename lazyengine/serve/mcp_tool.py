@@ -11,6 +11,7 @@ from lazyengine.errors import LazyEngineError, LeaseLost
 from lazyengine.serve.api import Service
 from lazyengine.serve.callers import cache_salt
 from lazyengine.serve.history import with_notices
+from lazyengine.serve.page import check_data_quietly
 from lazyengine.serve.refusals import Refusal
 
 _ENDPOINT = "mcp_chat"
@@ -26,9 +27,7 @@ def add_chat_tool(demo: gr.Blocks, service: Service) -> None:
         """
         salt, text = cache_salt(LocalContext.request.get()), ""
         try:
-            stream = service.find(str(model))[1].astream(
-                [{"role": "user", "content": message}], cache_salt=salt
-            )
+            stream = service.find(model)[1].astream([{"role": "user", "content": message}], cache_salt=salt)
             with service.admission.place():
                 async with contextlib.aclosing(stream):
                     async for chunk in stream:
@@ -46,6 +45,7 @@ def add_chat_tool(demo: gr.Blocks, service: Service) -> None:
                 f"Ask a language model, which remembers nothing. Models: {', '.join(service.models)}."
             )
             gr.api(chat, api_name=_ENDPOINT, api_description=description, queue=False)
+        check_data_quietly(demo, next(event for event in demo.fns.values() if event.api_name == _ENDPOINT))
 
 
 def choosing_tools(

@@ -12,9 +12,11 @@ from typing import Any
 import gradio as gr
 from gradio.blocks import Block, BlockFunction
 from gradio.components.chatbot import TextMessage
-from gradio.context import get_blocks_context
+from gradio.context import Context, get_blocks_context
 from gradio.events import Dependency
 from markdown_it import MarkdownIt
+
+from lazyengine.errors import InvalidRequest
 
 # "<" in a spelling that nobody types, so that the escape can be undone.
 _LESS_THAN = "&#0060;"
@@ -82,6 +84,32 @@ def reply_to_the_api_with(demo: gr.ChatInterface, view: Callable[[Any], str]) ->
                 yield view(reply), history
 
     event.fn = viewed
+    check_data_quietly(Context.root_block or demo, event)
+
+
+def check_data_quietly(app: gr.Blocks, event: BlockFunction) -> None:
+    """Lets an endpoint take a bare message, and tells a caller what is wrong with other ``data``.
+
+    Gradio would tell the caller nothing, and write the values, prompt and all, to the log.
+    """
+    preprocess = app.preprocess_data
+
+    async def checked(block_fn: BlockFunction, inputs: list[Any], *args: Any, **options: Any) -> Any:
+        if block_fn is not event:
+            return await preprocess(block_fn, inputs, *args, **options)
+        if len(inputs) == 1:
+            inputs = [*inputs, *(getattr(block, "value", None) for block in event.inputs[1:])]
+        remedy = "Send the message alone, or every value that /gradio_api/info lists."
+        if len(inputs) < len(event.inputs):
+            raise InvalidRequest(f"data has too few values. {remedy}")
+        try:
+            return await preprocess(block_fn, inputs, *args, **options)
+        except gr.Error:
+            raise
+        except Exception:  # Each component fails in a way of its own.
+            raise InvalidRequest(f"data has a value that cannot be used. {remedy}") from None
+
+    vars(app)["preprocess_data"] = checked
 
 
 def editing(demo: gr.ChatInterface) -> contextlib.AbstractContextManager[Any]:

@@ -175,4 +175,12 @@ def test_prompts_and_keys_stay_out_of_the_log(server):
             400,
             400,
         ]
+
+        def call(endpoint, *data):
+            event = http.post(f"/gradio_api/call/{endpoint}", json={"data": data}).json()["event_id"]
+            return http.get(f"/gradio_api/call/{endpoint}/{event}").text
+
+        assert ANSWER in call("chat", "My diary")
+        assert "too few values" in call("chat", "My diary", "Be brief")
+        assert ANSWER in http.post("/gradio_api/run/mcp_chat", json={"data": ["My diary"]}).text
     assert not any(word in server.output() for word in ("diary", KEY, ANSWER, "Traceback"))
