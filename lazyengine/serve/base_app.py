@@ -18,6 +18,11 @@ from starlette.types import Receive, Scope, Send
 from lazyengine.serve.guards import LimitBody
 from lazyengine.serve.refusals import Refusal
 
+_NO_ROUTE = (
+    "There is no such route. OpenAI's API is at /v1/chat/completions, /v1/completions and /v1/models, "
+    "so a client's base URL ends in /v1."
+)
+
 
 def base_app(lengths: Mapping[str, int | None]) -> FastAPI:
     """An app that lists these models with their context lengths, and answers errors in OpenAI's shape."""
@@ -29,6 +34,7 @@ def base_app(lengths: Mapping[str, int | None]) -> FastAPI:
     cards = {name: {"id": name, **card, "max_model_len": length} for name, length in lengths.items()}
 
     @app.get("/v1/models")
+    @app.get("/v1/models/")
     async def list_models() -> dict[str, Any]:
         return {"object": "list", "data": list(cards.values())}
 
@@ -95,7 +101,8 @@ class WhileConnected(Response):
 
 async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        error = Refusal(error.status_code, error.detail, headers=error.headers)
+        message = _NO_ROUTE if error.status_code == 404 else error.detail
+        error = Refusal(error.status_code, message, headers=error.headers)
     return (error if isinstance(error, Refusal) else Refusal(400, "The body was cut short.")).response()
 
 

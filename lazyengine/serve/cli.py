@@ -51,7 +51,8 @@ def serve(
     ] = None,
     gpu_memory_utilization: Annotated[float | None, _engine(help="A cap on its share of the GPU.")] = None,
     enforce_eager: Annotated[bool, _engine("--enforce-eager", help="Use no CUDA graphs.")] = False,
-    quantization: Annotated[str | None, _engine("--quantization", "-q", help="As LLM takes it.")] = None,
+    # Only so that a command written for vLLM gets LLM's refusal.
+    quantization: Annotated[str | None, _engine("--quantization", "-q", hidden=True)] = None,
     revision: Annotated[str | None, _engine(help="A branch, tag or commit.")] = None,
     tokenizer: Annotated[str | None, _engine(help="A Hub id or folder, if not the model's.")] = None,
     chat_template: Annotated[str | None, _engine(help="Jinja source, or a file of it.")] = None,
@@ -154,6 +155,7 @@ def _serve(sources: dict[str, str], options: dict[str, Any], host: str, port: in
         for name, llm in zip(sources, llms, strict=True):
             llm._model_name = name
         guards = [Middleware(RequireKey, keys=keys)] if keys else []
+        typer.echo(f"* OpenAI's API: http://{host}:{port}/v1, with {', '.join(sources)}")
         launch(llms, server_name=host, server_port=port, share=False, app_kwargs={"middleware": guards})
     except LazyEngineError as error:
         raise _failure(str(error)) from None

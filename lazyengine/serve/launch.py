@@ -29,6 +29,8 @@ from lazyengine.serve.refusals import Refusal
 
 # Where the components of an author's UI send files. Gradio's `max_file_size` is the limit for those.
 _UPLOADS = ("/gradio_api/upload", "/gradio_api/component_server")
+# Where a client posts when its base URL lacks /v1. The API's 404 says so.
+_WITHOUT_PREFIX = ("/chat/completions", "/completions")
 
 
 def launch(
@@ -88,7 +90,7 @@ class _Front:
             await self._gradio(scope, receive, send)
         elif Match.FULL in _matches(self._own, scope):
             await self._serve(self._own, scope, receive, send)
-        elif scope["path"].startswith("/v1/") or _matches(self._api, scope) != {Match.NONE}:
+        elif _is_meant_for_the_api(scope) or _matches(self._api, scope) != {Match.NONE}:
             await self._serve(self._api, scope, receive, send)
         elif scope["path"].rstrip("/") in self._unlimited:
             await self._gradio(scope, receive, send)
@@ -105,6 +107,11 @@ class _Front:
             await app(scope, receive, send)
         finally:
             LocalContext.blocks.reset(before)
+
+
+def _is_meant_for_the_api(scope: Scope) -> bool:
+    path: str = scope["path"]
+    return path.startswith("/v1/") or (scope.get("method") == "POST" and path in _WITHOUT_PREFIX)
 
 
 def _matches(app: FastAPI, scope: Scope) -> set[Match]:

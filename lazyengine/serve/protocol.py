@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import re
 from typing import Any, ClassVar, Literal, TypeVar
 
@@ -23,20 +24,35 @@ _SAMPLING = frozenset(
 # Fields that clients send unasked, and that cannot change an answer.
 _IGNORED = frozenset(
     {"metadata", "priority", "prompt_cache_key", "request_id", "safety_identifier", "service_tier", "store"}
+    | {"prediction", "prompt_cache_options", "prompt_cache_retention"}
 )
 # Fields of features that we lack, at the value that asks for nothing.
 _IDLE: dict[str, object] = {
     **dict.fromkeys(("echo", "include_stop_str_in_output", "use_beam_search"), False),
+    **dict.fromkeys(("return_token_ids", "return_token_strs"), False),
+    **dict.fromkeys(("best_of", "length_penalty"), 1),
     "bad_words": [],
-    "best_of": 1,
+    "functions": [],
+    "include_reasoning": True,
     "modalities": ["text"],
     "suffix": "",
+    "verbosity": "medium",
+}
+# What other servers, and older versions of OpenAI's and vLLM's, call a field.
+_RENAMED = {
+    **dict.fromkeys(("guided_choice", "guided_grammar", "guided_json", "guided_regex"), "structured_outputs"),
+    **dict.fromkeys(("max_new_tokens", "max_output_tokens"), "max_tokens"),
+    "enable_thinking": "chat_template_kwargs",
+    "function_call": "tool_choice",
+    "functions": "tools",
 }
 
 
 class Body(BaseModel):
     # The field that is blamed for an error that names no other.
     subject: ClassVar[str] = "prompt"
+    # vLLM's default for add_special_tokens on this route, which is what we do.
+    adds_special_tokens: ClassVar[bool] = True
 
     model: str | None = None
 
@@ -65,6 +81,7 @@ class Body(BaseModel):
 
 class _Templated(Body):
     subject: ClassVar[str] = "messages"
+    adds_special_tokens: ClassVar[bool] = False
 
     # Without fail_fast, pydantic would hold the event loop while it described millions of bad items.
     messages: list[dict[str, Any]] = Field(min_length=1, fail_fast=True)
@@ -140,6 +157,8 @@ class Generation(Body):
 
     def params(self) -> SamplingParams:
         settings = {**self.sampling, **self._own_settings()}
+        if settings.get("top_p") == 0:  # OpenAI's range includes it, and clients send it to mean greedy
+            settings |= {"top_p": 1, "top_k": 1}
         if self.stream and "prompt_logprobs" in self.sampling:
             raise InvalidRequest("prompt_logprobs cannot be streamed. Leave out stream.")
         if self.response_format and (constraint := self.response_format.constraint()):
@@ -188,6 +207,11 @@ class CompletionRequest(Generation):
     logprobs: int | None = Field(None, ge=0, le=limits.MAX_LOGPROBS)
     echo: bool = False
 
+    @field_validator("logprobs", mode="before")
+    @classmethod
+    def _false_is_off(cls, count: object) -> object:
+        return None if count is False else count
+
     def prompts(self) -> Any:
         prompt = self.prompt
         is_batch = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
@@ -223,9 +247,11 @@ B = TypeVar("B", bound=Body)
 
 def parse(kind: type[B], fields: dict[str, Any]) -> B:
     asked = {name: value for name, value in fields.items() if not _is_idle(name, value)}
+    if asked.get("add_special_tokens") is kind.adds_special_tokens:
+        del asked["add_special_tokens"]
     if unknown := asked.keys() - kind.known():
         field = min(unknown)[:100]
-        raise Refusal(400, f"This route has no field {field!r}. Leave it out.", param=field)
+        raise Refusal(400, f"This route has no field {field!r}. {_remedy(field, kind.known())}", param=field)
     try:
         return kind.model_validate(asked)
     except ValidationError as invalid:
@@ -233,6 +259,13 @@ def parse(kind: type[B], fields: dict[str, Any]) -> B:
     field = str(error["loc"][0])
     where = ".".join(map(str, error["loc"]))[:200]
     raise Refusal(400, f"{where}: {error['msg'].removeprefix('Value error, ')}.", param=field)
+
+
+def _remedy(field: str, known: set[str]) -> str:
+    if (name := _RENAMED.get(field)) in known:
+        return f"Use {name}."
+    near = difflib.get_close_matches(field, known, n=1, cutoff=0.8)
+    return f"Did you mean {near[0]}?" if near else "Leave it out."
 
 
 def _is_idle(name: str, value: object) -> bool:

@@ -191,7 +191,8 @@ class _Text:
             for answer in output.outputs:
                 text, tokens, scores = answer.text, answer.token_ids, answer.logprobs
                 if self._request.echo:
-                    text = (output.prompt or self._decode(output.prompt_token_ids)) + text
+                    typed = None if "truncate_prompt_tokens" in self._request.sampling else output.prompt
+                    text = (typed or self._decode(output.prompt_token_ids)) + text
                     tokens = output.prompt_token_ids + tokens
                     scores = scores and [*(output.prompt_logprobs or ()), *scores]  # type: ignore[list-item]
                 choice = self._choice(prompt, answer.index, text, tokens, scores)

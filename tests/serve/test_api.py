@@ -153,6 +153,15 @@ def test_echo_scores_the_prompt_as_evaluation_harnesses_ask(client):
     assert all(echo.text.startswith(t, at) for t, at in zip(scores.tokens, scores.text_offset, strict=True))
 
 
+def test_echo_gives_what_is_left_of_a_truncated_prompt(client):
+    extra = {"truncate_prompt_tokens": 2, "add_special_tokens": True}
+    (echo,) = client.completions.create(
+        model="parrot", prompt="Go on and on", max_tokens=1, echo=True, logprobs=False, extra_body=extra
+    ).choices
+    assert not echo.text.startswith("Go")
+    assert echo.logprobs is None
+
+
 def test_sampling_fields_reach_the_engine(client, http):
     def answer(**fields):
         return client.chat.completions.create(model="parrot", messages=FOREVER, **fields).choices[0]
@@ -167,7 +176,9 @@ def test_sampling_fields_reach_the_engine(client, http):
     drawn = [answer(max_tokens=8, temperature=100, seed=seed).message.content for seed in (1, 1, 2)]
     assert drawn[0] == drawn[1] != drawn[2]
     assert answer(max_tokens=3, temperature=100, extra_body={"top_k": 1}).message.content == "On and on"
-    idle = {"store": False, "audio": None, "best_of": 1, "tools": [], "stop": []}
+    assert answer(max_tokens=3, temperature=100, top_p=0).message.content == "On and on"
+    idle = {"store": False, "audio": None, "best_of": 1, "tools": [], "stop": [], "functions": []}
+    idle |= {"prompt_cache_retention": "24h", "verbosity": "medium", "add_special_tokens": False}
     assert answer(max_tokens=1, extra_body=idle).message.content == "On"
 
 
@@ -226,6 +237,7 @@ def test_100_of_100_sampled_answers_fit_the_schema(client):
 def test_the_small_routes_take_no_lease(space, client, http):
     assert [(m.id, m.max_model_len) for m in client.models.list()] == [(SMOLLM, 1024), ("parrot", 32768)]
     assert client.models.retrieve(SMOLLM).id == SMOLLM
+    assert http.get("/v1/models/").json() == http.get("/v1/models").json()
     expected = AutoTokenizer.from_pretrained(SMOLLM).apply_chat_template(FRANCE, add_generation_prompt=True)
     counted = http.post("/tokenize", json={"messages": FRANCE}).json()
     assert counted == {
@@ -270,6 +282,7 @@ MISTAKES = [
     ("chat_template", "{{ 1 }}"),
     ("chat_template_kwargs", {"chat_template": "{{ 1 }}"}),
     ("best_of", 2),
+    ("add_special_tokens", True),
     ("sampling", {}),
     ("temprature", 1),
     ("model", 3),
@@ -283,6 +296,17 @@ def test_a_bad_request_is_a_400_that_names_its_field(space, client, field, value
     assert refused.value.param == field
     assert field in refused.value.body["message"]
     assert not space.new()
+
+
+def test_a_wrong_name_is_answered_with_the_right_one(http):
+    for path, field, words in (
+        ("/v1/chat/completions", "guided_json", "Use structured_outputs."),
+        ("/v1/chat/completions", "temprature", "Did you mean temperature?"),
+        ("/v1/completions", "functions", "Leave it out."),
+        ("/v1/responses", "input", "/v1/chat/completions"),
+        ("/chat/completions", "messages", "ends in /v1"),
+    ):
+        assert words in http.post(path, json={field: 1}).json()["error"]["message"]
 
 
 def test_other_refusals_have_their_own_status(space, client, http):
