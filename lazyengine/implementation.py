@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 from dataclasses import replace
 from typing import Any
@@ -12,7 +13,7 @@ from lazyengine.device.model import Model, Plan
 from lazyengine.device.prepare import prepare
 from lazyengine.errors import InvalidRequest
 from lazyengine.host.adapter import Adapter
-from lazyengine.host.checkpoint import Source, list_tensors
+from lazyengine.host.checkpoint import Source, list_tensors, read_json
 from lazyengine.intake import NO_IMAGES
 from lazyengine.models.fallback.blueprint import explained, survey
 from lazyengine.models.families import Unsupported, describe
@@ -25,6 +26,8 @@ logger = logging.getLogger("lazyengine")
 
 # The context of a model whose config states none, unless max_model_len does.
 _UNSTATED_LENGTH = 2048
+# Where older multimodal checkpoints keep their chat template. Only a processor reads it, not a tokenizer.
+_PROCESSOR_TEMPLATE = "chat_template.json"
 
 
 class Native:
@@ -38,6 +41,10 @@ class Native:
     def prompter(self, plan: Plan, tokenizer: Any, chat_template: str | None, mm_options: object) -> Prompter:
         if mm_options:
             raise InvalidRequest(f"mm_processor_kwargs is set, but {NO_IMAGES[self.name]}")
+        if chat_template is None and not getattr(tokenizer, "chat_template", None):
+            with contextlib.suppress(InvalidRequest):  # a base model has no such file
+                path = self._source.fetch([_PROCESSOR_TEMPLATE]) / _PROCESSOR_TEMPLATE
+                tokenizer.chat_template = read_json(path).get("chat_template")
         return Prompter(tokenizer, chat_template)
 
     def unapplied(self, generation: dict[str, Any]) -> dict[str, Any]:
@@ -56,7 +63,7 @@ class Transformers(Native):
     plan_type = fallback.FallbackPlan
 
     def __init__(self, source: Source, config: dict[str, Any], trust: bool, max_model_len: object) -> None:
-        self.spec = survey(source, config, trust)
+        self._source, self.spec = source, survey(source, config, trust)
         if self.spec.max_positions is None:
             is_set = max_model_len not in (None, -1, "auto")
             length = as_int("max_model_len", max_model_len, low=2) if is_set else _UNSTATED_LENGTH

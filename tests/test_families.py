@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from lazyengine import LLM, InvalidRequest
+from lazyengine import LLM, InvalidRequest, SamplingParams
 from tiny import SHAPE, answer, random_tokens, save_tiny
 from tiny_families import FAMILIES
 
@@ -108,6 +108,16 @@ def test_gemma4_as_published_names_global_heads_and_holds_unused_keys(tmp_path):
     save_file(load_file(tmp_path / "model.safetensors") | unused, tmp_path / "other")
     (tmp_path / "other").replace(tmp_path / "model.safetensors")
     answer(LLM(tmp_path, skip_tokenizer_init=True), model, [random_tokens(20)], 2)
+
+
+def test_a_nested_end_token_and_a_processors_chat_template_are_read(tmp_path):
+    save_tiny(tmp_path, "gemma3", tokenizer=True, **FAMILIES["gemma3"][1] | {"eos_token_id": 7})
+    for name in ("generation_config.json", "chat_template.jinja"):
+        (tmp_path / name).unlink()
+    (tmp_path / "chat_template.json").write_text('{"chat_template": "Q: {{ messages[0].content }}"}')
+    params = SamplingParams(max_tokens=3, logit_bias={7: 100})
+    (output,) = LLM(tmp_path).chat([{"role": "user", "content": "Why?"}], params)
+    assert (output.prompt, output.outputs[0].finish_reason) == ("Q: Why?", "stop")
 
 
 def test_yarn_added_to_a_config_extends_its_context(tmp_path):

@@ -80,7 +80,18 @@ class Adapter:
     def base(self) -> Source:
         if not (name := self._config.get("base_model_name_or_path")):
             raise InvalidRequest(f"{self.source.name} names no base model. Pass that, and this as adapter=.")
-        return Source.of(name, self._config.get("revision"), self.source.token)
+        # It is often a quantised copy, or a folder on the machine that did the training.
+        remedy = f"pass the original model, with adapter={self.source.name!r}."
+        try:
+            base = Source.of(name, self._config.get("revision"), self.source.token)
+            config = read_json(base.describe() / "config.json")
+        except InvalidRequest as error:
+            raise InvalidRequest(
+                f"The base of the adapter {self.source.name} cannot be read. {error} Or {remedy}"
+            ) from error
+        if config.get("quantization_config"):
+            raise InvalidRequest(f"{self.source.name} adapts {name}, which is quantised. Instead, {remedy}")
+        return base
 
     @property
     def has_tokenizer(self) -> bool:
@@ -93,10 +104,15 @@ class Adapter:
             raise InvalidRequest(f"{self.source.name} lacks {_WEIGHTS}. Save it again with a recent PEFT.")
         stored = {plain(name): tensor for name, tensor in stored.items()}
         factors: defaultdict[str, dict[str, Stored]] = defaultdict(dict)
-        for name, tensor in read_header(path).items():
+        held = {name: tensor for name, tensor in read_header(path).items() if not _MEDIA.search(name)}
+        # Sharded training can save a file without tensors, or tensors without values.
+        if not held or any(0 in tensor.shape for tensor in held.values()):
+            raise InvalidRequest(
+                f"{path} is empty or incomplete for the text model, which is all that runs. Gather the "
+                "adapter's weights and save it again."
+            )
+        for name, tensor in held.items():
             module, part = _NAME.fullmatch(name.replace(".base_layer.", ".")).groups()  # type: ignore[union-attr]
-            if _MEDIA.search(module):  # only the text model runs
-                continue
             if tied and re.search(r"\b(lm_head|embed_tokens)\b", module):
                 raise self.refusal(f"changes {module}, which this model ties to another table")
             if part is not None:

@@ -5,10 +5,12 @@ import json
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
 from lazyengine import LLM, InvalidRequest, SamplingParams
 from tiny import SMOLLM, oracle_logprobs, random_tokens, save_tiny
+from tiny_families import FAMILIES
 
 PROMPT = random_tokens(40)
 
@@ -60,6 +62,12 @@ def test_a_merged_adapter_matches_peft(tmp_path, monkeypatch, family, lora):
     check(LLM(tmp_path / "base", adapter=tmp_path / "adapter", skip_tokenizer_init=True), adapted)
 
 
+@pytest.mark.parametrize("name", ["gemma3", "gemma4", "qwen3.5"])
+def test_an_adapter_of_a_multimodal_checkpoint_matches_peft(tmp_path, name):
+    adapted = train(tmp_path, *FAMILIES[name], alpha_pattern={"language_model.layers.1.mlp.up_proj": 30})
+    check(LLM(tmp_path / "adapter", skip_tokenizer_init=True), adapted)
+
+
 def test_an_adapter_as_the_model_brings_its_base_and_its_tokenizer(tmp_path):
     adapted, tokenizer = train(tmp_path), AutoTokenizer.from_pretrained(SMOLLM)
     tokenizer.chat_template = "its own"
@@ -91,3 +99,22 @@ def test_an_adapter_that_does_not_fit_is_refused(tmp_path, folder, model):
     refuse("transformers' modules", tmp_path / "base", model_impl="transformers")
     train(tmp_path, model={"tie_word_embeddings": True}, target_modules=["embed_tokens"])
     refuse("ties to another table", tmp_path / "base")
+
+
+def test_an_adapter_that_was_saved_without_its_values_is_refused(tmp_path):
+    train(tmp_path)
+    file = tmp_path / "adapter" / "adapter_model.safetensors"
+    for tensors in ({name: torch.empty(0) for name in load_file(file)}, {}):
+        save_file(tensors, file)
+        with pytest.raises(InvalidRequest, match="empty or incomplete"):
+            LLM(tmp_path / "adapter", skip_tokenizer_init=True)
+
+
+def test_a_base_that_cannot_be_used_points_to_the_adapter_argument(tmp_path):
+    train(tmp_path)
+    (tmp_path / "base" / "config.json").write_text('{"quantization_config": {"load_in_4bit": true}}')
+    with pytest.raises(InvalidRequest, match=r"quantised.*with adapter="):
+        LLM(tmp_path / "adapter")
+    (tmp_path / "base").rename(tmp_path / "elsewhere")
+    with pytest.raises(InvalidRequest, match=r"no folder.*with adapter="):
+        LLM(tmp_path / "adapter")
