@@ -95,11 +95,9 @@ def choose_dtype(dtype: object, config: dict[str, Any], gpu: int | None) -> torc
     if gpu is None:
         return torch.float32
     saved = config.get("dtype") or config.get("torch_dtype")
-    if saved == "float16":
-        return torch.float16
-    if gpu >= 80:
-        return torch.bfloat16
-    return torch.float32 if str(config.get("model_type")).startswith(_TOO_WIDE_FOR_HALF) else torch.float16
+    if str(config.get("model_type")).startswith(_TOO_WIDE_FOR_HALF):
+        return torch.float32 if gpu < 80 else torch.bfloat16
+    return torch.float16 if gpu < 80 or saved == "float16" else torch.bfloat16
 
 
 def choose_target(gpu: int | None, dtype: torch.dtype) -> Target | None:

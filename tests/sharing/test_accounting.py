@@ -167,7 +167,7 @@ def test_leaving_a_lease_drops_every_tensor_without_the_garbage_collector(build,
     [
         (75, {"model_type": "llama", "dtype": "bfloat16"}, torch.float16),
         (70, {"model_type": "gemma3_text", "dtype": "bfloat16"}, torch.float32),
-        (80, {"model_type": "gemma3_text", "dtype": "bfloat16"}, torch.bfloat16),
+        (80, {"model_type": "gemma3_text", "dtype": "float16"}, torch.bfloat16),
         (90, {"model_type": "llama", "torch_dtype": "float16"}, torch.float16),
     ],
 )

@@ -11,11 +11,10 @@ from leases.rig import ask, said, seeded, shared
 from tiny import random_tokens, save_tiny
 from tiny_families import FAMILIES
 
-CHOSEN = os.environ.get("LAZYENGINE_TEST_FAMILIES", "phi3-longrope gemma4 qwen3.5-moe")
 PROMPT, ANSWER = random_tokens(90), 50
 
 
-@pytest.mark.parametrize("name", FAMILIES if CHOSEN == "all" else CHOSEN.split())
+@pytest.mark.parametrize("name", FAMILIES)
 def test_an_answer_outlives_a_renewal_and_a_kill(name, tmp_path, monkeypatch, each_step, skip_time, leases):
     family, settings = FAMILIES[name]
     save_tiny(tmp_path, family, **settings)
