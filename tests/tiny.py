@@ -7,6 +7,16 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from lazyengine import SamplingParams
 
+LLAMA_8B = {
+    "model_type": "llama",
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+    "max_position_embeddings": 131072,
+}
 TOLERANCE = 2e-4
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SHAPE = {

@@ -23,17 +23,9 @@ from lazyengine import LLM, SamplingParams  # noqa: E402
 from lazyengine.core import pace  # noqa: E402
 from lazyengine.core.scheduler import Scheduler  # noqa: E402
 from tiny import SMOLLM, save_tiny  # noqa: E402
+from waiting import eventually  # noqa: E402
 
 PENALISED = {"repetition_penalty": 1.3, "presence_penalty": 0.4, "frequency_penalty": 0.3, "top_p": 0.9}
-
-
-def eventually(condition):
-    """Wait for what another process or thread brings about, and return it."""
-    deadline = time.perf_counter() + 60
-    while not (value := condition()):
-        assert time.perf_counter() < deadline, "the condition never came true"
-        time.sleep(0.005)
-    return value
 
 
 def shared(count=1):

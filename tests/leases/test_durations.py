@@ -12,24 +12,15 @@ from lazyengine.device.model import Plan
 from lazyengine.lease.call import Call
 from lazyengine.models.families import describe
 from lazyengine.outputs import LeaseReport
+from tiny import LLAMA_8B
 
-CONFIG = {
-    "model_type": "llama",
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "vocab_size": 128256,
-    "max_position_embeddings": 131072,
-}
 STANDARD = Request(0, (1,) * 512, 512, Stops(512 + 256, silent=frozenset({2})))
 OPEN_ENDED = replace(STANDARD, stops=replace(STANDARD.stops, max_length=131072))
 
 
 @pytest.fixture(scope="module")
 def unmeasured():
-    return Pace(Plan(describe("8B", CONFIG), torch.bfloat16, 131072, gpu=120, target=None).cost())
+    return Pace(Plan(describe("8B", LLAMA_8B), torch.bfloat16, 131072, gpu=120, target=None).cost())
 
 
 def measure(pace, tokens_per_s=180, attach_s=0.9):

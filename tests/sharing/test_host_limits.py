@@ -11,19 +11,10 @@ from lazyengine.device import prepare
 from lazyengine.host import spill
 from lazyengine.lease.detect import Card
 from lazyengine.serve import doctor
+from tiny import LLAMA_8B
 
 GIB = 1 << 30
 PARAMS = SamplingParams(temperature=0, max_tokens=8)
-LLAMA_8B = {
-    "model_type": "llama",
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "vocab_size": 128256,
-    "max_position_embeddings": 131072,
-}
 
 
 @pytest.fixture

@@ -25,6 +25,7 @@ from lazyengine.lease.channel import Channel
 from lazyengine.lease.watchdog import Watchdog
 from leases.forks import refusing_fork
 from tiny import random_tokens
+from waiting import eventually
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="needs Linux"),
@@ -32,13 +33,6 @@ pytestmark = [
 ]
 PROMPT = random_tokens(100)
 PARAMS = SamplingParams(max_tokens=30, seed=1, ignore_eos=True, frequency_penalty=0.3)
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.005)
 
 
 def pid_of(llm):
@@ -351,7 +345,7 @@ def test_taking_in_a_large_batch_is_progress(build, monkeypatch):
 def test_a_slow_start_is_reported(build, monkeypatch, caplog):
     attach, reported = worker.open_device, lambda: "Still starting: attach phase" in caplog.text
     monkeypatch.setattr("lazyengine.lease.watchdog._REPORT_S", 0.05)
-    monkeypatch.setattr(worker, "open_device", lambda model: eventually(reported) or attach(model))
+    monkeypatch.setattr(worker, "open_device", lambda model: eventually(reported) and attach(model))
     assert answer(build(lease="inline")) and reported()
 
 
