@@ -11,7 +11,7 @@ import torch
 from lazyengine.core import pace
 from lazyengine.host.arena import Arena
 from lazyengine.host.store import BlockStore
-from lazyengine.host.weights import HostWeights
+from lazyengine.host.weights import HostWeights, Weight
 from lazyengine.models.spec import ModelSpec
 from lazyengine_kernels.compiler import Binary
 from lazyengine_kernels.launcher import Target, Variant
@@ -41,6 +41,10 @@ class Plan:
     reuse_blocks: bool = True
     memory_share: float = 0.9
     cache_bytes: int | None = None
+
+    @property
+    def weights(self) -> list[Weight]:
+        return self.spec.weights(self.dtype, self.max_length)
 
     @property
     def chunk(self) -> int:

@@ -26,7 +26,7 @@ def _hollow(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
 
 
 def _hollow_program(plan: Plan, ops: Ops, allocate: Allocate = _hollow) -> Program:
-    weights = {w.name: _hollow(w.shape, w.dtype) for w in plan.spec.weights(plan.dtype, plan.max_length)}
+    weights = {w.name: _hollow(w.shape, w.dtype) for w in plan.weights}
     pages = [
         Pages(allocate(group.page_shape(PAGE), group.page_dtype(plan.dtype))) for group in plan.spec.groups
     ]
