@@ -30,7 +30,7 @@ def read_rate() -> float:
 
 def measure(bench: Bench) -> None:
     plan = bench.llm._leases.model.plan
-    held, used = (count * plan.dtype.itemsize for count in plan.spec.parameters)
+    held, used = plan.spec.weight_bytes(plan.dtype)
     calls = [bench.cold_call(prompt(SHORT), 2) for _ in range(3)]
     target = round(ATTACH_S + held / UPLOAD_RATE, 3)
     emit_median("cold_first_s", [call.first_s for call in calls], target=target, phases=phases(calls))

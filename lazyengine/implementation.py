@@ -38,6 +38,10 @@ class Native:
     def __init__(self, source: Source, config: dict[str, Any]) -> None:
         self._source, self.spec = source, describe(source.name, config)
 
+    def quantise(self, quantization: object, dummy: bool, adapter: Adapter | None) -> None:
+        if quantization is not None:
+            raise InvalidRequest(f"lazyengine does not offer quantization={quantization!r}. Leave it out.")
+
     def prompter(self, plan: Plan, tokenizer: Any, chat_template: str | None, mm_options: object) -> Prompter:
         if mm_options:
             raise InvalidRequest(f"mm_processor_kwargs is set, but {NO_IMAGES[self.name]}")

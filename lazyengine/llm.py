@@ -63,6 +63,7 @@ class LLM:
         kv_offloading_size: float | None = None,
         gpu_memory_utilization: float | None = None,
         kv_cache_memory_bytes: int | None = None,
+        quantization: str | None = None,
         model_impl: str = "auto",
         mm_processor_kwargs: Mapping[str, Any] | None = None,
         lease: str = "auto",
@@ -89,6 +90,7 @@ class LLM:
         folder = source.describe()
         config = read_json(folder / "config.json")
         impl = implementation.choose(model_impl, source, config, bool(trust_remote_code), max_model_len)
+        impl.quantise(quantization, dummy, lora)
         spec = impl.spec
         chosen = options.choose_dtype(dtype, config, gpu)
         plan = impl.plan_type(

@@ -74,15 +74,15 @@ class Plan:
         return [max(1, (sum(self.page_bytes) - full) / (2 * full)) if counts else 1 for counts in is_full]
 
     def cost(self) -> pace.Cost:
-        spec, (held, used) = self.spec, self.spec.parameters
+        spec, (held, read) = self.spec, self.spec.weight_bytes(self.dtype)
         keys = [size for size, group in zip(self.page_bytes, spec.groups, strict=True) if not group.recurrent]
         return pace.Cost(
             machine=pace.CPU if self.gpu is None else pace.GPU,
-            weight_bytes=used * self.dtype.itemsize,
-            token_flops=2 * (used - spec.vocabulary * spec.hidden),
+            weight_bytes=read,
+            token_flops=2 * (spec.parameters[1] - spec.vocabulary * spec.hidden),
             cache_bytes=sum(keys) // PAGE,
             pair_flops=sum(4 * mixer.heads * mixer.head_size for mixer in spec.attentions),
-            idle_bytes=(held - used) * self.dtype.itemsize,
+            idle_bytes=held - read,
             routed_share=max((mixture.chosen / mixture.experts for mixture in spec.mixtures), default=0.0),
         )
 

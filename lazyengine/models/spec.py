@@ -103,6 +103,11 @@ class ModelSpec:
         idle += sum(3 * self.hidden * m.expert.size * (m.experts - m.chosen) for m in self.mixtures)
         return sum(sizes.values()), sum(sizes.values()) - idle
 
+    def weight_bytes(self, dtype: torch.dtype) -> tuple[int, int]:
+        """What the weights take, and how much of that one token reads."""
+        held, used = self.parameters
+        return held * dtype.itemsize, used * dtype.itemsize
+
     def weights(self, dtype: torch.dtype, positions: int) -> list[Weight]:
         """Every tensor, in the order of first use, so that a device can start before the last arrives."""
         return tensors.list_weights(self, dtype, positions)

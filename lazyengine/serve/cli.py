@@ -51,8 +51,9 @@ def serve(
     ] = None,
     gpu_memory_utilization: Annotated[float | None, _engine(help="A cap on its share of the GPU.")] = None,
     enforce_eager: Annotated[bool, _engine("--enforce-eager", help="Use no CUDA graphs.")] = False,
-    # Only so that a command written for vLLM gets LLM's refusal.
-    quantization: Annotated[str | None, _engine("--quantization", "-q", hidden=True)] = None,
+    quantization: Annotated[
+        str | None, _engine("--quantization", "-q", help="fp8 or int4, applied while loading.")
+    ] = None,
     revision: Annotated[str | None, _engine(help="A branch, tag or commit.")] = None,
     tokenizer: Annotated[str | None, _engine(help="A Hub id or folder, if not the model's.")] = None,
     chat_template: Annotated[str | None, _engine(help="Jinja source, or a file of it.")] = None,
