@@ -15,6 +15,7 @@ from lazyengine.errors import InvalidRequest
 from lazyengine.host.adapter import Adapter
 from lazyengine.host.checkpoint import Source, list_tensors, read_json
 from lazyengine.intake import NO_IMAGES
+from lazyengine.models import quantisation
 from lazyengine.models.fallback.blueprint import explained, survey
 from lazyengine.models.families import Unsupported, describe
 from lazyengine.models.tensors import plain_name
@@ -40,7 +41,7 @@ class Native:
 
     def quantise(self, quantization: object, dummy: bool, adapter: Adapter | None) -> None:
         if quantization is not None:
-            raise InvalidRequest(f"lazyengine does not offer quantization={quantization!r}. Leave it out.")
+            self.spec = quantisation.by_recipe(self.spec, str(quantization))
 
     def prompter(self, plan: Plan, tokenizer: Any, chat_template: str | None, mm_options: object) -> Prompter:
         if mm_options:

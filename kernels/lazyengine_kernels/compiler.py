@@ -14,12 +14,13 @@ import torch
 
 from lazyengine_kernels.launcher import Target, Variant
 
-ALIGNED = (torch.bfloat16, torch.float16, torch.float32)
+ALIGNED = (torch.bfloat16, torch.float16, torch.float32, torch.uint8)
 _TYPES = {
     torch.bfloat16: "*bf16",
     torch.float16: "*fp16",
     torch.float32: "*fp32",
     torch.float64: "*fp64",
+    torch.uint8: "*u8",
     torch.int32: "*i32",
     torch.int64: "*i64",
     int: "i32",

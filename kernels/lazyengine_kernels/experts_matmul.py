@@ -16,15 +16,17 @@ from lazyengine_kernels.activation import activate
 from lazyengine_kernels.language import cdiv, follow, jit, power_of_two, tl
 from lazyengine_kernels.launcher import Launcher, Target
 from lazyengine_kernels.matmul import Linear, Tile
+from lazyengine_kernels.packed_matmul import multiply
 from lazyengine_kernels.route import Routes
 
 _BLOCK = 1024
 
 
 class Experts(NamedTuple):
-    gate_up: Tensor  # [experts, 2 * size, hidden], whose rows alternate gate and up
-    down: Tensor  # [experts, hidden, size]
-    activation: int
+    """The weights of each have a first dimension for the expert, and no bias."""
+
+    gate_up: Linear  # [experts, 2 * size, hidden]
+    down: Linear  # [experts, hidden, size]
 
 
 class Room(NamedTuple):
@@ -39,9 +41,13 @@ def mix(out: Tensor, x: Tensor, experts: Experts, routes: Routes, accumulate: bo
     total = torch.zeros_like(out)
     for expert in routes.experts.unique().tolist():
         tokens, choices = (routes.experts == expert).nonzero(as_tuple=True)
-        inner, outer = (out.new_empty(len(tokens), width) for width in reversed(experts.down.shape[1:]))
-        matmul.reference(inner, x[tokens], Linear(experts.gate_up[expert], gated=experts.activation))
-        matmul.reference(outer, inner, Linear(experts.down[expert]))
+        outer = x[tokens]
+        for linear in experts:
+            inner, outer = (
+                outer,
+                out.new_empty(len(tokens), linear.weight.shape[1] // (2 if linear.gated else 1)),
+            )
+            matmul.reference(outer, inner, linear._replace(weight=linear.weight[expert]))
         total[tokens] += outer * routes.shares[tokens, choices, None]
     out.copy_(out + total if accumulate else total)
 
@@ -68,14 +74,12 @@ def launch(
     room: Room,
     accumulate: bool = False,
 ) -> None:
-    (tokens, chosen), count = routes.experts.shape, len(experts.down)
+    (tokens, chosen), count = routes.experts.shape, len(experts.down.weight)
     pairs, hidden = tokens * chosen, out.shape[1]
     tile = choose_tile(gpu.target, power_of_two(tokens) * chosen / count)
     gpu(_list_pairs, (count,), room.lists, routes.experts, tokens, EXPERTS=count, CHOSEN=chosen, BLOCK=_BLOCK)
-    for result, source, weight, gated in (
-        (room.inner, x, experts.gate_up, experts.activation),
-        (room.outer, room.inner, experts.down, 0),
-    ):
+    for result, source, linear in ((room.inner, x, experts.gate_up), (room.outer, room.inner, experts.down)):
+        weight, gated = linear.weight, linear.gated
         # Each list may end in a tile that is not full.
         grid = (cdiv(weight.shape[1], tile.n), min(count, pairs) + pairs // tile.m)
         gpu(
@@ -85,7 +89,8 @@ def launch(
             EXPERTS=count,
             PADDED=power_of_two(count),
             OUTPUTS=weight.shape[1],
-            INPUTS=weight.shape[2],
+            INPUTS=linear.inputs,
+            FORM=linear.packing and linear.packing.form(gpu.target),
             PAIRS_A_ROW=chosen if gated else 1,
             GATED=gated,
             M=tile.m,
@@ -129,6 +134,7 @@ def _experts_matmul(
     PADDED: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
+    FORM: tl.constexpr,
     PAIRS_A_ROW: tl.constexpr,
     GATED: tl.constexpr,
     M: tl.constexpr,
@@ -145,22 +151,15 @@ def _experts_matmul(
         return
     m = (tl.program_id(1) - tl.sum(tl.where(earlier, tiles, 0))) * M + tl.arange(0, M)
     listed = m < tl.load(lists + expert)
-    pair = tl.load(lists + EXPERTS + expert * tokens + m, listed, other=0)[:, None]
-    n, k = tl.program_id(0) * N + tl.arange(0, N), tl.arange(0, K)
-    xs = x + pair // PAIRS_A_ROW * INPUTS + k[None, :]
-    ws = weight + (expert * OUTPUTS + tl.minimum(n, OUTPUTS - 1)).to(tl.int64)[None, :] * INPUTS + k[:, None]
-    total = tl.zeros((M, N), tl.float32)
-    for start in range(0, INPUTS, K):
-        if INPUTS % K != 0:
-            inside = start + k < INPUTS
-            a = tl.load(xs, listed[:, None] & inside[None, :], other=0.0)
-            b = tl.load(ws, inside[:, None], other=0.0)
-        else:
-            a, b = tl.load(xs, listed[:, None], other=0.0), tl.load(ws)
-        total = tl.dot(a, b, total)
-        xs += K
-        ws += K
+    pairs = tl.load(lists + EXPERTS + expert * tokens + m, listed, other=0)
+    n = tl.program_id(0) * N + tl.arange(0, N)
+    xs, rows = x + pairs // PAIRS_A_ROW * INPUTS, (expert * OUTPUTS + tl.minimum(n, OUTPUTS - 1)).to(tl.int64)
+    if FORM is None:
+        total = _multiply(xs, listed, weight + rows * INPUTS, INPUTS, M, N, K)
+    else:
+        total = multiply(xs, listed, weight + rows * FORM.stride, 0, INPUTS, FORM, M, N, K)
 
+    pair = pairs[:, None]
     if GATED:
         gate, up = tl.split(tl.reshape(total, (M, N // 2, 2)))
         column = (tl.program_id(0) * (N // 2) + tl.arange(0, N // 2))[None, :]
@@ -168,6 +167,32 @@ def _experts_matmul(
         tl.store(out + pair * (OUTPUTS // 2) + column, activate(gate, GATED) * up, wanted)
     else:
         tl.store(out + pair * OUTPUTS + n[None, :], total, listed[:, None] & (n < OUTPUTS)[None, :])
+
+
+@jit
+def _multiply(
+    x_rows: tl.tensor,
+    live: tl.tensor,
+    rows: tl.tensor,
+    INPUTS: tl.constexpr,
+    M: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
+) -> tl.tensor:
+    k = tl.arange(0, K)
+    xs, ws = x_rows[:, None] + k[None, :], rows[None, :] + k[:, None]
+    total = tl.zeros((M, N), tl.float32)
+    for start in range(0, INPUTS, K):
+        if INPUTS % K != 0:
+            inside = start + k < INPUTS
+            a = tl.load(xs, live[:, None] & inside[None, :], other=0.0)
+            b = tl.load(ws, inside[:, None], other=0.0)
+        else:
+            a, b = tl.load(xs, live[:, None], other=0.0), tl.load(ws)
+        total = tl.dot(a, b, total)
+        xs += K
+        ws += K
+    return total
 
 
 @jit

@@ -9,6 +9,8 @@ from lazyengine_kernels.experts_matmul import Experts, Room, mix
 from lazyengine_kernels.language import cdiv, fence, follow, jit, power_of_two, tl
 from lazyengine_kernels.launcher import Launcher
 from lazyengine_kernels.norm import Norm
+from lazyengine_kernels.packed_matvec import count_warps
+from lazyengine_kernels.packing import fetch, sum_runs
 from lazyengine_kernels.route import Routes
 
 # A program loads all its weights at once, about this many for each of its warps. Reasoned, not tuned.
@@ -31,25 +33,29 @@ def launch(
     room: Room,
     accumulate: bool = False,
 ) -> None:
-    _, hidden, size = experts.down.shape
-    chosen, whole = routes.experts.shape[1], power_of_two(hidden)
+    (up, down), chosen = experts, routes.experts.shape[1]
+    hidden, size = up.inputs, down.inputs
+    whole = power_of_two(hidden)
+    rows = 4 if up.packing is None else 8  # a row of codes is short beside the input that each program reads
     gpu(
         _experts_up,
-        (cdiv(size, 2), chosen),
-        *(room.inner, x, *norm, experts.gate_up, routes.experts),
+        (cdiv(2 * size, rows), chosen),
+        *(room.inner, x, *norm, up.weight, routes.experts),
         HIDDEN=hidden,
         SIZE=size,
-        ACTIVATION=experts.activation,
-        N=4,
+        FORM=up.packing and up.packing.form(gpu.target),
+        ACTIVATION=up.gated,
+        N=rows,
         K=whole,
-        num_warps=_warps(4 * whole),
+        num_warps=_warps(4 * whole) if up.packing is None else count_warps(whole, up.packing),
     )
     gpu(
         _experts_down,
         (hidden,),
-        *(out, room.inner, experts.down, *routes),
+        *(out, room.inner, down.weight, *routes),
         HIDDEN=hidden,
         SIZE=size,
+        FORM=down.packing and down.packing.form(gpu.target),
         CHOSEN=chosen,
         ACCUMULATE=accumulate,
         PLACES=power_of_two(chosen),
@@ -72,6 +78,7 @@ def _experts_up(
     choices: tl.tensor,
     HIDDEN: tl.constexpr,
     SIZE: tl.constexpr,
+    FORM: tl.constexpr,
     ACTIVATION: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
@@ -80,12 +87,17 @@ def _experts_up(
     fence(OVERLAP)  # so that the next kernel may read the routes early
     choice, n, k = tl.program_id(1), tl.program_id(0) * N + tl.arange(0, N), tl.arange(0, K)[None, :]
     rows = tl.load(choices + choice).to(tl.int64) * (2 * SIZE) + tl.minimum(n, 2 * SIZE - 1)
-    tile = tl.load(weight + rows[:, None] * HIDDEN + k, k < HIDDEN, other=0.0, eviction_policy="evict_first")
-    values = tl.load(x + k, k < HIDDEN, other=0.0)
-    gains = tl.load(gain + k, k < HIDDEN, other=0.0).to(tl.float32)
-    total = tl.sum(tile.to(tl.float32) * (values * gains), 1) * tl.rsqrt(
-        tl.sum(values * values) / HIDDEN + eps
-    )
+    if FORM is None:
+        tile = tl.load(
+            weight + rows[:, None] * HIDDEN + k, k < HIDDEN, other=0.0, eviction_policy="evict_first"
+        )
+        values = tl.load(x + k, k < HIDDEN, other=0.0)
+        gains = tl.load(gain + k, k < HIDDEN, other=0.0).to(tl.float32)
+        sums, squares = tile.to(tl.float32) * (values * gains), values * values
+    else:
+        codes, words = fetch(weight + rows[:, None] * FORM.stride, 0, FORM, K // FORM.planes, True)
+        sums, squares = sum_runs(codes, words, x, gain, 0, FORM)
+    total = tl.sum(sums, 1) * tl.rsqrt(tl.sum(squares) / HIDDEN + eps)
     gate, up = tl.split(tl.reshape(total, (N // 2, 2)))
     column = tl.program_id(0) * (N // 2) + tl.arange(0, N // 2)
     tl.store(inner + choice * SIZE + column, activate(gate, ACTIVATION) * up, column < SIZE)
@@ -100,6 +112,7 @@ def _experts_down(
     shares: tl.tensor,
     HIDDEN: tl.constexpr,
     SIZE: tl.constexpr,
+    FORM: tl.constexpr,
     CHOSEN: tl.constexpr,
     ACCUMULATE: tl.constexpr,
     PLACES: tl.constexpr,
@@ -109,11 +122,16 @@ def _experts_down(
     n, choice, k = tl.program_id(0), tl.arange(0, PLACES)[:, None], tl.arange(0, K)[None, :]
     inside = (choice < CHOSEN) & (k < SIZE)
     rows = tl.load(choices + choice, choice < CHOSEN, other=0).to(tl.int64) * HIDDEN + n
-    tile = tl.load(weight + rows * SIZE + k, inside, other=0.0, eviction_policy="evict_first")
     share = tl.load(shares + choice, choice < CHOSEN, other=0.0)
-    follow(OVERLAP)
-    values = tl.load(inner + choice * SIZE + k, inside, other=0.0).to(tl.float32)
-    total = tl.sum(tl.sum(tile.to(tl.float32) * values * share, 0), 0)
+    if FORM is None:
+        tile = tl.load(weight + rows * SIZE + k, inside, other=0.0, eviction_policy="evict_first")
+        follow(OVERLAP)
+        sums = tile.to(tl.float32) * tl.load(inner + choice * SIZE + k, inside, other=0.0).to(tl.float32)
+    else:
+        codes, words = fetch(weight + rows * FORM.stride, 0, FORM, K // FORM.planes, True)
+        follow(OVERLAP)
+        sums, _ = sum_runs(codes, words, inner + tl.minimum(choice, CHOSEN - 1) * SIZE, None, 0, FORM)
+    total = tl.sum(tl.sum(sums * share, 0), 0)
     if ACCUMULATE:
         # One writer for each element, so this repeats exactly, and the program need not wait for a load.
         tl.atomic_add(out + n, total, sem="relaxed")

@@ -9,17 +9,30 @@ from torch import Tensor
 
 from lazyengine_kernels.language import cdiv, fence, jit, tl
 from lazyengine_kernels.launcher import Launcher
+from lazyengine_kernels.packing import Packing, fetch
+from lazyengine_kernels.unpack import store
 
 _BLOCK = 1024
 
 
-def reference(out: Tensor, table: Tensor, index: Tensor, through: Tensor | None = None) -> None:
-    out.copy_(table[index if through is None else through[index]])
+def reference(
+    out: Tensor, table: Tensor, index: Tensor, through: Tensor | None = None, packing: Packing | None = None
+) -> None:
+    rows = table[index if through is None else through[index]]
+    out.copy_(rows if packing is None else packing.unpack(rows))
 
 
-def launch(gpu: Launcher, out: Tensor, table: Tensor, index: Tensor, through: Tensor | None = None) -> None:
+def launch(
+    gpu: Launcher,
+    out: Tensor,
+    table: Tensor,
+    index: Tensor,
+    through: Tensor | None = None,
+    packing: Packing | None = None,
+) -> None:
     rows, width = out.shape
-    gpu(_gather, (rows, cdiv(width, _BLOCK)), out, table, index, through, WIDTH=width, BLOCK=_BLOCK)
+    constants = {"WIDTH": width, "FORM": packing and packing.form(gpu.target), "BLOCK": _BLOCK}
+    gpu(_gather, (rows, cdiv(width, _BLOCK)), out, table, index, through, **constants)
 
 
 @jit
@@ -29,6 +42,7 @@ def _gather(
     index: tl.tensor,
     through: tl.tensor,
     WIDTH: tl.constexpr,
+    FORM: tl.constexpr,
     BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
@@ -37,5 +51,10 @@ def _gather(
     source = tl.load(index + row)
     if through is not None:
         source = tl.load(through + source)
-    at = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(out + row * WIDTH + at, tl.load(table + source * WIDTH + at, at < WIDTH), at < WIDTH)
+    if FORM is None:
+        at = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+        tl.store(out + row * WIDTH + at, tl.load(table + source * WIDTH + at, at < WIDTH), at < WIDTH)
+    else:
+        start, one = tl.program_id(1) * (BLOCK // FORM.planes), tl.zeros((1, 1), tl.int32)
+        codes, words = fetch(table + source * FORM.stride + one, start, FORM, BLOCK // FORM.planes)
+        store(out + row * WIDTH + one, codes, words, start, FORM)

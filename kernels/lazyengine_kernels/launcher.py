@@ -77,7 +77,7 @@ class Launcher(ABC):
     def __call__(self, kernel: Any, grid: tuple[int, ...], *arguments: Argument, **constants: Any) -> None:
         """Launch ``kernel``, whose last parameter is ``OVERLAP``; the launcher supplies that one.
 
-        Tensors of 16-bit and 32-bit floats must start on a 16-byte boundary.
+        Tensors of bytes and of 16-bit and 32-bit floats must start on a 16-byte boundary.
         """
 
 

@@ -9,23 +9,33 @@ import bisect
 import math
 from typing import NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from lazyengine_kernels.activation import REFERENCES, activate
 from lazyengine_kernels.language import cdiv, follow, jit, power_of_two, prefetch, tl
 from lazyengine_kernels.launcher import COUNTERS, SCRATCH_FLOATS, Launcher, Target
+from lazyengine_kernels.packing import Packing
 
 
 class Linear(NamedTuple):
     """A weight of shape [outputs, inputs].
 
     If ``gated`` names an activation, the rows alternate gate and up, and a pair gives activation(gate) * up.
+    With a ``packing``, the weight is rows of bytes. With an ``order``, its column i is for input order[i],
+    and it is the caller who reorders them.
     """
 
     weight: Tensor
     bias: Tensor | None = None
     gated: int = 0
+    packing: Packing | None = None
+    order: Tensor | None = None
+
+    @property
+    def inputs(self) -> int:
+        return self.weight.shape[-1] if self.packing is None else self.packing.inputs
 
 
 class Tile(NamedTuple):
@@ -61,10 +71,17 @@ _OUTPUTS = (4096, 12288)
 _MAX_SPLITS = 8
 # Columns of weights that a program prefetches. On an H100, 256 to 512 did best, and 2,048 did harm.
 _AHEAD = 256
+# The weights that the reference unpacks at a time: what a CPU's cache holds, and far more on a GPU.
+_UNPACKED = (1 << 19, 1 << 23)
 
 
 def reference(out: Tensor, x: Tensor, linear: Linear, accumulate: bool = False) -> None:
-    y = F.linear(x.to(linear.weight.dtype), linear.weight, linear.bias)
+    if linear.packing is None:
+        y = F.linear(x.to(linear.weight.dtype), linear.weight, linear.bias)
+    else:
+        pieces = linear.weight.split(max(1, _UNPACKED[x.is_cuda] // linear.inputs))
+        y = torch.cat([F.linear(x.float(), linear.packing.unpack(rows)) for rows in pieces], 1)
+        y = y if linear.bias is None else y + linear.bias
     if linear.gated:
         y = REFERENCES[linear.gated](y[:, 0::2].contiguous()) * y[:, 1::2]
     if accumulate:
@@ -78,6 +95,13 @@ def choose_tile(target: Target, rows: int, outputs: int, inputs: int) -> Tile:
     table = _HOPPER if target.hopper_tiles and inputs % 8 == 0 else _PORTABLE
     tiles = next(tiles for most, tiles in table.items() if power_of_two(rows) <= most)
     return tiles[bisect.bisect_left(_OUTPUTS, outputs)]
+
+
+def count_splits(gpu: Launcher, tile: Tile, tiles: int, inputs: int) -> int:
+    """With too few tiles to occupy the GPU, several programs each sum a part of the inputs."""
+    splits = max(1, min(_MAX_SPLITS, tile.occupancy * gpu.multiprocessors // tiles, inputs // (2 * tile.k)))
+    assert splits == 1 or (tiles <= COUNTERS and splits * tiles * tile.m * tile.n <= SCRATCH_FLOATS)
+    return splits
 
 
 def launch(gpu: Launcher, out: Tensor, x: Tensor, linear: Linear, accumulate: bool = False) -> None:
@@ -109,16 +133,14 @@ def launch(gpu: Launcher, out: Tensor, x: Tensor, linear: Linear, accumulate: bo
     if tile.resident:
         gpu(_resident_matmul, (min(tiles, gpu.multiprocessors),), *arguments, **constants)
         return
-    # With too few tiles to occupy the GPU, several programs each sum a part of the inputs.
-    splits = max(1, min(_MAX_SPLITS, tile.occupancy * gpu.multiprocessors // tiles, inputs // (2 * tile.k)))
-    assert splits == 1 or (tiles <= COUNTERS and splits * tiles * tile.m * tile.n <= SCRATCH_FLOATS)
+    splits = count_splits(gpu, tile, tiles, inputs)
     constants |= {"RAGGED": inputs % tile.k != 0, "SPLIT": tile.occupancy > 0}
     ahead = _AHEAD if gpu.target.hopper_tiles else 0
     gpu(_matmul, (tiles, splits), *arguments, gpu.scratch, gpu.counters, ahead, **constants)
 
 
 @jit
-def _place(
+def place(
     tile: tl.tensor, rows: tl.tensor, outputs: tl.tensor, M: tl.constexpr, N: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Tiles go down a band of 16 before they go across, so that neighbours share operands in L2."""
@@ -129,7 +151,7 @@ def _place(
 
 
 @jit
-def _finish(
+def finish(
     total: tl.tensor,
     down: tl.tensor,
     across: tl.tensor,
@@ -160,6 +182,38 @@ def _finish(
 
 
 @jit
+def _parts(partials: tl.tensor, M: tl.constexpr, N: tl.constexpr) -> tl.tensor:
+    first = partials + tl.program_id(0) * tl.num_programs(1) * M * N
+    return first + tl.arange(0, M)[:, None] * N + tl.arange(0, N)[None, :]
+
+
+@jit
+def hand_in(
+    total: tl.tensor,
+    live: tl.tensor,
+    partials: tl.tensor,
+    counters: tl.tensor,
+    M: tl.constexpr,
+    N: tl.constexpr,
+) -> tl.tensor:
+    """Store this program's part of a tile's sum, and tell whether it was the last to arrive."""
+    tl.store(_parts(partials, M, N) + tl.program_id(1) * M * N, total, live[:, None])
+    tl.debug_barrier()
+    is_last = tl.atomic_add(counters + tl.program_id(0), 1, sem="acq_rel") == tl.num_programs(1) - 1
+    tl.store(counters + tl.program_id(0), 0, is_last)
+    return is_last
+
+
+@jit
+def add_up(live: tl.tensor, partials: tl.tensor, M: tl.constexpr, N: tl.constexpr) -> tl.tensor:
+    """The parts are always added in the same order, so results repeat."""
+    total, parts = tl.zeros((M, N), tl.float32), _parts(partials, M, N)
+    for split in range(tl.num_programs(1)):
+        total += tl.load(parts + split * M * N, live[:, None], other=0.0, cache_modifier=".cg")
+    return total
+
+
+@jit
 def _resident_matmul(
     out: tl.tensor,
     x: tl.tensor,
@@ -183,14 +237,14 @@ def _resident_matmul(
     ws = tl.make_tensor_descriptor(weight, [outputs, inputs], [inputs, 1], [N, K])
     tiles = tl.cdiv(rows, M) * tl.cdiv(outputs, N)
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
-        down, across = _place(tile, rows, outputs, M, N)
+        down, across = place(tile, rows, outputs, M, N)
         total = tl.zeros((M, N), tl.float32)
         for step in range(tl.cdiv(inputs, K)):
             total = tl.dot(xs.load([down * M, step * K]), tl.trans(ws.load([across * N, step * K])), total)
         # A tile leaves through shared memory, which has room for half of one beside the operands.
         left, right = tl.split(tl.permute(tl.reshape(total, (M, 2, N // 2)), (0, 2, 1)))
-        _finish(left, down, 2 * across, out, bias, rows, outputs, width, GATED, ACCUMULATE, M, N // 2)
-        _finish(right, down, 2 * across + 1, out, bias, rows, outputs, width, GATED, ACCUMULATE, M, N // 2)
+        finish(left, down, 2 * across, out, bias, rows, outputs, width, GATED, ACCUMULATE, M, N // 2)
+        finish(right, down, 2 * across + 1, out, bias, rows, outputs, width, GATED, ACCUMULATE, M, N // 2)
 
 
 @jit
@@ -218,7 +272,7 @@ def _matmul(
 ) -> None:
     outputs, inputs = output_units * ALIGN, input_units * ALIGN
     tile = tl.program_id(0)
-    down, across = _place(tile, rows, outputs, M, N)
+    down, across = place(tile, rows, outputs, M, N)
     share = tl.cdiv(tl.cdiv(inputs, K), tl.num_programs(1)) * K
     first = tl.program_id(1) * share
     m, n, k = down * M + tl.arange(0, M), across * N + tl.arange(0, N), tl.arange(0, K)
@@ -243,16 +297,8 @@ def _matmul(
 
     if SPLIT:  # noqa: SIM102 (one test is made at compile time, the other at run time)
         if tl.num_programs(1) > 1:
-            # The last program to arrive adds the parts, always in the same order: results repeat.
-            splits = tl.num_programs(1)
-            parts = partials + tile * splits * M * N + tl.arange(0, M)[:, None] * N + tl.arange(0, N)[None, :]
-            tl.store(parts + tl.program_id(1) * M * N, total, (m < rows)[:, None])
-            tl.debug_barrier()
-            if tl.atomic_add(counters + tile, 1, sem="acq_rel") < splits - 1:
+            if not hand_in(total, m < rows, partials, counters, M, N):
                 return
-            tl.store(counters + tile, 0)
-            total = tl.zeros((M, N), tl.float32)
-            for split in range(splits):
-                total += tl.load(parts + split * M * N, (m < rows)[:, None], other=0.0, cache_modifier=".cg")
+            total = add_up(m < rows, partials, M, N)
 
-    _finish(total, down, across, out, bias, rows, outputs, width_units * ALIGN, GATED, ACCUMULATE, M, N)
+    finish(total, down, across, out, bias, rows, outputs, width_units * ALIGN, GATED, ACCUMULATE, M, N)

@@ -20,14 +20,18 @@ from lazyengine_kernels import (
     matmul,
     matvec,
     norm,
+    packed_matmul,
+    packed_matvec,
     penalties,
     prefill_attention,
     prefill_delta,
+    reorder,
     rescale,
     restrict,
     rope,
     route,
     sample,
+    unpack,
 )
 from lazyengine_kernels.launcher import Launcher
 
@@ -60,11 +64,15 @@ class Ops:
         self.matmul = bind(matmul.reference, matmul.launch)
         self.matvec = bind(matvec.reference, matvec.launch)
         self.norm = bind(norm.reference, norm.launch)
+        self.packed_matmul = bind(packed_matmul.reference, packed_matmul.launch)
+        self.packed_matvec = bind(packed_matvec.reference, packed_matvec.launch)
         self.penalties = bind(penalties.reference, penalties.launch)
         self.prefill_attention = bind(prefill_attention.reference, prefill_attention.launch)
         self.prefill_delta = bind(prefill_delta.reference, prefill_delta.launch)
+        self.reorder = bind(reorder.reference, reorder.launch)
         self.rescale = bind(rescale.reference, rescale.launch)
         self.restrict = bind(restrict.reference, restrict.launch)
         self.rope = bind(rope.reference, rope.launch)
         self.route = bind(route.reference, route.launch)
         self.sample = bind(sample.reference, sample.launch)
+        self.unpack = bind(unpack.reference, unpack.launch)

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -18,12 +18,26 @@ from tqdm.auto import tqdm
 from lazyengine.errors import InvalidRequest
 from lazyengine.host.arena import HUGE_PAGE, Arena
 from lazyengine.host.checkpoint import Stored
+from lazyengine.host.codes import Quantised, Scheme
 from lazyengine.host.memory import usable_cores
+from lazyengine.host.quantiser import quantise
 
 _ALIGNMENT = 256
 # What one thread converts at a time. It bounds the memory that loading needs beyond the arena.
 _PIECE_BYTES = 8 << 20
 _UNWRITTEN_PIECES = 32
+
+
+class Packing(Protocol):
+    """How the kernels want rows of codes."""
+
+    @property
+    def bits(self) -> int: ...
+    @property
+    def inputs(self) -> int: ...
+    @property
+    def group(self) -> int: ...
+    def pack(self, rows: Tensor, values: Tensor, scales: Tensor, zeros: Tensor | None) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -36,6 +50,7 @@ class Weight:
         compute: Fills some rows, given the number of the first, of a tensor that no checkpoint holds.
         twin: A tensor that is tied to its one part. A checkpoint may hold either or both.
         convert: Changes rows in place after they are read from a checkpoint.
+        packing: It is held as rows of bytes. Parts that are not codes already are quantised.
     """
 
     name: str
@@ -46,6 +61,11 @@ class Weight:
     compute: Callable[[Tensor, int], object] | None = None
     twin: str | None = None
     convert: Callable[[Tensor], object] | None = None
+    packing: Packing | None = None
+
+    @property
+    def unpacked_shape(self) -> tuple[int, ...]:
+        return self.shape if self.packing is None else (self.shape[0], self.packing.inputs)
 
     @property
     def size(self) -> int:
@@ -102,7 +122,7 @@ def load(
     arena = Arena(layout.size + -layout.size % HUGE_PAGE, folder)
     huge_pages = huge_pages and folder is None
     views = layout.views(torch.from_numpy(arena.bytes))
-    noise = _noise(layout) if stored is None else None
+    noise = _Noise(layout) if stored is None else None
     pieces = [piece for w in layout.weights.values() for piece in _pieces(w, views[w.name], stored, noise)]
     threads = ThreadPoolExecutor(min(8, usable_cores()))
     bar = tqdm(total=sum(p.rows.nbytes for p in pieces), desc="Loading weights", unit="B", unit_scale=True)
@@ -158,7 +178,7 @@ def _refuse_strays(layout: Layout, stored: dict[str, Stored]) -> None:
 
 
 def _pieces(
-    weight: Weight, view: Tensor, stored: dict[str, Stored] | None, noise: Tensor | None
+    weight: Weight, view: Tensor, stored: dict[str, Stored] | None, noise: _Noise | None
 ) -> Iterator[_Piece]:
     top = 0
     for number, (name, rows) in enumerate(weight.parts or [(weight.name, len(view))]):
@@ -168,18 +188,31 @@ def _pieces(
         if weight.compute is not None:
             fill = weight.compute
         elif stored is not None:
-            fill = partial(_read, check_shape(stored, name, tuple(part.shape)), weight.convert)
+            fill = partial(_read, check_shape(stored, name, (rows, *weight.unpacked_shape[1:])), weight)
         else:
-            fill = partial(_randomise, noise, name)
-        step = max(1, _PIECE_BYTES // part[0].nbytes)
+            assert noise is not None
+            fill = partial(_randomise, noise.like(weight), name)
+        step = max(
+            1, _PIECE_BYTES // (part[0].nbytes if weight.packing is None else 4 * weight.packing.inputs)
+        )
         for first in range(0, rows, step):
             yield _Piece(fill, part[first : first + step], first)
 
 
-def _read(tensor: Stored, convert: Callable[[Tensor], object] | None, out: Tensor, first: int) -> None:
-    tensor.read_into(out, first)
-    if convert is not None:
-        convert(out)
+def _read(tensor: Stored, weight: Weight, out: Tensor, first: int) -> None:
+    if (packing := weight.packing) is None:
+        tensor.read_into(out, first)
+        if weight.convert is not None:
+            weight.convert(out)
+    elif isinstance(tensor, Quantised):
+        packing.pack(out, *tensor.read_codes(first, len(out)))
+    else:
+        tensor.read_into(rows := torch.empty(len(out), packing.inputs), first)
+        _quantise(packing, out, rows)
+
+
+def _quantise(packing: Packing, out: Tensor, rows: Tensor) -> None:
+    packing.pack(out, *quantise(rows, Scheme(packing.bits, packing.group)))
 
 
 def check_shape(stored: dict[str, Stored], name: str, shape: tuple[int, ...]) -> Stored:
@@ -196,16 +229,32 @@ def check_shape(stored: dict[str, Stored], name: str, shape: tuple[int, ...]) ->
     return stored[name]
 
 
-def _noise(layout: Layout) -> Tensor:
-    matrices = [weight for weight in layout.weights.values() if weight.parts]
-    count = 2 * min(max(weight.size for weight in matrices), _PIECE_BYTES)
-    return (torch.randn(count, generator=torch.Generator().manual_seed(0)) * 0.02).to(matrices[0].dtype)
+class _Noise:
+    """Random rows, twice as many as a piece has. Each form is made once, so that loading is a copy."""
+
+    def __init__(self, layout: Layout) -> None:
+        largest = max(math.prod(weight.unpacked_shape) for weight in layout.weights.values() if weight.parts)
+        count = 2 * min(largest, _PIECE_BYTES)
+        self._values = torch.randn(count, generator=torch.Generator().manual_seed(0)) * 0.02
+        self._forms: dict[object, Tensor] = {}
+
+    def like(self, weight: Weight) -> Tensor:
+        packing = weight.packing
+        if (form := packing or weight.dtype) not in self._forms:
+            if packing is None:
+                self._forms[form] = self._values.to(weight.dtype)
+            else:
+                count = min(len(self._values), _PIECE_BYTES // 2) // packing.inputs
+                self._forms[form] = torch.zeros(count, weight.shape[1], dtype=weight.dtype)
+                _quantise(
+                    packing, self._forms[form], self._values[: count * packing.inputs].view(count, -1).clone()
+                )
+        return self._forms[form]
 
 
-def _randomise(noise: Tensor | None, name: str, out: Tensor, first: int) -> None:
-    assert noise is not None
+def _randomise(noise: Tensor, name: str, out: Tensor, first: int) -> None:
     if out.ndim == 1:
         out.fill_(0 if name.endswith("bias") else 1)
     else:
         start = zlib.crc32(f"{name} {first}".encode()) % (len(noise) // 2)
-        out.copy_(noise[start : start + out.numel()].view(out.shape))
+        out.copy_(noise[start:].flatten()[: out.numel()].view(out.shape))

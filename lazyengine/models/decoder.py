@@ -36,25 +36,30 @@ class Decoder:
         allocate: Allocate,
         tokens: int,
     ) -> None:
-        self._spec, self._weights, self._ops = spec, Weights(weights, spec.eps), ops
-        self._work = work = Workspace(ops, spec.hidden, weights["embedding"].dtype)
+        self._spec, self._weights, self._ops = spec, Weights(weights, spec.packings, spec.eps), ops
+        self._work = work = Workspace(ops, spec.hidden, pages[0].origin.dtype)
         self._residual = work.reserve("residual", spec.hidden)
         if width := spec.layer_inputs * len(spec.layers):
             self._inputs, self._projected = work.reserve("layer_inputs", width), work.reserve("qkv", width)
         last_weights = {name.partition(".")[0]: name for name in weights}  # they are listed as they arrive
         self._blocks = []
         for index in range(len(spec.layers)):
-            own = Weights(weights, spec.eps, f"{index}.")
+            own = Weights(weights, spec.packings, spec.eps, f"{index}.")
             mixer, rest = self._mixer(index, own, pages), self._rest(index, own)
             self._blocks.append(_Block(mixer, rest, last_weights[str(index)]))
-        work.allocate(allocate, tokens)
+        for order in spec.orders.values():
+            work.reserve("reordered", len(order), work.dtype)
+        dense = [name for name in spec.packings if name[0].isdigit() and "experts" not in name]
+        sizes = (len(weights[name]) * spec.packings[name].inputs for name in dense)
+        work.allocate(allocate, tokens, max(sizes, default=0))
 
     def forward(self, batch: Batch, await_weight: Callable[[str], None]) -> Tensor:
         """Write the tokens' keys, values and states to the cache, and return their hidden states."""
         self._work.begin(len(batch.positions))
         residual = self._work[self._residual]
         await_weight("0.mixer_norm")
-        self._ops.gather(residual, self._weights["embedding"], batch.sources, batch.tape)
+        table = self._weights.linear("embedding")
+        self._ops.gather(residual, table.weight, batch.sources, batch.tape, table.packing)
         if self._spec.layer_inputs:
             self._embed_for_layers(residual, batch)
         if self._spec.embedding_scale != 1:

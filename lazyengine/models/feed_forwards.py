@@ -40,8 +40,10 @@ class RoutedFeedForward:
         self._linear = weights.linear("router")
         self._router = Router(spec.experts, spec.normalised, spec.shared, weights.get("router_scales"))
         count, chosen, hidden = spec.experts + spec.shared, spec.chosen + spec.shared, work.normed.width
-        gate_up, down = (weights[f"experts_{name}"].unflatten(0, (count, -1)) for name in ("gate_up", "down"))
-        self._experts = Experts(gate_up, down, spec.expert.activation)
+        both = weights.linear("experts_gate_up", spec.expert.activation), weights.linear("experts_down")
+        self._experts = Experts(
+            *(each._replace(weight=each.weight.unflatten(0, (count, -1))) for each in both)
+        )
         self._routes = work.reserve("choices", chosen, torch.int32), work.reserve("shares", chosen)
         self._room = (
             work.reserve("lists", 2 * count, torch.int32),

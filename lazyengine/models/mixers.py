@@ -20,7 +20,7 @@ class Mixer:
         self._work, self._group = work, group
         self._norm, self._linear = weights.norm("mixer_norm"), weights.linear("qkv")
         self._qkv = work.reserve("qkv", len(weights["qkv"]))
-        self._mixed = work.reserve("mixed", weights["out"].shape[1], work.dtype)
+        self._mixed = work.reserve("mixed", weights.linear("out").inputs, work.dtype)
         self._exit = Exit(work, weights.linear("out"), weights.optional_norm("after_mixer"))
 
     def __call__(self, residual: Tensor, batch: Batch) -> None:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from lazyengine.host.weights import Weight
 from lazyengine.models import tensors
 from lazyengine.models.layers import Attention, LayerSpec, Mixture
 from lazyengine.models.ropes import Rope
+from lazyengine_kernels.packing import Packing
 
 
 class CacheGroup(NamedTuple):
@@ -49,6 +51,8 @@ class ModelSpec:
         layer_scalars: Each layer ends by multiplying the residual stream by a weight.
         layer_inputs: The width of an embedding that each token has for each layer, or 0.
         logit_cap: Logits are bent softly to within this, unless it is 0.
+        packings: How each quantised weight is held, by its name.
+        orders: For those whose columns are sorted into groups, the input that each column is for.
     """
 
     vocabulary: int
@@ -63,6 +67,8 @@ class ModelSpec:
     layer_scalars: bool = False
     layer_inputs: int = 0
     logit_cap: float = 0.0
+    packings: Mapping[str, Packing] = field(default_factory=dict, hash=False)
+    orders: Mapping[str, torch.Tensor] = field(default_factory=dict, compare=False)
 
     @cached_property
     def attentions(self) -> list[Attention]:
@@ -98,15 +104,20 @@ class ModelSpec:
     @cached_property
     def parameters(self) -> tuple[int, int]:
         """How many weights there are, and how many of them one token is multiplied by."""
-        sizes = {weight.name: math.prod(weight.shape) for weight in self.weights(torch.float32, 0)}
-        idle = sizes.get("layer_embedding", 0) + (0 if self.tied else sizes["embedding"])
-        idle += sum(3 * self.hidden * m.expert.size * (m.experts - m.chosen) for m in self.mixtures)
-        return sum(sizes.values()), sum(sizes.values()) - idle
+        return self._count(torch.float32, lambda weight: math.prod(weight.unpacked_shape))
 
     def weight_bytes(self, dtype: torch.dtype) -> tuple[int, int]:
         """What the weights take, and how much of that one token reads."""
-        held, used = self.parameters
-        return held * dtype.itemsize, used * dtype.itemsize
+        return self._count(dtype, lambda weight: weight.size)
+
+    def _count(self, dtype: torch.dtype, measure: Callable[[Weight], int]) -> tuple[int, int]:
+        sizes = {weight.name: measure(weight) for weight in self.weights(dtype, 0)}
+        idle = sizes.get("layer_embedding", 0) + (0 if self.tied else sizes["embedding"])
+        for index, layer in enumerate(self.layers):
+            if isinstance(mixture := layer.feed_forward, Mixture):
+                experts = sizes[f"{index}.experts_gate_up"] + sizes[f"{index}.experts_down"]
+                idle += experts // (mixture.experts + mixture.shared) * (mixture.experts - mixture.chosen)
+        return sum(sizes.values()), sum(sizes.values()) - idle
 
     def weights(self, dtype: torch.dtype, positions: int) -> list[Weight]:
         """Every tensor, in the order of first use, so that a device can start before the last arrives."""

@@ -87,7 +87,22 @@ def list_weights(spec: ModelSpec, dtype: torch.dtype, positions: int) -> list[We
         model.weights += listing.weights
     model.norm("norm", "norm")
     head = [] if spec.tied else [Weight("head", table, dtype, (("lm_head.weight", spec.vocabulary),))]
-    return model.weights + head
+    return [held for weight in model.weights + head for held in _as_held(spec, weight)]
+
+
+def _as_held(spec: ModelSpec, weight: Weight) -> Iterator[Weight]:
+    if (order := spec.orders.get(weight.name)) is not None:
+        yield Weight(
+            f"{weight.name}.order",
+            (len(order),),
+            torch.int32,
+            compute=lambda out, first: out.copy_(order[first : first + len(out)]),
+        )
+    if (packing := spec.packings.get(weight.name)) is not None:
+        weight = replace(
+            weight, shape=(weight.shape[0], packing.row_bytes), dtype=torch.uint8, packing=packing
+        )
+    yield weight
 
 
 def _list_layer(add: _Listing, spec: ModelSpec, layer: LayerSpec) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,6 +12,8 @@ from torch import Tensor
 from lazyengine_kernels.matmul import Linear
 from lazyengine_kernels.norm import Norm
 from lazyengine_kernels.ops import Ops
+from lazyengine_kernels.packed_matmul import MOST_ROWS
+from lazyengine_kernels.packing import Packing
 from lazyengine_kernels.paging import Sequences
 
 Allocate = Callable[[tuple[int, ...], torch.dtype], Tensor]
@@ -33,6 +35,7 @@ class Weights:
     """Those of a model's weights whose names start with ``prefix``."""
 
     tensors: dict[str, Tensor]
+    packings: Mapping[str, Packing]
     eps: float
     prefix: str = ""
 
@@ -49,7 +52,8 @@ class Weights:
         return None if self.get(name) is None else self.norm(name)
 
     def linear(self, name: str, gated: int = 0) -> Linear:
-        return Linear(self[name], self.get(f"{name}.bias"), gated)
+        packing = self.packings.get(self.prefix + name)
+        return Linear(self[name], self.get(f"{name}.bias"), gated, packing, self.get(f"{name}.order"))
 
 
 class Buffer(NamedTuple):
@@ -68,6 +72,7 @@ class Workspace:
         self._reserved: set[Buffer] = set()
         self._memory: dict[tuple[str, torch.dtype], Tensor] = {}
         self._rows: dict[Buffer, Tensor] = {}
+        self._unpacked: Tensor | None = None
         self._count = 0
         self.normed = self.reserve("normed", hidden, dtype)
 
@@ -75,7 +80,10 @@ class Workspace:
         self._reserved.add(buffer := Buffer(name, width, dtype))
         return buffer
 
-    def allocate(self, allocate: Allocate, tokens: int) -> None:
+    def allocate(self, allocate: Allocate, tokens: int, unpacked: int) -> None:
+        """``unpacked`` is how many quantised weights there should be room for in 16 bits."""
+        if unpacked and tokens > MOST_ROWS:
+            self._unpacked = allocate((unpacked,), self.dtype)
         for name, width, dtype in sorted(self._reserved, key=lambda buffer: (-buffer.width, buffer.name)):
             if (name, dtype) not in self._memory:
                 self._memory[name, dtype] = allocate((tokens * width,), dtype)
@@ -93,18 +101,33 @@ class Workspace:
 
     def project(self, out: Tensor, x: Tensor, norm: Norm, linear: Linear) -> None:
         """``x`` may have fewer rows than the step."""
-        if x.shape[0] == 1:
-            self.ops.matvec(out, x, linear, norm)
+        if x.shape[0] == 1 and linear.order is None:
+            (self.ops.matvec if linear.packing is None else self.ops.packed_matvec)(out, x, linear, norm)
         else:
             normed = self._rows[self.normed][: x.shape[0]]
             self.ops.norm(normed, x, norm)
-            self.ops.matmul(out, normed, linear)
+            self.multiply(out, normed, linear)
 
     def multiply(self, out: Tensor, x: Tensor, linear: Linear, accumulate: bool = False) -> None:
-        if x.shape[0] == 1:
-            self.ops.matvec(out, x, linear, accumulate=accumulate)
+        ops, rows = self.ops, x.shape[0]
+        if linear.order is not None:
+            x, unordered = self._rows[Buffer("reordered", linear.inputs, self.dtype)][:rows], x
+            ops.reorder(x, unordered, linear.order)
+        if rows > MOST_ROWS:
+            linear = self._unpack(linear)
+        if rows == 1:
+            (ops.matvec if linear.packing is None else ops.packed_matvec)(out, x, linear, None, accumulate)
         else:
-            self.ops.matmul(out, x, linear, accumulate)
+            (ops.matmul if linear.packing is None else ops.packed_matmul)(out, x, linear, accumulate)
+
+    def _unpack(self, linear: Linear) -> Linear:
+        """The same in 16 bits, if there is room. There is none for a vocabulary."""
+        size = len(linear.weight) * linear.inputs
+        if linear.packing is None or self._unpacked is None or size > len(self._unpacked):
+            return linear
+        weight = self._unpacked[:size].view(-1, linear.inputs)
+        self.ops.unpack(weight, linear.weight, linear.packing)
+        return linear._replace(weight=weight, packing=None)
 
 
 class Exit:

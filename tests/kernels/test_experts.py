@@ -3,6 +3,7 @@ import torch
 
 from lazyengine_kernels.activation import GELU, SILU
 from lazyengine_kernels.experts_matmul import Experts, Room
+from lazyengine_kernels.matmul import Linear
 from lazyengine_kernels.norm import Norm
 from lazyengine_kernels.route import Router, Routes
 
@@ -49,7 +50,7 @@ def test_experts(bench, tokens, count, chosen, hidden, size, activation, accumul
         bench.randn(count, 2 * size, hidden) * hidden**-0.5,
         bench.randn(count, hidden, size) * size**-0.5,
     )
-    experts, single = Experts(gate_up, down, activation), torch.float32
+    experts, single = Experts(Linear(gate_up, gated=activation), Linear(down)), torch.float32
     liking = bench.randn(tokens, count, dtype=single)
     liking[:, 1], liking[:, -1] = -9, 9  # one expert gets no token, and one gets all
     routes = Routes(liking.topk(chosen).indices.int(), bench.randn(tokens, chosen, dtype=single))

@@ -1,0 +1,114 @@
+"""``matmul`` for a quantised weight, which it decodes in registers on the way to the tensor cores.
+
+Only their left operand can come from registers, so this computes the transpose, weight @ x.T.
+"""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from lazyengine_kernels.language import cdiv, follow, jit, power_of_two, prefetch, tl
+from lazyengine_kernels.launcher import Launcher, Target
+from lazyengine_kernels.matmul import Linear, Tile, add_up, count_splits, finish, hand_in, place, reference
+from lazyengine_kernels.packing import Packing, columns, decode, fetch
+
+__all__ = ["MOST_ROWS", "launch", "reference"]
+
+MOST_ROWS = 256
+_AHEAD = 512
+
+
+def choose_tile(target: Target, rows: int, outputs: int, packing: Packing) -> Tile:
+    return Tile(min(128, max(16, power_of_two(rows))), 64, 128, 4, 3, 2)
+
+
+def launch(gpu: Launcher, out: Tensor, x: Tensor, linear: Linear, accumulate: bool = False) -> None:
+    assert linear.packing is not None
+    rows, outputs = len(x), len(linear.weight)
+    tile = choose_tile(gpu.target, rows, outputs, linear.packing)
+    tiles = cdiv(rows, tile.m) * cdiv(outputs, tile.n)
+    gpu(
+        _packed_matmul,
+        (tiles, count_splits(gpu, tile, tiles, linear.inputs)),
+        *(out, x, linear.weight, linear.bias, rows, gpu.scratch, gpu.counters),
+        _AHEAD if gpu.target.hopper_tiles else 0,
+        OUTPUTS=outputs,
+        FORM=linear.packing.form(gpu.target),
+        GATED=linear.gated,
+        ACCUMULATE=accumulate,
+        SPLIT=tile.occupancy > 0,
+        M=tile.m,
+        N=tile.n,
+        K=tile.k,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+
+
+@jit
+def multiply(
+    xs: tl.tensor,
+    live: tl.tensor,
+    rows: tl.tensor,
+    first: tl.tensor,
+    stop: tl.tensor,
+    FORM: tl.constexpr,
+    M: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
+) -> tl.tensor:
+    """[M, N] sums over some columns. ``xs`` [M] and ``rows`` [N] point at where rows begin."""
+    total = tl.zeros((N, M), tl.float32)
+    U: tl.constexpr = K // FORM.planes
+    for step in range(first // K, tl.cdiv(stop, K)):
+        codes, words = fetch(rows[:, None], step * U, FORM, U)
+        inside = live[:, None]
+        if FORM.inputs % K != 0:
+            inside &= (step * U + tl.arange(0, U) < FORM.units)[None, :]
+        for plane in tl.static_range(tl.constexpr(FORM.planes)):
+            values = tl.load(xs[:, None] + columns(step * U, plane, FORM, U), inside, other=0.0)
+            total = tl.dot(decode(codes, words, plane, FORM).to(values.dtype), tl.trans(values), total)
+    return tl.trans(total)
+
+
+@jit
+def _packed_matmul(
+    out: tl.tensor,
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    count: tl.tensor,
+    partials: tl.tensor,
+    counters: tl.tensor,
+    ahead: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    FORM: tl.constexpr,
+    GATED: tl.constexpr,
+    ACCUMULATE: tl.constexpr,
+    SPLIT: tl.constexpr,
+    M: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    INPUTS: tl.constexpr = FORM.inputs
+    down, across = place(tl.program_id(0), count, OUTPUTS, M, N)
+    share = tl.cdiv(tl.cdiv(INPUTS, K), tl.num_programs(1)) * K
+    first = tl.program_id(1) * share
+    stop = tl.minimum(first + share, INPUTS)
+    lane = tl.arange(0, 256)
+    row = (across * N + lane).to(tl.int64)
+    PER_BYTE: tl.constexpr = 2 if FORM.planes == 4 else 1
+    halves = tl.where((lane < N) & (row < OUTPUTS), tl.minimum(ahead, (stop - first) // PER_BYTE) // 2, 0)
+    prefetch(weight + row * FORM.stride + first // PER_BYTE, halves, OVERLAP)
+    follow(OVERLAP)
+    m, n = down * M + tl.arange(0, M), across * N + tl.arange(0, N)
+    rows = weight + tl.minimum(n, OUTPUTS - 1).to(tl.int64) * FORM.stride
+    total = multiply(x + m * INPUTS, m < count, rows, first, stop, FORM, M, N, K)
+    if SPLIT:  # noqa: SIM102 (one test is made at compile time, the other at run time)
+        if tl.num_programs(1) > 1:
+            if not hand_in(total, m < count, partials, counters, M, N):
+                return
+            total = add_up(m < count, partials, M, N)
+    width: tl.constexpr = OUTPUTS // 2 if GATED else OUTPUTS
+    finish(total, down, across, out, bias, count, OUTPUTS, width, GATED, ACCUMULATE, M, N)

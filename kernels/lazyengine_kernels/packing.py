@@ -1,0 +1,204 @@
+"""How a quantised matrix lies in memory, and how kernels read it.
+
+A row holds its codes and then a 32-bit word for each group, so rows can be sliced and interleaved like those
+of any matrix. Codes come in runs of 16 bytes, which is one load of one thread.
+
+- FP8: a run is 16 columns in order. A word is an fp32 scale.
+- 4 bits: a run is 32 columns in eight 16-bit units. Nibble j of unit i is column 8j + i, which is how tensor
+  cores deal columns out to threads. A word is an fp16 scale and then an fp16 zero.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lazyengine_kernels.language import cdiv, jit, tl
+from lazyengine_kernels.launcher import Target
+
+_SECTOR = 32
+
+
+@dataclass(frozen=True)
+class Form:
+    """What a kernel is told of a packing at compile time. Triton would take a tuple apart."""
+
+    planes: int
+    inputs: int
+    units: int
+    group: int
+    stride: int
+    native: bool  # an instruction decodes FP8
+
+
+class Packing(NamedTuple):
+    """A weight is (code - zero) * scale. ``inputs`` and ``group`` are multiples of 32."""
+
+    bits: int
+    inputs: int
+    group: int
+
+    @property
+    def planes(self) -> int:
+        return 4 if self.bits == 4 else 1
+
+    @property
+    def groups(self) -> int:
+        return cdiv(self.inputs, self.group)
+
+    @property
+    def code_bytes(self) -> int:
+        return self.inputs * self.bits // 8
+
+    @property
+    def row_bytes(self) -> int:
+        return cdiv(self.code_bytes + 4 * self.groups, _SECTOR) * _SECTOR
+
+    def form(self, target: Target) -> Form:
+        native = target.capability >= 89 and not target.portable
+        return Form(self.planes, self.inputs, self.inputs // self.planes, self.group, self.row_bytes, native)
+
+    def pack(self, rows: Tensor, values: Tensor, scales: Tensor, zeros: Tensor | None) -> None:
+        codes, words = self._parts(rows)
+        if zeros is None:
+            codes.copy_(values.view(torch.uint8))
+            words.view(torch.float32).copy_(scales)
+            return
+        # Eight columns at a time, as the bytes of one integer: [rows, runs, 2 bytes of a unit, 2 nibbles].
+        eights = values.contiguous().view(torch.int64).unflatten(1, (-1, 2, 2))
+        low, high = (eights[..., 0] | eights[..., 1] << 4).view(torch.uint8).unflatten(2, (2, 8)).unbind(2)
+        codes.view(torch.int16).copy_((high.short() << 8 | low).flatten(1))
+        words.view(torch.float16).copy_(torch.stack((scales, zeros), 2).flatten(1))
+
+    def unpack(self, rows: Tensor) -> Tensor:
+        """The weights in fp32."""
+        codes, words = self._parts(rows)
+        if self.bits == 8:
+            # Moved to its place in an fp16, a code is a 256th of its value. torch's own cast is slower.
+            halves = (codes.view(torch.int8).short() << 7).bitwise_and_(-0x4080).view(torch.float16)
+            values, scales, zeros = halves.float(), words.view(torch.float32) * 256, None
+        else:
+            units = codes.view(torch.int16).unflatten(1, (-1, 8))
+            values = torch.stack([units >> 4 * j for j in range(4)], 2).bitwise_and_(15).flatten(1).float()
+            scales, zeros = words.view(torch.float16).float().unflatten(1, (-1, 2)).unbind(2)
+        whole = self.inputs // self.group
+        for part, groups in (
+            (values[:, : whole * self.group].unflatten(1, (whole, self.group)), slice(whole)),
+            (values[:, None, whole * self.group :], slice(-1, None)),
+        ):
+            if zeros is not None:
+                part -= zeros[:, groups, None]
+            part *= scales[:, groups, None]
+        return values
+
+    def _parts(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        return rows[:, : self.code_bytes], rows[:, self.code_bytes : self.code_bytes + 4 * self.groups]
+
+
+@jit
+def fetch(
+    rows: tl.tensor, start: tl.tensor, FORM: tl.constexpr, U: tl.constexpr, SPARSE: tl.constexpr = False
+) -> tuple[tl.tensor, tl.tensor]:
+    """U units of the rows that begin at ``rows`` [N, 1], and a word for each run or one for all.
+
+    Past a row's end, both are zero. SPARSE deals out one run and its word to each thread.
+    """
+    UNITS: tl.constexpr = FORM.units
+    GROUP: tl.constexpr = FORM.group // FORM.planes
+    # Triton makes loads as wide as their alignment allows, and forgets hints to the contrary. It cannot
+    # know that this is zero.
+    unknown = tl.program_id(2) if SPARSE else 0
+    at = start + tl.arange(0, U)[None, :]
+    units = rows.to(tl.pointer_type(tl.uint16)) if FORM.planes == 4 else rows
+    codes = tl.load(units + 8 * unknown + at, at < UNITS, other=0, eviction_policy="evict_first")
+    first = (units + UNITS).to(tl.pointer_type(tl.uint32))
+    if GROUP >= UNITS:
+        words = tl.load(first)
+    elif GROUP % U == 0:
+        words = tl.load(first + start // GROUP, start < UNITS, other=0)
+    else:
+        run = start // 8 + tl.arange(0, U // 8)[None, :]
+        words = tl.load(first + unknown + run // (GROUP // 8), run < UNITS // 8, other=0)
+    return codes, words
+
+
+@jit
+def columns(start: tl.tensor, PLANE: tl.constexpr, FORM: tl.constexpr, U: tl.constexpr) -> tl.tensor:
+    """[1, U]: the column that each unit holds in a plane."""
+    unit = tl.arange(0, U)[None, :]
+    if FORM.planes == 4:
+        unit = unit // 8 * 32 + 8 * PLANE + unit % 8
+    return start * FORM.planes + unit
+
+
+@jit
+def _scales_and_zeros(words: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    scales = words.to(tl.uint16).to(tl.float16, bitcast=True)
+    zeros = (words >> 16).to(tl.uint16).to(tl.float16, bitcast=True)
+    return scales.to(tl.float32), zeros.to(tl.float32)
+
+
+@jit
+def _fp8(codes: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
+    if NATIVE:
+        halves = codes.to(tl.float8e4nv, bitcast=True).to(tl.float16)
+    else:
+        bits = (codes.to(tl.int8, bitcast=True).to(tl.int16) << 7) & -0x4080
+        halves = bits.to(tl.float16, bitcast=True) * 256
+    return halves.to(tl.float32)
+
+
+@jit
+def decode(codes: tl.tensor, words: tl.tensor, PLANE: tl.constexpr, FORM: tl.constexpr) -> tl.tensor:
+    """One plane of the weights that were fetched, in fp32."""
+    if words.shape[1] > 1:
+        words = tl.reshape(
+            tl.broadcast_to(words[:, :, None], (codes.shape[0], words.shape[1], 8)), codes.shape
+        )
+    if FORM.planes == 4:
+        scales, zeros = _scales_and_zeros(words)
+        # As the top of 16.0's fraction, a nibble reads 16 + itself. A conversion would be far slower.
+        raised = codes.to(tl.uint32) << (19 - 4 * PLANE) & 0x780000 | 0x41800000
+        return raised.to(tl.float32, bitcast=True) * scales - (16 + zeros) * scales
+    else:
+        return _fp8(codes, FORM.native) * words.to(tl.float32, bitcast=True)
+
+
+@jit
+def _by_run(values: tl.tensor) -> tl.tensor:
+    return tl.sum(tl.reshape(values, (values.shape[0], values.shape[1] // 8, 8)), 2)
+
+
+@jit
+def sum_runs(
+    codes: tl.tensor, words: tl.tensor, x: tl.tensor, gain: tl.tensor, start: tl.tensor, FORM: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """By row and run, the weights that were fetched times ``x`` and ``gain``. And by run, x's squares.
+
+    ``x`` points at one vector, or at one for each row.
+    """
+    U: tl.constexpr = codes.shape[1]
+    inside = (start + tl.arange(0, U) < FORM.units)[None, :]
+    sums, totals, squares = 0.0, 0.0, tl.zeros((1, U // 8), tl.float32)
+    for plane in tl.static_range(tl.constexpr(FORM.planes)):
+        k = columns(start, plane, FORM, U)
+        values = tl.load(x + k, inside, other=0.0).to(tl.float32)
+        if gain is not None:
+            squares += _by_run(values * values)
+            values *= tl.load(gain + k, inside, other=0.0).to(tl.float32)
+        if FORM.planes == 4:
+            # Left in place and read as a float, a nibble is itself times 2 ** (4 * plane - 149), for one
+            # instruction. The sums make up for that, and the values for as much as keeps those normal.
+            tiny = (codes.to(tl.uint32) & 15 << 4 * plane).to(tl.float32, bitcast=True)
+            sums += _by_run(tiny * (values * 2.0**74)) * 2.0 ** (75 - 4 * plane)
+            totals += _by_run(values)
+        else:
+            sums = _by_run(_fp8(codes, FORM.native) * values)
+    if FORM.planes == 4:
+        scales, zeros = _scales_and_zeros(words)
+        return (sums - zeros * totals) * scales, squares
+    else:
+        return sums * words.to(tl.float32, bitcast=True), squares

@@ -1,0 +1,125 @@
+"""Kernels that read codes, against plain products of the weights that the codes stand for."""
+
+import pytest
+import torch
+
+from lazyengine.host.codes import Codes
+from lazyengine_kernels.activation import SILU
+from lazyengine_kernels.experts_matmul import Experts, Room
+from lazyengine_kernels.matmul import Linear
+from lazyengine_kernels.norm import Norm
+from lazyengine_kernels.packing import Packing
+from lazyengine_kernels.route import Routes
+
+# Whole and ragged tiles, a ragged last group, and groups that are narrower and wider than a tile.
+PACKINGS = [
+    Packing(4, 96, 32),
+    Packing(4, 1120, 128),
+    Packing(4, 512, 512),
+    Packing(8, 608, 608),
+    Packing(8, 352, 32),
+    Packing(8, 512, 128),
+]
+LONG = [Packing(4, 8736, 32), Packing(4, 8192, 4096), Packing(8, 4640, 128)]
+KINDS = ["plain", "gated", "accumulate"]
+
+
+def matrix(bench, outputs, packing):
+    """Packed rows in which any code may occur, and their weights in fp32."""
+    shape, groups = (outputs, packing.inputs), (outputs, packing.groups)
+    size = (torch.rand(groups) + 0.5) * packing.inputs**-0.5
+    if packing.bits == 4:
+        values = torch.randint(16, shape, dtype=torch.uint8)
+        codes = Codes(values, (size / 4).half().float(), (torch.rand(groups) * 7 + 4).half().float())
+    else:
+        values = torch.randint(127, shape, dtype=torch.uint8) + 128 * torch.randint(
+            2, shape, dtype=torch.uint8
+        )
+        codes = Codes(values.view(torch.float8_e4m3fn), size / 100)
+    rows = torch.full((outputs, packing.row_bytes), 255, dtype=torch.uint8)
+    packing.pack(rows, *codes)
+    return rows.to(bench.device), codes.weights(packing.group).to(bench.device)
+
+
+def product(bench, rows, outputs, packing, kind):
+    packed, weights = matrix(bench, outputs, packing)
+    bias, gated = None if kind == "plain" else bench.randn(outputs), SILU * (kind == "gated")
+    if kind == "accumulate":
+        out = bench.randn(rows, outputs, dtype=torch.float32)
+    else:
+        out = bench.poisoned(rows, outputs // 2 if gated else outputs)
+    plain = Linear(weights, None if bias is None else bias.float(), gated)
+    return Linear(packed, bias, gated, packing), plain, out
+
+
+@pytest.mark.parametrize("packing", PACKINGS, ids=str)
+def test_unpack_and_gather_give_the_weights(bench, packing):
+    packed, weights = matrix(bench, 11, packing)
+    assert torch.equal(packing.unpack(packed), weights)
+    bench.kernels.unpack(out := bench.poisoned(11, packing.inputs, dtype=torch.float32), packed, packing)
+    assert ((out - weights).abs() <= 1e-6 * weights.abs().max() * (packing.bits == 4)).all()
+    index = bench.tensor([10, 0, 3])
+    bench.kernels.gather(rows := torch.full_like(out[:3], torch.nan), packed, index, None, packing)
+    assert torch.equal(rows, out[index])
+
+
+@pytest.mark.parametrize(("packing", "kind"), list(zip(PACKINGS + LONG, KINDS * 3, strict=True)), ids=str)
+@pytest.mark.parametrize("normed", [False, True])
+def test_matvec(bench, packing, kind, normed):
+    linear, plain, out = product(bench, 1, 22, packing, kind)
+    norm, expected, same = (
+        Norm(bench.randn(packing.inputs), 1e-4) if normed else None,
+        out.clone(),
+        out.clone(),
+    )
+    x = (
+        bench.randn(1, packing.inputs, dtype=torch.float32) * 1e5
+        if normed
+        else bench.randn(1, packing.inputs)
+    )
+    bench.kernels.packed_matvec(out, x, linear, norm, kind == "accumulate")
+    bench.reference.packed_matvec(same, x, linear, norm, kind == "accumulate")
+    bench.reference.matvec(expected, x, plain, norm, kind == "accumulate")
+    bench.assert_close(out, expected)
+    bench.assert_close(same, expected)
+
+
+@pytest.mark.parametrize(("packing", "kind"), list(zip(PACKINGS, KINDS * 2, strict=True)), ids=str)
+@pytest.mark.parametrize(("rows", "outputs"), [(5, 70), (33, 130), (150, 48)])
+def test_matmul(bench, packing, kind, rows, outputs):
+    linear, plain, out = product(bench, rows, outputs, packing, kind)
+    expected = out.clone()
+    for _ in range(2):  # the second product finds the counters as the first left them
+        x = bench.randn(rows, packing.inputs)
+        bench.kernels.packed_matmul(out, x, linear, kind == "accumulate")
+        bench.reference.matmul(expected, x, plain, kind == "accumulate")
+        bench.assert_close(out, expected)
+
+
+@pytest.mark.parametrize("tokens", [1, 7, 130])
+@pytest.mark.parametrize(("bits", "group"), [(4, 32), (8, 64)])
+def test_experts(bench, tokens, bits, group):
+    count, chosen, hidden, size, single = 4, 3, 160, 96, torch.float32
+    packed, plain = [], []
+    for outputs, inputs, gated in ((2 * size, hidden, SILU), (hidden, size, 0)):
+        rows, weights = matrix(bench, count * outputs, packing := Packing(bits, inputs, group))
+        packed.append(Linear(rows.unflatten(0, (count, -1)), None, gated, packing))
+        plain.append(Linear(weights.unflatten(0, (count, -1)), None, gated))
+    liking = bench.randn(tokens, count, dtype=single)
+    routes = Routes(liking.topk(chosen).indices.int(), bench.randn(tokens, chosen, dtype=single))
+    lists = torch.full((tokens, 2 * count), -1, dtype=torch.int32, device=bench.device)
+    room = Room(lists, bench.poisoned(tokens, chosen * size), bench.poisoned(tokens, chosen * hidden))
+    x, norm = bench.randn(tokens, hidden), Norm(bench.randn(hidden), 0.1)
+    out, expected = (bench.poisoned(tokens, hidden, dtype=single) for _ in range(2))
+    for ops, result, linears in ((bench.kernels, out, packed), (bench.reference, expected, plain)):
+        if tokens == 1:
+            ops.experts_matvec(result, x.float(), norm, Experts(*linears), routes, room)
+        else:
+            ops.experts_matmul(result, x, Experts(*linears), routes, room)
+    bench.assert_close(out, expected)
+
+
+def test_reorder(bench):
+    x, order = bench.randn(3, 700), torch.randperm(700).int().to(bench.device)
+    bench.kernels.reorder(out := bench.poisoned(3, 700), x, order)
+    assert torch.equal(out, x[:, order.long()])
