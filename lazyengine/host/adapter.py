@@ -14,7 +14,15 @@ from torch import Tensor
 
 from lazyengine.coerce import as_float, brief
 from lazyengine.errors import InvalidRequest
-from lazyengine.host.checkpoint import ADAPTER_CONFIG, Source, Stored, read_header, read_json
+from lazyengine.host.checkpoint import (
+    ADAPTER_CONFIG,
+    Source,
+    Stored,
+    quantisation_settings,
+    read_header,
+    read_json,
+)
+from lazyengine.host.codes import Quantised
 
 _WEIGHTS = "adapter_model.safetensors"
 _NAME = re.compile(r"(?:base_model\.model\.)?(.+?)(?:\.(lora_.+))?")
@@ -47,7 +55,10 @@ _REMEDY = "Merge it with PEFT's merge_and_unload(), save that, and pass the fold
 
 @dataclass(frozen=True, eq=False)
 class _Merged(Stored):
-    """Rows of a matrix that starts at ``origin``, plus ``up @ down``. DoRA then sets each row's length."""
+    """Rows of a matrix that starts at ``origin``, plus ``up @ down``. DoRA then sets each row's length.
+
+    ``rows`` moves the offset alone, so its distance from ``origin`` says which rows of ``up`` apply.
+    """
 
     origin: int
     up: Tensor
@@ -89,7 +100,7 @@ class Adapter:
             raise InvalidRequest(
                 f"The base of the adapter {self.source.name} cannot be read. {error} Or {remedy}"
             ) from error
-        if config.get("quantization_config"):
+        if quantisation_settings(config):
             raise InvalidRequest(f"{self.source.name} adapts {name}, which is quantised. Instead, {remedy}")
         return base
 
@@ -99,6 +110,11 @@ class Adapter:
 
     def apply(self, stored: dict[str, Stored], plain: Callable[[str], str], tied: bool) -> dict[str, Stored]:
         """A checkpoint's tensors with the adapter in them. ``plain`` spells equivalent names alike."""
+        if any(isinstance(tensor, Quantised) or not tensor.is_float for tensor in stored.values()):
+            raise InvalidRequest(
+                f"The adapter {self.source.name} cannot be merged into weights that are already quantised. "
+                'Pass the original model, with this adapter and quantization="fp8" or "int4".'
+            )
         path = self.source.fetch([_WEIGHTS]) / _WEIGHTS
         if not path.is_file():
             raise InvalidRequest(f"{self.source.name} lacks {_WEIGHTS}. Save it again with a recent PEFT.")

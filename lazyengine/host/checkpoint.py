@@ -5,7 +5,8 @@ from __future__ import annotations
 import glob
 import json
 import os
-from dataclasses import dataclass, field
+import re
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path, PureWindowsPath
 from typing import Any
@@ -19,7 +20,21 @@ from lazyengine.errors import InvalidRequest
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
-_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
+_FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
+_CODES = {
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "I16": torch.int16,
+    "I32": torch.int32,
+    "I64": torch.int64,
+    "U32": torch.uint32,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
+}
+# The tensors of the text model and not of a tower or a draft head. Its group is the number of their layer.
+TEXT_TENSOR = re.compile(r"(?:model\.|language_model\.)*(?:layers\.(\d+)\.|embed_tokens|lm_head|per_layer_)")
 
 
 @dataclass(frozen=True)
@@ -105,8 +120,26 @@ class Stored:
     dtype: torch.dtype
     shape: tuple[int, ...]
 
+    @property
+    def is_float(self) -> bool:
+        """Whether its values are weights as they stand. Integers and FP8 mean nothing without a scale."""
+        return self.dtype in _FLOATS.values()
+
+    def rows(self, first: int, shape: tuple[int, ...]) -> Stored:
+        """The rows from ``first`` on, of this vector or of this matrix with its leading dimensions joined."""
+        width = self.shape[-1] if len(self.shape) > 1 else 1
+        return replace(self, offset=self.offset + first * width * self.dtype.itemsize, shape=shape)
+
+    def read(self) -> torch.Tensor:
+        """All of it, in its own dtype."""
+        values = torch.empty(self.shape, dtype=self.dtype)
+        if values.numel():
+            self.read_into(values.view(-1, *self.shape[1:][-1:]), 0)
+        return values
+
     def read_into(self, out: torch.Tensor, first_row: int) -> None:
         """Fill ``out`` with as many rows as it has, converting them if need be."""
+        assert self.is_float or out.dtype == self.dtype, "codes were taken for weights"
         direct = out.dtype == self.dtype and out.is_contiguous()
         rows = out if direct else torch.empty(out.shape, dtype=self.dtype)
         with self.path.open("rb") as file:
@@ -129,8 +162,18 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def quantisation_settings(config: dict[str, Any]) -> list[Any]:
+    """Whatever a config.json says about quantised weights, in each of the places where makers put it."""
+    levels = [level for level in (config, config.get("text_config")) if isinstance(level, dict)]
+    keys = ("quantization_config", "compression_config", "quantization")
+    return [level[key] for level in levels for key in keys if level.get(key)]
+
+
 def list_tensors(source: Source) -> dict[str, Stored]:
-    """Download the weights if need be, and check that every file is whole."""
+    """Download the weights if need be, and check that every file is whole.
+
+    Integers and FP8 are listed only if config.json states a quantisation, whose ``Format`` must fold them.
+    """
     folder, tensors = source.describe(), {}
     # Saving a model in one file can leave the index of an earlier save beside it.
     sharded = (folder / _INDEX).exists() and not (folder / _SINGLE).exists()
@@ -143,9 +186,24 @@ def list_tensors(source: Source) -> dict[str, Stored]:
                 f"{source.name} lacks {file}. Weights must be safetensors: download the model again, or "
                 "convert it with save_pretrained()."
             )
-        held = read_header(folder / file)
+        held = read_header(folder / file, codes=True)
         tensors.update({name: place for name, place in held.items() if homes.get(name, file) == file})
-    return tensors
+    if quantisation_settings(read_json(folder / "config.json")):
+        return tensors
+    _refuse_codes(source, tensors)
+    return {name: tensor for name, tensor in tensors.items() if tensor.is_float}
+
+
+def _refuse_codes(source: Source, tensors: dict[str, Stored]) -> None:
+    for name, tensor in tensors.items():
+        is_weight = name.endswith((".weight", ".qweight", ".weight_packed", "_proj"))
+        if is_weight and not tensor.is_float and TEXT_TENSOR.match(name):
+            raise InvalidRequest(
+                f"{source.name} holds {name} as {tensor.dtype}, but its config.json has no "
+                "quantization_config to say how to read that. If the settings are in quantize_config.json or "
+                'quant_config.json, copy them there with a "quant_method" of "gptq" or "awq". Or pass the '
+                'unquantised model, with quantization="fp8" or "int4".'
+            )
 
 
 def _read_index(path: Path) -> dict[str, str]:
@@ -164,7 +222,8 @@ def _read_index(path: Path) -> dict[str, str]:
     return homes
 
 
-def read_header(path: Path) -> dict[str, Stored]:
+def read_header(path: Path, codes: bool = False) -> dict[str, Stored]:
+    """A file's floating-point tensors, and with ``codes`` its integers and FP8 too."""
     try:
         with safetensors.safe_open(path, "numpy"):  # checks the header against the file's length
             pass
@@ -177,10 +236,11 @@ def read_header(path: Path) -> dict[str, Stored]:
         length = int.from_bytes(file.read(8), "little")
         header = json.loads(file.read(length))
     header.pop("__metadata__", None)
+    dtypes = _FLOATS | _CODES if codes else _FLOATS
     return {
         name: Stored(
-            path, 8 + length + entry["data_offsets"][0], _DTYPES[entry["dtype"]], tuple(entry["shape"])
+            path, 8 + length + entry["data_offsets"][0], dtypes[entry["dtype"]], tuple(entry["shape"])
         )
         for name, entry in header.items()
-        if entry["dtype"] in _DTYPES
+        if entry["dtype"] in dtypes
     }
