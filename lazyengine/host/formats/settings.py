@@ -26,7 +26,7 @@ def _words(text: str) -> frozenset[str]:
 _DESCRIPTIVE = _words(
     """quant_method ignore ignored_layers modules_to_not_convert modules_to_convert lm_head targets provider
     block_name_to_quantize modules_in_block_to_quantize to_quant_block_names quant_block_list meta
-    model_name_or_path model_file_base_name autoround_version"""
+    model_name_or_path model_file_base_name name_or_path autoround_version model_free"""
 )
 # How the codes were searched for, and which kernels their makers would run.
 _SEARCH = _words(
@@ -50,7 +50,8 @@ _AUTO_ROUND = {
     "auto_round:gptqmodel": "gptq_v2",
     "auto_round": "gptq_v2",
 }
-_NEVER_RUN = re.compile(r"vision|visual|audio|multi_modal|mtp")
+# A name or a pattern for modules outside the text model. With "(?!" it may mean all the others.
+_NEVER_RUN = re.compile(r"^(?!.*\(\?!).*(vision|visual|audio|multi_modal|mtp)")
 
 
 class _Settings:
