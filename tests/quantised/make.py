@@ -187,7 +187,13 @@ def gptqmodel():
         model.save_pretrained(folder)
         add_tokenizer(folder)
         settings = QuantizeConfig(
-            bits=4, group_size=group, sym=False, desc_act=reordered, format=layout, act_group_aware=False, offload_to_disk=False
+            bits=4,
+            group_size=group,
+            sym=False,
+            desc_act=reordered,
+            format=layout,
+            act_group_aware=False,
+            offload_to_disk=False,
         )
         model = GPTQModel.load(str(folder), settings)
         texts = torch.randint(VOCABULARY, (8, 64)).tolist()
