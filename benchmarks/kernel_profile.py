@@ -1,6 +1,6 @@
 """Where a step's time goes on the GPU, kernel by kernel.
 
-python benchmarks/kernel_profile.py 8b|1b
+python benchmarks/kernel_profile.py 8b|1b [fp8|int4]
 
 Kernels overlap, so each is charged the time from the end of the one before it to its own end.
 """
@@ -37,9 +37,15 @@ def show(llm: LLM, label: str, prompts: list[list[int]], answer: int) -> None:
         print(f"  {sum(each):9.0f} us  {len(each):4} x {sum(each) / len(each):7.1f}  {name}")
 
 
-def build(shape: str) -> LLM:
+def build(shape: str, **options: object) -> LLM:
     with tempfile.TemporaryDirectory() as folder:
-        return LLM(write_config(folder, shape), load_format="dummy", skip_tokenizer_init=True, lease="inline")
+        return LLM(
+            write_config(folder, shape),
+            load_format="dummy",
+            skip_tokenizer_init=True,
+            lease="inline",
+            **options,
+        )
 
 
 def main(llm: LLM) -> None:
@@ -51,4 +57,4 @@ def main(llm: LLM) -> None:
 
 
 if __name__ == "__main__":
-    main(build(sys.argv[1]))
+    main(build(sys.argv[1], quantization=(sys.argv[2:] or [None])[0]))

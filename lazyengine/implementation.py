@@ -7,13 +7,14 @@ import logging
 from dataclasses import replace
 from typing import Any
 
-from lazyengine.coerce import as_int
+from lazyengine.coerce import as_int, brief
 from lazyengine.device.fallback import plan as fallback
 from lazyengine.device.model import Model, Plan
 from lazyengine.device.prepare import prepare
 from lazyengine.errors import InvalidRequest
 from lazyengine.host.adapter import Adapter
 from lazyengine.host.checkpoint import Source, list_tensors, read_json
+from lazyengine.host.formats import recognise
 from lazyengine.intake import NO_IMAGES
 from lazyengine.models import quantisation
 from lazyengine.models.fallback.blueprint import explained, survey
@@ -37,11 +38,29 @@ class Native:
     spec: Any
 
     def __init__(self, source: Source, config: dict[str, Any]) -> None:
-        self._source, self.spec = source, describe(source.name, config)
+        self._source, self._format = source, recognise(source.name, config)
+        self.spec = describe(source.name, config)
+        if self._format is not None:
+            self.spec = quantisation.assuming(self.spec, self._format.scheme)
 
     def quantise(self, quantization: object, dummy: bool, adapter: Adapter | None) -> None:
-        if quantization is not None:
-            self.spec = quantisation.by_recipe(self.spec, str(quantization))
+        """Apply our recipe of that name, or check that the checkpoint already is what it says."""
+        if quantization is None:
+            return
+        wanted, name = _quantisation_name(quantization), self._source.name
+        if (held := self._format) is not None:
+            if wanted not in (held.method, "fp8" if held.scheme.bits == 8 else "int4"):
+                raise InvalidRequest(
+                    f"quantization is {wanted!r}, but {name} is already quantised, to {held.scheme.bits} bits "
+                    f"({held.method}). Leave it out, or pass the unquantised model."
+                )
+        elif wanted in quantisation.RECIPES:
+            self.spec = quantisation.by_recipe(self.spec, wanted)
+        else:
+            raise InvalidRequest(
+                f"quantization is {wanted!r}, but {name} is not quantised. Pass a checkpoint in that format, "
+                'or "fp8" or "int4" to quantise this one as it loads.'
+            )
 
     def prompter(self, plan: Plan, tokenizer: Any, chat_template: str | None, mm_options: object) -> Prompter:
         if mm_options:
@@ -60,6 +79,9 @@ class Native:
         stored = None if dummy else list_tensors(self._source)
         if stored is not None and adapter is not None:
             stored = adapter.apply(stored, plain_name, plan.spec.tied)
+        if stored is not None and self._format is not None:
+            stored = plan.spec.select(self._format.fold(stored))
+            plan = replace(plan, spec=quantisation.as_stored(plan.spec, stored))
         return prepare(plan, stored, store_bytes)
 
 
@@ -73,6 +95,14 @@ class Transformers(Native):
             is_set = max_model_len not in (None, -1, "auto")
             length = as_int("max_model_len", max_model_len, low=2) if is_set else _UNSTATED_LENGTH
             self.spec = replace(self.spec, max_positions=length)
+
+    def quantise(self, quantization: object, dummy: bool, adapter: Adapter | None) -> None:
+        if quantization is not None:
+            raise InvalidRequest(
+                f"quantization is {_quantisation_name(quantization)!r}, but {self._source.name} would run on "
+                "transformers' modules, which lazyengine does not quantise. Leave it out, or use a model that "
+                'loads with model_impl="native".'
+            )
 
     def prompter(self, plan: Plan, tokenizer: Any, chat_template: str | None, mm_options: object) -> Prompter:
         spec = self.spec
@@ -98,6 +128,17 @@ class Transformers(Native):
                 "cache. Use gpu_memory_utilization or max_num_seqs."
             )
         return fallback.prepare(plan, dummy)
+
+
+def _quantisation_name(quantization: object) -> str:
+    # vLLM also names a format by the kernel that it would read it with.
+    name = str(quantization).strip().lower().removesuffix("_marlin").replace("_", "-")
+    if name not in (*quantisation.RECIPES, "awq", "gptq", "compressed-tensors"):
+        raise InvalidRequest(
+            f'quantization is {brief(quantization)}. Pass "fp8" or "int4" to quantise a model as it loads. '
+            "A checkpoint in AWQ, GPTQ, compressed-tensors or FP8 needs no argument."
+        )
+    return name
 
 
 def choose(

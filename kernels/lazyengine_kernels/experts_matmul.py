@@ -17,6 +17,7 @@ from lazyengine_kernels.language import cdiv, follow, jit, power_of_two, tl
 from lazyengine_kernels.launcher import Launcher, Target
 from lazyengine_kernels.matmul import Linear, Tile
 from lazyengine_kernels.packed_matmul import multiply
+from lazyengine_kernels.packing import plane_shifts
 from lazyengine_kernels.route import Routes
 
 _BLOCK = 1024
@@ -157,7 +158,9 @@ def _experts_matmul(
     if FORM is None:
         total = _multiply(xs, listed, weight + rows * INPUTS, INPUTS, M, N, K)
     else:
-        total = multiply(xs, listed, weight + rows * FORM.stride, 0, INPUTS, FORM, M, N, K)
+        total = multiply(
+            xs, listed, weight + rows * FORM.stride, plane_shifts(weight), 0, INPUTS, FORM, M, N, K
+        )
 
     pair = pairs[:, None]
     if GATED:

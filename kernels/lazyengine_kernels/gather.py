@@ -9,8 +9,7 @@ from torch import Tensor
 
 from lazyengine_kernels.language import cdiv, fence, jit, tl
 from lazyengine_kernels.launcher import Launcher
-from lazyengine_kernels.packing import Packing, fetch
-from lazyengine_kernels.unpack import store
+from lazyengine_kernels.packing import Packing, decode, fetch, plane_shifts
 
 _BLOCK = 1024
 
@@ -51,10 +50,12 @@ def _gather(
     source = tl.load(index + row)
     if through is not None:
         source = tl.load(through + source)
+    at = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     if FORM is None:
-        at = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-        tl.store(out + row * WIDTH + at, tl.load(table + source * WIDTH + at, at < WIDTH), at < WIDTH)
+        values = tl.load(table + source * WIDTH + at, at < WIDTH)
     else:
-        start, one = tl.program_id(1) * (BLOCK // FORM.planes), tl.zeros((1, 1), tl.int32)
-        codes, words = fetch(table + source * FORM.stride + one, start, FORM, BLOCK // FORM.planes)
-        store(out + row * WIDTH + one, codes, words, start, FORM)
+        U: tl.constexpr = BLOCK // FORM.planes
+        rows = table + source * FORM.stride + tl.zeros((1, 1), tl.int32)
+        codes, words = fetch(rows, tl.program_id(1) * U, FORM, U)
+        values = decode(codes, words, plane_shifts(table), FORM)
+    tl.store(out + row * WIDTH + at, values, at < WIDTH)

@@ -10,7 +10,7 @@ from torch import Tensor
 from lazyengine_kernels.language import cdiv, follow, jit, power_of_two, prefetch, tl
 from lazyengine_kernels.launcher import Launcher, Target
 from lazyengine_kernels.matmul import Linear, Tile, add_up, count_splits, finish, hand_in, place, reference
-from lazyengine_kernels.packing import Packing, columns, decode, fetch
+from lazyengine_kernels.packing import Packing, decode, fetch, plane_shifts
 
 __all__ = ["MOST_ROWS", "launch", "reference"]
 
@@ -19,7 +19,8 @@ _AHEAD = 512
 
 
 def choose_tile(target: Target, rows: int, outputs: int, packing: Packing) -> Tile:
-    return Tile(min(128, max(16, power_of_two(rows))), 64, 128, 4, 3, 2)
+    m = min(128, max(16, power_of_two(rows)))
+    return Tile(m, 64, 256, 4, 3, 2) if m <= 32 else Tile(m, 128, 128, 8, 3, 1)
 
 
 def launch(gpu: Launcher, out: Tensor, x: Tensor, linear: Linear, accumulate: bool = False) -> None:
@@ -50,6 +51,7 @@ def multiply(
     xs: tl.tensor,
     live: tl.tensor,
     rows: tl.tensor,
+    shifts: tl.tensor,
     first: tl.tensor,
     stop: tl.tensor,
     FORM: tl.constexpr,
@@ -62,12 +64,10 @@ def multiply(
     U: tl.constexpr = K // FORM.planes
     for step in range(first // K, tl.cdiv(stop, K)):
         codes, words = fetch(rows[:, None], step * U, FORM, U)
-        inside = live[:, None]
-        if FORM.inputs % K != 0:
-            inside &= (step * U + tl.arange(0, U) < FORM.units)[None, :]
-        for plane in tl.static_range(tl.constexpr(FORM.planes)):
-            values = tl.load(xs[:, None] + columns(step * U, plane, FORM, U), inside, other=0.0)
-            total = tl.dot(decode(codes, words, plane, FORM).to(values.dtype), tl.trans(values), total)
+        k = step * K + tl.arange(0, K)[None, :]
+        inside = live[:, None] if FORM.inputs % K == 0 else live[:, None] & (k < FORM.inputs)
+        values = tl.load(xs[:, None] + k, inside, other=0.0)
+        total = tl.dot(decode(codes, words, shifts, FORM).to(values.dtype), tl.trans(values), total)
     return tl.trans(total)
 
 
@@ -104,7 +104,7 @@ def _packed_matmul(
     follow(OVERLAP)
     m, n = down * M + tl.arange(0, M), across * N + tl.arange(0, N)
     rows = weight + tl.minimum(n, OUTPUTS - 1).to(tl.int64) * FORM.stride
-    total = multiply(x + m * INPUTS, m < count, rows, first, stop, FORM, M, N, K)
+    total = multiply(x + m * INPUTS, m < count, rows, plane_shifts(weight), first, stop, FORM, M, N, K)
     if SPLIT:  # noqa: SIM102 (one test is made at compile time, the other at run time)
         if tl.num_programs(1) > 1:
             if not hand_in(total, m < count, partials, counters, M, N):

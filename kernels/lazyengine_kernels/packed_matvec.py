@@ -4,24 +4,14 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from lazyengine_kernels.language import cdiv, follow, jit, power_of_two, prefetch, tl
+from lazyengine_kernels.language import cdiv, follow, jit, power_of_two, tl
 from lazyengine_kernels.launcher import Launcher
 from lazyengine_kernels.matmul import Linear
-from lazyengine_kernels.matvec import finish, reference
+from lazyengine_kernels.matvec import Tile, finish, reference
 from lazyengine_kernels.norm import Norm
 from lazyengine_kernels.packing import Packing, fetch, sum_runs
 
 __all__ = ["launch", "reference"]
-
-
-from typing import NamedTuple
-
-
-class Tile(NamedTuple):
-    n: int
-    k: int
-    warps: int
-    mode: int = 0
 
 
 def count_warps(columns: int, packing: Packing) -> int:
@@ -30,8 +20,13 @@ def count_warps(columns: int, packing: Packing) -> int:
 
 
 def choose_tile(outputs: int, packing: Packing, normed: bool) -> Tile:
-    columns = min(power_of_two(packing.inputs), 1024 * packing.planes)
-    return Tile(8, columns, count_warps(columns, packing))
+    """Measured on an H100 by benchmarks/tune_packed.py."""
+    if packing.bits == 4:
+        rows, columns = 16 if packing.inputs <= 4096 else 4, 4096
+    else:
+        rows, columns = 4, 1024 if normed and outputs <= 12288 else 2048
+    columns = min(columns, power_of_two(packing.inputs))
+    return Tile(rows, columns, count_warps(columns, packing))
 
 
 def launch(
@@ -50,8 +45,6 @@ def launch(
         ACCUMULATE=accumulate,
         N=tile.n,
         K=tile.k,
-        MODE=tile.mode,
-        WARPS=tile.warps,
         num_warps=tile.warps,
     )
 
@@ -70,33 +63,20 @@ def _packed_matvec(
     ACCUMULATE: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
-    MODE: tl.constexpr,
-    WARPS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     U: tl.constexpr = K // FORM.planes
     n = tl.program_id(0) * N + tl.arange(0, N)
     rows = weight + tl.minimum(n, OUTPUTS - 1).to(tl.int64)[:, None] * FORM.stride
-    if MODE >= 1:
-        lane = tl.arange(0, 32 * WARPS)
-        row = (tl.program_id(0) * N + lane).to(tl.int64)
-        prefetch(
-            weight + row * FORM.stride, tl.where((lane < N) & (row < OUTPUTS), FORM.stride // 2, 0), OVERLAP
-        )
+    # Weights are loaded a tile ahead, the first while the previous kernel still runs.
+    next_codes, next_words = fetch(rows, 0, FORM, U, True)
+    follow(OVERLAP)
     sums, squares = tl.zeros((N, U // 8), tl.float32), tl.zeros((1, U // 8), tl.float32)
-    if MODE == 2:
-        follow(OVERLAP)
-        for start in range(0, FORM.units, U):
-            codes, words = fetch(rows, start, FORM, U, True)
-            more, more_squares = sum_runs(codes, words, x, gain, start, FORM)
-            sums, squares = sums + more, squares + more_squares
-    else:
-        next_codes, next_words = fetch(rows, 0, FORM, U, True)
-        follow(OVERLAP)
-        for start in tl.static_range(0, tl.constexpr(FORM.units), U):
-            codes, words = next_codes, next_words
-            if start + U < FORM.units:
-                next_codes, next_words = fetch(rows, start + U, FORM, U, True)
-            more, more_squares = sum_runs(codes, words, x, gain, start, FORM)
-            sums, squares = sums + more, squares + more_squares
+    # Unrolled, since a loop would carry each unit in a register of its own.
+    for start in tl.static_range(0, tl.constexpr(FORM.units), U):
+        codes, words = next_codes, next_words
+        if start + U < FORM.units:
+            next_codes, next_words = fetch(rows, start + U, FORM, U, True)
+        more, more_squares = sum_runs(codes, words, x, gain, start, FORM)
+        sums, squares = sums + more, squares + more_squares
     finish(tl.sum(sums, 1), squares, out, bias, gain, eps, OUTPUTS, FORM.inputs, GATED, ACCUMULATE, N)

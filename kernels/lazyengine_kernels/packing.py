@@ -19,7 +19,9 @@ from torch import Tensor
 from lazyengine_kernels.language import cdiv, jit, tl
 from lazyengine_kernels.launcher import Target
 
-_SECTOR = 32
+import os
+
+_SECTOR = int(os.environ.get("SECTOR", 32))
 
 
 @dataclass(frozen=True)
@@ -152,19 +154,31 @@ def _fp8(codes: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
 
 
 @jit
-def decode(codes: tl.tensor, words: tl.tensor, PLANE: tl.constexpr, FORM: tl.constexpr) -> tl.tensor:
-    """One plane of the weights that were fetched, in fp32."""
-    if words.shape[1] > 1:
-        words = tl.reshape(
-            tl.broadcast_to(words[:, :, None], (codes.shape[0], words.shape[1], 8)), codes.shape
-        )
+def plane_shifts(anywhere: tl.tensor) -> tl.tensor:
+    """What ``decode`` multiplies a unit by, for each plane.
+
+    It comes from a load that loads nothing. Triton decodes in the tensor cores' own layout only if all that
+    goes in was loaded, and otherwise passes the weights through shared memory.
+    """
+    plane = tl.arange(0, 4)[None, None, :, None]
+    words = anywhere.to(tl.pointer_type(tl.int32)) + plane
+    return tl.load(words, plane < tl.program_id(2), other=1 << 19 - 4 * plane)
+
+
+@jit
+def decode(codes: tl.tensor, words: tl.tensor, shifts: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+    """The weights that were fetched, in fp32 and in the order of their columns."""
+    N: tl.constexpr = codes.shape[0]
+    RUNS: tl.constexpr = codes.shape[1] // 8
     if FORM.planes == 4:
-        scales, zeros = _scales_and_zeros(words)
+        scales, zeros = _scales_and_zeros(words[:, :, None, None])
         # As the top of 16.0's fraction, a nibble reads 16 + itself. A conversion would be far slower.
-        raised = codes.to(tl.uint32) << (19 - 4 * PLANE) & 0x780000 | 0x41800000
-        return raised.to(tl.float32, bitcast=True) * scales - (16 + zeros) * scales
+        raised = tl.reshape(codes, (N, RUNS, 1, 8)).to(tl.int32) * shifts & 0x780000 | 0x41800000
+        weights = raised.to(tl.float32, bitcast=True) * scales - (16 + zeros) * scales
     else:
-        return _fp8(codes, FORM.native) * words.to(tl.float32, bitcast=True)
+        runs = _fp8(tl.reshape(codes, (N, RUNS, 8)), FORM.native)
+        weights = runs * words[:, :, None].to(tl.float32, bitcast=True)
+    return tl.reshape(weights, (N, RUNS * 8 * FORM.planes))
 
 
 @jit

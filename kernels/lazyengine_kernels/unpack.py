@@ -6,7 +6,7 @@ from torch import Tensor
 
 from lazyengine_kernels.language import cdiv, follow, jit, tl
 from lazyengine_kernels.launcher import Launcher
-from lazyengine_kernels.packing import Packing, columns, decode, fetch
+from lazyengine_kernels.packing import Packing, decode, fetch, plane_shifts
 
 _ROWS, _COLUMNS = 8, 1024
 
@@ -37,13 +37,5 @@ def _unpack(
     n = n.to(tl.int64)[:, None]
     codes, words = fetch(weight + n * FORM.stride, start, FORM, U, True)
     follow(OVERLAP)
-    store(out + n * FORM.inputs, codes, words, start, FORM)
-
-
-@jit
-def store(rows: tl.tensor, codes: tl.tensor, words: tl.tensor, start: tl.tensor, FORM: tl.constexpr) -> None:
-    """Write what was fetched to its columns of the rows that begin at ``rows`` [N, 1]."""
-    U: tl.constexpr = codes.shape[1]
-    inside = (start + tl.arange(0, U) < FORM.units)[None, :]
-    for plane in tl.static_range(tl.constexpr(FORM.planes)):
-        tl.store(rows + columns(start, plane, FORM, U), decode(codes, words, plane, FORM), inside)
+    k = start * FORM.planes + tl.arange(0, K)[None, :]
+    tl.store(out + n * FORM.inputs + k, decode(codes, words, plane_shifts(weight), FORM), k < FORM.inputs)

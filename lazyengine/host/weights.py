@@ -170,11 +170,16 @@ def _refuse_strays(layout: Layout, stored: dict[str, Stored]) -> None:
     used = {name for weight in layout.weights.values() for name, _ in weight.parts}
     layers = {layer(name) for name in used}
     for name in sorted(stored.keys() - used):
-        if layer(name) in layers and ".rotary_emb." not in name:  # older checkpoints hold rope's tables
+        if layer(name) in layers and not _is_harmless(name, stored[name]):
             raise InvalidRequest(
                 f"The checkpoint holds {name}, for which its config.json has no use. Use the config.json "
                 "that was saved with these weights, or a model that needs no code of its own."
             )
+
+
+def _is_harmless(name: str, tensor: Stored) -> bool:
+    """Older checkpoints hold rope's tables, and AutoGPTQ gave every layer a bias of zeros."""
+    return ".rotary_emb." in name or (name.endswith(".bias") and not tensor.read().any())
 
 
 def _pieces(
@@ -218,8 +223,8 @@ def _quantise(packing: Packing, out: Tensor, rows: Tensor) -> None:
 def check_shape(stored: dict[str, Stored], name: str, shape: tuple[int, ...]) -> Stored:
     if name not in stored:
         raise InvalidRequest(
-            f"The checkpoint has no floating-point tensor {name}, which its config.json calls for. "
-            "Pass a complete, unquantised checkpoint."
+            f"The checkpoint has no tensor {name}, which its config.json calls for. "
+            "Pass a complete checkpoint."
         )
     if stored[name].shape != shape:
         raise InvalidRequest(

@@ -48,7 +48,7 @@ class Unsupported(InvalidRequest):
 
 
 def describe(name: str, settings: dict[str, Any]) -> ModelSpec:
-    """The text model that the ``settings`` of a config.json define. ``name`` is for errors."""
+    """The text model that the ``settings`` of a config.json define, unquantised. ``name`` is for errors."""
     kind = settings.get("model_type")
     if not isinstance(kind, str) or kind not in (*FAMILIES, *MODEL_TYPES):
         raise Unsupported(f"{name} has the model_type {kind!r}. Use a model of {', '.join(MODEL_TYPES)}.")
@@ -116,9 +116,6 @@ def _foreign(family: Family, settings: dict[str, Any], text: dict[str, Any]) -> 
     for name in settings.get("architectures") or ():
         if name.lower().replace("_", "") not in known:
             yield f"the architecture {name}"
-    for part in (settings, text):
-        if quantised := part.get("quantization_config") or part.get("quantization"):
-            yield f"quantised weights ({quantised.get('quant_method', 'of an unnamed kind')})"
     ropes = (text.get("rope_parameters") or {}).values()
     if not family.layered_ropes and any(isinstance(value, dict) for value in ropes):
         yield "a rope for each kind of layer"

@@ -10,6 +10,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from lazyengine.errors import InvalidRequest
 from lazyengine.host.checkpoint import Stored
 from lazyengine.host.codes import GRAIN, Quantised, Scheme
 from lazyengine.host.weights import Weight
@@ -29,7 +30,12 @@ RECIPES = {
 
 
 def by_recipe(spec: ModelSpec, name: str) -> ModelSpec:
-    return _pack(spec, RECIPES[name].get)
+    if not (spec := _pack(spec, RECIPES[name].get)).packings:
+        raise InvalidRequest(
+            f"quantization is {name!r}, but no matrix of this model has rows of a multiple of {GRAIN} weights. "
+            "Leave it out."
+        )
+    return spec
 
 
 def assuming(spec: ModelSpec, scheme: Scheme) -> ModelSpec:
@@ -60,8 +66,8 @@ def as_stored(spec: ModelSpec, stored: dict[str, Stored]) -> ModelSpec:
             widened.append(weight)
     if widened:
         logger.warning(
-            "%d quantised matrices, such as the one with %s, are in no form that one kernel reads. They keep "
-            "their values, but take %.2f GiB in 16 bits.",
+            "No kernel reads %d of the quantised matrices, such as the one with %s, whose parts differ in "
+            "form. They keep their values, but take %.2f GiB in 16 bits.",
             *(len(widened), widened[0].parts[0][0], sum(math.prod(w.shape) for w in widened) / 2**29),
         )
     if rounded:

@@ -5,7 +5,6 @@ Parts are named as in a text-only checkpoint that fuses nothing. ``standardise``
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -210,10 +209,10 @@ def standardise(spec: ModelSpec, stored: dict[str, Stored]) -> dict[str, Stored]
             kind = ".bias" if name.endswith(".bias") else ".weight"
             if prefix + name in stored and prefix + parts[0][0] + kind not in stored:
                 whole = check_shape(stored, prefix + name, shape)
-                offset, width = whole.offset, shape[1:][-1:]
+                first, width = 0, shape[1:][-1:]
                 for part, rows in parts:
-                    stored[prefix + part + kind] = replace(whole, offset=offset, shape=(rows, *width))
-                    offset += rows * math.prod(width) * whole.dtype.itemsize
+                    stored[prefix + part + kind] = whole.rows(first, (rows, *width))
+                    first += rows
                 del stored[prefix + name]
         if isinstance(layer.mixer, Attention) and layer.mixer.source is not None:
             # Published checkpoints hold these although the layer has no use for them.

@@ -16,7 +16,7 @@ from lazyengine.device.prepare import place_on_host
 from lazyengine.errors import LazyEngineError
 from lazyengine.host.adapter import find_adapter
 from lazyengine.host.arena import HUGE_PAGE, Arena
-from lazyengine.host.checkpoint import Source, read_json
+from lazyengine.host.checkpoint import Source, quantisation_settings, read_json
 from lazyengine.host.memory import available_bytes, usable_cores
 from lazyengine.host.weights import Layout
 from lazyengine.implementation import choose
@@ -95,8 +95,9 @@ def _model(name: str, card: Card | None) -> Rows:
     if isinstance(plan, FallbackPlan):
         size = plan.cost().weight_bytes
     else:
-        size = Layout(plan.spec.weights(dtype, plan.max_length)).size
+        size = Layout(plan.weights).size
     precision = str(dtype).removeprefix("torch.")
+    precision = "its own quantised form" if quantisation_settings(config) else precision
     yield "Model", f"{source.name}: {config['model_type']}, {_gib(size)} in {precision}"
     folder, store = place_on_host(size, 0 if isinstance(plan, FallbackPlan) else None)
     home = "in memory" if folder is None else f"in a file under {folder}, which is slower"

@@ -173,7 +173,7 @@ def test_a_damaged_file_is_named(copy, file, damage, message):
 @pytest.mark.parametrize(
     ("config", "tensors", "message"),
     [
-        ({}, {f"{UP}.weight": None}, f"no floating-point tensor {UP}.weight"),
+        ({}, {f"{UP}.weight": None}, f"no tensor {UP}.weight"),
         ({}, {f"{UP}.weight": torch.ones(80, 48, dtype=torch.int8)}, "unquantised"),
         ({}, {f"{UP}.bias": torch.ones(80)}, f"holds {UP}.bias, for which its config.json has no use"),
         ({}, {"model.layers.0.self_attn.q_norm.weight": torch.ones(12)}, "holds .*q_norm"),

@@ -15,8 +15,8 @@ def generate(llm, prompts, lengths, **settings):
     return llm.generate([{"prompt_token_ids": tokens} for tokens in prompts], params, use_tqdm=False)
 
 
-def check_every_path(subject):
-    llm, tokens = LLM(subject.folder, skip_tokenizer_init=True, lease="inline"), subject.tokens
+def check_every_path(subject, **options):
+    llm, tokens = LLM(subject.folder, skip_tokenizer_init=True, lease="inline", **options), subject.tokens
     plan, failures = llm._leases.model.plan, []
 
     def check(label, outputs):

@@ -15,7 +15,7 @@ import transformers
 
 from lazyengine.core.cohorts import Batching
 from lazyengine.errors import InvalidRequest
-from lazyengine.host.checkpoint import Source
+from lazyengine.host.checkpoint import Source, quantisation_settings
 
 _LENGTHS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length")
 _AUTO_CLASSES = ("AutoModelForImageTextToText", "AutoModelForCausalLM", "AutoModelForSeq2SeqLM")
@@ -80,11 +80,11 @@ class Blueprint:
 
 def survey(source: Source, settings: dict[str, Any], trust_remote_code: bool) -> Blueprint:
     """The model that the ``settings`` of a config.json define, or the reason why it cannot run."""
-    for level in (settings, settings.get("text_config")):
-        if isinstance(level, dict) and (level.get("quantization_config") or level.get("quantization")):
-            raise InvalidRequest(
-                f"{source.name} has quantised weights, which lazyengine cannot read. Use unquantised ones."
-            )
+    if quantisation_settings(settings):
+        raise InvalidRequest(
+            f"{source.name} has quantised weights, which only lazyengine's own decoder reads, and would run "
+            'on transformers\' modules. Use the unquantised model; model_impl="native" tells what it lacks.'
+        )
     # Not in the caller's thread, where `spaces` sends every torch op through Python.
     with ThreadPoolExecutor(1) as thread, explained(source):
         return thread.submit(_survey, source, settings, trust_remote_code).result()

@@ -1,0 +1,56 @@
+"""Quantised models in bf16, held to the same bound against transformers with the same values."""
+
+import pytest
+import torch
+
+from gpu.accuracy import Judge, answer_of
+from gpu.conftest import Subject
+from gpu.test_accuracy import check_every_path, generate
+from gpu.test_families import build
+from lazyengine import LLM
+from quantised.kit import VOCABULARY, oracle
+from quantised.rounding import round_weights
+from tiny import random_tokens
+
+pytestmark = pytest.mark.gpu
+
+
+def check(subject, recipe):
+    single, half = subject.judge.models
+    half.load_state_dict(round_weights(single, recipe).state_dict())
+    check_every_path(subject, quantization=recipe)
+
+
+def afresh(subject):
+    """Other tests share the subject, so its judge must keep its weights."""
+    return Subject(subject.folder, subject.tokens, Judge(subject.folder))
+
+
+@pytest.mark.parametrize("recipe", ["fp8", "int4"])
+@pytest.mark.parametrize("subject", ["llama-8b", "smollm2"], indirect=True)
+def test_dense_models(subject, recipe):
+    check(afresh(subject), recipe)
+
+
+@pytest.mark.parametrize(("name", "recipe"), [("qwen3.5-35b-a3b", "int4"), ("gemma-4-26b-a4b", "fp8")])
+def test_experts(name, recipe, tmp_path):
+    check(build(name, tmp_path), recipe)
+
+
+@pytest.mark.parametrize("subject", ["qwen3"], indirect=True)
+def test_with_the_tiles_of_sm_120_and_fp8_from_bytes(subject, monkeypatch):
+    monkeypatch.setenv("LAZYENGINE_KERNELS", "portable")
+    check(afresh(subject), "int4")
+
+
+@pytest.mark.parametrize(
+    ("variant", "kernels"), [("gptq-act-order", ""), ("fp8-block", ""), ("awq", "torch")]
+)
+def test_a_makers_checkpoint(variant, kernels, tmp_path, monkeypatch):
+    monkeypatch.setenv("LAZYENGINE_KERNELS", kernels)
+    folder, model = oracle(variant)
+    model.save_pretrained(tmp_path)
+    llm = LLM(folder, skip_tokenizer_init=True, lease="inline", dtype=torch.bfloat16)
+    prompts = [random_tokens(count, seed=count, vocabulary=VOCABULARY) for count in (30, 5, 17)]
+    Judge(tmp_path).check(variant, map(answer_of, generate(llm, prompts, [8, 30, 12])))
+    llm.close()

@@ -1,0 +1,123 @@
+"""The makers' checkpoints in the engine, against transformers holding what the makers dequantise them to."""
+
+import json
+import os
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from lazyengine import LLM, InvalidRequest
+from lazyengine.device.precompile import find_variants
+from lazyengine.host.codes import Scheme
+from lazyengine.host.quantiser import quantise
+from lazyengine_kernels.launcher import Interpreter, Variant
+from quantised.kit import CHECKPOINTS, VARIANTS, VOCABULARY, makers_weights, oracle
+from tiny import answer, random_tokens, save_tiny
+from tiny_families import QWEN3_5_MOE
+
+PROMPTS = [random_tokens(count, seed=count, vocabulary=VOCABULARY) for count in (20, 2)]
+
+
+def load(folder, **arguments):
+    return LLM(folder, skip_tokenizer_init=True, **arguments)
+
+
+def packed(llm):
+    return {name.rpartition(".")[2] for name in llm._leases.model.plan.spec.packings}
+
+
+def widen(variant, folder, *modules):
+    """A copy in which the maker left these modules unquantised."""
+    shutil.copytree(CHECKPOINTS / variant, folder, dirs_exist_ok=True)
+    tensors = {n: t for n, t in load_file(folder / "model.safetensors").items() if not n.startswith(modules)}
+    tensors |= {name: t for name, t in makers_weights(variant).items() if name.startswith(modules)}
+    save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_its_codes_are_kept_and_give_the_makers_answers(variant, caplog, monkeypatch):
+    monkeypatch.setattr("lazyengine.host.weights._PIECE_BYTES", 5000)
+    folder, model = oracle(variant)
+    answer(llm := load(folder), model, PROMPTS, 3)
+    assert len(packed(llm)) >= 4 and "in 16 bits" not in caplog.text
+
+
+@pytest.mark.skipif("TRITON_INTERPRET" not in os.environ, reason="the GPU tests cover this")
+def test_the_kernels_run_act_order_and_all_were_foreseen(monkeypatch):
+    launched, launch = set(), Interpreter.__call__
+
+    def note(self, kernel, grid, *arguments, **constants):
+        launched.add(Variant.of(kernel, arguments, constants))
+        launch(self, kernel, grid, *arguments, **constants)
+
+    monkeypatch.setattr(Interpreter, "__call__", note)
+    monkeypatch.setattr("lazyengine.models.workspace.MOST_ROWS", 16)
+    monkeypatch.setenv("LAZYENGINE_KERNELS", "interpret")
+    folder, model = oracle("gptq-act-order")
+    llm = load(folder)
+    for prompt in PROMPTS:
+        answer(llm, model, [prompt], 2)
+    assert {"_reorder", "_unpack", "_packed_matmul", "_packed_matvec"} <= {
+        v.kernel.__name__ for v in launched
+    }
+    plan = llm._leases.model.plan
+    assert launched <= find_variants(plan, plan.target)
+
+
+def test_a_matrix_of_unlike_parts_keeps_its_values_in_16_bits(tmp_path, caplog):
+    llm = load(widen("awq", tmp_path, "model.layers.0.self_attn.k_proj", "model.layers.0.mlp.down_proj"))
+    answer(llm, oracle("awq")[1], PROMPTS, 3)
+    assert packed(llm) == {"out", "gate_up"}
+    assert "1 of the quantised matrices, such as the one with model.layers.0.self_attn.q_proj" in caplog.text
+
+
+def test_an_unquantised_shared_expert_joins_the_others(tmp_path, caplog):
+    sizes = {"hidden_size": 64, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32}
+    model = save_tiny(tmp_path, "qwen3_5_moe_text", **QWEN3_5_MOE | sizes)
+    tensors = {}
+    for name, weight in model.state_dict().items():
+        if "expert" in name and "_proj" in name:
+            codes = quantise(weight.flatten(0, -2).clone(), Scheme(8, weight.shape[-1]))
+            if ".experts." in name:
+                codes = codes._replace(scales=torch.full_like(codes.scales, 2.0**-10))
+                tensors[name] = codes.values.view(weight.shape)
+                tensors[f"{name}_scale_inv"] = torch.full((len(weight), 1, 1), 2.0**-10)
+            tensors.setdefault(name, weight.clone())
+            weight.copy_(codes.weights(weight.shape[-1]).view(weight.shape))
+        tensors.setdefault(name, weight)
+    save_file(tensors, tmp_path / "model.safetensors")
+    config = model.config.to_dict() | {"quantization_config": {"quant_method": "fp8"}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    answer(llm := load(tmp_path), model, PROMPTS, 3)
+    assert packed(llm) == {"experts_gate_up", "experts_down"} and "shared experts" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("variant", "names"),
+    [
+        ("awq", ["awq", "awq_marlin", "int4"]),
+        ("gptq", ["GPTQ", "gptq_marlin"]),
+        ("ct-int4", ["compressed-tensors", "compressed_tensors"]),
+        ("ct-fp8-block", ["fp8"]),
+    ],
+)
+def test_a_name_that_matches_changes_nothing(variant, names):
+    engines = [load(CHECKPOINTS / variant, quantization=name) for name in (None, *names)]
+    assert len({llm._leases.model.weights.arena.bytes.tobytes() for llm in engines}) == 1
+
+
+@pytest.mark.parametrize(
+    ("variant", "arguments", "message"),
+    [
+        ("awq", {"quantization": "gptq"}, r"already quantised, to 4 bits \(awq\)"),
+        ("gptq", {"quantization": "fp8"}, "already quantised, to 4 bits"),
+        ("fp8-block", {"quantization": "int4"}, "already quantised, to 8 bits"),
+        ("awq", {"model_impl": "transformers"}, "only lazyengine's own decoder reads"),
+    ],
+)
+def test_what_does_not_match_is_refused(variant, arguments, message):
+    with pytest.raises(InvalidRequest, match=message):
+        load(CHECKPOINTS / variant, **arguments)
