@@ -33,6 +33,8 @@ PUBLISHED = {
     "smollm3-3b": _shape("smollm3", 36, 2048, 16, 4),
     "gemma-2-2b": _shape("gemma2", 26, 2304, 8, 4),
     "gemma-3-4b": _shape("gemma3_text", 34, 2560, 8, 4, intermediate_size=10240, sliding_window=1024),
+    "gemma-3-27b": _shape("gemma3_text", 62, 5376, 32, 16, intermediate_size=21504, sliding_window=1024)
+    | {"head_dim": 128, "query_pre_attn_scalar": 168},
     "gemma-4-e2b": _shape("gemma4_text", 35, 1536, 8, 1, **_GEMMA4)
     | {"intermediate_size": 6144, "use_double_wide_mlp": True, "max_position_embeddings": 131072}
     | {"layer_types": [*[SLIDING] * 4, FULL] * 7, "num_kv_shared_layers": 20},

@@ -13,11 +13,11 @@ from torch import Tensor
 
 from lazyengine_kernels import matmul
 from lazyengine_kernels.activation import activate
+from lazyengine_kernels.decoding import plane_shifts
 from lazyengine_kernels.language import cdiv, follow, jit, power_of_two, tl
 from lazyengine_kernels.launcher import Launcher, Target
 from lazyengine_kernels.matmul import Linear, Tile
 from lazyengine_kernels.packed_matmul import multiply
-from lazyengine_kernels.packing import plane_shifts
 from lazyengine_kernels.route import Routes
 
 _BLOCK = 1024

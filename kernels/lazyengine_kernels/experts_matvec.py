@@ -5,12 +5,12 @@ from __future__ import annotations
 from torch import Tensor
 
 from lazyengine_kernels.activation import activate
+from lazyengine_kernels.decoding import fetch, sum_runs
 from lazyengine_kernels.experts_matmul import Experts, Room, mix
 from lazyengine_kernels.language import cdiv, fence, follow, jit, power_of_two, tl
 from lazyengine_kernels.launcher import Launcher
 from lazyengine_kernels.norm import Norm
 from lazyengine_kernels.packed_matvec import count_warps
-from lazyengine_kernels.packing import fetch, sum_runs
 from lazyengine_kernels.route import Routes
 
 # A program loads all its weights at once, about this many for each of its warps. Reasoned, not tuned.

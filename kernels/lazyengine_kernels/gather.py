@@ -7,9 +7,10 @@ from __future__ import annotations
 
 from torch import Tensor
 
+from lazyengine_kernels.decoding import decode, fetch, plane_shifts
 from lazyengine_kernels.language import cdiv, fence, jit, tl
 from lazyengine_kernels.launcher import Launcher
-from lazyengine_kernels.packing import Packing, decode, fetch, plane_shifts
+from lazyengine_kernels.packing import Packing
 
 _BLOCK = 1024
 

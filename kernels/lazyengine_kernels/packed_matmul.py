@@ -5,22 +5,63 @@ Only their left operand can come from registers, so this computes the transpose,
 
 from __future__ import annotations
 
+import math
+
 from torch import Tensor
 
-from lazyengine_kernels.language import cdiv, follow, jit, power_of_two, prefetch, tl
+from lazyengine_kernels.decoding import decode, fetch, plane_shifts
+from lazyengine_kernels.language import cdiv, follow, jit, prefetch, tl
 from lazyengine_kernels.launcher import Launcher, Target
-from lazyengine_kernels.matmul import Linear, Tile, add_up, count_splits, finish, hand_in, place, reference
-from lazyengine_kernels.packing import Packing, decode, fetch, plane_shifts
+from lazyengine_kernels.matmul import (
+    Linear,
+    Tile,
+    add_up,
+    count_splits,
+    finish,
+    hand_in,
+    look_up,
+    place,
+    reference,
+)
+from lazyengine_kernels.packing import Packing
 
 __all__ = ["MOST_ROWS", "launch", "reference"]
 
+# With more rows than this, it is faster to unpack the weight and use ``matmul``.
 MOST_ROWS = 256
-_AHEAD = 512
+_SMALL, _NARROW, _SQUARE = (
+    Tile(16, 64, 256, 4, 5, 2),
+    Tile(128, 64, 128, 4, 3, 2),
+    Tile(128, 128, 128, 8, 3, 1),
+)
+# By the bits and the most rows served: the tiles for weights with few, some and many outputs, as in matmul.
+# Measured on an H100 by benchmarks/tune_packed.py.
+_HOPPER = {
+    4: {
+        16: (_SMALL,) * 3,
+        32: (Tile(32, 64, 256, 4, 3, 2), Tile(32, 64, 256, 4, 3, 2), Tile(32, 128, 256, 8, 3, 1)),
+        64: (Tile(64, 128, 128, 8, 3, 1), Tile(64, 64, 256, 4, 3, 1), Tile(64, 128, 128, 8, 5, 1)),
+        math.inf: (_NARROW, _NARROW, _SQUARE),
+    },
+    8: {
+        16: (Tile(16, 32, 512, 2, 3, 4), Tile(16, 32, 256, 2, 5, 4), Tile(16, 64, 256, 4, 3, 2)),
+        32: (Tile(32, 64, 256, 4, 3, 2), Tile(32, 64, 256, 4, 3, 2), Tile(32, 64, 256, 2, 3, 2)),
+        64: (Tile(64, 64, 256, 4, 3, 1), Tile(64, 64, 256, 4, 3, 1), Tile(64, 128, 128, 8, 3, 1)),
+        math.inf: (_NARROW,) * 3,
+    },
+}
+# These fit 99 KiB of shared memory. They are reasoned, not tuned.
+_PORTABLE = {
+    16: (Tile(16, 64, 256, 4, 3, 2),) * 3,
+    32: (Tile(32, 64, 128, 4, 4, 2),) * 3,
+    math.inf: (Tile(64, 128, 128, 8, 3, 1),) * 3,
+}
+# Bytes of each row that a program prefetches. On an H100, 256 to 512 did best, and 1,024 did harm.
+_AHEAD = 384
 
 
 def choose_tile(target: Target, rows: int, outputs: int, packing: Packing) -> Tile:
-    m = min(128, max(16, power_of_two(rows)))
-    return Tile(m, 64, 256, 4, 3, 2) if m <= 32 else Tile(m, 128, 128, 8, 3, 1)
+    return look_up(_HOPPER[packing.bits] if target.hopper_tiles else _PORTABLE, rows, outputs)
 
 
 def launch(gpu: Launcher, out: Tensor, x: Tensor, linear: Linear, accumulate: bool = False) -> None:

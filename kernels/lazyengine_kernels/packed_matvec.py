@@ -4,29 +4,37 @@ from __future__ import annotations
 
 from torch import Tensor
 
+from lazyengine_kernels.decoding import fetch, sum_runs
 from lazyengine_kernels.language import cdiv, follow, jit, power_of_two, tl
 from lazyengine_kernels.launcher import Launcher
 from lazyengine_kernels.matmul import Linear
 from lazyengine_kernels.matvec import Tile, finish, reference
 from lazyengine_kernels.norm import Norm
-from lazyengine_kernels.packing import Packing, fetch, sum_runs
+from lazyengine_kernels.packing import Packing
 
 __all__ = ["launch", "reference"]
+
+_WARP_UNITS = 32 * 8
 
 
 def count_warps(columns: int, packing: Packing) -> int:
     """So many give each thread one run of each row."""
-    return min(16, cdiv(columns, 32 * 8 * packing.planes))
+    return min(16, cdiv(columns, _WARP_UNITS * packing.planes))
 
 
 def choose_tile(outputs: int, packing: Packing, normed: bool) -> Tile:
-    """Measured on an H100 by benchmarks/tune_packed.py."""
-    if packing.bits == 4:
-        rows, columns = 16 if packing.inputs <= 4096 else 4, 4096
-    else:
-        rows, columns = 4, 1024 if normed and outputs <= 12288 else 2048
-    columns = min(columns, power_of_two(packing.inputs))
-    return Tile(rows, columns, count_warps(columns, packing))
+    """Measured on an H100 by benchmarks/tune_packed.py, for the 8B. Other widths follow by reasoning."""
+    inputs, warp = packing.inputs, _WARP_UNITS * packing.planes
+    most = 4 if packing.bits == 4 or (normed and outputs <= 12288) else 8
+    # Threads past a row's end work as hard as the others, so the last tile should be nearly full.
+    warps = next((w for w in (8, 4, 2) if w <= most and -inputs % (w * warp) <= 0.15 * inputs), 1)
+    if warps < 4:
+        rows = 8
+    elif packing.bits == 8:
+        rows = 4
+    else:  # many rows share the work on the input, unless registers must also hold the next tile
+        rows = 16 if inputs <= warps * warp else 8 if normed else 4
+    return Tile(rows, min(warps * warp, power_of_two(inputs)), warps)
 
 
 def launch(

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from torch import Tensor
 
+from lazyengine_kernels.decoding import decode, fetch, plane_shifts
 from lazyengine_kernels.language import cdiv, follow, jit, tl
 from lazyengine_kernels.launcher import Launcher
-from lazyengine_kernels.packing import Packing, decode, fetch, plane_shifts
+from lazyengine_kernels.packing import Packing
 
 _ROWS, _COLUMNS = 8, 1024
 
