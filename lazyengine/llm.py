@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
-from lazyengine import implementation, intake, options
+from lazyengine import implementation, intake, options, speculating
 from lazyengine.answers import Answers
 from lazyengine.async_stream import in_thread
 from lazyengine.coerce import as_bool, as_float, as_int
@@ -64,6 +64,7 @@ class LLM:
         gpu_memory_utilization: float | None = None,
         kv_cache_memory_bytes: int | None = None,
         quantization: str | None = None,
+        speculative_config: Mapping[str, Any] | str | None = None,
         model_impl: str = "auto",
         mm_processor_kwargs: Mapping[str, Any] | None = None,
         lease: str = "auto",
@@ -85,11 +86,14 @@ class LLM:
         dummy = options.one_of("load_format", load_format, "auto", "safetensors", "dummy") == "dummy"
         seed = _optional(as_int, "seed", seed)
         store_gib = _optional(as_float, "kv_offloading_size", kv_offloading_size, low=0)
+        speculation = speculating.read_config(speculative_config)
         named = Source.of(model, revision, hf_token)
         source, lora = find_adapter(named, adapter)
         folder = source.describe()
         config = read_json(folder / "config.json")
         impl = implementation.choose(model_impl, source, config, bool(trust_remote_code), max_model_len)
+        if speculation is not None:
+            speculating.check_model(source.name, impl.spec)
         impl.quantise(quantization, dummy, lora)
         spec = impl.spec
         chosen = options.choose_dtype(dtype, config, gpu)
@@ -104,6 +108,7 @@ class LLM:
             reuse_blocks=as_bool("enable_prefix_caching", enable_prefix_caching),
             memory_share=options.choose_share(gpu_memory_utilization),
             cache_bytes=_optional(as_int, "kv_cache_memory_bytes", kv_cache_memory_bytes, low=1),
+            speculation=speculation,
         )
         self._tokenizer, self._prompter = None, None
         if not as_bool("skip_tokenizer_init", skip_tokenizer_init):

@@ -43,7 +43,7 @@ _IGNORED = frozenset(
 )
 # Arguments of features that we lack, with the values besides None that ask for nothing.
 _LACKING: dict[str, tuple[object, ...]] = {
-    **dict.fromkeys(("speculative_config", "tokenizer_revision", "lora_request"), ()),
+    **dict.fromkeys(("tokenizer_revision", "lora_request"), ()),
     **dict.fromkeys(("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"), (1,)),
     **dict.fromkeys(("hf_overrides", "override_generation_config", "rope_scaling"), ({},)),
     **dict.fromkeys(("generation_config", "kv_cache_dtype"), ("auto",)),

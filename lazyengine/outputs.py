@@ -26,6 +26,8 @@ class LeaseReport:
         phases: Seconds spent in "attach", "upload", "restore", "prefill", "decode" and "save". They
             follow one another: time in which two overlap counts for the earlier. Empty if the worker died.
         gpu_bytes: The device memory that the engine had allocated at the end.
+        draft_tokens: How many guesses were verified for the call. See ``speculative_config``.
+        accepted_tokens: How many of them were right. Each saved its answer a step.
     """
 
     cold: bool
@@ -33,6 +35,8 @@ class LeaseReport:
     held_s: float
     phases: dict[str, float]
     gpu_bytes: int
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 @dataclass

@@ -5,6 +5,8 @@
 0. twice the times that the token was generated, plus one if the prompt holds it;
 1. the bits of its fp32 bias;
 2. the position before which it may not be drawn.
+
+The row of a draft counts that draft and those before it as generated too.
 """
 
 from __future__ import annotations
@@ -12,6 +14,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from lazyengine_kernels.drafts import Drafts
 from lazyengine_kernels.language import cdiv, follow, jit, tl
 from lazyengine_kernels.launcher import Launcher
 
@@ -19,13 +22,21 @@ _BLOCK = 2048
 
 
 def reference(
-    out: Tensor, logits: Tensor, history: Tensor, slots: Tensor, positions: Tensor, penalties: Tensor
+    out: Tensor,
+    logits: Tensor,
+    history: Tensor,
+    slots: Tensor,
+    positions: Tensor,
+    penalties: Tensor,
+    drafts: Drafts | None = None,
 ) -> None:
     """A row of ``penalties`` is: whether its slot has a history, repetition, presence, frequency."""
     out.copy_(logits)
     for row, (active, repetition, presence, frequency) in enumerate(penalties.tolist()):
         if active:
             seen, bias, barred_until = history[slots[row]]
+            if drafts is not None:
+                seen = seen + 2 * drafts.tokens[drafts.behind(row)].bincount(minlength=len(seen))
             values = logits[row] + bias.view(torch.float32)
             values = torch.where(
                 seen > 0, torch.where(values > 0, values / repetition, values * repetition), values
@@ -42,6 +53,7 @@ def launch(
     slots: Tensor,
     positions: Tensor,
     penalties: Tensor,
+    drafts: Drafts | None = None,
 ) -> None:
     rows, vocabulary = logits.shape
     grid = (cdiv(vocabulary, _BLOCK), rows)
@@ -54,6 +66,7 @@ def launch(
         slots,
         positions,
         penalties,
+        *(drafts or (None, None)),
         VOCABULARY=vocabulary,
         BLOCK=_BLOCK,
     )
@@ -67,6 +80,8 @@ def _penalise(
     slots: tl.tensor,
     positions: tl.tensor,
     penalties: tl.tensor,
+    drafts: tl.tensor,
+    numbers: tl.tensor,
     VOCABULARY: tl.constexpr,
     BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -81,6 +96,9 @@ def _penalise(
         frequency = tl.load(penalties + 4 * row + 3).to(tl.float32)
         record = history + tl.load(slots + row) * 3 * VOCABULARY + token
         seen = tl.load(record, inside)
+        if drafts is not None:
+            for back in range(tl.load(numbers + row).to(tl.int32)):
+                seen += 2 * (token == tl.load(drafts + row - back)).to(tl.int32)
         values += tl.load(record + VOCABULARY, inside).to(tl.float32, bitcast=True)
         values = tl.where(seen > 0, tl.where(values > 0, values / repetition, values * repetition), values)
         values -= frequency * (seen // 2) + tl.where(seen > 1, presence, 0.0)

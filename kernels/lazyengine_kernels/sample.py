@@ -15,7 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lazyengine_kernels import noise
+from lazyengine_kernels import drafts, noise
+from lazyengine_kernels.drafts import Drafts
 from lazyengine_kernels.language import cdiv, follow, jit, power_of_two, tl
 from lazyengine_kernels.launcher import SCRATCH_FLOATS, Launcher
 from lazyengine_kernels.noise import gumbel
@@ -29,7 +30,8 @@ class Draws:
     """How each row is to be sampled.
 
     A row of ``settings`` is temperature (0 is greedy), top_k (0 is off), top_p and min_p, in float64.
-    ``top_k`` and ``top_p`` say whether any row uses them. The rest is int64.
+    ``top_k`` and ``top_p`` say whether any row uses them. The rest is int64. A history needs to be told
+    of ``drafts``. Of the rows that share a slot, any may leave its token in ``latest``.
     """
 
     settings: Tensor
@@ -38,6 +40,7 @@ class Draws:
     slots: Tensor
     top_k: bool
     top_p: bool
+    drafts: Drafts | None = None
 
 
 def reference(
@@ -51,7 +54,9 @@ def reference(
     ]
     out.copy_(torch.tensor(tokens))
     latest[draws.slots.clone()] = out
-    if history is not None:
+    if history is not None and draws.drafts is not None:
+        drafts.reference(history, out, draws.slots, draws.drafts)
+    elif history is not None:
         history[draws.slots, 0, out] += 2
 
 
@@ -88,7 +93,9 @@ def launch(
     for number in range(first, end):
         gpu(_histogram, grid, *common, first, number, **shape)
     gpu(_contest, grid, *common, first, end, draws.seeds, draws.positions, **shape)
-    gpu(_pick, (rows,), gpu.scratch, out, latest, history, draws.slots, **shape)
+    gpu(_pick, (rows,), gpu.scratch, out, latest, None if draws.drafts else history, draws.slots, **shape)
+    if history is not None and draws.drafts is not None:
+        drafts.launch(gpu, history, out, draws.slots, draws.drafts)
 
 
 @jit

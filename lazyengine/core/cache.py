@@ -118,6 +118,11 @@ class Cache:
         """Whether a sequence must be closed and opened again before it grows to ``length``."""
         return 0 < self._stretch_after < length and not sequence.shift
 
+    def reach(self, sequence: Sequence) -> int:
+        """How many tokens of a sequence may be computed as it is now. Its very last never is."""
+        last = sequence.request.stops.max_length - 1
+        return self._stretch_after if self.is_stale(sequence, last) else last
+
     def limit(self, sequence: Sequence, stop: int) -> int:
         """How far towards ``stop`` a sequence's next step may go."""
         trail = self._entries[sequence].trail

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from lazyengine.core.cache import Cache, Load
+from lazyengine.core.drafts import Drafter, Guess, Lookup
 from lazyengine.core.request import Finish, Scores
 from lazyengine.core.sequence import Sequence
 
@@ -23,11 +24,16 @@ class Span(NamedTuple):
 
 @dataclass
 class Step:
-    """One pass through the model. Spans of a single token come first."""
+    """One pass through the model. Spans of a single token come first.
+
+    A draft is one more span of a single token, right after the span that draws what it guesses. Its own
+    draw stands if every guess so far was right, and is then the one that a later step would have made.
+    """
 
     spans: list[Span] = field(default_factory=list)
     admitted: list[Sequence] = field(default_factory=list)
     loads: list[Load] = field(default_factory=list)
+    drafts: dict[int, int] = field(default_factory=dict)  # their tokens, by index of span
 
     @cached_property
     def is_decode(self) -> bool:
@@ -49,9 +55,10 @@ class Scheduler:
     Steps may be planned before earlier ones are committed, as long as they run and commit in order.
     """
 
-    def __init__(self, cache: Cache, slots: int, chunk: int) -> None:
+    def __init__(self, cache: Cache, slots: int, chunk: int, drafter: Drafter | None = None) -> None:
         self.cache = cache
         self.chunk = chunk
+        self.drafter = drafter
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.running: dict[Sequence, None] = {}
         self._free_slots = list(reversed(range(slots)))
@@ -75,7 +82,9 @@ class Scheduler:
             length = len(sequence.tokens) + sequence.pending
             if sequence.slot is None or length >= sequence.request.stops.max_length or not left:
                 continue
-            if sequence.guide is not None and sequence.pending and sequence.guide.active:
+            if sequence.verifying or (
+                sequence.guide is not None and sequence.pending and sequence.guide.active
+            ):
                 continue
             if self.cache.is_stale(sequence, length):
                 self._preempt(sequence)
@@ -96,6 +105,8 @@ class Scheduler:
             left -= self._run(step, newcomer, stop, stop == newcomer.length)
         if allowed - left > len(step.spans):
             step.spans.sort(key=lambda span: span.stop - span.start > 1)
+        elif self.drafter is not None and not crowded:
+            self._draft(self.drafter, step, left)
         return step if step.spans else None
 
     def commit(self, step: Step, outcome: Outcome) -> None:
@@ -107,6 +118,8 @@ class Scheduler:
             sequence.flights -= 1
             if sequence.ended:
                 continue
+            if index in step.drafts and not self._accept(sequence, start, step.drafts[index]):
+                continue
             if index in outcome.prompt_scores:
                 sequence.score_prompt(start, outcome.prompt_scores[index])
             if sequence.slot is not None:
@@ -115,6 +128,46 @@ class Scheduler:
                     self.cache.settle(sequence)
             if token is not None and (finish := sequence.append(token, outcome.scores.get(index))):
                 self.end(sequence, finish)
+
+    def _draft(self, drafter: Drafter, step: Step, left: int) -> None:
+        """Add drafts to a step that only decodes. They take what is spare, and preempt nobody."""
+        plain = step.spans
+        if not 0 < len(plain) <= drafter.rows // 2 or not all(span.draws for span in plain):
+            return
+        guesses = [self._guess(drafter, span.sequence) for span in plain]
+        if not any(guesses):
+            return
+        chosen = drafter.choose([span.stop for span in plain], guesses, min(left, drafter.rows - len(plain)))
+        step.spans = []
+        for span, drafts in zip(plain, chosen, strict=True):
+            step.spans.append(span)
+            if drafts and self.cache.extend(span.sequence, span.stop + len(drafts)):
+                span.sequence.verifying = True
+                for stop, token in enumerate(drafts, span.stop + 1):
+                    step.drafts[len(step.spans)] = token
+                    self._run(step, span.sequence, stop, draws=True)
+
+    def _guess(self, drafter: Drafter, sequence: Sequence) -> list[Guess]:
+        """What may follow the tokens that are planned. Those still in flight are guessed too, and skipped."""
+        tokens, guide = sequence.tokens, sequence.guide
+        # A lease's first token waits for no search, and a mask needs the token before it.
+        if len(tokens) == len(sequence.request.tokens) or (guide is not None and guide.active):
+            return []
+        if sequence.lookup is None:
+            sequence.lookup = Lookup(drafter.speculation)
+        unseen = sequence.computed - len(tokens)
+        count = min(drafter.speculation.drafts, self.cache.reach(sequence) - sequence.computed)
+        return sequence.lookup.guess(tokens, unseen + count)[unseen:]
+
+    def _accept(self, sequence: Sequence, position: int, draft: int) -> bool:
+        """Whether a draft was right. A wrong one's keys lie past ``computed``, where others replace them."""
+        right = sequence.tokens[position:] == [draft]
+        sequence.verifying = False
+        sequence.drafted += 1
+        sequence.accepted += right
+        if not right:
+            sequence.computed = sequence.settled
+        return right
 
     def _run(self, step: Step, sequence: Sequence, stop: int, draws: bool) -> int:
         start, sequence.computed = sequence.computed, stop

@@ -65,7 +65,7 @@ class Engine:
         self._client = None if model.store is None else StoreClient(model.store)
         self.mover = None if self._client is None else Mover(device, self._pool.pages, self._client)
         self._cache = Cache(self._pool.groups, PAGE, self._client, plan.reuse_blocks, plan.spec.stretch_after)
-        self.scheduler = Scheduler(self._cache, plan.slots, plan.chunk)
+        self.scheduler = Scheduler(self._cache, plan.slots, plan.chunk, plan.drafter())
         self._runner = Runner(model, device, self.upload, self._pool.pages, self._cache)
         self._pool.budget(self._runner.program.deferred_bytes)
 
@@ -78,7 +78,8 @@ class Engine:
         self.move_saves()
         if (step := self.scheduler.plan(budget)) is not None:
             self._launch(step)
-            if self._flights[-1].shape.features.masks:  # the next masks depend on what this step draws
+            # The next masks, and where a sequence with drafts goes on, depend on what this step draws.
+            if step.drafts or self._flights[-1].shape.features.masks:
                 return self.drain()
             if len(self._flights) < self.device.depth:
                 return []
@@ -143,7 +144,7 @@ class Engine:
         undisturbed = self.upload.finished is not None and self.upload.finished <= self._lap_start
         self.last_step_s = self._lap("decode" if is_decode else "prefill")
         if undisturbed:
-            if is_decode:
+            if is_decode:  # a draft counts as work, right or wrong, so no estimate relies on luck
                 nominal = self._cost.steps(1, len(spans), sum([span.stop for span in spans]))
             else:
                 nominal = self._cost.steps(1, 0, 0) + sum(self._cost.prefill(s.start, s.stop) for s in spans)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from lazyengine.core import pace
+from lazyengine.core.drafts import MOST_ROWS, Drafter, Speculation
 from lazyengine.host.arena import Arena
 from lazyengine.host.store import BlockStore
 from lazyengine.host.weights import HostWeights, Weight
@@ -41,6 +42,7 @@ class Plan:
     reuse_blocks: bool = True
     memory_share: float = 0.9
     cache_bytes: int | None = None
+    speculation: Speculation | None = None
 
     @property
     def weights(self) -> list[Weight]:
@@ -50,6 +52,19 @@ class Plan:
     def chunk(self) -> int:
         """The most tokens in a step: enough to keep the device busy, few enough to stop promptly."""
         return max(self.slots, 256 if self.gpu is None or self.target is None else 4096)
+
+    @property
+    def draft_rows(self) -> int:
+        """The most rows of a step with drafts."""
+        return min(MOST_ROWS, self.slots * (1 + self.speculation.drafts)) if self.speculation else 0
+
+    @property
+    def draws(self) -> int:
+        """The most rows of any step that draw."""
+        return max(self.slots, self.draft_rows)
+
+    def drafter(self) -> Drafter | None:
+        return self.speculation and Drafter(self.speculation, self.cost(), self.draft_rows)
 
     def cap(self, total: int) -> int:
         """The bytes that the engine may allocate on a device that has ``total``."""

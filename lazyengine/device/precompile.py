@@ -50,9 +50,11 @@ def find_variants(plan: Plan, target: Target) -> set[Variant]:
     program = _hollow_program(plan, ops)
     ops.copy(program.inbox, program.results, 1)
     program.run(Shape.decode(1, Features(top_k=True, top_p=True, history=True, logprobs=True, masks=True)))
+    if plan.speculation is not None:
+        program.run(Shape.decode(2, Features(history=True, drafts=True)))
     for power in range(plan.chunk.bit_length() + 1):
         tokens = min(1 << power, plan.chunk)
-        draws = min(tokens, plan.slots)
+        draws = min(tokens, plan.draws)
         program.run(Shape(tokens, draws, 1, tokens, draws, Features()))
         program.score(draws)
     return recorder.variants

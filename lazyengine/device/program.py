@@ -10,6 +10,7 @@ from torch import Tensor
 from lazyengine.device.model import Plan
 from lazyengine.device.words import Features, Shape
 from lazyengine.models.decoder import Allocate, Batch, Decoder
+from lazyengine_kernels.drafts import Drafts
 from lazyengine_kernels.language import cdiv
 from lazyengine_kernels.logprobs import MOST
 from lazyengine_kernels.ops import Ops
@@ -32,9 +33,9 @@ class Program:
         allocate: Allocate,
     ) -> None:
         self._plan, self._ops, self._allocate = plan, ops, allocate
-        spec, slots, groups = plan.spec, plan.slots, len(plan.spec.groups)
+        spec, slots, draws, groups = plan.spec, plan.slots, plan.draws, len(plan.spec.groups)
         self._decoder = self._build_decoder(weights, pages)
-        largest = Shape(plan.chunk, slots, 0, 0, slots, Features(masks=True))
+        largest = Shape(plan.chunk, draws, 0, 0, draws, Features(masks=True, drafts=True))
         words = (
             sum(largest.sizes(groups, spec.vocabulary).values())
             + 1
@@ -42,23 +43,23 @@ class Program:
         )
         self._tape = allocate((slots + 1 + words,), torch.int64)
         self._latest, self.inbox = self._tape[: slots + 1], self._tape[slots + 1 :]
-        self.results = allocate((slots * RESULT_WORDS,), torch.int64)
-        self._last = allocate((slots, spec.hidden), torch.float32)
-        self._logits = allocate((slots, spec.vocabulary), torch.float32)
+        self.results = allocate((draws * RESULT_WORDS,), torch.int64)
+        self._last = allocate((draws, spec.hidden), torch.float32)
+        self._logits = allocate((draws, spec.vocabulary), torch.float32)
         self._penalty_memory: tuple[Tensor, Tensor] | None = None
         self._hidden = self._last
 
     @property
     def deferred_bytes(self) -> int:
         """What the first penalty, bias or mask will allocate."""
-        return (4 * self._plan.slots + 3) * self._plan.spec.vocabulary * 4
+        return (3 * (self._plan.slots + 1) + self._plan.draws) * self._plan.spec.vocabulary * 4
 
     def penalty_memory(self) -> tuple[Tensor, Tensor]:
         """Each slot's history, and room for penalised logits."""
         if self._penalty_memory is None:
-            slots, vocabulary = self._logits.shape
-            history = self._allocate((slots + 1, 3, vocabulary), torch.int32)
-            self._penalty_memory = history, self._allocate((slots, vocabulary), torch.float32)
+            draws, vocabulary = self._logits.shape
+            history = self._allocate((self._plan.slots + 1, 3, vocabulary), torch.int32)
+            self._penalty_memory = history, self._allocate((draws, vocabulary), torch.float32)
         return self._penalty_memory
 
     def run(self, shape: Shape, await_weight: Callable[[str], None] = lambda name: None) -> None:
@@ -102,14 +103,15 @@ class Program:
             fields[name].view(torch.float64).view(count, 4) for name in ("settings", "penalties")
         )
         shaped, history, tokens = logits, None, self.results[:count]
+        drafts = Drafts(fields["tokens"], fields["drafts"]) if features.drafts else None
         if features.history:
             history, room = self.penalty_memory()
             shaped = room[:count]
-            self._ops.penalties(shaped, logits, history, slots, places, penalties)
+            self._ops.penalties(shaped, logits, history, slots, places, penalties, drafts)
         if features.masks:
             penalised, shaped = shaped, self.penalty_memory()[1][:count]
             self._ops.restrict(shaped, penalised, fields["masks"].view(count, -1))
-        draws = Draws(settings, fields["seeds"], places, slots, features.top_k, features.top_p)
+        draws = Draws(settings, fields["seeds"], places, slots, features.top_k, features.top_p, drafts)
         self._ops.sample(tokens, shaped, draws, self._latest, history)
         if features.logprobs:
             self._logprobs(logits, tokens, fields["wanted"])

@@ -64,9 +64,9 @@ class Runner:
     def launch(self, step: Step) -> Flight:
         self._admit(step)
         spans = step.spans
-        features = self._encoder.features([span.sequence for span in spans if span.draws])
+        features = self._encoder.features([span.sequence for span in spans if span.draws], bool(step.drafts))
         if self._use_graphs and step.is_decode:
-            shape = Shape.decode(self._padded(len(spans)), features)
+            shape = Shape.decode(self._padded(len(spans), bool(step.drafts)), features)
             run = self._graph(shape)
             self._upload.require(len(self._upload.memory))
         else:
@@ -78,7 +78,7 @@ class Runner:
                 later = self._encoder.features([span.sequence for span in spans])
                 self._graph(Shape.decode(self._padded(len(spans)), later))
             run = partial(self.program.run, shape, self._await_weight)
-        words = self._encoder.encode(spans, shape)
+        words = self._encoder.encode(spans, shape, step.drafts)
         results = shape.draws * (RESULT_WORDS if features.logprobs else 1)
         flight = Flight(step, shape, self._exchange(words, run, results))
         if not step.is_decode:
@@ -105,8 +105,12 @@ class Runner:
     def _await_weight(self, name: str) -> None:
         self._upload.require(self._layout.ends[name])
 
-    def _padded(self, rows: int) -> int:
+    def _padded(self, rows: int, drafts: bool = False) -> int:
         """Few enough sizes that capturing stays cheap; each matches a tile of the matrix products."""
+        if drafts and (speculation := self._plan.speculation):
+            # One sequence's drafts get a size of their own: padding would take programs from their attention.
+            alone = 1 + speculation.drafts
+            return alone if rows <= alone else min(self._plan.draft_rows, power_of_two(rows))
         return min(self._plan.slots, power_of_two(rows) if rows <= 64 else 32 * cdiv(rows, 32))
 
     def _graph(self, shape: Shape) -> Callable[[], None]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +23,7 @@ class Features(NamedTuple):
     history: bool = False
     logprobs: bool = False
     masks: bool = False
+    drafts: bool = False  # only a history tells a draft's row from any other
 
 
 class Shape(NamedTuple):
@@ -46,6 +48,7 @@ class Shape(NamedTuple):
             "penalties": 4 * draws,
             **dict.fromkeys(("seeds", "wanted", "slots", "rows", "places"), draws),
             "masks": draws * cdiv(vocabulary, 64) * self.features.masks,
+            "drafts": draws * self.features.drafts,
             "tokens": tokens,
             "sources": tokens,
             "positions": tokens,
@@ -72,13 +75,14 @@ class Encoder:
         self._integers[:, slot] = sequence.request.seed, s.logprobs or 0
         self._features[slot] = s.top_k > 0, s.top_p < 1, s.needs_history, s.logprobs is not None
 
-    def features(self, sequences: list[Sequence]) -> Features:
+    def features(self, sequences: list[Sequence], drafts: bool = False) -> Features:
         wanted: np.ndarray = np.asarray(self._features[[s.slot or 0 for s in sequences]].any(0))
         top_k, top_p, history, logprobs = wanted.tolist()
         masks = any(s.guide is not None and s.guide.active for s in sequences)
-        return Features(top_k, top_p, history, logprobs, masks)
+        return Features(top_k, top_p, history, logprobs, masks, drafts and history)
 
-    def encode(self, spans: list[Span], shape: Shape) -> np.ndarray:
+    def encode(self, spans: list[Span], shape: Shape, drafts: Mapping[int, int]) -> np.ndarray:
+        """``drafts`` holds the tokens of the spans that are drafts, by index."""
         pad = [0] * (shape.sequences - len(spans))
         starts = [0, *itertools.accumulate([stop - start for _, start, stop, _ in spans] + [1] * len(pad))]
         drawing = [(span, end - 1) for span, end in zip(spans, starts[1:], strict=False) if span.draws]
@@ -92,7 +96,11 @@ class Encoder:
         ]
         if shape.features.masks:
             head.append(self._masks([span.sequence for span, _ in drawing], shape.draws))
-        tokens = _tokens(spans, pad, tape=self._spare + 1 + sum(part.size for part in head))
+        if shape.features.drafts:
+            head.append(numbers := np.zeros(shape.draws, np.int64))
+            for index in drafts:
+                numbers[index] = numbers[index - 1] + 1
+        tokens = _tokens(spans, drafts, pad, tape=self._spare + 1 + sum(part.size for part in head))
         pages, tables, addresses = self._pages(spans, pad)
         lengths = [span.stop for span in spans] + [1] * len(pad)
         rest = np.array(tokens + pages + lengths + starts + tables + addresses, np.int64)
@@ -111,6 +119,7 @@ class Encoder:
         tables, addresses = [], [0]
         owned = [self._cache.tables(span.sequence) for span in spans]
         for group, kind in enumerate(self._cache.groups):
+            previous = None
             for (sequence, start, stop, _), each in zip(spans, owned, strict=True):
                 if kind.recurrent:  # its table is the page to read, and its tokens' is the page to write
                     trail = self._cache.trail(sequence)
@@ -119,8 +128,10 @@ class Encoder:
                     pages += [trail.page] * (stop - start)
                     continue
                 first, mine = each[group].first, each[group].pages
-                tables.append(len(addresses) - first)
-                addresses += mine
+                if sequence is not previous:  # its drafts share its table
+                    addresses += mine
+                tables.append(len(addresses) - len(mine) - first)
+                previous = sequence
                 if stop - start == 1:
                     pages.append(mine[start // PAGE - first])
                 else:
@@ -130,7 +141,7 @@ class Encoder:
         return pages, tables, addresses
 
 
-def _tokens(spans: list[Span], pad: list[int], tape: int) -> list[int]:
+def _tokens(spans: list[Span], drafts: Mapping[int, int], pad: list[int], tape: int) -> list[int]:
     """Tokens, their sources and their positions.
 
     A source is an index into the device's tape, which holds each slot's latest draw and then the step's
@@ -139,10 +150,10 @@ def _tokens(spans: list[Span], pad: list[int], tape: int) -> list[int]:
     tokens: list[int] = []
     sources: list[int] = []
     positions: list[int] = []
-    for sequence, start, stop, _ in spans:
-        if start >= len(sequence.tokens):  # the host has not seen this token yet
-            tokens.append(0)
-            sources.append(sequence.slot or 0)
+    for index, (sequence, start, stop, _) in enumerate(spans):
+        if start >= len(sequence.tokens):  # a draft, or a token that the host has not seen yet
+            sources.append(tape + len(tokens) if index in drafts else sequence.slot or 0)
+            tokens.append(drafts.get(index, 0))
             positions.append(sequence.shift + start)
         else:
             sources += range(tape + len(tokens), tape + len(tokens) + stop - start)

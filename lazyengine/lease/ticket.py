@@ -82,7 +82,9 @@ class Ticket:
             **{p: engine.seconds[p] - self._seconds.get(p, 0) for p in PHASES},
         }
         gpu_bytes = engine.device.allocated if engine.device.name == "cuda" else 0
-        report = LeaseReport(self._cold, self.job.seconds, time.monotonic() - self.granted, phases, gpu_bytes)
+        drafts = sum(s.drafted for s in self.sequences), sum(s.accepted for s in self.sequences)
+        held_s = time.monotonic() - self.granted
+        report = LeaseReport(self._cold, self.job.seconds, held_s, phases, gpu_bytes, *drafts)
         prefill, decode = (
             Timing(now.nominal - then.nominal, now.real - then.real)
             for now, then in zip(engine.timings, self._timings, strict=True)

@@ -54,6 +54,9 @@ def serve(
     quantization: Annotated[
         str | None, _engine("--quantization", "-q", help="fp8 or int4, applied while loading.")
     ] = None,
+    speculative_config: Annotated[
+        str | None, _engine(metavar="JSON", help='{"method": "ngram"} speculates by prompt lookup.')
+    ] = None,
     revision: Annotated[str | None, _engine(help="A branch, tag or commit.")] = None,
     tokenizer: Annotated[str | None, _engine(help="A Hub id or folder, if not the model's.")] = None,
     chat_template: Annotated[str | None, _engine(help="Jinja source, or a file of it.")] = None,
@@ -85,6 +88,7 @@ def serve(
         gpu_memory_utilization=gpu_memory_utilization,
         enforce_eager=enforce_eager or None,
         quantization=quantization,
+        speculative_config=speculative_config,
         revision=revision,
         tokenizer=tokenizer,
         chat_template=chat_template,

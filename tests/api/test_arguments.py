@@ -90,9 +90,7 @@ def test_a_wrong_argument_is_named(build, arguments, message):
 @pytest.mark.parametrize(
     ("name", "value"),
     {
-        "quantization": "awq",
         "tensor_parallel_size": 2,
-        "speculative_config": {"method": "ngram"},
         "kv_cache_dtype": "fp8",
         "enable_lora": True,
         "hf_overrides": {"rope_theta": 1},

@@ -39,7 +39,7 @@ def test_vllms_flags_become_the_engines_arguments(invoke):
     sources, options, host, _, keys = invoke(
         "serve a --model b --served-model-name x --served-model-name y --dtype half --max_model_len 1.5K "
         "--gpu-memory-utilization=0.3 --enforce-eager -q fp8 --no-enable-prefix-caching --seed 0 "
-        "--lease process --idle-timeout 0",
+        '--lease process --idle-timeout 0 --speculative-config \'{"method": "ngram"}\'',
         LAZYENGINE_API_KEY="key\n",
     ).served
     assert (sources, host, keys) == ({"x": "a", "y": "b"}, "127.0.0.1", ["key"])
@@ -53,6 +53,7 @@ def test_vllms_flags_become_the_engines_arguments(invoke):
         "seed": 0,
         "lease": "process",
         "idle_timeout": 0,
+        "speculative_config": '{"method": "ngram"}',
     }
     assert invoke("serve a").served[:2] == [{"a": "a"}, {}]
 

@@ -103,7 +103,9 @@ class FallbackRunner(Runner):
         last = [span._replace(start=span.stop - 1) for span in step.spans]
         shape = Shape.decode(len(last), self._encoder.features([span.sequence for span in last]))
         results = shape.draws * (RESULT_WORDS if shape.features.logprobs else 1)
-        mailbox = self._exchange(self._encoder.encode(last, shape), partial(self.program.run, shape), results)
+        mailbox = self._exchange(
+            self._encoder.encode(last, shape, {}), partial(self.program.run, shape), results
+        )
         return Flight(step, shape, mailbox, scores)
 
     def _pass(self, cohort: Cohort, step: Step, scores: dict[int, list[Scores]]) -> Tensor:
