@@ -45,7 +45,7 @@ def read_config(config: object) -> Speculation | None:
             raise InvalidRequest(f"speculative_config has no key {brief(key)}. {remedy}")
     numbers = {key: as_int(key, value, low=1, high=_NUMBERS[key]) for key, value in given.items()}
     longest = numbers.get("prompt_lookup_max", max(Speculation.longest, numbers.get("prompt_lookup_min", 0)))
-    shortest = numbers.get("prompt_lookup_min", min(Speculation.shortest, longest))
+    shortest = numbers.get("prompt_lookup_min", Speculation.shortest)
     if shortest > longest:
         raise InvalidRequest(
             f"prompt_lookup_min is {shortest}, which is more than prompt_lookup_max, {longest}. Lower it."

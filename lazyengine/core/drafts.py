@@ -16,7 +16,7 @@ from lazyengine.core.pace import Cost
 MOST_ROWS = 64
 # What drafting at all costs, in steps: the products take several rows, and the device waits for the host.
 _TOLL = 0.3
-# The weight of the latest guess in a sequence's record.
+# The weight of the latest guess in a sequence's record. Of 0.1 to 0.5, it did best on SmolLM2's answers.
 _RECENCY = 0.2
 
 
@@ -25,7 +25,7 @@ class Speculation:
     """Up to ``drafts`` tokens a step, after a match of ``shortest`` to ``longest`` tokens."""
 
     drafts: int = 4
-    shortest: int = 2
+    shortest: int = 1
     longest: int = 5
 
 

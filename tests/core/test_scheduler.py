@@ -14,9 +14,10 @@ from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from lazyengine.core import states
+from lazyengine.core import pace, states
 from lazyengine.core.blocks import PagePool
 from lazyengine.core.cache import Cache, Group, pages_needed
+from lazyengine.core.drafts import Drafter, Guess, Speculation
 from lazyengine.core.request import Finish, Request, Stops
 from lazyengine.core.scheduler import Outcome, Scheduler
 from lazyengine.core.sequence import Sequence
@@ -25,6 +26,7 @@ from lazyengine.host.store import BlockStore, StoreClient
 LONGEST = 24
 END = 0
 RECURRENT = -1  # in place of a window
+WRONG = ("the keys of a wrong draft, or of one after it",)
 
 
 @pytest.fixture(autouse=True)
@@ -59,6 +61,11 @@ class Call:
     def key(self, position):
         """Stands for the keys and values at a position, and holds all that decides them."""
         return (self.request.salt, *self.alone[: position + 1])
+
+    def guess(self, tokens, count):
+        """Stands in for a lookup: it is sure of itself, and three guesses in four are right."""
+        places = range(len(tokens), len(tokens) + count)
+        return [Guess(self.alone[at] + (draw(len(tokens), self.key(at)) < 2), 1.0) for at in places]
 
     def check(self):
         request, answer = self.request, self.alone[self.request.prompt_length :]
@@ -95,37 +102,46 @@ class Device:
 
     def launch(self, step, calls):
         rows = []
-        for span in step.spans:
+        for index, span in enumerate(step.spans):
             sequence = span.sequence
             tables = [dict(enumerate(table.pages, table.first)) for table in self.cache.tables(sequence)]
-            known = sequence.tokens[span.start : span.stop]
+            known = [step.drafts[index]] if index in step.drafts else sequence.tokens[span.start : span.stop]
             trail = self.cache.groups[-1].recurrent and self.cache.trail(sequence)
             if span.draws:
                 assert bool(sequence.shift) == (0 < self.stretch_after < span.stop)
             place = Place(tables, bool(sequence.shift), *((trail.source, trail.page) if trail else ()))
             rows.append((span, calls[sequence], place, known, sequence.slot, sequence.wants_prompt_scores))
-        assert len({row[4] for row in rows}) == len(rows)
+        assert len({row[4] for row in rows}) == len(rows) - len(step.drafts)
         self.queued.append((step, rows))
 
     def run_one(self):
         step, rows = self.queued.popleft()
         for group, slot, page in step.loads:
             self.pages[group, page] = list(self.host_keys[group, slot])
-        for (_, start, stop, _), call, place, known, slot, _ in rows:
-            assert (known or [self.latest[slot]]) == call.alone[start:stop]
+        wrong = set()
+        for index, ((_, start, stop, _), call, place, known, slot, _) in enumerate(rows):
+            if index not in step.drafts:
+                assert (known or [self.latest[slot]]) == call.alone[start:stop]
+            elif index - 1 in wrong or known != call.alone[start:stop]:
+                wrong.add(index)
             for (group, table), position in itertools.product(enumerate(place.tables), range(start, stop)):
-                key = place.stretched, *call.key(position)
+                key = WRONG if index in wrong else (place.stretched, *call.key(position))
                 self.pages[group, table[position // self.size]][position % self.size] = key
         if self.cache.groups[-1].recurrent:
             self.recur(rows)
         outcome = Outcome([])
         for index, ((_, start, stop, draws), call, place, _, slot, scoring) in enumerate(rows):
+            if index in wrong:  # it draws what the next draft guessed, which must not make that one right
+                outcome.tokens.append(step.drafts.get(index + 1, END))
+                continue
             keys = [self.attend(call, place, position) for position in range(start, stop)]
             if scoring and start < call.request.prompt_length - 1:
                 outcome.prompt_scores[index] = [*map(score, keys[: call.request.prompt_length - 1 - start])]
             if draws:
                 self.latest[slot] = draw(call.request.seed, keys[-1])
                 outcome.tokens.append(self.latest[slot])
+        for index in step.drafts:  # any of a slot's rows may be the last to write
+            self.latest[rows[index][4]] = None
         self.finished.append((step, outcome))
 
     def recur(self, rows):
@@ -157,8 +173,11 @@ class Engine(RuleBasedStateMachine):
         host_slots=st.sampled_from([40, 8, 3, 0]),
         reuse=st.sampled_from([True, True, True, False]),
         stretch_after=st.sampled_from([0, 0, 9]),
+        drafts=st.sampled_from([0, 2, 5]),
     )
-    def build(self, size, windows, chunk, slots, depth, spare, host_slots, reuse, stretch_after=0):
+    def build(self, size, windows, chunk, slots, depth, spare, host_slots, reuse, stretch_after=0, drafts=0):
+        cost = pace.Cost(pace.GPU, 10**9, 10**9, 1, 1)
+        self.drafter = Drafter(Speculation(drafts), cost, 8) if drafts and RECURRENT not in windows else None
         self.stretch_after = 0 if RECURRENT in windows else stretch_after
         self.size, self.windows, self.chunk, self.slots = size, windows, chunk, slots
         self.depth, self.spare, self.reuse = depth, spare, reuse
@@ -174,7 +193,7 @@ class Engine(RuleBasedStateMachine):
             for i, window in enumerate(self.windows)
         ]
         self.cache = Cache(groups, self.size, self.client, self.reuse, self.stretch_after)
-        self.scheduler = Scheduler(self.cache, self.slots, self.chunk)
+        self.scheduler = Scheduler(self.cache, self.slots, self.chunk, self.drafter)
         self.device = Device(self.cache, self.host_keys, self.stretch_after)
         self.calls, self.saves = {}, deque()
 
@@ -189,7 +208,7 @@ class Engine(RuleBasedStateMachine):
 
     def submit(self, call):
         sequence = Sequence(call.request.resumed(call.tokens, len(call.prompt_scores), 0), next(self.clock))
-        self.calls[sequence] = call
+        self.calls[sequence] = sequence.lookup = call
         self.scheduler.add(sequence)
 
     @property
@@ -222,6 +241,8 @@ class Engine(RuleBasedStateMachine):
             counts = [span.stop - span.start for span in step.spans]
             assert min(counts) > 0 and sum(counts) <= min(self.chunk, budget or self.chunk)
             assert set(counts[: counts.count(1)]) <= {1}
+            assert not step.drafts or (step.is_decode and len(counts) <= self.drafter.rows)
+            assert all(span.stop < span.sequence.request.stops.max_length for span in step.spans)
             assert self.reuse or not any(sequence.cached for sequence in step.admitted)
             self.device.launch(step, self.calls)
 
@@ -327,6 +348,9 @@ class Engine(RuleBasedStateMachine):
         assert self.client is None or self.client._held == pins
         slots = [sequence.slot for sequence in self.scheduler.running] + self.scheduler._free_slots
         assert sorted(slots) == list(range(self.slots))
+        if not self.flights:
+            for index, group in enumerate(self.cache.groups):
+                assert not any(WRONG in self.device.pages[index, page] for page in group.pool._names)
 
     def teardown(self):
         """Once memory can be had, all work finishes and every page comes back."""
@@ -366,3 +390,16 @@ def test_a_preempted_sequence_waits_for_its_tokens_in_flight():
     engine.plan()
     assert len(engine.scheduler.waiting) == 1
     engine.teardown()
+
+
+@pytest.mark.parametrize("windows", [(0,), (3,), (6, 0)])
+def test_drafts_are_accepted_and_rejected_in_a_full_pool(windows):
+    engine, sequences = Engine(), set()
+    engine.build(
+        3, windows, 12, slots=3, depth=2, spare=1, host_slots=8, reuse=True, stretch_after=9, drafts=3
+    )
+    for seed in range(5):
+        engine.churn(seed)
+        sequences.update(engine.calls)
+    engine.teardown()
+    assert 0 < sum(s.accepted for s in sequences) < sum(s.drafted for s in sequences)

@@ -2,4 +2,4 @@
 
 
 def test_renewals_cancels_kills_and_many_workers(scenarios):
-    scenarios("renewal", "cancel", "kills", "workers", "guided", "families")
+    scenarios("renewal", "cancel", "kills", "workers", "guided", "families", "speculation")

@@ -1,0 +1,220 @@
+"""With drafts, every answer is the one that comes without them."""
+
+import json
+
+import pytest
+import torch
+from scipy.stats import chisquare
+
+from api.test_sampling import PROMPT, TEXT, greedy, penalised
+from drafting import NGRAM, guess_from, tally
+from lazyengine import LLM, InvalidRequest, SamplingParams, StructuredOutputsParams
+from lazyengine.core.drafts import Guess, Lookup, Speculation
+from lazyengine.core.scheduler import Scheduler
+from lazyengine.device.base import Device
+from tiny import answer, random_tokens, save_tiny
+from tiny_families import FAMILIES
+
+
+@pytest.fixture(autouse=True)
+def two_steps_in_flight(monkeypatch):
+    monkeypatch.setattr(Device, "depth", 2)
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """Each step, with how many others were in flight when it was planned."""
+    planned, plan = [], Scheduler.plan
+
+    def note(self, budget=None):
+        flights = max((sequence.flights for sequence in self.running), default=0)
+        if (step := plan(self, budget)) is not None:
+            planned.append((step, flights))
+        return step
+
+    monkeypatch.setattr(Scheduler, "plan", note)
+    return planned
+
+
+def said(outputs):
+    return [(a.token_ids, a.text, a.finish_reason, a.stop_reason) for o in outputs for a in o.outputs]
+
+
+def compare(monkeypatch, plain, speculating, prompts, params):
+    expected = plain.generate(prompts, params, use_tqdm=False)
+    guess_from(monkeypatch, expected)
+    outputs = speculating.generate(prompts, params, use_tqdm=False)
+    assert said(outputs) == said(expected)
+    assert all(tally(outputs[0]))
+    return outputs
+
+
+def test_greedy_equals_transformers_in_fewer_steps(build, model, steps):
+    """A reward for repeating makes even a random model copy."""
+    llm = build(speculative_config=NGRAM, max_num_seqs=1)
+    (output,) = llm.generate(PROMPT, SamplingParams(temperature=0, max_tokens=150, repetition_penalty=0.3))
+    assert output.outputs[0].token_ids == greedy(model, count=150, repetition_penalty=0.3)
+    assert all(tally(output)) and len(steps) == 150 - tally(output)[0]
+
+
+def test_wrong_guesses_never_reach_the_device_or_hold_it_up(build, steps, monkeypatch):
+    guess, lengths = Lookup.guess, []
+
+    def note(self, tokens, count):
+        lengths.append(len(tokens))
+        guesses = guess(self, tokens, count)
+        assert guesses
+        return guesses
+
+    monkeypatch.setattr(Lookup, "guess", note)
+    params = SamplingParams(temperature=100, seed=0, max_tokens=60)
+    (output,) = build(speculative_config=NGRAM).generate(list(range(300)), params)
+    assert tally(output) == (0, 0)
+    assert min(lengths) == len(output.prompt_token_ids) + 1  # the first token waits for no search
+    assert all(flights == 1 for _, flights in steps[1:])
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"temperature": 0.5},
+        {"top_k": 5},
+        {"top_p": 0.4},
+        {"min_p": 0.03},
+        {"temperature": 1.5, "min_p": 0.05, "top_k": 30, "top_p": 0.7},
+    ],
+    ids=str,
+)
+@torch.inference_mode()
+def test_draws_follow_the_filtered_distribution(build, model, monkeypatch, settings):
+    """The second token is a verdict on the likeliest one, and the third may come from that draft's row."""
+    pairs = torch.tensor([[*PROMPT[:3], token] for token in range(300)])
+    likeliest = model(pairs).logits[:, -1].argmax(-1).tolist()
+    monkeypatch.setattr(Device, "depth", 1)
+    monkeypatch.setattr(Lookup, "guess", lambda _, tokens, count: [Guess(likeliest[tokens[3]], 1.0)][:count])
+    params = [SamplingParams(n=250, max_tokens=3, seed=seed, **settings) for seed in range(4)]
+    outputs = build(speculative_config=NGRAM, max_num_seqs=25).generate([PROMPT[:3]] * 4, params)
+    texts = torch.tensor([PROMPT[:3] + c.token_ids for output in outputs for c in output.outputs])
+    assert min(tally(outputs[0])) > 30
+    logits = model(texts).logits.double() / settings.get("temperature", 1)
+    for place in (4, 5):
+        # Each draw has a context of its own, so they are counted by rank.
+        chances, tokens = logits[:, place - 1].softmax(-1).sort(descending=True)
+        chances[chances < settings.get("min_p", 0) * chances[:, :1]] = 0
+        chances[:, settings.get("top_k", 300) :] = 0
+        chances[chances.cumsum(1) - chances >= settings.get("top_p", 1) * chances.sum(1, keepdim=True)] = 0
+        drawn = tokens == texts[:, place, None]
+        assert chances[drawn].all()
+        observed, expected = drawn.sum(0).double(), (chances / chances.sum(1, keepdim=True)).sum(0)
+        bins = torch.arange(300).clamp(max=int((expected >= 10).sum()) - 1)
+        assert chisquare(bins.bincount(observed), bins.bincount(expected)).pvalue > 0.001
+
+
+def test_penalties_count_the_accepted_drafts_and_no_others(llm, build, model, monkeypatch):
+    rows = [
+        {"frequency_penalty": -0.4},
+        {},
+        {"logit_bias": {7: 9.0, 8: 9.0}, "frequency_penalty": 0.5},
+        {"repetition_penalty": 1.3, "presence_penalty": 1.5},
+    ]
+    params = [SamplingParams(temperature=0, max_tokens=40, **row) for row in rows]
+    outputs = compare(monkeypatch, llm, build(speculative_config=NGRAM, max_num_seqs=3), [PROMPT] * 4, params)
+    assert [output.outputs[0].token_ids for output in outputs] == [penalised(model, 40, **r) for r in rows]
+
+
+def test_an_answer_may_end_at_any_draft(build, model, monkeypatch):
+    tokens = greedy(model, count=12)
+    ends = [{"max_tokens": count} for count in range(1, 12)] + [{"stop_token_ids": [t]} for t in tokens]
+    ends += [{"min_tokens": n, "logit_bias": {5: 100}, "stop_token_ids": [5]} for n in range(3, 9)] + [{}]
+    params = [SamplingParams(**{"temperature": 0, "max_tokens": None} | end) for end in ends]
+    plain, llm = build(max_model_len=128), build(max_model_len=128, speculative_config=NGRAM, max_num_seqs=2)
+    outputs = compare(monkeypatch, plain, llm, [PROMPT] * len(ends), params)
+    assert len(PROMPT + outputs[-1].outputs[0].token_ids) == 128
+
+
+def test_stop_strings_and_a_grammar_beside_them(chatty, chat_folder, monkeypatch):
+    tokens = chatty.generate(TEXT, SamplingParams(seed=1, max_tokens=10))[0].outputs[0].token_ids
+    stops = [chatty.get_tokenizer().decode(tokens[at : at + 2])[1:-1] for at in range(3, 8)]
+    digits = SamplingParams(
+        seed=1, max_tokens=30, structured_outputs=StructuredOutputsParams(regex=r"[0-9]{30}")
+    )
+    params = [digits] + [SamplingParams(seed=1, max_tokens=10, stop=stop) for stop in stops]
+    llm = LLM(chat_folder, speculative_config=NGRAM, max_num_seqs=2)
+    outputs = compare(monkeypatch, chatty, llm, [TEXT] * 6, params)
+    assert [output.outputs[0].stop_reason for output in outputs[1:]] == stops
+    assert tally(llm.generate(TEXT, digits)[0]) == (0, 0)
+
+
+def test_preempted_answers_and_the_blocks_that_they_leave(llm, build, model, monkeypatch):
+    preempted, preempt = [], Scheduler._preempt
+    monkeypatch.setattr(Scheduler, "_preempt", lambda *both: preempted.append(preempt(*both)))
+    tight = build(speculative_config=NGRAM, kv_cache_memory_bytes=5 * llm._leases.model.plan.page_bytes[0])
+    (output,) = compare(monkeypatch, llm, tight, [PROMPT], SamplingParams(n=3, seed=0, max_tokens=130))
+    assert preempted
+    for completion in output.outputs:
+        (later,) = answer(tight, model, [PROMPT + completion.token_ids], 2)
+        assert later.num_cached_tokens == len(PROMPT) + 129
+
+
+def test_a_large_batch_drafts_only_once_it_has_shrunk(llm, build, monkeypatch, steps):
+    params = [SamplingParams(seed=seed, max_tokens=6 if seed > 2 else 20) for seed in range(40)]
+    compare(monkeypatch, llm, build(speculative_config=NGRAM), [PROMPT[:3]] * 40, params)
+    assert max(len(step.spans) - len(step.drafts) for step, _ in steps if step.drafts) == 3
+
+
+@pytest.mark.parametrize("name", ["phi3", "phi3-longrope", "gemma2", "gemma4", "gemma4-experts", "qwen3-moe"])
+def test_each_kind_of_layer_reports_the_models_own_logprobs(name, tmp_path, monkeypatch):
+    model = save_tiny(tmp_path, FAMILIES[name][0], **FAMILIES[name][1])
+    prompts = [random_tokens(count, seed=count) for count in (90, 118)]
+    expected = answer(LLM(tmp_path, skip_tokenizer_init=True), model, prompts, 24)
+    guess_from(monkeypatch, expected)
+    outputs = answer(LLM(tmp_path, skip_tokenizer_init=True, speculative_config=NGRAM), model, prompts, 24)
+    assert said(outputs) == said(expected) and all(tally(outputs[0]))
+
+
+def test_a_model_that_cannot_speculate_says_so(build, tmp_path):
+    with pytest.raises(InvalidRequest, match=r"transformers' modules.*Leave speculative_config out"):
+        build(speculative_config=NGRAM, model_impl="transformers")
+    save_tiny(tmp_path / "recurrent", FAMILIES["qwen3.5"][0], **FAMILIES["qwen3.5"][1])
+    with pytest.raises(InvalidRequest, match=r"recurrent layers.*Leave speculative_config out"):
+        LLM(tmp_path / "recurrent", skip_tokenizer_init=True, speculative_config=NGRAM)
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        (NGRAM, Speculation(4, 1, 5)),
+        (
+            NGRAM | {"num_speculative_tokens": 5.0, "prompt_lookup_max": 4, "model": None},
+            Speculation(5, 1, 4),
+        ),
+        ({"model": "[ngram]", "prompt_lookup_min": 8}, Speculation(4, 8, 8)),
+        ("\ufeff " + json.dumps(NGRAM | {"prompt_lookup_min": 2}, indent=1) + "\r\n", Speculation(4, 2, 5)),
+        ("{'method': 'NGram'}", Speculation(4, 1, 5)),
+        ("", None),
+    ],
+    ids=ascii,
+)
+def test_the_config_as_people_write_it(build, config, expected):
+    assert build(speculative_config=config)._leases.model.plan.speculation == expected
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({}, "names no method"),
+        ({"method": "eagle"}, "method='eagle', but lazyengine speculates only by prompt lookup"),
+        (NGRAM | {"model": "a/draft"}, "model='a/draft', but .* no draft model"),
+        (NGRAM | {"num_speculative_token": 3}, "Did you mean num_speculative_tokens"),
+        (NGRAM | {"disable_by_batch_size": 8}, "no key 'disable_by_batch_size'. It takes method, "),
+        (NGRAM | {"num_speculative_tokens": 17}, "is 17. Pass a whole number from 1 to 16"),
+        (NGRAM | {"prompt_lookup_max": 0}, "is 0. Pass a whole number from 1 to 64"),
+        (NGRAM | {"prompt_lookup_min": 4, "prompt_lookup_max": 3}, "more than prompt_lookup_max"),
+        ("{method: ngram}", "Pass a dict or a JSON object"),
+        (True, "Pass a dict or a JSON object"),
+    ],
+    ids=str,
+)
+def test_a_wrong_config_is_named(build, config, message):
+    with pytest.raises(InvalidRequest, match=message):
+        build(speculative_config=config)

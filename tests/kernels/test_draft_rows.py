@@ -1,0 +1,76 @@
+"""The kernels that know of drafts, alone and in the engine."""
+
+import os
+
+import pytest
+import torch
+
+from drafting import NGRAM, guess_from, tally
+from lazyengine import LLM, SamplingParams
+from lazyengine.device.base import Device
+from lazyengine.device.precompile import find_variants
+from lazyengine_kernels.drafts import Drafts
+from lazyengine_kernels.launcher import Interpreter, Variant
+from lazyengine_kernels.sample import Draws
+from tiny import oracle_logprobs, random_tokens, save_tiny
+
+# Three sequences: with a wrong third draft, with none, and with one that is right.
+SLOTS, NUMBERS = [2, 2, 2, 2, 2, 0, 1, 1], [0, 1, 2, 3, 4, 0, 0, 1]
+TOKENS, DRAWN = [9, 5, 5, 6, 2099, 4, 3, 8], [5, 5, 7, 2099, 1, 3, 8, 2099]
+
+
+def test_a_row_is_penalised_for_the_drafts_up_to_its_own(bench):
+    logits, drafts = torch.zeros(8, 2100, device=bench.device), Drafts(*bench.tensor([TOKENS, NUMBERS]))
+    history = torch.zeros(3, 3, 2100, dtype=torch.int32, device=bench.device)
+    settings = bench.tensor([[1, 1, 0.5, 1]] * 8, torch.float64)
+    five, six = {5: -2.5}, {5: -2.5, 6: -1.5}
+    for ops in (bench.kernels, bench.reference):
+        out = torch.empty_like(logits)
+        ops.penalties(out, logits, history, bench.tensor(SLOTS), bench.tensor([0] * 8), settings, drafts)
+        rows = [{token: value for token, value in enumerate(row) if value} for row in out.tolist()]
+        assert rows == [{}, {5: -1.5}, five, six, six | {2099: -1.5}, {}, {}, {8: -1.5}]
+
+
+def test_a_history_counts_only_the_draws_that_stand(bench):
+    logits, zeros = torch.nn.functional.one_hot(bench.tensor(DRAWN), 2100).float(), bench.tensor([0] * 8)
+    greedy, drafts = bench.tensor([[0, 0, 1, 0]] * 8, torch.float64), Drafts(*bench.tensor([TOKENS, NUMBERS]))
+    draws = Draws(greedy, zeros, zeros, bench.tensor(SLOTS), False, False, drafts)
+    for ops in (bench.kernels, bench.reference):
+        history, out = torch.zeros(3, 3, 2100, dtype=torch.int32, device=bench.device), zeros.clone()
+        ops.sample(out, logits, draws, zeros.clone(), history)
+        counts = [{token: n for token, n in enumerate(row) if n} for row in history.flatten(1).tolist()]
+        assert (out.tolist(), counts) == (DRAWN, [{3: 2}, {8: 2, 2099: 2}, {5: 4, 7: 2}])
+
+
+@pytest.mark.skipif("TRITON_INTERPRET" not in os.environ, reason="the GPU tests cover this")
+def test_padded_steps_with_drafts_match_transformers_and_were_foreseen(tmp_path, monkeypatch):
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 1}
+    model = save_tiny(tmp_path, "mistral", sliding_window=20, **heads)
+    prompts = [random_tokens(count, seed=count) for count in (59, 2)]
+    params = [
+        SamplingParams(max_tokens=12, seed=1, logprobs=0),
+        SamplingParams(
+            max_tokens=7, temperature=0, logit_bias={7: 20, 8: 20}, frequency_penalty=2, logprobs=0
+        ),
+    ]
+    expected = LLM(tmp_path, skip_tokenizer_init=True).generate(prompts, params)
+    guess_from(monkeypatch, expected, wrong_every=5)
+    launched, launch = set(), Interpreter.__call__
+
+    def note(self, kernel, grid, *arguments, **constants):
+        launched.add(Variant.of(kernel, arguments, constants))
+        launch(self, kernel, grid, *arguments, **constants)
+
+    monkeypatch.setattr(Interpreter, "__call__", note)
+    monkeypatch.setattr(Device, "depth", 2)
+    monkeypatch.setenv("LAZYENGINE_KERNELS", "interpret")
+    llm = LLM(tmp_path, skip_tokenizer_init=True, speculative_config=NGRAM, max_num_seqs=2)
+    for prompt, output, plain in zip(prompts, llm.generate(prompts, params), expected, strict=True):
+        completion = output.outputs[0]
+        assert completion.token_ids == plain.outputs[0].token_ids and all(tally(output))
+        exact = oracle_logprobs(model, prompt + completion.token_ids)[len(prompt) - 1 :]
+        for token, scores, row in zip(completion.token_ids, completion.logprobs, exact, strict=False):
+            assert abs(scores[token].logprob - row[token]) < 1e-4
+    plan = llm._leases.model.plan
+    assert "_count" in {variant.kernel.fn.__name__ for variant in launched}
+    assert launched <= find_variants(plan, plan.target)
