@@ -4,6 +4,7 @@ python benchmarks/speculation.py acceptance [MODEL]     on the CPU, with SmolLM2
 python benchmarks/speculation.py 8b|1b|tiny [QUANTIZATION]
 """
 
+import itertools
 import mmap
 import os
 import statistics
@@ -182,10 +183,12 @@ def nothing_to_accept(probe: Probe, answer: list[int], seed: int) -> None:
 
 
 def costs(shape: str, quantization: str | None = None) -> None:
-    probe, seed = Probe(shape, quantization), 1
+    probe = Probe(shape, quantization)
     await_turn()
-    answer = probe.foretell(SHORT, COPIED, seed)
-    assert len(set(answer[:ANSWER])) == ANSWER, "a token that comes twice is a match: take another seed"
+    for seed in itertools.count(1):
+        answer = probe.foretell(SHORT, COPIED, seed)
+        if len(set(answer[:ANSWER])) == ANSWER:  # a token that came twice would be a match
+            break
     verification(probe, SHORT, answer, seed, plain=ANSWER)
     nothing_to_accept(probe, answer[:ANSWER], seed)
     verification(probe, LONG, probe.foretell(LONG, ANSWER, seed), seed, plain=ANSWER // 2)

@@ -51,7 +51,7 @@ def _count(
 ) -> None:
     follow(OVERLAP)
     row, back = tl.program_id(0), tl.arange(0, MOST)
-    behind = back < tl.load(numbers + row)
-    wrong = tl.load(tokens + row - back, behind, other=0) != tl.load(drawn + row - back - 1, behind, other=0)
+    at, behind = row - back, back < tl.load(numbers + row)
+    wrong = tl.load(tokens + at, behind, other=0) != tl.load(drawn + (at - 1), behind, other=0)
     if tl.sum(wrong.to(tl.int32)) == 0:
         tl.atomic_add(history + tl.load(slots + row) * 3 * VOCABULARY + tl.load(drawn + row), 2)

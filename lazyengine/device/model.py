@@ -64,7 +64,7 @@ class Plan:
         return max(self.slots, self.draft_rows)
 
     def drafter(self) -> Drafter | None:
-        return self.speculation and Drafter(self.speculation, self.cost(), self.draft_rows)
+        return Drafter(self.speculation, self.cost(), self.draft_rows) if self.speculation else None
 
     def cap(self, total: int) -> int:
         """The bytes that the engine may allocate on a device that has ``total``."""
