@@ -14,8 +14,6 @@ from lazyengine.core.pace import Cost
 
 # The most rows of a step with drafts. Up to here, a matrix product takes little longer than for one.
 MOST_ROWS = 64
-# What drafting at all costs, in steps: the products take several rows, and the device waits for the host.
-_TOLL = 0.3
 # The weight of the latest guess in a sequence's record. Of 0.1 to 0.5, it did best on SmolLM2's answers.
 _RECENCY = 0.2
 
@@ -99,7 +97,7 @@ class Drafter:
         # The sort is stable and chances fall, so each sequence's drafts stay in order, with none missing.
         taken = sorted((offer for offer in offers if offer[0] > 0), key=lambda offer: -offer[0])[:room]
         drafts: list[list[int]] = [[] for _ in lengths]
-        if sum(gain for gain, _, _ in taken) > _TOLL:
+        if sum(gain for gain, _, _ in taken) > self._cost.machine.draft_toll:
             for _, index, token in taken:
                 drafts[index].append(token)
         return drafts

@@ -20,11 +20,16 @@ class Machine(NamedTuple):
     step_s: float
     attach_s: float
     upload_bytes_per_s: float
+    # What drafting at all costs, in steps: products take several rows, and the device waits for the host.
+    draft_toll: float = 0.3
 
 
 # Both are cautious: about half of what ZeroGPU's slice is specified for, and a CPU with two cores.
 GPU = Machine(bytes_per_s=4e11, flops=5e13, step_s=1e-3, attach_s=3.0, upload_bytes_per_s=4e9)
-CPU = Machine(bytes_per_s=8e9, flops=4e10, step_s=5e-3, attach_s=2.0, upload_bytes_per_s=float("inf"))
+# On the CPU, a step of SmolLM2-135M with one to four drafts was measured at about two plain ones.
+CPU = Machine(
+    bytes_per_s=8e9, flops=4e10, step_s=5e-3, attach_s=2.0, upload_bytes_per_s=float("inf"), draft_toll=0.7
+)
 
 
 @dataclass(frozen=True)

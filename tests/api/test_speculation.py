@@ -9,6 +9,7 @@ from scipy.stats import chisquare
 from api.test_sampling import PROMPT, TEXT, greedy, penalised
 from drafting import NGRAM, guess_from, tally
 from lazyengine import LLM, InvalidRequest, SamplingParams, StructuredOutputsParams
+from lazyengine.core import pace
 from lazyengine.core.drafts import Guess, Lookup, Speculation
 from lazyengine.core.scheduler import Scheduler
 from lazyengine.device.base import Device
@@ -17,7 +18,8 @@ from tiny_families import FAMILIES
 
 
 @pytest.fixture(autouse=True)
-def two_steps_in_flight(monkeypatch):
+def as_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(pace, "CPU", pace.CPU._replace(draft_toll=pace.GPU.draft_toll))
     monkeypatch.setattr(Device, "depth", 2)
 
 

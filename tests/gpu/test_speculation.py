@@ -39,8 +39,15 @@ def test_drafts_are_as_accurate_as_transformers(subject, monkeypatch):
 
 
 @pytest.mark.parametrize("subject", ["smollm2"], indirect=True)
-def test_penalties_count_each_accepted_draft_once(subject):
+def test_penalties_count_each_accepted_draft_once(subject, monkeypatch):
     """With the real lookup, on three tokens that take turns, since each falls behind when it is drawn."""
+    guess = Lookup.guess
+
+    def spoil(self, tokens, count):
+        guesses = enumerate(guess(self, tokens, count), len(tokens))
+        return [each._replace(token=303) if at % 11 == 0 else each for at, each in guesses]
+
+    monkeypatch.setattr(Lookup, "guess", spoil)
     llm = LLM(subject.folder, skip_tokenizer_init=True, lease="inline", speculative_config=NGRAM)
     settings = {"logit_bias": dict.fromkeys((300, 301, 302), 100), "frequency_penalty": 2}
     with llm.lease():
