@@ -1,6 +1,6 @@
 """How much each quantisation raises the real SmolLM2-360M-Instruct's perplexity on a text, beside NF4.
 
-python benchmarks/quality.py TEXT_FILE     it needs bitsandbytes, and takes two cores about a quarter of an hour
+python benchmarks/quality.py TEXT_FILE     it needs bitsandbytes, and runs on a CPU too
 
 The text is scored in windows that are spread evenly over it. Ours go through the engine, in fp32.
 """

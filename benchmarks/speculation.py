@@ -36,7 +36,7 @@ CODE = '''def summarise(orders, tax_rate):
     return {"count": count, "total": round(total, 2), "largest": largest}
 '''
 LETTER = (
-    "Dear Ms. Okafor, thank you for you're letter of last week. We have recieved the samples, and our "
+    "Dear Sir or Madam, thank you for you're letter of last week. We have recieved the samples, and our "
     "workshop has began to test them. The blue fabric is stronger then we expected, but the green one fades "
     "after three washes. Could you tell us weather a different dye is available? We would like to order four "
     "hundred metres before the end of March, and we can collect it from you're warehouse ourselfs. Please "

@@ -43,7 +43,7 @@ class Native:
         if self._format is not None:
             self.spec = quantisation.assuming(self.spec, self._format.scheme)
 
-    def quantise(self, quantization: object, dummy: bool, adapter: Adapter | None) -> None:
+    def quantise(self, quantization: object) -> None:
         """Apply our recipe of that name, or check that the checkpoint already is what it says."""
         if quantization is None:
             return
@@ -51,8 +51,8 @@ class Native:
         if (held := self._format) is not None:
             if wanted not in (held.method, "fp8" if held.scheme.bits == 8 else "int4"):
                 raise InvalidRequest(
-                    f"quantization is {wanted!r}, but {name} is already quantised, to {held.scheme.bits} bits "
-                    f"({held.method}). Leave it out, or pass the unquantised model."
+                    f"quantization is {wanted!r}, but {name} is already quantised, to {held.scheme.bits} "
+                    f"bits ({held.method}). Leave it out, or pass the unquantised model."
                 )
         elif wanted in quantisation.RECIPES:
             self.spec = quantisation.by_recipe(self.spec, wanted)
@@ -96,12 +96,12 @@ class Transformers(Native):
             length = as_int("max_model_len", max_model_len, low=2) if is_set else _UNSTATED_LENGTH
             self.spec = replace(self.spec, max_positions=length)
 
-    def quantise(self, quantization: object, dummy: bool, adapter: Adapter | None) -> None:
+    def quantise(self, quantization: object) -> None:
         if quantization is not None:
             raise InvalidRequest(
                 f"quantization is {_quantisation_name(quantization)!r}, but {self._source.name} would run on "
-                "transformers' modules, which lazyengine does not quantise. Leave it out, or use a model that "
-                'loads with model_impl="native".'
+                "transformers' modules, which lazyengine does not quantise. Leave it out, or use a model "
+                'that loads with model_impl="native".'
             )
 
     def prompter(self, plan: Plan, tokenizer: Any, chat_template: str | None, mm_options: object) -> Prompter:

@@ -94,7 +94,7 @@ class LLM:
         impl = implementation.choose(model_impl, source, config, bool(trust_remote_code), max_model_len)
         if speculation is not None:
             speculating.check_model(source.name, impl.spec)
-        impl.quantise(quantization, dummy, lora)
+        impl.quantise(quantization)
         spec = impl.spec
         chosen = options.choose_dtype(dtype, config, gpu)
         plan = impl.plan_type(

@@ -46,6 +46,7 @@ def compile_variant(variant: Variant, target: Target) -> Binary:
 
     constants = dict(variant.constants, OVERLAP=target.overlaps)
     options = {name: constants.pop(name) for name in ("num_warps", "num_stages") if name in constants}
+    options["enable_fp_fusion"] = True  # which is not the default from Triton 3.10 on
     signature = dict.fromkeys(variant.kernel.arg_names, "constexpr")
     hints = {}
     for index, (name, kind) in enumerate(zip(signature, variant.types, strict=False)):

@@ -95,7 +95,7 @@ def choose_tile(target: Target, rows: int, outputs: int, inputs: int) -> Tile:
     return look_up(_HOPPER if target.hopper_tiles and inputs % 8 == 0 else _PORTABLE, rows, outputs)
 
 
-def look_up(table: dict[float, tuple[Tile, ...]], rows: int, outputs: int) -> Tile:
+def look_up(table: dict[float, tuple[Tile, Tile, Tile]], rows: int, outputs: int) -> Tile:
     tiles = next(tiles for most, tiles in table.items() if power_of_two(rows) <= most)
     return tiles[bisect.bisect_left(_OUTPUTS, outputs)]
 

@@ -29,16 +29,12 @@ __all__ = ["MOST_ROWS", "launch", "reference"]
 
 # With more rows than this, it is faster to unpack the weight and use ``matmul``.
 MOST_ROWS = 256
-_SMALL, _NARROW, _SQUARE = (
-    Tile(16, 64, 256, 4, 5, 2),
-    Tile(128, 64, 128, 4, 3, 2),
-    Tile(128, 128, 128, 8, 3, 1),
-)
+_NARROW, _SQUARE = Tile(128, 64, 128, 4, 3, 2), Tile(128, 128, 128, 8, 3, 1)
 # By the bits and the most rows served: the tiles for weights with few, some and many outputs, as in matmul.
 # Measured on an H100 by benchmarks/tune_packed.py.
 _HOPPER = {
     4: {
-        16: (_SMALL,) * 3,
+        16: (Tile(16, 64, 256, 4, 5, 2),) * 3,
         32: (Tile(32, 64, 256, 4, 3, 2), Tile(32, 64, 256, 4, 3, 2), Tile(32, 128, 256, 8, 3, 1)),
         64: (Tile(64, 128, 128, 8, 3, 1), Tile(64, 64, 256, 4, 3, 1), Tile(64, 128, 128, 8, 5, 1)),
         math.inf: (_NARROW, _NARROW, _SQUARE),

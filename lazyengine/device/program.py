@@ -87,7 +87,8 @@ class Program:
         self._logprobs(self._compute_logits(count, rows), tokens, wanted)
 
     def _build_decoder(self, weights: dict[str, Tensor], pages: list[Pages]) -> Decoder:
-        return Decoder(self._plan.spec, weights, pages, self._ops, self._allocate, self._plan.chunk)
+        plan = self._plan
+        return Decoder(plan.spec, weights, pages, self._ops, self._allocate, plan.chunk, plan.dtype)
 
     def _compute_logits(self, count: int, rows: Tensor | None) -> Tensor:
         hidden, logits = self._hidden, self._logits[:count]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from lazyengine.models.feed_forwards import GatedFeedForward, LayerInput, PairedFeedForward, RoutedFeedForward
@@ -25,7 +26,7 @@ class _Block(NamedTuple):
 
 
 class Decoder:
-    """Runs up to ``tokens`` tokens a step. The residual stream is fp32, whatever the weights are."""
+    """Runs up to ``tokens`` tokens a step. Products take ``dtype``, and the residual stream is fp32."""
 
     def __init__(
         self,
@@ -35,9 +36,10 @@ class Decoder:
         ops: Ops,
         allocate: Allocate,
         tokens: int,
+        dtype: torch.dtype,
     ) -> None:
         self._spec, self._weights, self._ops = spec, Weights(weights, spec.packings, spec.eps), ops
-        self._work = work = Workspace(ops, spec.hidden, pages[0].origin.dtype)
+        self._work = work = Workspace(ops, spec.hidden, dtype)
         self._residual = work.reserve("residual", spec.hidden)
         if width := spec.layer_inputs * len(spec.layers):
             self._inputs, self._projected = work.reserve("layer_inputs", width), work.reserve("qkv", width)

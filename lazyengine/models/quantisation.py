@@ -32,8 +32,8 @@ RECIPES = {
 def by_recipe(spec: ModelSpec, name: str) -> ModelSpec:
     if not (spec := _pack(spec, RECIPES[name].get)).packings:
         raise InvalidRequest(
-            f"quantization is {name!r}, but no matrix of this model has rows of a multiple of {GRAIN} weights. "
-            "Leave it out."
+            f"quantization is {name!r}, but no matrix of this model has rows of a multiple of {GRAIN} "
+            "weights. Leave it out."
         )
     return spec
 
@@ -45,7 +45,8 @@ def assuming(spec: ModelSpec, scheme: Scheme) -> ModelSpec:
 
 def as_stored(spec: ModelSpec, stored: dict[str, Stored]) -> ModelSpec:
     """Keep the checkpoint's own codes wherever one kernel can read all of a matrix's parts."""
-    packings, orders, widened, rounded = {}, {}, [], []
+    orders: dict[str, Tensor] = {}
+    packings, widened, rounded = {}, [], []
     for weight in _matrices(spec, _PROJECTIONS + _TABLES[1:]):
         parts = {name: stored.get(name) for name, _ in weight.parts}
         coded = [part for part in parts.values() if isinstance(part, Quantised)]

@@ -92,12 +92,8 @@ def _model(name: str, card: Card | None) -> Rows:
     config = read_json(source.describe() / "config.json")
     dtype, impl = options.choose_dtype("auto", config, gpu), choose("auto", source, config, False, None)
     plan = impl.plan_type(impl.spec, dtype, impl.spec.max_positions, gpu, options.choose_target(gpu, dtype))
-    if isinstance(plan, FallbackPlan):
-        size = plan.cost().weight_bytes
-    else:
-        size = Layout(plan.weights).size
-    precision = str(dtype).removeprefix("torch.")
-    precision = "its own quantised form" if quantisation_settings(config) else precision
+    size = plan.cost().weight_bytes if isinstance(plan, FallbackPlan) else Layout(plan.weights).size
+    precision = "its quantised form" if quantisation_settings(config) else str(dtype).removeprefix("torch.")
     yield "Model", f"{source.name}: {config['model_type']}, {_gib(size)} in {precision}"
     folder, store = place_on_host(size, 0 if isinstance(plan, FallbackPlan) else None)
     home = "in memory" if folder is None else f"in a file under {folder}, which is slower"

@@ -3,13 +3,17 @@
 import json
 import os
 import sys
+from dataclasses import replace
+from functools import partial
 
 import torch
 
 from benchmarks.published import PUBLISHED, shorten
+from lazyengine.core.drafts import Speculation
 from lazyengine.device.model import Plan
 from lazyengine.device.precompile import find_variants
 from lazyengine.models.families import describe
+from lazyengine.models.quantisation import RECIPES, by_recipe
 from lazyengine_kernels.compiler import compile_variant
 from lazyengine_kernels.launcher import Target
 
@@ -43,10 +47,26 @@ def distinct(variants):
     return chosen.values()
 
 
-def variants_of(config, target):
-    return find_variants(
-        Plan(describe("a model", config), torch.bfloat16, 8192, target.capability, target), target
-    )
+def variants_of(config, target, quantise=lambda spec: spec, **settings):
+    spec = quantise(describe("a model", config))
+    return find_variants(Plan(spec, torch.bfloat16, 8192, target.capability, target, **settings), target)
+
+
+def act_order(spec):
+    return replace(by_recipe(spec, "int4"), orders={"0.out": torch.arange(spec.hidden)})
+
+
+def packed(target):
+    """The kernels that read codes: of each, the largest tile for either kind of code."""
+    found = variants_of(CONFIG, target, act_order)
+    for recipe in RECIPES:
+        found |= variants_of(shorten(OTHERS[1], 1000), target, partial(by_recipe, name=recipe))
+    chosen = {}
+    for variant in sorted(found, key=tile_size):
+        form = dict(variant.constants).get("FORM")
+        if form or variant.kernel.__name__ == "_reorder":
+            chosen[variant.kernel, form and form.planes] = variant
+    return list(chosen.values())
 
 
 def tile_size(variant):
@@ -61,8 +81,10 @@ def choose(target):
     With LAZYENGINE_TEST_FAMILIES, every variant of every published shape, which takes minutes.
     """
     if "LAZYENGINE_TEST_FAMILIES" in os.environ:
-        return set().union(*(variants_of(config, target) for config in [CONFIG, *PUBLISHED.values()]))
-    chosen = list(distinct(variants_of(CONFIG, target)))
+        forms = [lambda spec: spec, *(partial(by_recipe, name=recipe) for recipe in RECIPES)]
+        found = [variants_of(config, target, form) for config in PUBLISHED.values() for form in forms]
+        return variants_of(CONFIG, target, act_order, speculation=Speculation()).union(*found)
+    chosen = list(distinct(variants_of(CONFIG, target, speculation=Speculation())))
     known = {variant.kernel for variant in chosen}
     for variant in set().union(*(variants_of(shorten(name, 1000), target) for name in OTHERS)):
         if variant.kernel not in known or (
@@ -70,8 +92,8 @@ def choose(target):
         ):
             chosen.append(variant)
     if target.capability == 120:
-        return chosen
-    return {variant.kernel: variant for variant in sorted(chosen, key=tile_size)}.values()
+        return chosen + packed(target)
+    return [*{variant.kernel: variant for variant in sorted(chosen, key=tile_size)}.values(), *packed(target)]
 
 
 report = {}

@@ -1,4 +1,4 @@
-"""A recipe applied to transformers' own model, by the names of its tensors: the oracle for a quantised one."""
+"""A recipe applied to transformers' own model, by the names of its tensors, as an oracle."""
 
 import re
 
