@@ -1,6 +1,7 @@
 """Paged attention for the sequences of a step that bring one token.
 
 With few sequences, each one's keys are split among many programs, and a second kernel joins the parts.
+One sequence and its drafts share programs, which read its keys once for all of them.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from lazyengine_kernels.attention import absorb, attend, empty_state, shape_constants
-from lazyengine_kernels.language import follow, jit, power_of_two, prefetch, tl
+from lazyengine_kernels.language import cdiv, follow, jit, power_of_two, prefetch, tl
 from lazyengine_kernels.launcher import SCRATCH_FLOATS, Launcher, Target
 from lazyengine_kernels.paging import UNIT, Layer, Sequences
 
@@ -42,17 +43,21 @@ def launch(gpu: Launcher, out: Tensor, qkv: Tensor, layer: Layer, batch: Sequenc
     shape = shape_constants(out, qkv, layer)
     heads, kv_heads, size, padded = (shape[name] for name in ("HEADS", "KV_HEADS", "SIZE", "PADDED"))
     tile = _WIDE if size > 256 else choose_tile(gpu.target, size)
-    splits = max(1, min(_MAX_SPLITS, tile.occupancy * gpu.multiprocessors // (batch.decodes * kv_heads)))
+    most = max(1, (16 if size > 256 else 32) // (heads // kv_heads)) if batch.alone else 1
+    teams = cdiv(batch.decodes, most)
+    together = cdiv(batch.decodes, teams)
+    splits = max(1, min(_MAX_SPLITS, tile.occupancy * gpu.multiprocessors // (teams * kv_heads)))
     # On an H100, prefetching each program's first page saves a batch 1% of a step, and one sequence nothing.
     ahead = int(gpu.target.hopper_tiles and splits == 1)
     assert splits == 1 or batch.decodes * heads * splits * (padded + 4) <= SCRATCH_FLOATS
     gpu(
         _decode_attention,
-        (splits, kv_heads, batch.decodes),
+        (splits, kv_heads, teams),
         *(out, gpu.scratch, qkv, layer.pages.origin, layer.offset // UNIT),
-        *(batch.lengths, batch.tables, batch.addresses, ahead),
+        *(batch.lengths, batch.tables, batch.addresses, batch.decodes, ahead),
         **shape,
-        M=max(16, power_of_two(heads // kv_heads)),
+        TOGETHER=together,
+        M=max(16, power_of_two(together * heads // kv_heads)),
         N=tile.n,
         num_warps=tile.warps,
         num_stages=tile.stages,
@@ -72,6 +77,7 @@ def _decode_attention(
     lengths: tl.tensor,
     tables: tl.tensor,
     addresses: tl.tensor,
+    count: tl.tensor,
     ahead: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -83,16 +89,28 @@ def _decode_attention(
     WINDOW: tl.constexpr,
     PAGE: tl.constexpr,
     UNIT: tl.constexpr,
+    TOGETHER: tl.constexpr,
     M: tl.constexpr,
     N: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     split, splits = tl.program_id(0), tl.num_programs(0)
-    kv_head, sequence = tl.program_id(1), tl.program_id(2)
+    kv_head, sequence = tl.program_id(1), tl.program_id(2) * TOGETHER
     length = tl.load(lengths + sequence).to(tl.int32)
     table = addresses + tl.load(tables + sequence)
     keys = cache + layer * UNIT + kv_head * PAGE * SIZE
     first = tl.maximum(length - WINDOW, 0) // N * N if WINDOW else 0
+    # The rows of the tile are the query heads that share this key head, for each token in turn.
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    m = tl.arange(0, M)
+    head, is_head = kv_head * GROUP + m % GROUP, m < TOGETHER * GROUP
+    positions = tl.zeros((M,), tl.int32) + length - 1
+    if TOGETHER > 1:
+        sequence += m // GROUP
+        is_head &= sequence < count
+        # Padding takes the first token's place, so that it too sees a key.
+        positions = tl.maximum(positions, tl.load(lengths + sequence, is_head, other=0).to(tl.int32) - 1)
+        length = tl.max(positions) + 1
     share = tl.cdiv(tl.cdiv(length - first, N), splits) * N
     begin, end = first + split * share, tl.minimum(first + (split + 1) * share, length)
     lane = tl.arange(0, 128)
@@ -102,14 +120,11 @@ def _decode_attention(
     prefetch(page, tl.where(wanted, PAGE * SIZE, 0), OVERLAP)
     follow(OVERLAP)
 
-    # The rows of the tile are the query heads that share this key head.
-    m, at = tl.arange(0, M), tl.arange(0, PADDED)[None, :]
-    head, is_head = kv_head * (HEADS // KV_HEADS) + m, m < HEADS // KV_HEADS
+    at = tl.arange(0, PADDED)[None, :]
     inside = is_head[:, None] & (at < SIZE)
-    queries = tl.load(qkv + (sequence * ROW + head[:, None]) * SIZE + at, inside, other=0.0).to(
+    queries = tl.load(qkv + (sequence * ROW + head)[:, None] * SIZE + at, inside, other=0.0).to(
         cache.dtype.element_ty
     )
-    positions = tl.zeros((M,), tl.int32) + length - 1
 
     state = empty_state(M, PADDED)
     for start in range(begin, end, N):
@@ -119,7 +134,7 @@ def _decode_attention(
         )  # fmt: skip
     peak, mass, total = state
     if splits == 1:
-        tl.store(out + (sequence * HEADS + head[:, None]) * SIZE + at, total / mass[:, None], inside)
+        tl.store(out + (sequence * HEADS + head)[:, None] * SIZE + at, total / mass[:, None], inside)
     else:
         # A part is the weighted sum, the peak and the mass, padded to stay aligned.
         part = parts + ((sequence * HEADS + head) * splits + split) * (PADDED + 4)

@@ -58,7 +58,8 @@ class Pages:
 class Sequences:
     """The sequences of a step, as one cache group sees them. All tensors are int64.
 
-    The first ``decodes`` sequences bring one token each, and none brings more than ``longest``.
+    The first ``decodes`` sequences bring one token each, and none brings more than ``longest``. With
+    ``alone`` they are one sequence, then its drafts, then any padding.
     """
 
     lengths: Tensor  # [sequences] tokens in the cache, this step's included
@@ -67,6 +68,7 @@ class Sequences:
     addresses: Tensor
     decodes: int
     longest: int
+    alone: bool = False
 
 
 @dataclass(frozen=True)

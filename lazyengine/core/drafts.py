@@ -91,7 +91,8 @@ class Drafter:
         plain, offers = steps(1, count, context), []
         for index, (length, own) in enumerate(zip(lengths, guesses, strict=True)):
             if own:
-                price = steps(1, count + 1, context + length) / plain - 1
+                # A lone sequence's keys are read once for all its rows.
+                price = steps(1, count + 1, context + length * (count > 1)) / plain - 1
                 # A token saves its own sequence a step, which is a share of the batch's.
                 offers += [(guess.chance / count - price, index, guess.token) for guess in own]
         # The sort is stable and chances fall, so each sequence's drafts stay in order, with none missing.

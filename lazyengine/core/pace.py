@@ -21,7 +21,8 @@ class Machine(NamedTuple):
     attach_s: float
     upload_bytes_per_s: float
     # What drafting at all costs, in steps: products take several rows, and the device waits for the host.
-    draft_toll: float = 0.3
+    # On an H100, four drafts make a step of the 8B in 16 bits this much longer.
+    draft_toll: float = 0.2
 
 
 # Both are cautious: about half of what ZeroGPU's slice is specified for, and a CPU with two cores.

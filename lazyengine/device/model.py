@@ -91,8 +91,10 @@ class Plan:
     def cost(self) -> pace.Cost:
         spec, (held, read) = self.spec, self.spec.weight_bytes(self.dtype)
         keys = [size for size, group in zip(self.page_bytes, spec.groups, strict=True) if not group.recurrent]
+        # Drafting takes about as long with quantised weights, whose steps are shorter.
+        toll = pace.GPU.draft_toll * max(1, 2 * spec.parameters[1] / read)
         return pace.Cost(
-            machine=pace.CPU if self.gpu is None else pace.GPU,
+            machine=pace.CPU if self.gpu is None else pace.GPU._replace(draft_toll=toll),
             weight_bytes=read,
             token_flops=2 * (spec.parameters[1] - spec.vocabulary * spec.hidden),
             cache_bytes=sum(keys) // PAGE,

@@ -51,7 +51,9 @@ def find_variants(plan: Plan, target: Target) -> set[Variant]:
     ops.copy(program.inbox, program.results, 1)
     program.run(Shape.decode(1, Features(top_k=True, top_p=True, history=True, logprobs=True, masks=True)))
     if plan.speculation is not None:
-        program.run(Shape.decode(2, Features(history=True, drafts=True)))
+        program.run(
+            Shape.decode(1 + plan.speculation.drafts, Features(history=True, drafts=True), alone=True)
+        )
     for power in range(plan.chunk.bit_length() + 1):
         tokens = min(1 << power, plan.chunk)
         draws = min(tokens, plan.draws)

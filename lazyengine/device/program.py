@@ -68,8 +68,9 @@ class Program:
         sizes = shape.sizes(groups, self._plan.spec.vocabulary)
         *parts, addresses = self.inbox.split([*sizes.values(), len(self.inbox) - sum(sizes.values())])
         fields = dict(zip(sizes, parts, strict=True))
+        lengths, starts = fields["lengths"], fields["starts"]
         sequences = [
-            Sequences(fields["lengths"], fields["starts"], tables, addresses, shape.decodes, shape.longest)
+            Sequences(lengths, starts, tables, addresses, shape.decodes, shape.longest, shape.alone)
             for tables in fields["tables"].chunk(groups)
         ]
         batch = Batch(

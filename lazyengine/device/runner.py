@@ -17,7 +17,7 @@ from lazyengine.core.sequence import Sequence
 from lazyengine.device.base import Device, Mark, Upload
 from lazyengine.device.model import Model
 from lazyengine.device.program import RESULT_WORDS, Program
-from lazyengine.device.words import Encoder, Shape
+from lazyengine.device.words import Encoder, Features, Shape
 from lazyengine_kernels.language import cdiv, power_of_two
 from lazyengine_kernels.ops import Ops
 from lazyengine_kernels.paging import Pages
@@ -66,7 +66,7 @@ class Runner:
         spans = step.spans
         features = self._encoder.features([span.sequence for span in spans if span.draws], bool(step.drafts))
         if self._use_graphs and step.is_decode:
-            shape = Shape.decode(self._padded(len(spans), bool(step.drafts)), features)
+            shape = self._decode_shape(step, features)
             run = self._graph(shape)
             self._upload.require(len(self._upload.memory))
         else:
@@ -105,12 +105,16 @@ class Runner:
     def _await_weight(self, name: str) -> None:
         self._upload.require(self._layout.ends[name])
 
-    def _padded(self, rows: int, drafts: bool = False) -> int:
+    def _decode_shape(self, step: Step, features: Features) -> Shape:
+        rows, speculation = len(step.spans), self._plan.speculation
+        if speculation is None or not step.drafts:
+            return Shape.decode(self._padded(rows), features)
+        if rows == 1 + len(step.drafts):
+            return Shape.decode(1 + speculation.drafts, features, alone=True)
+        return Shape.decode(min(self._plan.draft_rows, power_of_two(rows)), features)
+
+    def _padded(self, rows: int) -> int:
         """Few enough sizes that capturing stays cheap; each matches a tile of the matrix products."""
-        if drafts and (speculation := self._plan.speculation):
-            # One sequence's drafts get a size of their own: padding would take programs from their attention.
-            alone = 1 + speculation.drafts
-            return alone if rows <= alone else min(self._plan.draft_rows, power_of_two(rows))
         return min(self._plan.slots, power_of_two(rows) if rows <= 64 else 32 * cdiv(rows, 32))
 
     def _graph(self, shape: Shape) -> Callable[[], None]:

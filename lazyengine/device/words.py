@@ -35,10 +35,11 @@ class Shape(NamedTuple):
     longest: int
     draws: int
     features: Features
+    alone: bool = False  # the rows are one sequence and its drafts
 
     @classmethod
-    def decode(cls, rows: int, features: Features) -> Shape:
-        return cls(rows, rows, rows, 1, rows, features)
+    def decode(cls, rows: int, features: Features, alone: bool = False) -> Shape:
+        return cls(rows, rows, rows, 1, rows, features, alone)
 
     def sizes(self, groups: int, vocabulary: int) -> dict[str, int]:
         """The fields in order. The block tables follow them, at whatever length."""

@@ -62,8 +62,8 @@ def test_only_drafts_that_pay_are_chosen():
     assert choose([SURE, [], unsure], room=5) == [[1, 2, 3, 4], [], [1]]
     assert choose([SURE] * 16, room=48) == [[1, 2, 3]] * 16
     assert not any(choose([SURE] + [[]] * 15))  # fifteen would wait for the sake of one
-    assert choose([unsure]) == [[1, 2, 3, 4]]
-    # Each row reads the whole cache, and experts of its own.
+    assert choose([unsure]) == choose([unsure], length=100_000) == [[1, 2, 3, 4]]
+    # Each row reads experts of its own, and in a batch the whole cache.
     experts = replace(COST, weight_bytes=6 * 10**9, idle_bytes=54 * 10**9, routed_share=1 / 16)
-    assert choose([unsure], length=100_000) == choose([unsure], experts) == [[]]
-    assert choose([SURE], length=100_000) == choose([SURE], experts) == [[1, 2, 3, 4]]
+    assert choose([unsure], experts) == [[]] and choose([unsure] * 2, length=100_000) == [[], []]
+    assert choose([SURE], experts) * 2 == choose([SURE] * 2, length=100_000) == [[1, 2, 3, 4]] * 2

@@ -57,6 +57,24 @@ def filled_batch(bench, kv_heads, size, window, spans):
     return Layer(pages, 1, window), Sequences(*tensors, decodes=news.count(1), longest=max(news))
 
 
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size", "window", "length"),
+    [(3, 1, 64, 0, 194), (4, 2, 24, 2, 131), (16, 2, 128, 100, 333), (2, 1, 16, 7, 4)],
+)
+def test_a_lone_sequences_drafts_share_its_keys(bench, heads, kv_heads, size, window, length):
+    layer, batch = filled_batch(bench, kv_heads, size, window, [(length, 4)])
+    layer.pages.origin.zero_()
+    addresses = torch.cat([bench.tensor([0]), batch.addresses])
+    fields = [*range(length - 3, length + 1), 1], [*range(6)], [1, 1, 1, 1, 0]  # the last row is padding
+    batch = Sequences(*map(bench.tensor, fields), addresses, decodes=5, longest=1, alone=True)
+    qkv = bench.randn(5, (heads + 2 * kv_heads) * size, dtype=torch.float32) * 2
+    out, expected = bench.poisoned(6, heads * size), bench.poisoned(5, heads * size)
+    bench.kernels.decode_attention(out[:5], qkv, layer, batch)
+    bench.reference.decode_attention(expected, qkv, layer, batch)
+    bench.assert_close(out[:4], expected[:4])
+    assert out[4].isfinite().all() and out[5].isnan().all()
+
+
 @pytest.mark.parametrize("window", [0, 7, 100])
 @pytest.mark.parametrize(("heads", "kv_heads", "size"), SHAPES)
 @pytest.mark.parametrize(

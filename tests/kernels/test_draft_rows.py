@@ -1,16 +1,11 @@
 """The kernels that know of drafts, alone and in the engine."""
 
-import os
-
-import pytest
 import torch
 
 from drafting import NGRAM, guess_from, tally
+from launches import foreseen, interpret, interpreted
 from lazyengine import LLM, SamplingParams
-from lazyengine.device.base import Device
-from lazyengine.device.precompile import find_variants
 from lazyengine_kernels.drafts import Drafts
-from lazyengine_kernels.launcher import Interpreter, Variant
 from lazyengine_kernels.sample import Draws
 from tiny import oracle_logprobs, random_tokens, save_tiny
 
@@ -42,28 +37,20 @@ def test_a_history_counts_only_the_draws_that_stand(bench):
         assert (out.tolist(), counts) == (DRAWN, [{3: 2}, {8: 2, 2099: 2}, {5: 4, 7: 2}])
 
 
-@pytest.mark.skipif("TRITON_INTERPRET" not in os.environ, reason="the GPU tests cover this")
+@interpreted
 def test_padded_steps_with_drafts_match_transformers_and_were_foreseen(tmp_path, monkeypatch):
     heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 1}
     model = save_tiny(tmp_path, "mistral", sliding_window=20, **heads)
     prompts = [random_tokens(count, seed=count) for count in (59, 2)]
     params = [
-        SamplingParams(max_tokens=12, seed=1, logprobs=0),
+        SamplingParams(max_tokens=17, seed=1, logprobs=0),
         SamplingParams(
             max_tokens=7, temperature=0, logit_bias={7: 20, 8: 20}, frequency_penalty=2, logprobs=0
         ),
     ]
     expected = LLM(tmp_path, skip_tokenizer_init=True).generate(prompts, params)
     guess_from(monkeypatch, expected, wrong_every=5)
-    launched, launch = set(), Interpreter.__call__
-
-    def note(self, kernel, grid, *arguments, **constants):
-        launched.add(Variant.of(kernel, arguments, constants))
-        launch(self, kernel, grid, *arguments, **constants)
-
-    monkeypatch.setattr(Interpreter, "__call__", note)
-    monkeypatch.setattr(Device, "depth", 2)
-    monkeypatch.setenv("LAZYENGINE_KERNELS", "interpret")
+    launched = interpret(monkeypatch)
     llm = LLM(tmp_path, skip_tokenizer_init=True, speculative_config=NGRAM, max_num_seqs=2)
     for prompt, output, plain in zip(prompts, llm.generate(prompts, params), expected, strict=True):
         completion = output.outputs[0]
@@ -71,6 +58,6 @@ def test_padded_steps_with_drafts_match_transformers_and_were_foreseen(tmp_path,
         exact = oracle_logprobs(model, prompt + completion.token_ids)[len(prompt) - 1 :]
         for token, scores, row in zip(completion.token_ids, completion.logprobs, exact, strict=False):
             assert abs(scores[token].logprob - row[token]) < 1e-4
-    plan = llm._leases.model.plan
     assert "_count" in {variant.kernel.fn.__name__ for variant in launched}
-    assert launched <= find_variants(plan, plan.target)
+    assert {dict(variant.constants).get("TOGETHER") for variant in launched} == {None, 1, 5}
+    assert launched <= foreseen(llm)

@@ -5,30 +5,15 @@ import os
 import pytest
 import torch
 
+from launches import foreseen, interpret, interpreted
 from lazyengine import LLM, SamplingParams
-from lazyengine.device.base import Device
-from lazyengine.device.precompile import find_variants
-from lazyengine_kernels.launcher import Interpreter, Variant
 from tiny import answer, oracle_logprobs, random_tokens, save_tiny
 from tiny_families import FAMILIES
 
-pytestmark = pytest.mark.skipif("TRITON_INTERPRET" not in os.environ, reason="the GPU tests cover this")
+pytestmark = interpreted
 
 
-@pytest.fixture
-def launched(monkeypatch):
-    variants, launch = set(), Interpreter.__call__
-
-    def note(self, kernel, grid, *arguments, **constants):
-        variants.add(Variant.of(kernel, arguments, constants))
-        launch(self, kernel, grid, *arguments, **constants)
-
-    monkeypatch.setattr(Interpreter, "__call__", note)
-    monkeypatch.setattr(Device, "depth", 2)
-    return variants
-
-
-def test_kernels_match_transformers_and_all_were_foreseen(tmp_path, monkeypatch, launched):
+def test_kernels_match_transformers_and_all_were_foreseen(tmp_path, monkeypatch):
     sliding = {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}
     model = save_tiny(
         tmp_path,
@@ -46,7 +31,7 @@ def test_kernels_match_transformers_and_all_were_foreseen(tmp_path, monkeypatch,
         SamplingParams(max_tokens=2, temperature=0, logprobs=1, prompt_logprobs=1),
     ]
     expected = LLM(tmp_path, skip_tokenizer_init=True).generate(prompts, params)
-    monkeypatch.setenv("LAZYENGINE_KERNELS", "interpret")
+    launched = interpret(monkeypatch)
     llm = LLM(tmp_path, skip_tokenizer_init=True)
     for output, reference in zip(llm.generate(prompts, params), expected, strict=True):
         completion = output.outputs[0]
@@ -58,17 +43,15 @@ def test_kernels_match_transformers_and_all_were_foreseen(tmp_path, monkeypatch,
         ]
         errors = [s.logprob - exact[at - 1, token] for at, row in rows if row for token, s in row.items()]
         assert torch.stack(errors).abs().max() < 1e-4
-    plan = llm._leases.model.plan
-    assert launched and launched <= find_variants(plan, plan.target)
+    assert launched and launched <= foreseen(llm)
 
 
 @pytest.mark.skipif("LAZYENGINE_TEST_FAMILIES" not in os.environ, reason="takes minutes")
 @pytest.mark.parametrize("name", FAMILIES)
-def test_each_family(name, tmp_path, monkeypatch, launched):
+def test_each_family(name, tmp_path, monkeypatch):
     model = save_tiny(tmp_path, FAMILIES[name][0], **FAMILIES[name][1])
-    monkeypatch.setenv("LAZYENGINE_KERNELS", "interpret")
+    launched = interpret(monkeypatch)
     llm = LLM(tmp_path, skip_tokenizer_init=True)
     answer(llm, model, [random_tokens(count, seed=count) for count in (63, 1, 2)], 3)
     answer(llm, model, [random_tokens(1)], 1)
-    plan = llm._leases.model.plan
-    assert launched and launched <= find_variants(plan, plan.target)
+    assert launched and launched <= foreseen(llm)

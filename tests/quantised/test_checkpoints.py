@@ -1,18 +1,16 @@
 """The makers' checkpoints in the engine, against transformers holding what the makers dequantise them to."""
 
 import json
-import os
 import shutil
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from launches import foreseen, interpret, interpreted
 from lazyengine import LLM, InvalidRequest
-from lazyengine.device.precompile import find_variants
 from lazyengine.host.codes import Scheme
 from lazyengine.host.quantiser import quantise
-from lazyengine_kernels.launcher import Interpreter, Variant
 from quantised.kit import CHECKPOINTS, VARIANTS, VOCABULARY, makers_weights, oracle
 from tiny import answer, random_tokens, save_tiny
 from tiny_families import QWEN3_5_MOE
@@ -45,17 +43,10 @@ def test_its_codes_are_kept_and_give_the_makers_answers(variant, caplog, monkeyp
     assert len(packed(llm)) >= 4 and "in 16 bits" not in caplog.text
 
 
-@pytest.mark.skipif("TRITON_INTERPRET" not in os.environ, reason="the GPU tests cover this")
+@interpreted
 def test_the_kernels_run_act_order_and_all_were_foreseen(monkeypatch):
-    launched, launch = set(), Interpreter.__call__
-
-    def note(self, kernel, grid, *arguments, **constants):
-        launched.add(Variant.of(kernel, arguments, constants))
-        launch(self, kernel, grid, *arguments, **constants)
-
-    monkeypatch.setattr(Interpreter, "__call__", note)
     monkeypatch.setattr("lazyengine.models.workspace.MOST_ROWS", 16)
-    monkeypatch.setenv("LAZYENGINE_KERNELS", "interpret")
+    launched = interpret(monkeypatch)
     folder, model = oracle("gptq-act-order")
     llm = load(folder)
     for prompt in PROMPTS:
@@ -63,8 +54,7 @@ def test_the_kernels_run_act_order_and_all_were_foreseen(monkeypatch):
     assert {"_reorder", "_unpack", "_packed_matmul", "_packed_matvec"} <= {
         v.kernel.__name__ for v in launched
     }
-    plan = llm._leases.model.plan
-    assert launched <= find_variants(plan, plan.target)
+    assert launched <= foreseen(llm)
 
 
 def test_a_matrix_of_unlike_parts_keeps_its_values_in_16_bits(tmp_path, caplog):

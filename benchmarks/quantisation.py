@@ -1,7 +1,7 @@
 """Quantised models through the real `spaces`, beside their targets on an H100. One JSON line a figure.
 
-python benchmarks/quantised.py 8b fp8|int4              the figures of ours.py that have a target
-python benchmarks/quantised.py gemma-3-27b fp8|int4     a long prompt in what ZeroGPU's default slice holds
+python benchmarks/quantisation.py 8b fp8|int4              the figures of ours.py that have a target
+python benchmarks/quantisation.py gemma-3-27b fp8|int4     a long prompt in what ZeroGPU's default slice holds
 """
 
 import json
