@@ -36,7 +36,7 @@ def product(name: str, linear: matmul.Linear, rows: int, gpu: Recorder, device: 
     out = hollow(rows, 1) if linear.gated else hollow(rows, 1).float()
     if rows > 1:
         packed_matmul.launch(gpu, out, hollow(rows, 1), linear, adds)
-    elif adds:
+    elif adds or not packed_matvec.fuses(Norm(hollow(linear.inputs), 1e-5)):
         packed_matvec.launch(gpu, out, hollow(1, 1), linear, None, adds)
     else:
         packed_matvec.launch(gpu, out, hollow(1, 1).float(), linear, Norm(hollow(1), 1e-5))

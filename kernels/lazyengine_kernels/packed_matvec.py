@@ -12,7 +12,7 @@ from lazyengine_kernels.matvec import Tile, finish, reference
 from lazyengine_kernels.norm import Norm
 from lazyengine_kernels.packing import Packing
 
-__all__ = ["launch", "reference"]
+__all__ = ["fuses", "launch", "reference"]
 
 _WARP_UNITS = 32 * 8
 
@@ -22,18 +22,21 @@ def count_warps(columns: int, packing: Packing) -> int:
     return min(16, cdiv(columns, _WARP_UNITS * packing.planes))
 
 
+def fuses(norm: Norm) -> bool:
+    """Every program reads the input and the gains. Past this size, a kernel for the norm is faster."""
+    return len(norm.weight) * 4 + norm.weight.nbytes <= 24 << 10
+
+
 def choose_tile(outputs: int, packing: Packing, normed: bool) -> Tile:
-    """Measured on an H100 by benchmarks/tune_packed.py, for the 8B. Other widths follow by reasoning."""
+    """Measured on an H100 in whole steps, for widths of 4,096 to 5,376. Narrower ones are reasoned."""
     inputs, warp = packing.inputs, _WARP_UNITS * packing.planes
+    if inputs > 4096:
+        warps = 8 if packing.bits == 8 else 2 if inputs < 8192 else 4
+        return Tile(4, warps * warp, warps)
     most = 4 if packing.bits == 4 or (normed and outputs <= 12288) else 8
     # Threads past a row's end work as hard as the others, so the last tile should be nearly full.
     warps = next((w for w in (8, 4, 2) if w <= most and -inputs % (w * warp) <= 0.15 * inputs), 1)
-    if warps < 4:
-        rows = 8
-    elif packing.bits == 8:
-        rows = 4
-    else:  # many rows share the work on the input, unless registers must also hold the next tile
-        rows = 16 if inputs <= warps * warp else 8 if normed else 4
+    rows = 8 if warps < 4 else 4 * packing.planes
     return Tile(rows, min(warps * warp, power_of_two(inputs)), warps)
 
 

@@ -13,6 +13,7 @@ from lazyengine_kernels.matmul import Linear
 from lazyengine_kernels.norm import Norm
 from lazyengine_kernels.ops import Ops
 from lazyengine_kernels.packed_matmul import MOST_ROWS
+from lazyengine_kernels.packed_matvec import fuses
 from lazyengine_kernels.packing import Packing
 from lazyengine_kernels.paging import Sequences
 
@@ -101,7 +102,7 @@ class Workspace:
 
     def project(self, out: Tensor, x: Tensor, norm: Norm, linear: Linear) -> None:
         """``x`` may have fewer rows than the step."""
-        if x.shape[0] == 1 and linear.order is None:
+        if x.shape[0] == 1 and (linear.packing is None or (linear.order is None and fuses(norm))):
             (self.ops.matvec if linear.packing is None else self.ops.packed_matvec)(out, x, linear, norm)
         else:
             normed = self._rows[self.normed][: x.shape[0]]
