@@ -33,7 +33,7 @@ MATMUL = {
 
 def product(name: str, linear: matmul.Linear, rows: int, gpu: Recorder, device: str, number: int) -> None:
     hollow, adds = partial(torch.empty, device=device, dtype=torch.bfloat16), name in ("out", "down")
-    out = hollow(rows, 1) if linear.gated else hollow(rows, 1).float()
+    out = hollow(rows, len(linear.weight) // 2) if linear.gated else hollow(rows, len(linear.weight)).float()
     if rows > 1:
         packed_matmul.launch(gpu, out, hollow(rows, 1), linear, adds)
     elif adds or not packed_matvec.fuses(Norm(hollow(linear.inputs), 1e-5)):

@@ -14,6 +14,7 @@ from lazyengine.device.prepare import prepare
 from lazyengine.errors import InvalidRequest
 from lazyengine.host.adapter import Adapter
 from lazyengine.host.checkpoint import Source, list_tensors, read_json
+from lazyengine.host.codes import Quantised
 from lazyengine.host.formats import recognise
 from lazyengine.intake import NO_IMAGES
 from lazyengine.models import quantisation
@@ -76,11 +77,21 @@ class Native:
         return generation
 
     def prepare(self, plan: Plan, dummy: bool, store_bytes: int | None, adapter: Adapter | None) -> Model:
+        if adapter is not None and self._format is not None:
+            raise InvalidRequest(
+                f"The adapter {adapter.source.name} cannot be merged into weights that are already "
+                'quantised. Pass the original model, with this adapter and quantization="fp8" or "int4".'
+            )
         stored = None if dummy else list_tensors(self._source)
         if stored is not None and adapter is not None:
             stored = adapter.apply(stored, plain_name, plan.spec.tied)
         if stored is not None and self._format is not None:
             stored = plan.spec.select(self._format.fold(stored))
+            if not any(isinstance(tensor, Quantised) for tensor in stored.values()):
+                raise InvalidRequest(
+                    f"The config.json of {self._source.name} says that its weights are quantised "
+                    f"({self._format.method}), but none is. Delete its quantization_config."
+                )
             plan = replace(plan, spec=quantisation.as_stored(plan.spec, stored))
         return prepare(plan, stored, store_bytes)
 

@@ -1,6 +1,7 @@
 """``x @ weight.T + bias`` for many rows, with the activation or the residual sum fused in.
 
-cuBLAS would cost every fresh worker 0.13 s to start, and could fuse neither.
+cuBLAS would cost every fresh worker 0.13 s to start, and could fuse neither. Unless it is gated, the result
+may be some columns of a wider tensor.
 """
 
 from __future__ import annotations
@@ -113,7 +114,7 @@ def launch(gpu: Launcher, out: Tensor, x: Tensor, linear: Linear, accumulate: bo
     tile = choose_tile(gpu.target, rows, outputs, inputs)
     tiles = cdiv(rows, tile.m) * cdiv(outputs, tile.n)
     # Sizes arrive as multiples of a constant, so that layers share variants and loads still vectorise.
-    align = math.gcd(outputs, inputs, out.shape[1], 16)
+    align = math.gcd(outputs, inputs, out.stride(0), 16)
     arguments = (
         out,
         x,
@@ -122,7 +123,7 @@ def launch(gpu: Launcher, out: Tensor, x: Tensor, linear: Linear, accumulate: bo
         rows,
         outputs // align,
         inputs // align,
-        out.shape[1] // align,
+        out.stride(0) // align,
     )
     constants = {
         "ALIGN": align,

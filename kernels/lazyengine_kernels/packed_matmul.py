@@ -71,6 +71,7 @@ def launch(gpu: Launcher, out: Tensor, x: Tensor, linear: Linear, accumulate: bo
         *(out, x, linear.weight, linear.bias, rows, gpu.scratch, gpu.counters),
         _AHEAD if gpu.target.hopper_tiles else 0,
         OUTPUTS=outputs,
+        WIDTH=out.stride(0),
         FORM=linear.packing.form(gpu.target),
         GATED=linear.gated,
         ACCUMULATE=accumulate,
@@ -119,6 +120,7 @@ def _packed_matmul(
     counters: tl.tensor,
     ahead: tl.tensor,
     OUTPUTS: tl.constexpr,
+    WIDTH: tl.constexpr,
     FORM: tl.constexpr,
     GATED: tl.constexpr,
     ACCUMULATE: tl.constexpr,
@@ -147,5 +149,4 @@ def _packed_matmul(
             if not hand_in(total, m < count, partials, counters, M, N):
                 return
             total = add_up(m < count, partials, M, N)
-    width: tl.constexpr = OUTPUTS // 2 if GATED else OUTPUTS
-    finish(total, down, across, out, bias, count, OUTPUTS, width, GATED, ACCUMULATE, M, N)
+    finish(total, down, across, out, bias, count, OUTPUTS, WIDTH, GATED, ACCUMULATE, M, N)

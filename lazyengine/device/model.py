@@ -20,6 +20,8 @@ from lazyengine_kernels.paging import PAGE
 
 # Of a share, this much is left for what the engine cannot count: the allocator's rounding, and graphs.
 _UNCOUNTED_BYTES = 128 << 20
+# Plain torch ops unpack quantised weights at every step, which for each takes as long as reading this much.
+_UNPACKING_BYTES = 16
 
 
 @dataclass(frozen=True)
@@ -90,7 +92,10 @@ class Plan:
 
     def cost(self) -> pace.Cost:
         spec, (held, read) = self.spec, self.spec.weight_bytes(self.dtype)
+        idle = held - read
         keys = [size for size, group in zip(self.page_bytes, spec.groups, strict=True) if not group.recurrent]
+        if spec.packings and self.target is None:
+            read = _UNPACKING_BYTES * spec.parameters[1]
         # Drafting takes about as long with quantised weights, whose steps are shorter.
         toll = pace.GPU.draft_toll * max(1, 2 * spec.parameters[1] / read)
         return pace.Cost(
@@ -99,7 +104,7 @@ class Plan:
             token_flops=2 * (spec.parameters[1] - spec.vocabulary * spec.hidden),
             cache_bytes=sum(keys) // PAGE,
             pair_flops=sum(4 * mixer.heads * mixer.head_size for mixer in spec.attentions),
-            idle_bytes=held - read,
+            idle_bytes=idle,
             routed_share=max((mixture.chosen / mixture.experts for mixture in spec.mixtures), default=0.0),
         )
 

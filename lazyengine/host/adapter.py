@@ -22,7 +22,6 @@ from lazyengine.host.checkpoint import (
     read_header,
     read_json,
 )
-from lazyengine.host.codes import Quantised
 
 _WEIGHTS = "adapter_model.safetensors"
 _NAME = re.compile(r"(?:base_model\.model\.)?(.+?)(?:\.(lora_.+))?")
@@ -110,11 +109,6 @@ class Adapter:
 
     def apply(self, stored: dict[str, Stored], plain: Callable[[str], str], tied: bool) -> dict[str, Stored]:
         """A checkpoint's tensors with the adapter in them. ``plain`` spells equivalent names alike."""
-        if any(isinstance(tensor, Quantised) or not tensor.is_float for tensor in stored.values()):
-            raise InvalidRequest(
-                f"The adapter {self.source.name} cannot be merged into weights that are already quantised. "
-                'Pass the original model, with this adapter and quantization="fp8" or "int4".'
-            )
         path = self.source.fetch([_WEIGHTS]) / _WEIGHTS
         if not path.is_file():
             raise InvalidRequest(f"{self.source.name} lacks {_WEIGHTS}. Save it again with a recent PEFT.")

@@ -8,7 +8,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lazyengine.models.feed_forwards import GatedFeedForward, LayerInput, PairedFeedForward, RoutedFeedForward
+from lazyengine.models.feed_forwards import (
+    GatedFeedForward,
+    LayerInput,
+    PairedFeedForward,
+    RoutedFeedForward,
+    SharedFeedForward,
+)
 from lazyengine.models.layers import Attention, Gated
 from lazyengine.models.mixers import AttentionMixer, DeltaMixer, Mixer
 from lazyengine.models.spec import ModelSpec
@@ -113,4 +119,5 @@ class Decoder:
             return [GatedFeedForward(spec, weights, work, scalar), *last]
         if spec.beside:
             return [PairedFeedForward(spec, weights, work, scalar), *last]
-        return [RoutedFeedForward(spec, weights, work), *last]
+        routed = SharedFeedForward if self._spec.layers[index].shared_apart else RoutedFeedForward
+        return [routed(spec, weights, work), *last]

@@ -5,11 +5,14 @@ A ``scalar`` multiplies the stream afterwards.
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from lazyengine.models.layers import Gated, Mixture
 from lazyengine.models.workspace import Buffer, Exit, Weights, Workspace
+from lazyengine_kernels.activation import SIGMOID
 from lazyengine_kernels.experts_matmul import Experts, Room
 from lazyengine_kernels.route import Router, Routes
 
@@ -68,6 +71,22 @@ class RoutedFeedForward:
         if self._norm is not self._router_norm:  # otherwise the projection has left it there
             ops.norm(work[work.normed], x, self._norm)
         ops.experts_matmul(out, work[work.normed], self._experts, routes, room, accumulate)
+
+
+class SharedFeedForward(RoutedFeedForward):
+    """Routed experts, and a shared one that is held apart. The router's last outputs are its gate."""
+
+    def __init__(self, spec: Mixture, weights: Weights, work: Workspace) -> None:
+        super().__init__(replace(spec, shared=False), weights, work)
+        self._gate_up, self._down = weights.linear("gate_up", spec.expert.activation), weights.linear("down")
+        self._shared = work.reserve("shared", spec.expert.size, work.dtype)
+
+    def __call__(self, residual: Tensor) -> None:
+        work, inner = self._work, self._work[self._shared]
+        work.project(inner, residual, self._norm, self._gate_up)
+        super().__call__(residual)
+        work.ops.gate(inner, inner, work[self._logits], SIGMOID, gates_at=self._router.experts)
+        work.multiply(residual, inner, self._down, accumulate=True)
 
 
 class PairedFeedForward:

@@ -68,5 +68,14 @@ class Mixture:
 
 @dataclass(frozen=True)
 class LayerSpec:
+    """Makers leave small, sensitive matrices unquantised, and one matrix cannot hold both kinds.
+
+    Attributes:
+        rates_apart: DeltaNet's projections b and a are a matrix of their own, not the end of its first.
+        shared_apart: The shared expert is a feed-forward of its own, not the last of the experts.
+    """
+
     mixer: Attention | DeltaShape
     feed_forward: Gated | Mixture
+    rates_apart: bool = False
+    shared_apart: bool = False

@@ -19,13 +19,19 @@ class Mixer:
     def __init__(self, weights: Weights, work: Workspace, group: int) -> None:
         self._work, self._group = work, group
         self._norm, self._linear = weights.norm("mixer_norm"), weights.linear("qkv")
-        self._qkv = work.reserve("qkv", len(weights["qkv"]))
+        self._end = None if weights.get("qkv_end") is None else weights.linear("qkv_end")
+        self._qkv = work.reserve("qkv", len(weights["qkv"]) + (len(self._end.weight) if self._end else 0))
         self._mixed = work.reserve("mixed", weights.linear("out").inputs, work.dtype)
         self._exit = Exit(work, weights.linear("out"), weights.optional_norm("after_mixer"))
 
     def __call__(self, residual: Tensor, batch: Batch) -> None:
         qkv, mixed = self._work[self._qkv], self._work[self._mixed]
-        self._work.project(qkv, residual, self._norm, self._linear)
+        if self._end is None:
+            self._work.project(qkv, residual, self._norm, self._linear)
+        else:
+            width = len(self._linear.weight)
+            self._work.project(qkv[:, :width], residual, self._norm, self._linear)
+            self._work.project(qkv[:, width:], residual, self._norm, self._end)
         self._mix(mixed, qkv, batch)
         self._exit(residual, mixed)
 

@@ -6,14 +6,15 @@ import logging
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from lazyengine.errors import InvalidRequest
 from lazyengine.host.checkpoint import Stored
 from lazyengine.host.codes import GRAIN, Quantised, Scheme
 from lazyengine.host.weights import Weight
+from lazyengine.models.layers import Attention
 from lazyengine.models.spec import ModelSpec
 from lazyengine_kernels.packing import Packing
 
@@ -45,35 +46,65 @@ def assuming(spec: ModelSpec, scheme: Scheme) -> ModelSpec:
 
 def as_stored(spec: ModelSpec, stored: dict[str, Stored]) -> ModelSpec:
     """Keep the checkpoint's own codes wherever one kernel can read all of a matrix's parts."""
-    orders: dict[str, Tensor] = {}
-    packings, widened, rounded = {}, [], []
-    for weight in _matrices(spec, _PROJECTIONS + _TABLES[1:]):
-        parts = {name: stored.get(name) for name, _ in weight.parts}
-        coded = [part for part in parts.values() if isinstance(part, Quantised)]
-        if not coded:
+    spec, packings, orders, widened = _set_apart(spec, stored), {}, {}, []
+    for weight in _matrices(spec, (*_PROJECTIONS, "head")):
+        if not (forms := _forms(weight, stored)) - {None}:
             continue
-        plain = [name for name, part in parts.items() if not isinstance(part, Quantised)]
-        scheme, order = coded[0].scheme, coded[0].read_order()
-        alike = all(part.scheme == scheme and _same(part.read_order(), order) for part in coded)
-        routed = _role(weight).startswith("experts")
-        # A shared expert lies among the others. Widening those for its sake would undo the quantisation.
-        if not alike or (routed and order is not None) or not all(".shared_expert." in n for n in plain):
-            widened.append(weight)
-        elif packing := _packing(weight, scheme):
-            packings[weight.name] = packing
-            orders |= {} if order is None else {weight.name: order}
-            rounded += plain
+        form, reason = forms.pop(), ""
+        if forms or form is None:
+            reason = "parts that are quantised in different ways or orders, or not at all"
+        elif form.order and _role(weight).startswith("experts"):
+            reason = "experts in act-order"
+        elif (packing := _packing(weight, form.scheme)) is None:
+            reason = f"rows that are no multiple of {GRAIN} weights"
         else:
-            widened.append(weight)
+            packings[weight.name] = packing
+            if form.order:
+                orders[weight.name] = torch.frombuffer(bytearray(form.order), dtype=torch.int64)
+        widened += [(weight, reason)] * bool(reason)
     if widened:
         logger.warning(
-            "No kernel reads %d of the quantised matrices, such as the one with %s, whose parts differ in "
-            "form. They keep their values, but take %.2f GiB in 16 bits.",
-            *(len(widened), widened[0].parts[0][0], sum(math.prod(w.shape) for w in widened) / 2**29),
+            "No kernel reads %d of the quantised matrices, such as the one with %s, which has %s. They keep "
+            'their values, but take %.2f GiB in 16 bits. The original model with quantization="int4" or '
+            '"fp8" may be smaller.',
+            *(len(widened), widened[0][0].parts[0][0], widened[0][1]),
+            sum(math.prod(weight.shape) for weight, _ in widened) / 2**29,
         )
-    if rounded:
-        logger.warning("The checkpoint's shared experts are unquantised, and are quantised like the others.")
     return replace(spec, packings=packings, orders=orders)
+
+
+class _Form(NamedTuple):
+    scheme: Scheme
+    order: bytes  # of int64, and empty for the plain one
+
+
+def _forms(weight: Weight, stored: dict[str, Stored]) -> set[_Form | None]:
+    """Those of a weight's parts, with None for an unquantised one."""
+
+    def form(part: Stored | None) -> _Form | None:
+        if not isinstance(part, Quantised):
+            return None
+        order = part.read_order()
+        return _Form(part.scheme, b"" if order is None else order.long().numpy().tobytes())
+
+    return {form(stored.get(name)) for name, _ in weight.parts}
+
+
+def _set_apart(spec: ModelSpec, stored: dict[str, Stored]) -> ModelSpec:
+    merged = _matrices(spec, ("qkv", "experts_gate_up", "experts_down"))
+    mixed = {weight.name for weight in merged if len(_forms(weight, stored)) > 1}
+    layers = (
+        replace(
+            layer,
+            rates_apart=not isinstance(layer.mixer, Attention)
+            and f"{index}.qkv" in mixed
+            and (layer.mixer.channels + layer.mixer.values) % 4 == 0,  # or the result would be misaligned
+            shared_apart=getattr(layer.feed_forward, "shared", False)
+            and bool(mixed & {f"{index}.experts_gate_up", f"{index}.experts_down"}),
+        )
+        for index, layer in enumerate(spec.layers)
+    )
+    return replace(spec, layers=tuple(layers))
 
 
 def _pack(spec: ModelSpec, scheme_of: Callable[[str], Scheme | None]) -> ModelSpec:
@@ -94,7 +125,3 @@ def _role(weight: Weight) -> str:
 def _packing(weight: Weight, scheme: Scheme) -> Packing | None:
     inputs = weight.shape[1]
     return None if inputs % GRAIN else Packing(scheme.bits, inputs, min(scheme.group or inputs, inputs))
-
-
-def _same(one: Tensor | None, other: Tensor | None) -> bool:
-    return one is other if one is None or other is None else torch.equal(one, other)

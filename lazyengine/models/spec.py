@@ -116,7 +116,8 @@ class ModelSpec:
         for index, layer in enumerate(self.layers):
             if isinstance(mixture := layer.feed_forward, Mixture):
                 experts = sizes[f"{index}.experts_gate_up"] + sizes[f"{index}.experts_down"]
-                idle += experts // (mixture.experts + mixture.shared) * (mixture.experts - mixture.chosen)
+                count = mixture.experts + (mixture.shared and not layer.shared_apart)
+                idle += experts // count * (mixture.experts - mixture.chosen)
         return sum(sizes.values()), sum(sizes.values()) - idle
 
     def weights(self, dtype: torch.dtype, positions: int) -> list[Weight]:

@@ -109,7 +109,7 @@ def _list_layer(add: _Listing, spec: ModelSpec, layer: LayerSpec) -> None:
     if isinstance(layer.mixer, Attention):
         _list_attention(add, layer.mixer, spec.hidden)
     else:
-        _list_delta(add, layer.mixer, spec.hidden)
+        _list_delta(add, layer.mixer, spec.hidden, layer.rates_apart)
     if spec.sandwich:
         add.norm("after_mixer", "post_attention_layernorm")
     add.norm(
@@ -118,7 +118,7 @@ def _list_layer(add: _Listing, spec: ModelSpec, layer: LayerSpec) -> None:
     if isinstance(layer.feed_forward, Gated):
         _list_gated(add, layer.feed_forward, spec.hidden)
     else:
-        _list_mixture(add, layer.feed_forward, spec.hidden)
+        _list_mixture(add, layer.feed_forward, spec.hidden, layer.shared_apart)
     if spec.sandwich:
         add.norm("after_feed_forward", "post_feedforward_layernorm")
     if spec.layer_inputs:
@@ -147,9 +147,12 @@ def _list_attention(add: _Listing, mixer: Attention, hidden: int) -> None:
     add.matrix("out", [("self_attn.o_proj", hidden)], mixer.heads * size, bias=mixer.out_bias)
 
 
-def _list_delta(add: _Listing, mixer: DeltaShape, hidden: int) -> None:
+def _list_delta(add: _Listing, mixer: DeltaShape, hidden: int, apart: bool) -> None:
     rows = {"qkv": mixer.channels, "z": mixer.values, "b": mixer.value_heads, "a": mixer.value_heads}
-    add.matrix("qkv", [(f"linear_attn.in_proj_{part}", count) for part, count in rows.items()], hidden)
+    parts = [(f"linear_attn.in_proj_{part}", count) for part, count in rows.items()]
+    add.matrix("qkv", parts[:2] if apart else parts, hidden)
+    if apart:
+        add.matrix("qkv_end", parts[2:], hidden)
     add.matrix("filters", [("linear_attn.conv1d", mixer.channels)], 1, mixer.taps)
     add.vector(
         "rates", [("linear_attn.A_log", mixer.value_heads), ("linear_attn.dt_bias", mixer.value_heads)]
@@ -158,12 +161,14 @@ def _list_delta(add: _Listing, mixer: DeltaShape, hidden: int) -> None:
     add.matrix("out", [("linear_attn.out_proj", hidden)], mixer.values)
 
 
-def _list_gated(add: _Listing, gated: Gated, hidden: int) -> None:
-    add.matrix("gate_up", _gates_and_ups(["mlp"], gated), hidden, bias=gated.bias)
-    add.matrix("down", [("mlp.down_proj", hidden)], gated.size, bias=gated.bias)
+def _list_gated(add: _Listing, gated: Gated, hidden: int, module: str = "mlp") -> None:
+    add.matrix("gate_up", _gates_and_ups([module], gated), hidden, bias=gated.bias)
+    add.matrix("down", [(f"{module}.down_proj", hidden)], gated.size, bias=gated.bias)
 
 
-def _list_mixture(add: _Listing, mixture: Mixture, hidden: int) -> None:
+def _list_mixture(add: _Listing, mixture: Mixture, hidden: int, apart: bool) -> None:
+    if apart:
+        _list_gated(add, mixture.expert, hidden, "mlp.shared_expert")
     if mixture.beside:
         _list_gated(add, mixture.beside, hidden)
         add.norm("after_beside", "post_feedforward_layernorm_1")
@@ -174,10 +179,11 @@ def _list_mixture(add: _Listing, mixture: Mixture, hidden: int) -> None:
         add.norm("after_experts", "post_feedforward_layernorm_2")
     else:
         copies = mixture.shared * (_ROUTER_ALIGNMENT - mixture.experts % _ROUTER_ALIGNMENT)
+        copies = mixture.expert.size if apart else copies  # one for each value that it gates
         add.matrix(
             "router", [("mlp.gate", mixture.experts), *[("mlp.shared_expert_gate", 1)] * copies], hidden
         )
-    experts = _experts(mixture)[1] + ["mlp.shared_expert"] * mixture.shared
+    experts = _experts(mixture)[1] + ["mlp.shared_expert"] * (mixture.shared and not apart)
     add.matrix("experts_gate_up", _gates_and_ups(experts, mixture.expert), hidden)
     add.matrix("experts_down", [(f"{expert}.down_proj", hidden) for expert in experts], mixture.expert.size)
 

@@ -180,11 +180,14 @@ def doctor(
     model: Annotated[
         str | None, typer.Argument(metavar="[MODEL]", help="A Hub id or a folder.", show_default=False)
     ] = None,
+    quantization: Annotated[
+        str | None, typer.Option("--quantization", "-q", help="Judge the model in fp8 or int4.")
+    ] = None,
 ) -> None:
     """Describe this machine, and say whether a model fits. Paste it into a bug report."""
     from lazyengine.serve.doctor import report
 
-    typer.echo(report(model))
+    typer.echo(report(model, quantization))
 
 
 @cli.command()

@@ -29,14 +29,14 @@ _ZEROGPU_BYTES = 47 << 30
 Rows = Iterator[tuple[str, str]]
 
 
-def report(model: str | None) -> str:
+def report(model: str | None, quantization: str | None = None) -> str:
     """A table for a bug report. What fails is a row of it too."""
     rows = list(_versions())
     try:
         card = _card()
         rows += _machine(card)
         if model is not None:
-            rows.extend(_model(model, card))  # which keeps the rows that came before an error
+            rows.extend(_model(model, card, quantization))  # which keeps the rows that came before an error
     except LazyEngineError as error:
         rows.append(("Problem", str(error)))
     return "\n".join(f"{label:<14}{text}" for label, text in rows)
@@ -87,13 +87,16 @@ def _kernels(gpu: int | None, dtype: torch.dtype) -> str:
     return f"torch ops on the GPU: {reason}" if reason else f"Triton, compiled for sm_{gpu}"
 
 
-def _model(name: str, card: Card | None) -> Rows:
+def _model(name: str, card: Card | None, quantization: str | None) -> Rows:
     source, gpu = find_adapter(Source.of(name, None, None), None)[0], card.capability if card else None
     config = read_json(source.describe() / "config.json")
     dtype, impl = options.choose_dtype("auto", config, gpu), choose("auto", source, config, False, None)
+    impl.quantise(quantization)
     plan = impl.plan_type(impl.spec, dtype, impl.spec.max_positions, gpu, options.choose_target(gpu, dtype))
     size = plan.cost().weight_bytes if isinstance(plan, FallbackPlan) else Layout(plan.weights).size
-    precision = "its quantised form" if quantisation_settings(config) else str(dtype).removeprefix("torch.")
+    precision = quantization or str(dtype).removeprefix("torch.")
+    if quantisation_settings(config):
+        precision = "its quantised form, or more if its maker left some layers out"
     yield "Model", f"{source.name}: {config['model_type']}, {_gib(size)} in {precision}"
     folder, store = place_on_host(size, 0 if isinstance(plan, FallbackPlan) else None)
     home = "in memory" if folder is None else f"in a file under {folder}, which is slower"
@@ -109,7 +112,9 @@ def _model(name: str, card: Card | None) -> Rows:
     if tokens:
         yield "Fits", f"yes, with {tokens:,} of its {plan.max_length:,} tokens of context"
     else:
-        yield "Fits", f"no: the default cap and what is free leave {_gib(room)} beside the weights"
+        can_shrink = not isinstance(plan, FallbackPlan) and not plan.spec.packings
+        hint = ". Try --quantization fp8 or int4" * can_shrink
+        yield "Fits", f"no: the default cap and what is free leave {_gib(room)} beside the weights{hint}"
 
 
 def _gib(size: int) -> str:

@@ -11,7 +11,6 @@ from transformers import AutoTokenizer
 from lazyengine import LLM, InvalidRequest, SamplingParams
 from lazyengine.host.adapter import Adapter
 from lazyengine.host.checkpoint import Source, list_tensors
-from quantised.kit import CHECKPOINTS, fold
 from tiny import SMOLLM, oracle_logprobs, random_tokens, save_tiny
 from tiny_families import FAMILIES
 
@@ -129,10 +128,3 @@ def test_rows_of_a_merged_matrix_keep_their_part_of_the_adapter(tmp_path):
     adapter, base = Adapter(Source(str(tmp_path / "adapter"))), list_tensors(Source(str(tmp_path / "base")))
     merged = adapter.apply(base, str, tied=False)[name]
     torch.testing.assert_close(merged.rows(7, (60, 48)).rows(4, (9, 48)).read(), expected[11:20])
-
-
-def test_an_adapter_is_not_merged_into_quantised_weights(tmp_path):
-    train(tmp_path)
-    for stored in (fold(CHECKPOINTS / "awq"), list_tensors(Source(str(CHECKPOINTS / "fp8-block")))):
-        with pytest.raises(InvalidRequest, match=r"already quantised\. Pass the original"):
-            Adapter(Source(str(tmp_path / "adapter"))).apply(stored, str, tied=False)

@@ -9,6 +9,7 @@ from gpu.test_accuracy import check_every_path, generate
 from gpu.test_families import build
 from lazyengine import LLM
 from quantised.kit import VOCABULARY, oracle
+from quantised.qwen import save_like_qwen
 from quantised.rounding import round_weights
 from tiny import random_tokens
 
@@ -53,4 +54,11 @@ def test_a_makers_checkpoint(variant, kernels, tmp_path, monkeypatch):
     llm = LLM(folder, skip_tokenizer_init=True, lease="inline", dtype=torch.bfloat16)
     prompts = [random_tokens(count, seed=count, vocabulary=VOCABULARY) for count in (30, 5, 17)]
     Judge(tmp_path).check(variant, map(answer_of, generate(llm, prompts, [8, 30, 12])))
+    llm.close()
+
+
+def test_parts_that_are_held_apart(tmp_path):
+    llm = LLM(save_like_qwen(tmp_path, 256), skip_tokenizer_init=True, lease="inline")
+    prompts = [random_tokens(count, seed=count) for count in (300, 5, 17)]
+    Judge(tmp_path / "plain").check("apart", map(answer_of, generate(llm, prompts, [20, 80, 40])))
     llm.close()

@@ -96,6 +96,15 @@ def test_matmul(bench, packing, kind, rows, outputs):
         bench.assert_close(out, expected)
 
 
+@pytest.mark.parametrize("rows", [3, 300])
+def test_products_fill_their_own_columns_of_a_wider_result(bench, rows):
+    linear, plain, _ = product(bench, rows, 40, PACKINGS[0], "plain")
+    x, out, end = bench.randn(rows, 96), bench.poisoned(rows, 48, dtype=torch.float32), bench.randn(8, 96)
+    bench.kernels.matmul(out[:, 40:], x, Linear(end))
+    bench.kernels.packed_matmul(out[:, :40], x, linear)
+    bench.assert_close(out, x.float() @ torch.cat([plain.weight, end.float()]).T)
+
+
 @pytest.mark.parametrize("tokens", [1, 7, 130])
 @pytest.mark.parametrize(("bits", "group"), [(4, 32), (8, 64)])
 def test_experts(bench, tokens, bits, group):

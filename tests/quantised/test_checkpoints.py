@@ -9,11 +9,9 @@ from safetensors.torch import load_file, save_file
 
 from launches import foreseen, interpret, interpreted
 from lazyengine import LLM, InvalidRequest
-from lazyengine.host.codes import Scheme
-from lazyengine.host.quantiser import quantise
-from quantised.kit import CHECKPOINTS, VARIANTS, VOCABULARY, makers_weights, oracle
-from tiny import answer, random_tokens, save_tiny
-from tiny_families import QWEN3_5_MOE
+from quantised.kit import CHECKPOINTS, VARIANTS, VOCABULARY, fold, makers_weights, oracle
+from quantised.qwen import dequantised, save_like_qwen
+from tiny import answer, random_tokens
 
 PROMPTS = [random_tokens(count, seed=count, vocabulary=VOCABULARY) for count in (20, 2)]
 
@@ -64,25 +62,37 @@ def test_a_matrix_of_unlike_parts_keeps_its_values_in_16_bits(tmp_path, caplog):
     assert "1 of the quantised matrices, such as the one with model.layers.0.self_attn.q_proj" in caplog.text
 
 
-def test_an_unquantised_shared_expert_joins_the_others(tmp_path, caplog):
-    sizes = {"hidden_size": 64, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32}
-    model = save_tiny(tmp_path, "qwen3_5_moe_text", **QWEN3_5_MOE | sizes)
-    tensors = {}
-    for name, weight in model.state_dict().items():
-        if "expert" in name and "_proj" in name:
-            codes = quantise(weight.flatten(0, -2).clone(), Scheme(8, weight.shape[-1]))
-            if ".experts." in name:
-                codes = codes._replace(scales=torch.full_like(codes.scales, 2.0**-10))
-                tensors[name] = codes.values.view(weight.shape)
-                tensors[f"{name}_scale_inv"] = torch.full((len(weight), 1, 1), 2.0**-10)
-            tensors.setdefault(name, weight.clone())
-            weight.copy_(codes.weights(weight.shape[-1]).view(weight.shape))
-        tensors.setdefault(name, weight)
-    save_file(tensors, tmp_path / "model.safetensors")
-    config = model.config.to_dict() | {"quantization_config": {"quant_method": "fp8"}}
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    answer(llm := load(tmp_path), model, PROMPTS, 3)
-    assert packed(llm) == {"experts_gate_up", "experts_down"} and "shared experts" in caplog.text
+def test_what_qwen_leaves_unquantised_is_held_apart(tmp_path, caplog):
+    llm, model = load(save_like_qwen(tmp_path)), dequantised(tmp_path)
+    answer(llm, model, PROMPTS, 3)
+    answer(llm, model, PROMPTS[1:], 2)
+    assert packed(llm) == {"qkv", "experts_gate_up", "experts_down"} and "in 16 bits" not in caplog.text
+
+
+def test_stacked_experts_are_read_like_the_makers_single_matrices(tmp_path):
+    shutil.copytree(CHECKPOINTS / "ct-int4", tmp_path, dirs_exist_ok=True)
+    saved, mlp = load_file(tmp_path / "model.safetensors"), "model.layers.0.mlp"
+    stacks = {
+        f"{mlp}.experts.gate_up_proj_{part}": torch.stack(
+            [saved[f"{mlp}.{half}_proj.weight_{part}"] for half in ("gate", "up")]
+        )
+        for part in ("packed", "scale")
+    }
+    save_file(stacks, tmp_path / "model.safetensors")
+    up = makers_weights("ct-int4")[f"{mlp}.up_proj.weight"]
+    assert torch.equal(fold(tmp_path)[f"{mlp}.experts.gate_up_proj"].rows(len(up), up.shape).read(), up)
+
+
+def test_a_stale_quantization_config_is_named(tmp_path):
+    with pytest.raises(InvalidRequest, match=r"but none is\. Delete its quantization_config"):
+        load(widen("awq", tmp_path, "model."), quantization="int4")
+
+
+def test_an_adapter_is_refused_before_weights_are_read(tmp_path):
+    shutil.copy(CHECKPOINTS / "awq" / "config.json", tmp_path)
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA"}))
+    with pytest.raises(InvalidRequest, match=r"already quantised\. Pass the original model"):
+        load(tmp_path, adapter=tmp_path)
 
 
 @pytest.mark.parametrize(

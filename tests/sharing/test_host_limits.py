@@ -1,6 +1,7 @@
 """A host with too little memory, and the doctor's report."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -84,6 +85,14 @@ def test_the_doctor_needs_only_a_config(
     assert found["GPU"] == f"A card, sm_{capability}, {free_gib}.0 GiB free of 80.0 GiB, driver for CUDA 12.8"
     assert found["Lease"] == "process" and found["Kernels"].startswith(kernels)
     assert found["Model"].endswith(f"15.0 GiB in {model}") and found["Fits"].startswith(fits)
+
+
+def test_the_doctor_suggests_a_quantisation_and_judges_it(host, tmp_path, monkeypatch):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B))
+    host(64 * GIB)
+    monkeypatch.setattr(doctor, "_card", lambda: Card("A card", 89, 12080, 12 * GIB, 12 * GIB))
+    assert "Try --quantization" in doctor.report(str(tmp_path))
+    assert re.search(r"5.4 GiB in int4.*Fits +yes", doctor.report(str(tmp_path), "int4"), re.DOTALL)
 
 
 def test_the_doctor_reports_a_bad_model_below_the_machine(monkeypatch):

@@ -81,7 +81,7 @@ class Format:
             if _SIGNS.isdisjoint(parts) and ("weight" not in parts or parts["weight"].is_float):
                 folded.update((name, tensor) for name, tensor in named.values() if tensor.is_float)
             elif (text := TEXT_TENSOR.match(module)) and int(text[1] or 0) < self.layers:
-                name = module if module in stored else f"{module}.weight"
+                name = module if _STACKED.fullmatch(module) else f"{module}.weight"
                 reader = _Module(self, module, parts)
                 if bias := reader.take_optional("bias", _SCALES):
                     folded[named["bias"][0]] = bias
@@ -92,8 +92,8 @@ class Format:
 def _split(name: str) -> tuple[str, str]:
     """A tensor's module, and what a linear layer would call it."""
     if stacked := _STACKED.fullmatch(name):
-        part = stacked[2] or ""
-        return stacked[1], {"": "weight", "scale_inv": "weight_scale_inv"}.get(part, part)
+        part = stacked[2] or "weight"
+        return stacked[1], f"weight_{part}" if f"weight_{part}" in _SIGNS or part == "shape" else part
     module, _, part = name.rpartition(".")
     return module, part
 
@@ -109,7 +109,7 @@ class _Module:
         if method in ("awq", "gptq"):
             matrix = self._transposed()
         elif method == "compressed-tensors" and "weight_packed" in self._parts:
-            matrix = self._packed()
+            matrix = self._stacked_packed() if _STACKED.fullmatch(self._name) else self._packed()
         else:
             matrix = self._fp8()
         if self._parts:
@@ -142,6 +142,17 @@ class _Module:
             self.take("weight_zero_point", _WORDS, (-(-rows // 8), scales.shape[1]))
         groups = self._groups("weight_g_idx", recipes, columns)
         return Packed(*self._common((rows, columns), recipes[0], codes, scales), zeros, groups)
+
+    def _stacked_packed(self) -> Quantised:
+        """Rows are packed one by one, so the experts' are one tall matrix. Only symmetric ones are known."""
+        codes = self.take("weight_packed", _WORDS, (None, None, None))
+        experts, rows, words = codes.shape
+        scales = self.take("weight_scale", _SCALES, (experts, rows, None))
+        recipes = self._fitting(4, (rows, 8 * words), scales.shape[1:])
+        if not all(recipe.symmetric and not recipe.reordered for recipe in recipes):
+            raise self._refusal("stacked experts with zero points or act-order")
+        self.take_optional("weight_shape", _INDICES)
+        return Packed(*self._common((experts, rows, 8 * words), recipes[0], codes, scales), None, None)
 
     def _fp8(self) -> Quantised:
         stack = (None,) * bool(_STACKED.fullmatch(self._name))

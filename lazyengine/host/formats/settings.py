@@ -33,9 +33,9 @@ _SEARCH = _words(
     """act_group_aware amp batch_size cache_block_outputs damp_auto_increment damp_percent dataset
     disable_exllama do_fuse enable_minmax_tuning enable_norm_bias_tuning enable_quanted_input exllama_config
     fuse_max_seq_len gradient_accumulate_steps hyb_act iters low_gpu_mem_usage lr max_input_length minmax_lr
-    model_seqlen module_name_preceding_first_block modules_to_fuse mse n_samples nsamples pad_token_id
-    scale_dtype seqlen static_groups tokenizer train_bs true_sequential use_cuda_fp16 use_exllama
-    use_quant_input act_data_type act_dynamic act_group_size act_sym"""
+    model_seqlen module_name_preceding_first_block modules_to_fuse mse n_samples nsamples pack_impl
+    pad_token_id scale_dtype seqlen static_groups tokenizer train_bs true_sequential use_cuda_fp16
+    use_exllama use_quant_input act_data_type act_dynamic act_group_size act_sym"""
 )
 _FP8 = _words(
     """activation_scheme act_per_tensor weight_per_tensor dequantize kv_cache_scheme kv_cache_quant_algo
