@@ -18,9 +18,8 @@ from lazyengine.models.spec import ModelSpec
 from lazyengine_kernels import matmul, packed_matmul, packed_matvec
 from lazyengine_kernels.compiler import compile_variant
 from lazyengine_kernels.launcher import Recorder
-from lazyengine_kernels.norm import Norm
 
-MATVEC = [(2, 4), (2, 8), (2, 16), (4, 4), (4, 8), (4, 16), (8, 2), (8, 4), (16, 4)]  # rows, warps
+MATVEC = [(2, 4), (2, 8), (4, 2), (4, 4), (4, 8), (8, 1), (8, 2), (8, 4), (16, 4)]  # rows, warps
 # By the rows of a tile: its outputs, inputs, warps and stages.
 _FEW = [(32, 256, 2, 3), (32, 256, 2, 5), (64, 256, 2, 3), (64, 256, 4, 3), (64, 256, 4, 5), (128, 256, 8, 3)]
 MATMUL = {
@@ -34,12 +33,7 @@ MATMUL = {
 def product(name: str, linear: matmul.Linear, rows: int, gpu: Recorder, device: str, number: int) -> None:
     hollow, adds = partial(torch.empty, device=device, dtype=torch.bfloat16), name in ("out", "down")
     out = hollow(rows, len(linear.weight) // 2) if linear.gated else hollow(rows, len(linear.weight)).float()
-    if rows > 1:
-        packed_matmul.launch(gpu, out, hollow(rows, 1), linear, adds)
-    elif adds or not packed_matvec.fuses(Norm(hollow(linear.inputs), 1e-5)):
-        packed_matvec.launch(gpu, out, hollow(1, 1), linear, None, adds)
-    else:
-        packed_matvec.launch(gpu, out, hollow(1, 1).float(), linear, Norm(hollow(1), 1e-5))
+    (packed_matvec if rows == 1 else packed_matmul).launch(gpu, out, hollow(rows, 1), linear, adds)
 
 
 def knobs(spec: ModelSpec, rows: int) -> dict[tuple, Knob]:
@@ -48,7 +42,7 @@ def knobs(spec: ModelSpec, rows: int) -> dict[tuple, Knob]:
         held = f"0.{name}" if name != "head" else "embedding" if spec.tied else name
         packing, outputs = spec.packings[held], shapes[held][0]
         if rows == 1:
-            tile = packed_matvec.choose_tile(outputs, packing, name not in ("out", "down"))
+            tile = packed_matvec.choose_tile(outputs, packing)
             tiles = [packed_matvec.Tile(n, 256 * warps * packing.planes, warps) for n, warps in MATVEC]
             tiles = [each for each in tiles if each.k <= packing.inputs]
         else:
@@ -62,7 +56,7 @@ def knobs(spec: ModelSpec, rows: int) -> dict[tuple, Knob]:
 
 
 def install(knobs: dict[tuple, Knob]) -> None:
-    packed_matvec.choose_tile = lambda outputs, packing, normed: knobs[outputs, packing].tile
+    packed_matvec.choose_tile = lambda outputs, packing: knobs[outputs, packing].tile
     packed_matmul.choose_tile = lambda target, rows, outputs, packing: knobs[outputs, packing].tile
 
 

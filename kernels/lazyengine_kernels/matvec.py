@@ -90,26 +90,23 @@ def _matvec(
             squares += values * values
             values *= tl.load(gain + start + k, start + k < INPUTS, other=0.0).to(tl.float32)
         products += tile.to(tl.float32) * values
-    finish(tl.sum(products, 1), squares, out, bias, gain, eps, OUTPUTS, INPUTS, GATED, ACCUMULATE, N)
+    total = tl.sum(products, 1)
+    if gain is not None:
+        total *= tl.rsqrt(tl.sum(squares) / INPUTS + eps)
+    finish(total, out, bias, OUTPUTS, GATED, ACCUMULATE, N)
 
 
 @jit
 def finish(
     total: tl.tensor,
-    squares: tl.tensor,
     out: tl.tensor,
     bias: tl.tensor,
-    gain: tl.tensor,
-    eps: tl.tensor,
     OUTPUTS: tl.constexpr,
-    INPUTS: tl.constexpr,
     GATED: tl.constexpr,
     ACCUMULATE: tl.constexpr,
     N: tl.constexpr,
 ) -> None:
     n = tl.program_id(0) * N + tl.arange(0, N)
-    if gain is not None:
-        total *= tl.rsqrt(tl.sum(squares) / INPUTS + eps)
     if bias is not None:
         total += tl.load(bias + n, n < OUTPUTS).to(tl.float32)
     if GATED:

@@ -1,4 +1,7 @@
-"""``matvec`` for a quantised weight, which it decodes in registers."""
+"""``matvec`` for a quantised weight, which it decodes in registers.
+
+It fuses no norm. Every program reads the whole input, which in fp32 and with gains would outweigh its codes.
+"""
 
 from __future__ import annotations
 
@@ -7,12 +10,11 @@ from torch import Tensor
 from lazyengine_kernels.decoding import fetch, sum_runs
 from lazyengine_kernels.language import cdiv, follow, jit, power_of_two, tl
 from lazyengine_kernels.launcher import Launcher
-from lazyengine_kernels.matmul import Linear
-from lazyengine_kernels.matvec import Tile, finish, reference
-from lazyengine_kernels.norm import Norm
+from lazyengine_kernels.matmul import Linear, reference
+from lazyengine_kernels.matvec import Tile, finish
 from lazyengine_kernels.packing import Packing
 
-__all__ = ["fuses", "launch", "reference"]
+__all__ = ["launch", "reference"]
 
 _WARP_UNITS = 32 * 8
 
@@ -22,34 +24,22 @@ def count_warps(columns: int, packing: Packing) -> int:
     return min(16, cdiv(columns, _WARP_UNITS * packing.planes))
 
 
-def fuses(norm: Norm) -> bool:
-    """Every program reads the input and the gains. Past this size, a kernel for the norm is faster."""
-    return len(norm.weight) * 4 + norm.weight.nbytes <= 24 << 10
+def choose_tile(outputs: int, packing: Packing) -> Tile:
+    """Measured on an H100 by benchmarks/tune_packed.py, for models 4,096 to 5,376 wide."""
+    rows, columns = (4, 2048) if packing.bits == 4 else (2, 1024)
+    columns = min(columns if packing.inputs < 8192 else 2 * columns, power_of_two(packing.inputs))
+    warps = count_warps(columns, packing)
+    return Tile(rows if warps > 1 else 8, columns, warps)
 
 
-def choose_tile(outputs: int, packing: Packing, normed: bool) -> Tile:
-    """Measured on an H100 in whole steps, for widths of 4,096 to 5,376. Narrower ones are reasoned."""
-    inputs, warp = packing.inputs, _WARP_UNITS * packing.planes
-    if inputs > 4096:
-        warps = 8 if packing.bits == 8 else 2 if inputs < 8192 else 4
-        return Tile(4, warps * warp, warps)
-    most = 4 if packing.bits == 4 or (normed and outputs <= 12288) else 8
-    # Threads past a row's end work as hard as the others, so the last tile should be nearly full.
-    warps = next((w for w in (8, 4, 2) if w <= most and -inputs % (w * warp) <= 0.15 * inputs), 1)
-    rows = 8 if warps < 4 else 4 * packing.planes
-    return Tile(rows, min(warps * warp, power_of_two(inputs)), warps)
-
-
-def launch(
-    gpu: Launcher, out: Tensor, x: Tensor, linear: Linear, norm: Norm | None = None, accumulate: bool = False
-) -> None:
+def launch(gpu: Launcher, out: Tensor, x: Tensor, linear: Linear, accumulate: bool = False) -> None:
     assert linear.packing is not None
     outputs = len(linear.weight)
-    tile = choose_tile(outputs, linear.packing, norm is not None)
+    tile = choose_tile(outputs, linear.packing)
     gpu(
         _packed_matvec,
         (cdiv(outputs, tile.n),),
-        *(out, x, linear.weight, linear.bias, *(norm or (None, None))),
+        *(out, x, linear.weight, linear.bias),
         OUTPUTS=outputs,
         FORM=linear.packing.form(gpu.target),
         GATED=linear.gated,
@@ -66,8 +56,6 @@ def _packed_matvec(
     x: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
-    gain: tl.tensor,
-    eps: tl.tensor,
     OUTPUTS: tl.constexpr,
     FORM: tl.constexpr,
     GATED: tl.constexpr,
@@ -82,12 +70,12 @@ def _packed_matvec(
     # Weights are loaded a tile ahead, the first while the previous kernel still runs.
     next_codes, next_words = fetch(rows, 0, FORM, U, True)
     follow(OVERLAP)
-    sums, squares = tl.zeros((N, U // 8), tl.float32), tl.zeros((1, U // 8), tl.float32)
+    sums = tl.zeros((N, U // 8), tl.float32)
     # Unrolled, since a loop would carry each unit in a register of its own.
     for start in tl.static_range(0, tl.constexpr(FORM.units), U):
         codes, words = next_codes, next_words
         if start + U < FORM.units:
             next_codes, next_words = fetch(rows, start + U, FORM, U, True)
-        more, more_squares = sum_runs(codes, words, x, gain, start, FORM)
-        sums, squares = sums + more, squares + more_squares
-    finish(tl.sum(sums, 1), squares, out, bias, gain, eps, OUTPUTS, FORM.inputs, GATED, ACCUMULATE, N)
+        more, _ = sum_runs(codes, words, x, None, start, FORM)
+        sums += more
+    finish(tl.sum(sums, 1), out, bias, OUTPUTS, GATED, ACCUMULATE, N)

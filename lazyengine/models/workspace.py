@@ -13,7 +13,6 @@ from lazyengine_kernels.matmul import Linear
 from lazyengine_kernels.norm import Norm
 from lazyengine_kernels.ops import Ops
 from lazyengine_kernels.packed_matmul import MOST_ROWS
-from lazyengine_kernels.packed_matvec import fuses
 from lazyengine_kernels.packing import Packing
 from lazyengine_kernels.paging import Sequences
 
@@ -102,8 +101,8 @@ class Workspace:
 
     def project(self, out: Tensor, x: Tensor, norm: Norm, linear: Linear) -> None:
         """``x`` may have fewer rows than the step."""
-        if x.shape[0] == 1 and (linear.packing is None or (linear.order is None and fuses(norm))):
-            (self.ops.matvec if linear.packing is None else self.ops.packed_matvec)(out, x, linear, norm)
+        if x.shape[0] == 1 and linear.packing is None:
+            self.ops.matvec(out, x, linear, norm)
         else:
             normed = self._rows[self.normed][: x.shape[0]]
             self.ops.norm(normed, x, norm)
@@ -116,10 +115,12 @@ class Workspace:
             ops.reorder(x, unordered, linear.order)
         if rows > MOST_ROWS:
             linear = self._unpack(linear)
-        if rows == 1:
-            (ops.matvec if linear.packing is None else ops.packed_matvec)(out, x, linear, None, accumulate)
+        if linear.packing is not None:
+            (ops.packed_matvec if rows == 1 else ops.packed_matmul)(out, x, linear, accumulate)
+        elif rows == 1:
+            ops.matvec(out, x, linear, accumulate=accumulate)
         else:
-            (ops.matmul if linear.packing is None else ops.packed_matmul)(out, x, linear, accumulate)
+            ops.matmul(out, x, linear, accumulate)
 
     def _unpack(self, linear: Linear) -> Linear:
         """The same in 16 bits, if there is room. There is none for a vocabulary."""

@@ -64,22 +64,12 @@ def test_unpack_and_gather_give_the_weights(bench, packing):
 
 
 @pytest.mark.parametrize(("packing", "kind"), list(zip(PACKINGS + LONG, KINDS * 3, strict=True)), ids=str)
-@pytest.mark.parametrize("normed", [False, True])
-def test_matvec(bench, packing, kind, normed):
+def test_matvec(bench, packing, kind):
     linear, plain, out = product(bench, 1, 22, packing, kind)
-    norm, expected, same = (
-        Norm(bench.randn(packing.inputs), 1e-4) if normed else None,
-        out.clone(),
-        out.clone(),
-    )
-    x = (
-        bench.randn(1, packing.inputs, dtype=torch.float32) * 1e5
-        if normed
-        else bench.randn(1, packing.inputs)
-    )
-    bench.kernels.packed_matvec(out, x, linear, norm, kind == "accumulate")
-    bench.reference.packed_matvec(same, x, linear, norm, kind == "accumulate")
-    bench.reference.matvec(expected, x, plain, norm, kind == "accumulate")
+    x, expected, same = bench.randn(1, packing.inputs), out.clone(), out.clone()
+    bench.kernels.packed_matvec(out, x, linear, kind == "accumulate")
+    bench.reference.packed_matvec(same, x, linear, kind == "accumulate")
+    bench.reference.matmul(expected, x, plain, kind == "accumulate")
     bench.assert_close(out, expected)
     bench.assert_close(same, expected)
 
@@ -122,7 +112,7 @@ def test_experts(bench, tokens, bits, group):
     out, expected = (bench.poisoned(tokens, hidden, dtype=single) for _ in range(2))
     for ops, result, linears in ((bench.kernels, out, packed), (bench.reference, expected, plain)):
         if tokens == 1:
-            ops.experts_matvec(result, x.float(), norm, Experts(*linears), routes, room)
+            ops.experts_matvec(result, x.float() * 1e5, norm, Experts(*linears), routes, room)
         else:
             ops.experts_matmul(result, x, Experts(*linears), routes, room)
     bench.assert_close(out, expected)
