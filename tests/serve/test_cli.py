@@ -93,8 +93,9 @@ def test_an_engines_error_is_one_line(tmp_path):
 
 
 def test_doctor_prints_the_report(invoke, monkeypatch):
-    monkeypatch.setattr(doctor, "report", lambda model: f"About {model}")
-    assert [invoke(line).output for line in ("doctor", "doctor a")] == ["About None\n", "About a\n"]
+    monkeypatch.setattr(doctor, "report", lambda model, quantization: f"{model} in {quantization}")
+    outputs = [invoke(line).output for line in ("doctor", "doctor a -q int4")]
+    assert outputs == ["None in None\n", "a in int4\n"]
 
 
 @pytest.mark.parametrize("page", ["serving.md", "ray.md"])
