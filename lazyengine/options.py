@@ -58,6 +58,9 @@ _LACKING: dict[str, tuple[object, ...]] = {
 _REMEDIES = {
     "torch_dtype": "Use dtype.",
     "token": "Use hf_token.",
+    **dict.fromkeys(
+        ("load_in_4bit", "load_in_8bit", "quantization_config"), 'Use quantization="int4" or "fp8".'
+    ),
     "prompt_token_ids": 'Pass each prompt as {"prompt_token_ids": ids}.',
     **dict.fromkeys(("device", "device_map"), "Leave it out: each lease finds its device."),
     **dict.fromkeys(

@@ -1,4 +1,7 @@
-"""The pieces with which kernels read a quantised matrix. ``FORM`` is a ``packing.Form``."""
+"""The pieces with which kernels read a quantised matrix. ``FORM`` is a ``packing.Form``.
+
+A kernel that uses them has no third axis in its grid: that program id is a zero that the compiler cannot see.
+"""
 
 from __future__ import annotations
 
@@ -7,17 +10,16 @@ from lazyengine_kernels.language import jit, tl
 
 @jit
 def fetch(
-    rows: tl.tensor, start: tl.tensor, FORM: tl.constexpr, U: tl.constexpr, SPARSE: tl.constexpr = False
+    rows: tl.tensor, start: tl.tensor, FORM: tl.constexpr, U: tl.constexpr, BY_RUN: tl.constexpr = False
 ) -> tuple[tl.tensor, tl.tensor]:
     """U units of the rows that begin at ``rows`` [N, 1], and a word for each run or one for all.
 
-    Past a row's end, both are zero. SPARSE deals out one run and its word to each thread.
+    Past a row's end, both are zero. BY_RUN deals out one run and its word to each thread.
     """
     UNITS: tl.constexpr = FORM.units
     GROUP: tl.constexpr = FORM.group // FORM.planes
-    # Triton makes loads as wide as their alignment allows, and forgets hints to the contrary. It cannot
-    # know that this is zero.
-    unknown = tl.program_id(2) if SPARSE else 0
+    # Triton makes loads as wide as their alignment allows, and forgets hints to the contrary.
+    unknown = tl.program_id(2) if BY_RUN else 0
     at = start + tl.arange(0, U)[None, :]
     units = rows.to(tl.pointer_type(tl.uint16)) if FORM.planes == 4 else rows
     codes = tl.load(units + 8 * unknown + at, at < UNITS, other=0, eviction_policy="evict_first")

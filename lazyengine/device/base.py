@@ -85,7 +85,7 @@ class Device:
         raise OutOfMemory(
             f"The engine needs at least {needed:,} bytes of GPU memory. Its cap is {self.cap or total:,}, "
             f"and {free + self.allocated:,} are free. Raise gpu_memory_utilization, free memory, lower "
-            "max_num_seqs or max_model_len, or use a smaller model."
+            "max_num_seqs or max_model_len, or use quantization or a smaller model."
         )
 
     def give_back(self, size: int) -> None:

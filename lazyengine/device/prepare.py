@@ -45,7 +45,8 @@ def place_on_host(weight_bytes: int, asked: int | None) -> tuple[Path | None, in
             raise OutOfMemory(
                 f"The weights need {weight_bytes:,} bytes of host memory, and {free:,} are available. "
                 "Neither TMPDIR nor HF_HOME is on a disk with that much room. Point TMPDIR at one, close "
-                "other engines, use a 16-bit dtype or a smaller model, or give the container more memory."
+                "other engines, use quantization, a 16-bit dtype or a smaller model, or give the container "
+                "more memory."
             )
         logger.warning(
             "The weights need %.2f GiB, and the host has %.2f GiB available. They go in a file under %s, "

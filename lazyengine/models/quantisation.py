@@ -23,7 +23,7 @@ logger = logging.getLogger("lazyengine")
 _FP8, _INT4 = Scheme(8, 0), Scheme(4, 32)  # a group of 0 is a whole row
 _TABLES = ("embedding", "head")
 _PROJECTIONS = ("qkv", "out", "gate_up", "down", "experts_gate_up", "experts_down")
-# Queries, keys and values are a ninth of a layer, and in 4 bits they cause over a quarter of its error.
+# Queries, keys and values are a ninth of a layer, and in 4 bits cause a quarter of SmolLM2's loss.
 RECIPES = {
     "fp8": dict.fromkeys((*_TABLES, *_PROJECTIONS), _FP8),
     "int4": dict.fromkeys(_PROJECTIONS, _INT4) | dict.fromkeys((*_TABLES, "qkv"), _FP8),

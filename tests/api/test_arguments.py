@@ -69,6 +69,7 @@ def test_token_ids_in_any_container(llm):
         ({"max_model_len": 2049}, r"2,049, but .* at most 2,048 tokens. Lower it"),
         ({"max_model_length": 10}, "no argument 'max_model_length'. Did you mean max_model_len"),
         ({"torch_dtype": "auto"}, "Use dtype"),
+        ({"load_in_4bit": True}, 'Use quantization="int4"'),
         ({"device_map": "auto"}, "Leave it out"),
         ({"temperature": 0}, "go in SamplingParams"),
         ({"dtype": torch.int8}, "dtype is 'int8'. Pass one of"),

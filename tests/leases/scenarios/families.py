@@ -14,11 +14,12 @@ from tiny_families import FAMILIES
 PROMPT, ANSWER = random_tokens(90), 50
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", [*FAMILIES, "int4"])
 def test_an_answer_outlives_a_renewal_and_a_kill(name, tmp_path, monkeypatch, each_step, skip_time, leases):
-    family, settings = FAMILIES[name]
+    family, settings = FAMILIES.get(name, ("llama", {"hidden_size": 64, "intermediate_size": 96}))
     save_tiny(tmp_path, family, **settings)
-    llm = LLM(tmp_path, skip_tokenizer_init=True, kv_offloading_size=0.01, max_leases=5)
+    options = {} if name in FAMILIES else {"quantization": name}
+    llm = LLM(tmp_path, skip_tokenizer_init=True, kv_offloading_size=0.01, max_leases=5, **options)
     monkeypatch.setattr(Device, "depth", 2)
     expected = ask(llm, PROMPT, seeded(ANSWER, logprobs=0))
     steps, computed = shared(2).reshape(2, 1)
