@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -90,8 +91,13 @@ class Plan:
         full = sum(size for size, counts in zip(self.page_bytes, is_full, strict=True) if counts)
         return [max(1, (sum(self.page_bytes) - full) / (2 * full)) if counts else 1 for counts in is_full]
 
+    @cached_property
+    def _weight_bytes(self) -> tuple[int, int]:
+        """Counted once, before any fork: listing a large mixture's weights would cost each lease 15 ms."""
+        return self.spec.weight_bytes(self.dtype)
+
     def cost(self) -> pace.Cost:
-        spec, (held, read) = self.spec, self.spec.weight_bytes(self.dtype)
+        spec, (held, read) = self.spec, self._weight_bytes
         idle = held - read
         keys = [size for size, group in zip(self.page_bytes, spec.groups, strict=True) if not group.recurrent]
         if spec.packings and self.target is None:
