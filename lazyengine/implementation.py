@@ -82,11 +82,13 @@ class Native:
                 f"The adapter {adapter.source.name} cannot be merged into weights that are already "
                 'quantised. Pass the original model, with this adapter and quantization="fp8" or "int4".'
             )
-        stored = None if dummy else list_tensors(self._source)
-        if stored is not None and adapter is not None:
+        if dummy:
+            return prepare(plan, None, store_bytes)
+        stored = list_tensors(self._source)
+        if adapter is not None:
             stored = adapter.apply(stored, plain_name, plan.spec.tied)
-        if stored is not None and self._format is not None:
-            stored = plan.spec.select(self._format.fold(stored))
+        stored = plan.spec.select(stored if self._format is None else self._format.fold(stored))
+        if self._format is not None:
             if not any(isinstance(tensor, Quantised) for tensor in stored.values()):
                 raise InvalidRequest(
                     f"The config.json of {self._source.name} says that its weights are quantised "

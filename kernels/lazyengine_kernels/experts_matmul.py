@@ -42,13 +42,10 @@ def mix(out: Tensor, x: Tensor, experts: Experts, routes: Routes, accumulate: bo
     total = torch.zeros_like(out)
     for expert in routes.experts.unique().tolist():
         tokens, choices = (routes.experts == expert).nonzero(as_tuple=True)
-        outer = x[tokens]
-        for linear in experts:
-            inner, outer = (
-                outer,
-                out.new_empty(len(tokens), linear.weight.shape[1] // (2 if linear.gated else 1)),
-            )
-            matmul.reference(outer, inner, linear._replace(weight=linear.weight[expert]))
+        gate_up, down = (linear._replace(weight=linear.weight[expert]) for linear in experts)
+        inner, outer = (out.new_empty(len(tokens), width) for width in (down.inputs, gate_up.inputs))
+        matmul.reference(inner, x[tokens], gate_up)
+        matmul.reference(outer, inner, down)
         total[tokens] += outer * routes.shares[tokens, choices, None]
     out.copy_(out + total if accumulate else total)
 

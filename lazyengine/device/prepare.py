@@ -22,9 +22,8 @@ _WORKER_BYTES = 1 << 30
 
 
 def prepare(plan: Plan, stored: dict[str, Stored] | None, store_bytes: int | None) -> Model:
-    """Load the weights, or random ones if ``stored`` is None, while the kernels compile."""
+    """Load the tensors that the spec has selected, or random ones for None, while the kernels compile."""
     layout = weights.Layout(plan.weights)
-    stored = None if stored is None else plan.spec.select(stored)
     folder, store_bytes = place_on_host(layout.size, store_bytes)
     # Neither runs in the caller's thread, where `spaces` sends every torch op through Python.
     with ThreadPoolExecutor(2) as threads:

@@ -138,16 +138,16 @@ class Adapter:
     def _merge(self, module: str, base: Stored | None, parts: dict[str, Stored]) -> Stored:
         is_dora = bool(self._config.get("use_dora"))
         if parts.keys() == {"lora_embedding_A", "lora_embedding_B"}:
-            up, down = _read(parts["lora_embedding_A"]).T, _read(parts["lora_embedding_B"]).T
+            up, down = parts["lora_embedding_A"].read().float().T, parts["lora_embedding_B"].read().float().T
         elif parts.keys() == {"lora_A", "lora_B", *["lora_magnitude_vector"] * is_dora}:
-            up, down = _read(parts["lora_B"]), _read(parts["lora_A"])
+            up, down = parts["lora_B"].read().float(), parts["lora_A"].read().float()
         else:
             raise self.refusal(f"has {', '.join(sorted(parts))} for {module}")
         self._check_fit(module, base, (len(up), *down.shape[1:]))
         assert base is not None
         rank = len(down)
         scale = self._alpha(module) / (math.sqrt(rank) if self._config.get("use_rslora") else rank)
-        lengths = _read(parts["lora_magnitude_vector"]) if is_dora else None
+        lengths = parts["lora_magnitude_vector"].read().float() if is_dora else None
         return _Merged(base.path, base.offset, base.dtype, base.shape, base.offset, up * scale, down, lengths)
 
     def _alpha(self, module: str) -> float:
@@ -176,8 +176,3 @@ def find_adapter(model: Source, adapter: object) -> tuple[Source, Adapter | None
     if model.is_adapter:
         return (found := Adapter(model)).base, found
     return model, None
-
-
-def _read(tensor: Stored) -> Tensor:
-    tensor.read_into(values := torch.empty(tensor.shape), 0)
-    return values

@@ -14,7 +14,7 @@ from lazyengine.errors import InvalidRequest
 from lazyengine.host.checkpoint import Stored
 from lazyengine.host.codes import GRAIN, Quantised, Scheme
 from lazyengine.host.weights import Weight
-from lazyengine.models.layers import Attention
+from lazyengine.models.layers import Attention, Mixture
 from lazyengine.models.spec import ModelSpec
 from lazyengine_kernels.packing import Packing
 
@@ -50,18 +50,17 @@ def as_stored(spec: ModelSpec, stored: dict[str, Stored]) -> ModelSpec:
     for weight in _matrices(spec, (*_PROJECTIONS, "head")):
         if not (forms := _forms(weight, stored)) - {None}:
             continue
-        form, reason = forms.pop(), ""
+        form = forms.pop()
         if forms or form is None:
-            reason = "parts that are quantised in different ways or orders, or not at all"
+            widened.append((weight, "parts that are quantised in different ways or orders, or not at all"))
         elif form.order and _role(weight).startswith("experts"):
-            reason = "experts in act-order"
+            widened.append((weight, "experts in act-order"))
         elif (packing := _packing(weight, form.scheme)) is None:
-            reason = f"rows that are no multiple of {GRAIN} weights"
+            widened.append((weight, f"rows that are no multiple of {GRAIN} weights"))
         else:
             packings[weight.name] = packing
             if form.order:
                 orders[weight.name] = torch.frombuffer(bytearray(form.order), dtype=torch.int64)
-        widened += [(weight, reason)] * bool(reason)
     if widened:
         logger.warning(
             "No kernel reads %d of the quantised matrices, such as the one with %s, which has %s. They keep "
@@ -91,19 +90,20 @@ def _forms(weight: Weight, stored: dict[str, Stored]) -> set[_Form | None]:
 
 
 def _set_apart(spec: ModelSpec, stored: dict[str, Stored]) -> ModelSpec:
-    merged = _matrices(spec, ("qkv", "experts_gate_up", "experts_down"))
-    mixed = {weight.name for weight in merged if len(_forms(weight, stored)) > 1}
-    layers = (
-        replace(
-            layer,
-            rates_apart=not isinstance(layer.mixer, Attention)
-            and f"{index}.qkv" in mixed
-            and (layer.mixer.channels + layer.mixer.values) % 4 == 0,  # or the result would be misaligned
-            shared_apart=getattr(layer.feed_forward, "shared", False)
-            and bool(mixed & {f"{index}.experts_gate_up", f"{index}.experts_down"}),
-        )
-        for index, layer in enumerate(spec.layers)
-    )
+    weights = {weight.name: weight for weight in _matrices(spec, _PROJECTIONS)}
+
+    def is_mixed(index: int, *roles: str) -> bool:
+        return any(len(_forms(weights[f"{index}.{role}"], stored)) > 1 for role in roles)
+
+    layers = []
+    for index, layer in enumerate(spec.layers):
+        mixer, feed_forward = layer.mixer, layer.feed_forward
+        # The second product's result has to start on a 16-byte boundary.
+        if not isinstance(mixer, Attention) and (mixer.channels + mixer.values) % 4 == 0:
+            layer = replace(layer, rates_apart=is_mixed(index, "qkv"))
+        if isinstance(feed_forward, Mixture) and feed_forward.shared:
+            layer = replace(layer, shared_apart=is_mixed(index, "experts_gate_up", "experts_down"))
+        layers.append(layer)
     return replace(spec, layers=tuple(layers))
 
 
