@@ -17,10 +17,10 @@ import torch
 
 from lazyengine.lease.detect import expected_gpu
 from lazyengine_kernels import decode_attention, matmul, matvec, prefill_attention
-from lazyengine_kernels.compiler import compile_variant
+from lazyengine_kernels.compiler import Binary, compile_variant
 from lazyengine_kernels.cuda_launcher import CudaLauncher
 from lazyengine_kernels.driver import Driver
-from lazyengine_kernels.launcher import Recorder, Target
+from lazyengine_kernels.launcher import Recorder, Target, Variant
 from lazyengine_kernels.norm import Norm
 from lazyengine_kernels.paging import PAGE, UNIT, Layer, Pages, Sequences
 
@@ -153,8 +153,17 @@ def cases(kinds: list[str]) -> Iterator[Case]:
                 yield Case(f"decode {count} of {length}, head {size}", decode_attention, tiles, work)
 
 
-def compile_one(index: int):
-    return compile_variant(VARIANTS[index], TARGET)
+_compiling: list[Variant] = []  # which the pool's processes inherit, since kernels do not pickle
+
+
+def _compile_one(index: int) -> Binary:
+    return compile_variant(_compiling[index], TARGET)
+
+
+def compile_on_every_core(recorder: Recorder) -> dict[Variant, Binary]:
+    _compiling[:] = recorder.variants
+    with multiprocessing.get_context("fork").Pool() as pool:
+        return dict(zip(_compiling, pool.map(_compile_one, range(len(_compiling)), 1), strict=True))
 
 
 def microseconds(gpu: CudaLauncher, case: Case) -> float:
@@ -185,9 +194,7 @@ if __name__ == "__main__":
     for case in CASES:
         for _ in each_tile(case):
             case.work(recorder, "meta", 0)
-    VARIANTS = list(recorder.variants)
-    with multiprocessing.get_context("fork").Pool() as pool:
-        binaries = dict(zip(VARIANTS, pool.map(compile_one, range(len(VARIANTS)), 1), strict=True))
+    binaries = compile_on_every_core(recorder)
     noise("cuda")
     gpu = CudaLauncher(
         Driver(), 0, TARGET, torch.cuda.get_device_properties().multi_processor_count, binaries

@@ -3,20 +3,18 @@
 python benchmarks/tune_packed.py 8b|1b fp8|int4 SEQUENCES ...
 """
 
-import multiprocessing
 import sys
 from functools import partial
 
 import torch
 from kernel_profile import build
-from tune import TARGET
+from tune import TARGET, compile_on_every_core
 from tune_step import NAMES, Knob, descend, microseconds, record, stage
 from workloads import SHORT, await_turn
 
 from lazyengine.device.engine import Engine, open_device
 from lazyengine.models.spec import ModelSpec
 from lazyengine_kernels import matmul, packed_matmul, packed_matvec
-from lazyengine_kernels.compiler import compile_variant
 from lazyengine_kernels.launcher import Recorder
 
 MATVEC = [(2, 4), (2, 8), (4, 2), (4, 4), (4, 8), (8, 1), (8, 2), (8, 4), (16, 4)]  # rows, warps
@@ -60,10 +58,6 @@ def install(knobs: dict[tuple, Knob]) -> None:
     packed_matmul.choose_tile = lambda target, rows, outputs, packing: knobs[outputs, packing].tile
 
 
-def compile_one(index: int):
-    return compile_variant(VARIANTS[index], TARGET)
-
-
 if __name__ == "__main__":
     shape, quantization, *counts = sys.argv[1:]
     model, recorder = (llm := build(shape, quantization=quantization))._leases.model, Recorder(TARGET)
@@ -71,9 +65,7 @@ if __name__ == "__main__":
     for search in searches.values():
         install(search)
         record(search, recorder)
-    VARIANTS = list(recorder.variants)
-    with multiprocessing.get_context("fork").Pool() as pool:
-        model.binaries.update(zip(VARIANTS, pool.map(compile_one, range(len(VARIANTS)), 1), strict=True))
+    model.binaries.update(compile_on_every_core(recorder))
     await_turn()
     engine = Engine(model, open_device(model))
     engine.upload.join()

@@ -6,7 +6,6 @@ Kernels overlap, so a tile that wins alone in tune.py can lose among its neighbo
 """
 
 import itertools
-import multiprocessing
 import statistics
 import sys
 from collections.abc import Callable
@@ -15,13 +14,12 @@ from functools import partial
 
 import torch
 from kernel_profile import build
-from tune import HEADS, MATRICES, TARGET, attention, product
+from tune import HEADS, MATRICES, TARGET, attention, compile_on_every_core, product
 from workloads import SHAPES, VOCABULARY, await_turn
 
 from lazyengine.device.engine import Engine, open_device
 from lazyengine.device.words import Features, Shape
 from lazyengine_kernels import decode_attention, matmul, matvec
-from lazyengine_kernels.compiler import compile_variant
 from lazyengine_kernels.launcher import Recorder
 from lazyengine_kernels.paging import PAGE
 
@@ -142,10 +140,6 @@ def descend(measure: Callable[[], float], knobs: dict[tuple, Knob]) -> None:
         print(f"{knob.name}:", *(f"{us} {tuple(tile)}" for us, tile in sorted(results)), sep="  ", flush=True)
 
 
-def compile_one(index: int):
-    return compile_variant(VARIANTS[index], TARGET)
-
-
 if __name__ == "__main__":
     shape, steps = sys.argv[1], [tuple(map(int, step.split("x"))) for step in sys.argv[2:]]
     llm, recorder = build(shape), Recorder(TARGET)
@@ -153,9 +147,7 @@ if __name__ == "__main__":
     for search in searches:
         install(search)
         record(search, recorder)
-    VARIANTS = list(recorder.variants)
-    with multiprocessing.get_context("fork").Pool() as pool:
-        model.binaries.update(zip(VARIANTS, pool.map(compile_one, range(len(VARIANTS)), 1), strict=True))
+    model.binaries.update(compile_on_every_core(recorder))
     await_turn()
     engine = Engine(model, open_device(model))
     engine.upload.join()

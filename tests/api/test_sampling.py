@@ -13,6 +13,13 @@ from tiny import oracle_logprobs, random_tokens
 
 PROMPT = random_tokens(70)
 TEXT = "The quick brown fox"
+FILTERS = [
+    {"temperature": 0.5},
+    {"top_k": 5},
+    {"top_p": 0.4},
+    {"min_p": 0.03},
+    {"temperature": 1.5, "min_p": 0.05, "top_k": 30, "top_p": 0.7},
+]
 
 
 def complete(llm, prompt=PROMPT, **settings):
@@ -71,17 +78,7 @@ def test_each_row_of_a_batch_has_its_own_penalties(build, model):
     assert len(set(map(tuple, answers))) == len(rows)
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [
-        {"temperature": 0.5},
-        {"top_k": 5},
-        {"top_p": 0.4},
-        {"min_p": 0.03},
-        {"temperature": 1.5, "min_p": 0.05, "top_k": 30, "top_p": 0.7},
-    ],
-    ids=str,
-)
+@pytest.mark.parametrize("settings", FILTERS, ids=str)
 def test_draws_follow_the_filtered_distribution(llm, model, settings):
     chances = (oracle_logprobs(model, PROMPT[:3])[-1].double() / settings.get("temperature", 1)).softmax(0)
     chances, tokens = chances.sort(descending=True)

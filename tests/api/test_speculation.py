@@ -6,7 +6,7 @@ import pytest
 import torch
 from scipy.stats import chisquare
 
-from api.test_sampling import PROMPT, TEXT, greedy, penalised
+from api.test_sampling import FILTERS, PROMPT, TEXT, greedy, penalised
 from drafting import NGRAM, guess_from, tally
 from lazyengine import LLM, InvalidRequest, SamplingParams, StructuredOutputsParams
 from lazyengine.core import pace
@@ -76,17 +76,7 @@ def test_wrong_guesses_never_reach_the_device_or_hold_it_up(build, steps, monkey
     assert all(flights == 1 for _, flights in steps[1:])
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [
-        {"temperature": 0.5},
-        {"top_k": 5},
-        {"top_p": 0.4},
-        {"min_p": 0.03},
-        {"temperature": 1.5, "min_p": 0.05, "top_k": 30, "top_p": 0.7},
-    ],
-    ids=str,
-)
+@pytest.mark.parametrize("settings", FILTERS, ids=str)
 @torch.inference_mode()
 def test_draws_follow_the_filtered_distribution(build, model, monkeypatch, settings):
     """The second token is a verdict on the likeliest one, and the third may come from that draft's row."""
