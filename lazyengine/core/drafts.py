@@ -14,6 +14,8 @@ from lazyengine.core.pace import Cost
 
 # The most rows of a step with drafts. Up to here, a matrix product takes little longer than for one.
 MOST_ROWS = 64
+# After a copy of so many tokens, its steps have waited for the host about as long as one step takes.
+LONG_COPY = 64
 # The weight of the latest guess in a sequence's record. Of 0.1 to 0.5, it did best on SmolLM2's answers.
 _RECENCY = 0.2
 
@@ -45,7 +47,7 @@ class Lookup:
         self._shortest, self._longest = speculation.shortest, speculation.longest
         self._text = ""
         self._source = 0  # the token after the match, or 0 without one
-        self._matched = 0
+        self.matched = 0  # how many of the last tokens stand before the source too
         self._record = 0.0  # the share of recent guesses that were right
 
     def guess(self, tokens: list[int], count: int) -> list[Guess]:
@@ -64,7 +66,7 @@ class Lookup:
                 break
             right = tokens[self._source] == token
             self._record += _RECENCY * (right - self._record)
-            self._source, self._matched = (self._source + 1, self._matched + 1) if right else (0, 0)
+            self._source, self.matched = (self._source + 1, self.matched + 1) if right else (0, 0)
         self._text += "".join([chr(token % sys.maxunicode) for token in fresh])
         self._search()
 
@@ -72,11 +74,11 @@ class Lookup:
         """Move to the latest of the longest matches, unless the present one is as long."""
         text = self._text
         end = len(text) - 1
-        for size in range(max(self._shortest, self._matched + 1), min(self._longest, end) + 1):
+        for size in range(max(self._shortest, self.matched + 1), min(self._longest, end) + 1):
             if (start := text.rfind(text[-size:], 0, end)) < 0:
                 break
             end = self._source = start + size  # no longer match can end later
-            self._matched = size
+            self.matched = size
 
 
 class Drafter:

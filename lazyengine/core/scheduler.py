@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from lazyengine.core.cache import Cache, Load
-from lazyengine.core.drafts import Drafter, Guess, Lookup
+from lazyengine.core.drafts import LONG_COPY, Drafter, Guess, Lookup
 from lazyengine.core.request import Finish, Scores
 from lazyengine.core.sequence import Sequence
 
@@ -28,6 +28,7 @@ class Step:
 
     A draft is one more span of a single token, right after the span that draws what it guesses. Its own
     draw stands if every guess so far was right, and is then the one that a later step would have made.
+    A step whose first span is a draft too continues the drafts of the step before it.
     """
 
     spans: list[Span] = field(default_factory=list)
@@ -62,6 +63,7 @@ class Scheduler:
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.running: dict[Sequence, None] = {}
         self._free_slots = list(reversed(range(slots)))
+        self._verifying = 0  # steps in flight that have drafts, until whose end some lengths are not known
 
     def add(self, sequence: Sequence) -> None:
         self.waiting[sequence] = None
@@ -77,14 +79,17 @@ class Scheduler:
     def plan(self, budget: int | None = None) -> Step | None:
         """The next step, of at most ``budget`` tokens, or None if all must wait for a commit or a save."""
         allowed = min(self.chunk, budget or self.chunk)
+        step = self._plan_past_drafts(allowed) if self._verifying else self._plan(allowed)
+        self._verifying += bool(step.drafts)
+        return step if step.spans else None
+
+    def _plan(self, allowed: int) -> Step:
         step, left, crowded = Step(), allowed, False
         for sequence in list(self.running):
             length = len(sequence.tokens) + sequence.pending
             if sequence.slot is None or length >= sequence.request.stops.max_length or not left:
                 continue
-            if sequence.verifying or (
-                sequence.guide is not None and sequence.pending and sequence.guide.active
-            ):
+            if sequence.guide is not None and sequence.pending and sequence.guide.active:
                 continue
             if self.cache.is_stale(sequence, length):
                 self._preempt(sequence)
@@ -107,9 +112,10 @@ class Scheduler:
             step.spans.sort(key=lambda span: span.stop - span.start > 1)
         elif self.drafter is not None and not crowded:
             self._draft(self.drafter, step, left)
-        return step if step.spans else None
+        return step
 
     def commit(self, step: Step, outcome: Outcome) -> None:
+        self._verifying -= bool(step.drafts)
         self.cache.loaded(step.loads)
         tokens, size = iter(outcome.tokens), self.cache.block_size
         for index, (sequence, start, stop, draws) in enumerate(step.spans):
@@ -118,7 +124,7 @@ class Scheduler:
             sequence.flights -= 1
             if sequence.ended:
                 continue
-            if index in step.drafts and not self._accept(sequence, start, step.drafts[index]):
+            if index in step.drafts and not self._accept(step, index):
                 continue
             if index in outcome.prompt_scores:
                 sequence.score_prompt(start, outcome.prompt_scores[index])
@@ -134,20 +140,39 @@ class Scheduler:
         plain = step.spans
         if not 0 < len(plain) <= drafter.rows // 2 or not all(span.draws for span in plain):
             return
-        guesses = [self._guess(drafter, span.sequence) for span in plain]
+        guesses = [self._guess(drafter, span.sequence, drafter.speculation.drafts) for span in plain]
         if not any(guesses):
             return
         chosen = drafter.choose([span.stop for span in plain], guesses, min(left, drafter.rows - len(plain)))
         step.spans = []
         for span, drafts in zip(plain, chosen, strict=True):
             step.spans.append(span)
-            if drafts and self.cache.extend(span.sequence, span.stop + len(drafts)):
-                span.sequence.verifying = True
-                for stop, token in enumerate(drafts, span.stop + 1):
-                    step.drafts[len(step.spans)] = token
-                    self._run(step, span.sequence, stop, draws=True)
+            self._run_drafts(step, span.sequence, drafts)
 
-    def _guess(self, drafter: Drafter, sequence: Sequence) -> list[Guess]:
+    def _plan_past_drafts(self, allowed: int) -> Step:
+        """Nothing, unless a lone sequence is deep in a copy. It then takes its drafts in flight to be right.
+
+        That spares the device its wait for the host. If one was wrong after all, the whole step is lost.
+        """
+        step, drafter = Step(), self.drafter
+        if drafter is None or self.waiting or len(self.running) != 1:
+            return step
+        (sequence,) = self.running
+        # A rejected draft sets ``computed`` back. Penalties would count the draws of a step that is lost.
+        on_track = len(sequence.tokens) <= sequence.computed == sequence.length - 1
+        if on_track and not sequence.request.sampling.needs_history:
+            guesses = self._guess(drafter, sequence, min(allowed, 1 + drafter.speculation.drafts))
+            if len(guesses) > 1 and sequence.lookup is not None and sequence.lookup.matched >= LONG_COPY:
+                self._run_drafts(step, sequence, [guess.token for guess in guesses])
+        return step
+
+    def _run_drafts(self, step: Step, sequence: Sequence, drafts: list[int]) -> None:
+        if drafts and self.cache.extend(sequence, sequence.computed + len(drafts)):
+            for token in drafts:
+                step.drafts[len(step.spans)] = token
+                self._run(step, sequence, sequence.computed + 1, draws=True)
+
+    def _guess(self, drafter: Drafter, sequence: Sequence, most: int) -> list[Guess]:
         """What may follow the tokens that are planned. Those still in flight are guessed too, and skipped."""
         tokens, guide = sequence.tokens, sequence.guide
         # A lease's first token waits for no search, and a mask needs the token before it.
@@ -156,15 +181,16 @@ class Scheduler:
         if sequence.lookup is None:
             sequence.lookup = Lookup(drafter.speculation)
         unseen = sequence.computed - len(tokens)
-        count = min(drafter.speculation.drafts, self.cache.reach(sequence) - sequence.computed)
+        count = min(most, self.cache.reach(sequence) - sequence.computed)
         return sequence.lookup.guess(tokens, unseen + count)[unseen:]
 
-    def _accept(self, sequence: Sequence, position: int, draft: int) -> bool:
+    def _accept(self, step: Step, index: int) -> bool:
         """Whether a draft was right. A wrong one's keys lie past ``computed``, where others replace them."""
-        right = sequence.tokens[position:] == [draft]
-        sequence.verifying = False
-        sequence.drafted += 1
-        sequence.accepted += right
+        sequence, position, _, _ = step.spans[index]
+        right = sequence.tokens[position:] == [step.drafts[index]]
+        if index:  # a first span saves no step
+            sequence.drafted += 1
+            sequence.accepted += right
         if not right:
             sequence.computed = sequence.settled
         return right

@@ -41,7 +41,6 @@ class Sequence:
         slot: Its place in the device's per-sequence tables while it runs.
         shift: What to add to its positions to find their rows in rope's table.
         cached: How many prompt tokens needed no prefill when it first ran.
-        verifying: Whether drafts of it are in flight. Until they are back, its length is not known.
         drafted: How many of its drafts have come back, of which ``accepted`` were right.
     """
 
@@ -68,7 +67,6 @@ class Sequence:
         self.finish: Finish | None = None
         self.ended = False  # finished or withdrawn
         self.lookup: Lookup | None = None
-        self.verifying = False
         self.drafted = self.accepted = 0
         self._reported = len(self.tokens)
         self._finish_reported = False

@@ -78,8 +78,7 @@ class Engine:
         self.move_saves()
         if (step := self.scheduler.plan(budget)) is not None:
             self._launch(step)
-            # The next masks, and where a sequence with drafts goes on, depend on what this step draws.
-            if step.drafts or self._flights[-1].shape.features.masks:
+            if self._flights[-1].shape.features.masks:  # the next masks depend on what this step draws
                 return self.drain()
             if len(self._flights) < self.device.depth:
                 return []

@@ -109,7 +109,7 @@ class Runner:
         rows, speculation = len(step.spans), self._plan.speculation
         if speculation is None or not step.drafts:
             return Shape.decode(self._padded(rows), features)
-        if rows == 1 + len(step.drafts):
+        if rows <= 1 + len(step.drafts):
             return Shape.decode(1 + speculation.drafts, features, alone=True)
         return Shape.decode(min(self._plan.draft_rows, power_of_two(rows)), features)
 

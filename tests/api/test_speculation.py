@@ -9,10 +9,11 @@ from scipy.stats import chisquare
 from api.test_sampling import FILTERS, PROMPT, TEXT, greedy, penalised
 from drafting import NGRAM, guess_from, tally
 from lazyengine import LLM, InvalidRequest, SamplingParams, StructuredOutputsParams
-from lazyengine.core import pace
-from lazyengine.core.drafts import Guess, Lookup, Speculation
+from lazyengine.core import pace, scheduler
+from lazyengine.core.drafts import LONG_COPY, Guess, Lookup, Speculation
 from lazyengine.core.scheduler import Scheduler
 from lazyengine.device.base import Device
+from parrot import save_parrot
 from tiny import answer, random_tokens, save_tiny
 from tiny_families import FAMILIES
 
@@ -57,6 +58,34 @@ def test_greedy_equals_transformers_in_fewer_steps(build, model, steps):
     (output,) = llm.generate(PROMPT, SamplingParams(temperature=0, max_tokens=150, repetition_penalty=0.3))
     assert output.outputs[0].token_ids == greedy(model, count=150, repetition_penalty=0.3)
     assert all(tally(output)) and len(steps) == 150 - tally(output)[0]
+
+
+def test_a_long_copy_does_not_wait_for_the_host(tmp_path, steps):
+    """The parrot says "and on" for ever."""
+    llm = LLM(save_parrot(tmp_path), speculative_config=NGRAM)
+    (output,) = llm.generate("<|forever|>", SamplingParams(temperature=0, max_tokens=200))
+    assert output.outputs[0].text == "On" + " and on" * 99 + " and"
+    assert tally(output) == (200 - len(steps), 0)
+    later = [(step.spans[0].start, flights) for step, flights in steps if step.drafts][1:]
+    assert all(flights == 0 for start, flights in later if start < LONG_COPY)
+    assert all(flights == 5 for start, flights in later if start > LONG_COPY + 10) and later[-1][0] > 190
+
+
+@pytest.mark.parametrize("settings", [{"logprobs": 2}, {"frequency_penalty": 0.5}], ids=str)
+@pytest.mark.parametrize("wrong_every", [11, 12, 13, 14, 15])
+def test_a_long_copy_may_end_at_any_row(llm, build, model, monkeypatch, steps, settings, wrong_every):
+    monkeypatch.setattr(scheduler, "LONG_COPY", 0)
+    params = SamplingParams(seed=1, max_tokens=70, **settings)
+    expected, speculating = llm.generate(PROMPT, params), build(speculative_config=NGRAM)
+    guess_from(monkeypatch, expected, wrong_every)
+    outputs = speculating.generate(PROMPT, params)
+    assert said(outputs) == said(expected)
+    assert outputs[0].outputs[0].cumulative_logprob == pytest.approx(
+        expected[0].outputs[0].cumulative_logprob
+    )
+    assert any(0 in step.drafts for step, _ in steps) == ("logprobs" in settings)
+    (later,) = answer(speculating, model, [PROMPT + outputs[0].outputs[0].token_ids], 2)
+    assert later.num_cached_tokens == len(PROMPT) + 69
 
 
 def test_wrong_guesses_never_reach_the_device_or_hold_it_up(build, steps, monkeypatch):

@@ -17,7 +17,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from lazyengine.core import pace, states
 from lazyengine.core.blocks import PagePool
 from lazyengine.core.cache import Cache, Group, pages_needed
-from lazyengine.core.drafts import Drafter, Guess, Speculation
+from lazyengine.core.drafts import LONG_COPY, Drafter, Guess, Speculation
 from lazyengine.core.request import Finish, Request, Stops
 from lazyengine.core.scheduler import Outcome, Scheduler
 from lazyengine.core.sequence import Sequence
@@ -52,6 +52,7 @@ class Call:
     prompt_scores: list = field(default_factory=list)
     finish: Finish | None = None
     cancelled: bool = False
+    matched: int = LONG_COPY
 
     def __post_init__(self):
         self.alone = list(self.request.tokens)
@@ -97,7 +98,7 @@ class Device:
         self.stretch_after = stretch_after
         self.cache, self.host_keys, self.size = cache, host_keys, cache.block_size
         self.pages = defaultdict(lambda: [None] * self.size)
-        self.latest = {}
+        self.latest, self.astray = {}, {}
         self.queued, self.finished = deque(), deque()
 
     def launch(self, step, calls):
@@ -111,7 +112,7 @@ class Device:
                 assert bool(sequence.shift) == (0 < self.stretch_after < span.stop)
             place = Place(tables, bool(sequence.shift), *((trail.source, trail.page) if trail else ()))
             rows.append((span, calls[sequence], place, known, sequence.slot, sequence.wants_prompt_scores))
-        assert len({row[4] for row in rows}) == len(rows) - len(step.drafts)
+        assert len({row[4] for row in rows}) == max(1, len(rows) - len(step.drafts))
         self.queued.append((step, rows))
 
     def run_one(self):
@@ -122,8 +123,9 @@ class Device:
         for index, ((_, start, stop, _), call, place, known, slot, _) in enumerate(rows):
             if index not in step.drafts:
                 assert (known or [self.latest[slot]]) == call.alone[start:stop]
-            elif index - 1 in wrong or known != call.alone[start:stop]:
+            elif self.astray[slot] or known != call.alone[start:stop]:
                 wrong.add(index)
+            self.astray[slot] = index in wrong
             for (group, table), position in itertools.product(enumerate(place.tables), range(start, stop)):
                 key = WRONG if index in wrong else (place.stretched, *call.key(position))
                 self.pages[group, table[position // self.size]][position % self.size] = key
