@@ -45,8 +45,11 @@ def compile_variant(variant: Variant, target: Target) -> Binary:
     from triton.backends.compiler import GPUTarget
 
     constants = dict(variant.constants, OVERLAP=target.overlaps)
+    constants.pop("spare_cache", None)
     options: dict[str, object] = {"enable_fp_fusion": True}  # which is not the default from Triton 3.10 on
-    options |= {name: constants.pop(name) for name in ("num_warps", "num_stages") if name in constants}
+    options |= {
+        name: constants.pop(name) for name in ("num_warps", "num_stages", "maxnreg") if name in constants
+    }
     signature = dict.fromkeys(variant.kernel.arg_names, "constexpr")
     hints = {}
     for index, (name, kind) in enumerate(zip(signature, variant.types, strict=False)):

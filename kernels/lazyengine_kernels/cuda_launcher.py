@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import struct
 from collections.abc import Callable, Mapping
 from ctypes import byref, c_void_p
@@ -12,10 +13,12 @@ from torch import Tensor
 
 from lazyengine_kernels.compiler import Binary, compile_variant
 from lazyengine_kernels.driver import Driver, LaunchAttribute, LaunchConfig
+from lazyengine_kernels.language import cdiv
 from lazyengine_kernels.launcher import Argument, Launcher, Target, Variant
 
 _MAX_ARGUMENTS = 32
-_MAX_DYNAMIC_SHARED_BYTES = 8  # CUfunction_attribute
+_MAX_DYNAMIC_SHARED_BYTES, _CARVE_OUT = 8, 9  # CUfunction_attribute
+_RESERVED_SHARED_BYTES = 1024  # which the driver adds for each program
 _PROGRAMMATIC_SERIALIZATION = 6  # CUlaunchAttributeID
 _CAPTURE_RELAXED = 2  # CUstreamCaptureMode: other threads go on copying while we capture
 _NON_BLOCKING = 1  # CUstream_flags
@@ -64,6 +67,8 @@ class CudaLauncher(Launcher):
         packer.pack_into(self._values, 0, *values, self._scratch)
         config.grid = (*grid, 1, 1)[:3]
         config.stream = self._stream
+        if "spare_cache" in constants:
+            self._carve_out(handle, math.prod(grid), config.shared_bytes)
         self._driver.cuLaunchKernelEx(byref(config), handle, self._addresses, None)
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
@@ -90,6 +95,16 @@ class CudaLauncher(Launcher):
             self._driver.cuGraphExecDestroy(self._graphs.pop())
         while self._functions:
             self._driver.cuModuleUnload(self._functions.popitem()[1].module)
+
+    def _carve_out(self, function: int, programs: int, shared_bytes: int) -> None:
+        """Take no more of the L1 cache for shared memory than this launch can use.
+
+        The driver would make room for as many programs as fit. A multiprocessor keeps that division for as
+        long as kernels overlap on it, and those that load straight into registers then lack cache.
+        """
+        wanted = cdiv(programs, self.multiprocessors) * (shared_bytes + _RESERVED_SHARED_BYTES)
+        percent = min(100, cdiv(100 * wanted, self.target.shared_bytes))
+        self._driver.cuFuncSetAttribute(function, _CARVE_OUT, percent)
 
     def _load(self, variant: Variant) -> _Function:
         binary = self._binaries.get(variant)

@@ -61,6 +61,7 @@ def launch(gpu: Launcher, out: Tensor, qkv: Tensor, layer: Layer, batch: Sequenc
         N=tile.n,
         num_warps=tile.warps,
         num_stages=tile.stages,
+        spare_cache=True,
     )
     if splits > 1 or out.is_meta:  # a recording has to cover every multiprocessor count
         grid = (batch.decodes * heads,)

@@ -49,7 +49,7 @@ class Variant(NamedTuple):
 
     kernel: Any
     types: tuple[Any, ...]  # per argument: a tensor's dtype, int, float or NoneType
-    constants: tuple[tuple[str, Any], ...]  # compile-time arguments, num_warps and num_stages
+    constants: tuple[tuple[str, Any], ...]  # compile-time arguments and options
 
     @classmethod
     def of(cls, kernel: Any, arguments: tuple[Argument, ...], constants: dict[str, Any]) -> Variant:
@@ -77,7 +77,9 @@ class Launcher(ABC):
     def __call__(self, kernel: Any, grid: tuple[int, ...], *arguments: Argument, **constants: Any) -> None:
         """Launch ``kernel``, whose last parameter is ``OVERLAP``; the launcher supplies that one.
 
-        Tensors of bytes and of 16-bit and 32-bit floats must start on a 16-byte boundary.
+        Tensors of bytes and of 16-bit and 32-bit floats must start on a 16-byte boundary. Among the
+        constants may be Triton's ``num_warps``, ``num_stages`` and ``maxnreg``, and ``spare_cache``, which
+        leaves as much of the L1 cache to later kernels as this one's shared memory allows.
         """
 
 
