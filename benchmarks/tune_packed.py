@@ -14,7 +14,7 @@ from workloads import SHORT, await_turn
 
 from lazyengine.device.engine import Engine, open_device
 from lazyengine.models.spec import ModelSpec
-from lazyengine_kernels import matmul, packed_matmul, packed_matvec
+from lazyengine_kernels import matmul, packed_matmul, packed_matvec, packed_skinny
 from lazyengine_kernels.launcher import Recorder
 
 MATVEC = [(2, 4), (2, 8), (4, 2), (4, 4), (4, 8), (8, 1), (8, 2), (8, 4), (16, 4)]  # rows, warps
@@ -43,6 +43,8 @@ def knobs(spec: ModelSpec, rows: int) -> dict[tuple, Knob]:
             tile = packed_matvec.choose_tile(outputs, packing)
             tiles = [packed_matvec.Tile(n, 256 * warps * packing.planes, warps) for n, warps in MATVEC]
             tiles = [each for each in tiles if each.k <= packing.inputs]
+        elif rows <= packed_skinny.MOST_ROWS:
+            tile, tiles = packed_skinny.choose_tile(outputs, packing), packed_skinny.TILES[packing.bits]
         else:
             tile = packed_matmul.choose_tile(TARGET, rows, outputs, packing)
             splits = () if name == "head" else (1, 2) if rows > 32 else (1, 2, 4, 6)
@@ -54,7 +56,8 @@ def knobs(spec: ModelSpec, rows: int) -> dict[tuple, Knob]:
 
 
 def install(knobs: dict[tuple, Knob]) -> None:
-    packed_matvec.choose_tile = lambda outputs, packing: knobs[outputs, packing].tile
+    for op in (packed_matvec, packed_skinny):
+        op.choose_tile = lambda outputs, packing: knobs[outputs, packing].tile
     packed_matmul.choose_tile = lambda target, rows, outputs, packing: knobs[outputs, packing].tile
 
 

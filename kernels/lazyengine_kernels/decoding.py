@@ -35,7 +35,7 @@ def fetch(
 
 
 @jit
-def _scales_and_zeros(words: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def scales_and_zeros(words: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     scales = words.to(tl.uint16).to(tl.float16, bitcast=True)
     zeros = (words >> 16).to(tl.uint16).to(tl.float16, bitcast=True)
     return scales.to(tl.float32), zeros.to(tl.float32)
@@ -69,7 +69,7 @@ def decode(codes: tl.tensor, words: tl.tensor, shifts: tl.tensor, FORM: tl.const
     N: tl.constexpr = codes.shape[0]
     RUNS: tl.constexpr = codes.shape[1] // 8
     if FORM.planes == 4:
-        scales, zeros = _scales_and_zeros(words[:, :, None, None])
+        scales, zeros = scales_and_zeros(words[:, :, None, None])
         # As the top of 16.0's fraction, a nibble reads 16 + itself. A conversion would be far slower.
         raised = tl.reshape(codes, (N, RUNS, 1, 8)).to(tl.int32) * shifts & 0x780000 | 0x41800000
         weights = raised.to(tl.float32, bitcast=True) * scales - (16 + zeros) * scales
@@ -111,7 +111,7 @@ def sum_runs(
         else:
             sums = _by_run(_fp8(codes, FORM.native) * values)
     if FORM.planes == 4:
-        scales, zeros = _scales_and_zeros(words)
+        scales, zeros = scales_and_zeros(words)
         return (sums - zeros * totals) * scales, squares
     else:
         return sums * words.to(tl.float32, bitcast=True), squares

@@ -9,6 +9,7 @@ import math
 
 from torch import Tensor
 
+from lazyengine_kernels import packed_skinny
 from lazyengine_kernels.decoding import decode, fetch, plane_shifts
 from lazyengine_kernels.language import cdiv, follow, jit, prefetch, tl
 from lazyengine_kernels.launcher import Launcher, Target
@@ -63,6 +64,9 @@ def choose_tile(target: Target, rows: int, outputs: int, packing: Packing) -> Ti
 def launch(gpu: Launcher, out: Tensor, x: Tensor, linear: Linear, accumulate: bool = False) -> None:
     assert linear.packing is not None
     rows, outputs = len(x), len(linear.weight)
+    if rows <= packed_skinny.MOST_ROWS and x.element_size() == 2:
+        packed_skinny.launch(gpu, out, x, linear, accumulate)
+        return
     tile = choose_tile(gpu.target, rows, outputs, linear.packing)
     tiles = cdiv(rows, tile.m) * cdiv(outputs, tile.n)
     gpu(

@@ -16,10 +16,14 @@ from tiny import random_tokens
 pytestmark = pytest.mark.gpu
 
 
-def check(subject, recipe):
+def rounded(subject, recipe):
     single, half = subject.judge.models
     half.load_state_dict(round_weights(single, recipe).state_dict())
-    check_every_path(subject, quantization=recipe)
+    return subject
+
+
+def check(subject, recipe):
+    check_every_path(rounded(subject, recipe), quantization=recipe)
 
 
 def afresh(subject):

@@ -7,8 +7,10 @@ import pytest
 from drafting import NGRAM, guess_from, tally
 from gpu.accuracy import answer_of
 from gpu.test_accuracy import generate
+from gpu.test_quantised import afresh, rounded
 from lazyengine import LLM
-from lazyengine.core.drafts import Lookup
+from lazyengine.core import scheduler
+from lazyengine.core.drafts import LONG_COPY, Lookup
 
 pytestmark = pytest.mark.gpu
 # In bf16 a step of several rows rounds otherwise than one of a single row. At this temperature the seed alone
@@ -16,16 +18,27 @@ pytestmark = pytest.mark.gpu
 FORETOLD = {"temperature": 1e9, "top_p": 1.0}
 
 
-@pytest.mark.parametrize("subject", ["llama-1b", "qwen2", "smollm2"], indirect=True)
-def test_drafts_are_as_accurate_as_transformers(subject, monkeypatch):
-    llm = LLM(subject.folder, skip_tokenizer_init=True, lease="inline", speculative_config=NGRAM)
+@pytest.mark.parametrize(
+    ("subject", "recipe"),
+    [("llama-1b", None), ("qwen2", None), ("smollm2", None), ("llama-8b", "int4"), ("smollm2", "fp8")],
+    indirect=["subject"],
+)
+def test_drafts_are_as_accurate_as_transformers(subject, recipe, monkeypatch):
+    subject = subject if recipe is None else rounded(afresh(subject), recipe)
+    options = {"speculative_config": NGRAM, "quantization": recipe}
+    llm = LLM(subject.folder, skip_tokenizer_init=True, lease="inline", **options)
     tokens = subject.tokens
     batch = [tokens[600 + 9 * i : 601 + 9 * i + i * 37 % 190] for i in range(14)]
     with llm.lease():
-        for label, prompts, lengths in (("alone", [tokens[:500]], [150]), ("batch", batch, range(10, 80, 5))):
+        for label, prompts, lengths, long_copy, wrong_every in (
+            ("alone", [tokens[:500]], [150], LONG_COPY, 7),
+            ("ahead of the host", [tokens[:400]], [150], 0, 23),
+            ("batch", batch, range(10, 80, 5), LONG_COPY, 7),
+        ):
+            monkeypatch.setattr(scheduler, "LONG_COPY", long_copy)
             monkeypatch.setattr(Lookup, "guess", lambda *arguments: [])
             expected = generate(llm, prompts, lengths, **FORETOLD)
-            guess_from(monkeypatch, expected)
+            guess_from(monkeypatch, expected, wrong_every)
             llm.reset_prefix_cache()
             outputs = generate(llm, prompts, lengths, **FORETOLD)
             assert [o.outputs[0].token_ids for o in outputs] == [o.outputs[0].token_ids for o in expected]

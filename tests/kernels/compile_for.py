@@ -2,11 +2,13 @@
 
 import json
 import os
+import re
 import sys
 from dataclasses import replace
 from functools import partial
 
 import torch
+import triton
 
 from benchmarks.published import PUBLISHED, shorten
 from lazyengine.core.drafts import Speculation
@@ -96,7 +98,18 @@ def choose(target):
     return [*{variant.kernel: variant for variant in sorted(chosen, key=tile_size)}.values(), *packed(target)]
 
 
-report = {}
+def compile_and_inspect(source, compile=triton.compile, **options):
+    """fragments.py needs each value to stay with the thread that loaded it, which Triton does not promise."""
+    compiled = compile(source, **options)
+    if compiled.name == "_packed_skinny":
+        own = {source.fn.arg_names[index]: value for (index,), value in source.constants.items()}
+        *before, _ = compiled.asm["ptx"].split("mma.sync")
+        assert len(before) == own["DEPTH"] * own["N"] // 16 * (8 if own["FORM"].planes == 4 else 4)
+        assert not re.search(r"shfl|st\.shared|stmatrix", "".join(before))
+    return compiled
+
+
+triton.compile, report = compile_and_inspect, {}
 for target in map(Target, map(int, sys.argv[1:])):
     binaries = [compile_variant(variant, target) for variant in choose(target)]
     report[target.capability] = [(binary.name, binary.shared_bytes, len(binary.cubin)) for binary in binaries]

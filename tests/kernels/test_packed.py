@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from lazyengine.host.codes import Codes
+from lazyengine_kernels import packed_skinny
 from lazyengine_kernels.activation import SILU
 from lazyengine_kernels.experts_matmul import Experts, Room
 from lazyengine_kernels.matmul import Linear
@@ -22,6 +23,7 @@ PACKINGS = [
 ]
 LONG = [Packing(4, 8736, 32), Packing(4, 8192, 4096), Packing(8, 4640, 128)]
 KINDS = ["plain", "gated", "accumulate"]
+SKINNY = [(bits, tile) for bits, tiles in packed_skinny.TILES.items() for tile in tiles]
 
 
 def matrix(bench, outputs, packing):
@@ -75,7 +77,7 @@ def test_matvec(bench, packing, kind):
 
 
 @pytest.mark.parametrize(("packing", "kind"), list(zip(PACKINGS, KINDS * 2, strict=True)), ids=str)
-@pytest.mark.parametrize(("rows", "outputs"), [(5, 70), (33, 130), (150, 48)])
+@pytest.mark.parametrize(("rows", "outputs"), [(2, 6), (5, 70), (9, 70), (33, 130), (150, 48)])
 def test_matmul(bench, packing, kind, rows, outputs):
     linear, plain, out = product(bench, rows, outputs, packing, kind)
     expected = out.clone()
@@ -84,6 +86,32 @@ def test_matmul(bench, packing, kind, rows, outputs):
         bench.kernels.packed_matmul(out, x, linear, kind == "accumulate")
         bench.reference.matmul(expected, x, plain, kind == "accumulate")
         bench.assert_close(out, expected)
+
+
+@pytest.mark.parametrize(
+    ("bits", "tile", "kind"), [(*case, KINDS[index % 3]) for index, case in enumerate(SKINNY)], ids=str
+)
+def test_a_few_rows_over_several_steps_of_each_tile(bench, bits, tile, kind, monkeypatch):
+    monkeypatch.setattr(packed_skinny, "choose_tile", lambda *_: tile)
+    packing = Packing(bits, 1024 * tile.warps * tile.depth // bits + 96, 64)
+    linear, plain, out = product(bench, 8, tile.n + 6, packing, kind)
+    x, expected = bench.randn(8, packing.inputs), out.clone()
+    bench.kernels.packed_matmul(out, x, linear, kind == "accumulate")
+    bench.reference.matmul(expected, x, plain, kind == "accumulate")
+    bench.assert_close(out, expected)
+
+
+@pytest.mark.parametrize("packing", [Packing(4, 32, 32), Packing(8, 32, 32)], ids=str)
+def test_a_few_rows_see_each_weight_about_as_its_rounding_leaves_it(bench, packing):
+    """A scale that was rounded to 16 bits would make the error half as large again."""
+    packed, weights = matrix(bench, 32, packing)
+    seen = bench.poisoned(packing.inputs, 32, dtype=torch.float32)
+    for out, x in zip(
+        seen.split(8), torch.eye(packing.inputs).to(bench.device, bench.dtype).split(8), strict=True
+    ):
+        bench.kernels.packed_matmul(out, x, Linear(packed, packing=packing))
+    rounding = (weights.to(bench.dtype) - weights).norm() + 1e-6 * weights.norm()
+    assert (seen.T - weights).norm() < 1.25 * rounding
 
 
 @pytest.mark.parametrize("rows", [3, 300])
