@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import logging
 from dataclasses import replace
 from typing import Any
@@ -95,7 +96,10 @@ class Native:
                     f"({self._format.method}), but none is. Delete its quantization_config."
                 )
             plan = replace(plan, spec=quantisation.as_stored(plan.spec, stored))
-        return prepare(plan, stored, store_bytes)
+        origin = (self._source, plan.dtype, sorted(plan.spec.packings.items()), adapter and adapter.digest())
+        return replace(
+            prepare(plan, stored, store_bytes), origin=hashlib.sha256(ascii(origin).encode()).digest()
+        )
 
 
 class Transformers(Native):

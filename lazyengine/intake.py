@@ -192,6 +192,7 @@ class Intake:
     ) -> None:
         self._prompter, self._vocabulary = prompter, vocabulary
         self._plan, self._shared, self._defaults, self._seed = model.plan, model.shared, defaults, seed
+        self._origin = model.origin
         self._apart = getattr(model.plan.spec, "has_encoder", False)
 
     def orders(self, prompts: Iterable[Prompt], params: list[SamplingParams]) -> list[Order]:
@@ -241,8 +242,7 @@ class Intake:
             max_time=params.max_time,
             markers=prompt.turn.dialect.markers if prompt.turn else frozenset(),
         )
-        # A store serves one model in one dtype, so only the salt and the epoch set its chains apart.
-        salt = hashlib.sha256(ascii((self._shared.epoch, prompt.salt)).encode()).digest()
+        salt = hashlib.sha256(ascii((self._origin, self._shared.epoch, prompt.salt)).encode()).digest()
         sampling = self._sampling(params, stops, len(tokens))
         scores, guidance = self._at_most(params.prompt_logprobs), self._guidance(prompt.turn, tokens, params)
         more: dict[str, Any] = {"guidance": guidance, "media": prompt.media, "apart": self._apart}

@@ -141,11 +141,14 @@ class Shared:
 
 @dataclass(frozen=True)
 class Model:
+    """``origin`` tells what decides the keys and values, besides the tokens. It is part of a block's name."""
+
     plan: Plan
     weights: HostWeights
     store: BlockStore | None
     binaries: dict[Variant, Binary] = field(repr=False)
     shared: Shared = field(default_factory=Shared)
+    origin: bytes = b""
 
     def release(self) -> None:
         """Give the host memory back. A worker that still knows the model will refuse to run it."""

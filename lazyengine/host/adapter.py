@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 import re
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -107,11 +110,24 @@ class Adapter:
     def has_tokenizer(self) -> bool:
         return (self.source.fetch(["tokenizer_config.json"]) / "tokenizer_config.json").is_file()
 
-    def apply(self, stored: dict[str, Stored], plain: Callable[[str], str], tied: bool) -> dict[str, Stored]:
-        """A checkpoint's tensors with the adapter in them. ``plain`` spells equivalent names alike."""
+    def digest(self) -> bytes:
+        """Of its settings and weights, since training saves new ones under the same name."""
+        digest = hashlib.sha256(ascii(self._config).encode())
+        with self._weights.open("rb") as file:
+            while piece := file.read(1 << 20):
+                digest.update(piece)
+        return digest.digest()
+
+    @cached_property
+    def _weights(self) -> Path:
         path = self.source.fetch([_WEIGHTS]) / _WEIGHTS
         if not path.is_file():
             raise InvalidRequest(f"{self.source.name} lacks {_WEIGHTS}. Save it again with a recent PEFT.")
+        return path
+
+    def apply(self, stored: dict[str, Stored], plain: Callable[[str], str], tied: bool) -> dict[str, Stored]:
+        """A checkpoint's tensors with the adapter in them. ``plain`` spells equivalent names alike."""
+        path = self._weights
         stored = {plain(name): tensor for name, tensor in stored.items()}
         factors: defaultdict[str, dict[str, Stored]] = defaultdict(dict)
         held = {name: tensor for name, tensor in read_header(path).items() if not _MEDIA.search(name)}

@@ -128,3 +128,30 @@ def test_rows_of_a_merged_matrix_keep_their_part_of_the_adapter(tmp_path):
     adapter, base = Adapter(Source(str(tmp_path / "adapter"))), list_tensors(Source(str(tmp_path / "base")))
     merged = adapter.apply(base, str, tied=False)[name]
     torch.testing.assert_close(merged.rows(7, (60, 48)).rows(4, (9, 48)).read(), expected[11:20])
+
+
+def test_adapter_and_quantisation_are_part_of_a_blocks_name(tmp_path):
+    """Engines that are given one store find in it only the blocks of their like."""
+    adapted, store, prompt = train(tmp_path, model={"hidden_size": 64}), None, random_tokens(130)
+
+    def cached(**options):
+        nonlocal store
+        llm = LLM(tmp_path / "base", skip_tokenizer_init=True, lease="inline", **options)
+        store = store or llm._leases.model.store
+        vars(llm._leases.model)["store"] = store
+        engines.append(llm)  # closing one would release the store
+        return llm.generate(prompt, SamplingParams(max_tokens=1))[0].num_cached_tokens
+
+    engines, adapter = [], {"adapter": tmp_path / "adapter"}
+    kinds = [
+        {},
+        adapter,
+        {"quantization": "fp8"},
+        {"quantization": "int4"},
+        adapter | {"quantization": "fp8"},
+    ]
+    assert [cached(**kind) for kind in kinds] == [0] * 5
+    assert [cached(**kind) for kind in kinds] == [129] * 5
+    next(weight for weight in adapted.parameters() if weight.requires_grad).data += 1
+    adapted.save_pretrained(tmp_path / "adapter")
+    assert cached(**adapter) == 0
