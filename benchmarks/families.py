@@ -12,7 +12,7 @@ import time
 
 from ours import Bench, phases
 from published import PUBLISHED
-from run import READ_RATES, start
+from run import READ_RATES, start, take_turns
 from workloads import ANSWER, GREEDY, LONG, SAMPLED, SHORT, await_turn, emit, emit_median, prompt, steady_rate
 
 # A cold first token may take this long, plus the weights at this rate.
@@ -58,13 +58,10 @@ def profile(bench: Bench) -> None:
     in_a_lease()
 
 
-def take_turns(names: list[str], flags: list[str]) -> int:
+def measure_each(names: list[str], flags: list[str]) -> int:
     processes = [start("families.py", *flags, name) for name in names]
-    ready = [process for process in processes if "ready\n" in iter(process.stdout.readline, "")]
-    for process in ready:
-        print(file=process.stdin, flush=True)
-        for line in process.stdout:
-            print(process.args[-1], line, end="", flush=True)
+    for index, line in take_turns(processes):
+        print(names[index], line, end="", flush=True)
     return sum(process.wait() != 0 for process in processes)
 
 
@@ -75,7 +72,7 @@ if __name__ == "__main__":
     parser.add_argument("--quantization", choices=["fp8", "int4"])
     options = parser.parse_args()
     if len(options.names) > 1:
-        sys.exit(take_turns(options.names, [word for word in sys.argv[1:] if word not in PUBLISHED]))
+        sys.exit(measure_each(options.names, [word for word in sys.argv[1:] if word not in PUBLISHED]))
     began = time.perf_counter()
     bench = Bench(options.names[0], quantization=options.quantization)
     loaded = time.perf_counter()

@@ -1,6 +1,6 @@
 """lazyengine through the real `spaces`, timed as the caller receives the tokens. One JSON line a figure.
 
-python benchmarks/ours.py 8b|1b GROUP ...     the groups are the functions in GROUPS
+python benchmarks/ours.py 8b|1b[:fp8|:int4] GROUP ...     the groups are the functions in GROUPS
 """
 
 import itertools
@@ -164,7 +164,8 @@ def cancel(bench: Bench) -> None:
 GROUPS = {group.__name__: group for group in (cold, history, warm, mixed, scale, cancel, few_cores)}
 
 if __name__ == "__main__":
-    bench = Bench(sys.argv[1])
+    shape, _, quantization = sys.argv[1].partition(":")
+    bench = Bench(shape, quantization=quantization or None)
     await_turn()
     for name in sys.argv[2:]:
         GROUPS[name](bench)

@@ -2,7 +2,8 @@
 
 python benchmarks/quality.py TEXT_FILE     it needs bitsandbytes, and runs on a CPU too
 
-The text is scored in windows that are spread evenly over it. Ours go through the engine, in fp32.
+The text is scored in windows that are spread evenly over it. Ours go through the engine, in fp32. It fails
+if a rise is over its limit.
 """
 
 import math
@@ -12,7 +13,7 @@ from pathlib import Path
 import torch
 from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 from transformers import AutoModelForCausalLM, AutoTokenizer
-from workloads import emit
+from workloads import emit, finish, hold
 
 from lazyengine import LLM, SamplingParams
 
@@ -50,5 +51,6 @@ if __name__ == "__main__":
     windows = [tokens[at : at + LENGTH] for at in range(0, WINDOWS * stride, stride)]
     emit("perplexity", plain := theirs(windows, nf4=False), tokens=WINDOWS * (LENGTH - 1))
     emit("nf4_rise", nf4 := theirs(windows, nf4=True) / plain - 1)
-    emit("fp8_rise", ours(windows, "fp8") / plain - 1, target=0.02)
-    emit("int4_rise", ours(windows, "int4") / plain - 1, target=round(1.2 * nf4, 4))
+    hold("fp8_rise", ours(windows, "fp8") / plain - 1, most=0.02)
+    hold("int4_rise", ours(windows, "int4") / plain - 1, most=1.2 * nf4)
+    finish()

@@ -1,6 +1,6 @@
-"""Quantised models through the real `spaces`, beside their targets on an H100. One JSON line a figure.
+"""Quantised models through the real `spaces`. One JSON line a figure. It fails if one misses its H100 target.
 
-python benchmarks/quantisation.py 8b fp8|int4              the figures of ours.py that have a target
+python benchmarks/quantisation.py 8b                       ours.py in bf16, fp8 and int4, one after another
 python benchmarks/quantisation.py gemma-3-27b fp8|int4     a long prompt in what ZeroGPU's default slice holds
 """
 
@@ -8,14 +8,12 @@ import json
 import subprocess
 import sys
 
-from ours import Bench, cold, mixed, warm
-from workloads import ANSWER, SAMPLED, await_turn, emit, prompt, steady_rate
+from ours import Bench
+from run import start, take_turns
+from workloads import ANSWER, SAMPLED, await_turn, emit, finish, hold, prompt, steady_rate
 
-TARGETS = {
-    "fp8": {"rate": 290, "cold_first_s": 0.75, "cold_gpu_s": 1.65},
-    "int4": {"rate": 350, "cold_first_s": 0.65, "cold_gpu_s": 1.4},
-}
-BESIDE_BF16 = {"warm_first_8192_s": "at most 1.3 times bf16's", "rate_32": "at least bf16's"}
+FORMS = {"bf16": "", "fp8": ":fp8", "int4": ":int4"}
+TARGETS = {"fp8": (290, 0.75, 1.65), "int4": (350, 0.65, 1.4)}  # tokens/s, cold first token, cold GPU-seconds
 CAP_BYTES, PROMPT = 47 << 30, 32768
 
 
@@ -26,20 +24,30 @@ def under_a_cap(shape: str, quantization: str) -> None:
     await_turn()
     call = bench.cold_call(prompt(PROMPT), ANSWER)
     used = max(lease.gpu_bytes for lease in call.outputs[0].leases)
-    emit("gpu_gib", used / 2**30, cap=CAP_BYTES >> 30, leases=len(call.outputs[0].leases))
+    hold("gpu_gib", used / 2**30, most=CAP_BYTES >> 30, leases=len(call.outputs[0].leases))
     emit(f"cold_first_{PROMPT}_s", call.first_s)
     emit(f"rate_after_{PROMPT}", steady_rate(call.arrivals))
     emit("rate", steady_rate(bench.warm_calls(1, 1, 512, ANSWER // 2, **SAMPLED)[0].arrivals))
-    assert used <= CAP_BYTES
 
 
-def beside_targets(shape: str, quantization: str) -> None:
-    bench = Bench(shape, quantization=quantization)
-    await_turn()
-    print(json.dumps({"targets": TARGETS[quantization] | BESIDE_BF16}), flush=True)
-    for group in (cold, warm, mixed):
-        group(bench)
+def beside_bf16(shape: str) -> None:
+    figures = {form: {} for form in FORMS}
+    processes = [start("ours.py", shape + suffix, "cold", "warm", "mixed") for suffix in FORMS.values()]
+    for index, line in take_turns(processes):
+        print(form := list(FORMS)[index], line, end="", flush=True)
+        if line.startswith("{"):
+            record = json.loads(line)
+            figures[form][record["figure"]] = record["value"]
+    assert [process.wait() for process in processes] == [0] * len(FORMS)
+    for form, (rate, first_s, gpu_s) in TARGETS.items():
+        own, plain = figures[form], figures["bf16"]
+        hold(f"{form}_rate", own["rate"], least=rate)
+        hold(f"{form}_cold_first_s", own["cold_first_s"], most=first_s)
+        hold(f"{form}_cold_gpu_s", own["cold_gpu_s"], most=gpu_s)
+        hold(f"{form}_warm_first_8192_s", own["warm_first_8192_s"], most=1.3 * plain["warm_first_8192_s"])
+        hold(f"{form}_rate_32", own["rate_32"], least=plain["rate_32"])
 
 
 if __name__ == "__main__":
-    (beside_targets if sys.argv[1] == "8b" else under_a_cap)(*sys.argv[1:])
+    (under_a_cap if sys.argv[2:] else beside_bf16)(*sys.argv[1:])
+    finish()

@@ -12,8 +12,11 @@ import json
 import os
 import subprocess
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
+
+from workloads import await_turn
 
 SHAPES = ("8b", "1b")
 ENGINES = ("lazyengine", "transformers", "vLLM")
@@ -65,6 +68,16 @@ def start(script: str, *arguments: str, **variables: str) -> subprocess.Popen:
     )
 
 
+def take_turns(processes: list[subprocess.Popen]) -> Iterator[tuple[int, str]]:
+    """Once all that were started have loaded, lets each measure alone. Yields its index and its lines."""
+    ready = [index for index, each in enumerate(processes) if "ready\n" in iter(each.stdout.readline, "")]
+    await_turn()
+    for index in ready:
+        print(file=processes[index].stdin, flush=True)
+        for line in processes[index].stdout:
+            yield index, line
+
+
 def measure(vllm_path: str | None) -> dict:
     runs = []  # vLLM goes first, since it holds the GPU's memory until it is done
     if vllm_path or importlib.util.find_spec("vllm"):
@@ -74,15 +87,13 @@ def measure(vllm_path: str | None) -> dict:
     runs += [("lazyengine", shape, start("ours.py", shape, *groups[shape].split())) for shape in SHAPES]
     runs += [("lazyengine", s, start("ours.py", s, "few_cores", LAZYENGINE_HUGE_PAGES="0")) for s in SHAPES]
     runs += [("transformers", shape, start("transformers_peer.py", shape)) for shape in SHAPES]
-    ready = [run for run in runs if "ready\n" in iter(run[2].stdout.readline, "")]
     results = {shape: {engine: {} for engine in ENGINES} for shape in SHAPES}
-    for engine, shape, process in ready:
-        print(file=process.stdin, flush=True)
-        for line in process.stdout:
-            print(engine, shape, line, end="", file=sys.stderr)
-            if line.startswith("{"):
-                record = json.loads(line)
-                results[shape][engine][record["figure"]] = record
+    for index, line in take_turns([process for _, _, process in runs]):
+        engine, shape, _ = runs[index]
+        print(engine, shape, line, end="", file=sys.stderr)
+        if line.startswith("{"):
+            record = json.loads(line)
+            results[shape][engine][record["figure"]] = record
     for engine, shape, process in runs:
         if process.wait():
             print(f"{engine} failed on the {shape}; its figures may be missing", file=sys.stderr)

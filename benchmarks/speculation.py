@@ -1,10 +1,11 @@
 """What prompt lookup gains on a real model, and what it costs on a GPU. One JSON line a figure.
 
 python benchmarks/speculation.py acceptance [MODEL]     on the CPU, with SmolLM2-360M-Instruct by default
-python benchmarks/speculation.py 8b|1b|tiny [QUANTIZATION]
+python benchmarks/speculation.py 8b|1b|tiny [QUANTIZATION]     it fails if a cost is over the 8B's target
 """
 
 import itertools
+import math
 import mmap
 import os
 import statistics
@@ -13,7 +14,7 @@ import time
 
 import numpy as np
 from ours import Bench, Call
-from workloads import ANSWER, LONG, SHORT, await_turn, emit, emit_median, prompt, steady_rate
+from workloads import ANSWER, LONG, SHORT, await_turn, emit, emit_median, finish, hold, prompt, steady_rate
 
 import lazyengine
 
@@ -52,6 +53,7 @@ TASKS = {
 # So hot that the seed alone decides the answer, which a prompt can then foretell, rightly or wrongly. The
 # kernels are those of any answer with top-p.
 FORETOLD = {"temperature": 1e9, "top_p": 1 - 1e-7}
+MOST_STEPS, MOST_LOSS = 1.25, 0.03
 COPIED, REPEATS, REPLAYS = 480, 3, 4
 
 
@@ -91,18 +93,20 @@ class Probe:
         self.bench = Bench(shape, speculative_config=NGRAM, quantization=quantization)
         self.bench.simulator.configure(cold=False)
         shared = np.frombuffer(mmap.mmap(-1, 4096), np.float64)
-        self._speculating, self._timing, self._step_s = shared[:1], shared[1:2], shared[2:]
+        self._speculating, self._waiting, self._timing, self._step_s = np.split(shared, [1, 2, 3])
         self._patch()
 
     def _patch(self) -> None:
+        from lazyengine.core import drafts, scheduler
         from lazyengine.core.scheduler import Scheduler
         from lazyengine.device.runner import Runner
 
         add, launch, drafter = Scheduler.add, Runner.launch, self.bench.llm._leases.model.plan.drafter()
 
-        def switch(scheduler, sequence):
-            scheduler.drafter = drafter if self._speculating[0] else None
-            add(scheduler, sequence)
+        def switch(own, sequence):
+            own.drafter = drafter if self._speculating[0] else None
+            scheduler.LONG_COPY = math.inf if self._waiting[0] else drafts.LONG_COPY
+            add(own, sequence)
 
         def replay(runner, step):
             flight = launch(runner, step)
@@ -119,8 +123,11 @@ class Probe:
 
         Scheduler.add, Runner.launch = switch, replay
 
-    def call(self, tokens: list[int], length: int, seed: int, speculating: bool = True) -> Call:
-        self._speculating[0] = speculating
+    def call(
+        self, tokens: list[int], length: int, seed: int, speculating: bool = True, waiting: bool = False
+    ) -> Call:
+        """If ``waiting``, no copy counts as long, so each step with drafts waits for the host."""
+        self._speculating[0], self._waiting[0] = speculating, waiting
         return self.bench.call([tokens], [length], seed=seed, **FORETOLD)
 
     def device_s(self, tokens: list[int], seed: int, rows: int) -> float:
@@ -154,14 +161,18 @@ def verifying_step_s(call: Call) -> float:
 
 def verification(probe: Probe, context: int, answer: list[int], seed: int, plain: int) -> None:
     copying = padded(answer, context, answer)
-    device = [probe.device_s(copying, seed, rows) for rows in (1, 1 + DRAFTS)]  # this captures both graphs
-    seen = [
-        plain_step_s(probe.call(copying, plain, seed, speculating=False)),
-        statistics.median(verifying_step_s(probe.call(copying, len(answer), seed)) for _ in range(REPEATS)),
-    ]
-    for name, (one, five) in (("device", device), ("caller", seen)):
-        times = {"plain_ms": round(1e3 * one, 3), "verifying_ms": round(1e3 * five, 3)}
-        emit(f"verify_over_plain_{name}_{context}", five / one, **times)
+    one, five = (probe.device_s(copying, seed, rows) for rows in (1, 1 + DRAFTS))  # this captures both graphs
+    hold(f"verify_device_{context}", five / one, most=MOST_STEPS, **in_ms(one, five))
+    one = plain_step_s(probe.call(copying, plain, seed, speculating=False))
+    calls = [probe.call(copying, len(answer), seed) for _ in range(REPEATS)]
+    five = statistics.median(map(verifying_step_s, calls))
+    hold(f"verify_caller_{context}", five / one, most=MOST_STEPS, copied=len(answer), **in_ms(one, five))
+    five = verifying_step_s(probe.call(copying, len(answer), seed, waiting=True))
+    emit(f"verify_waiting_{context}", five / one, **in_ms(one, five))
+
+
+def in_ms(plain_s: float, verifying_s: float) -> dict[str, float]:
+    return {"plain_ms": round(1e3 * plain_s, 3), "verifying_ms": round(1e3 * verifying_s, 3)}
 
 
 def nothing_to_accept(probe: Probe, answer: list[int], seed: int) -> None:
@@ -179,7 +190,9 @@ def nothing_to_accept(probe: Probe, answer: list[int], seed: int) -> None:
             f"rate_{name}", each, drafts=sum(c.outputs[0].leases[0].draft_tokens for c in calls[name])
         )
         if name != "off":
-            emit(f"loss_{name}", 1 - statistics.median(each) / statistics.median(rates["off"]))
+            hold(
+                f"loss_{name}", 1 - statistics.median(each) / statistics.median(rates["off"]), most=MOST_LOSS
+            )
 
 
 def costs(shape: str, quantization: str | None = None) -> None:
@@ -199,3 +212,4 @@ if __name__ == "__main__":
         acceptance(*sys.argv[2:])
     else:
         costs(*sys.argv[1:])
+        finish()

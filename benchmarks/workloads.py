@@ -1,9 +1,11 @@
 """The model shapes and workloads that every engine is measured on."""
 
 import json
+import math
 import os
 import random
 import statistics
+import sys
 from pathlib import Path
 
 from published import PUBLISHED
@@ -30,6 +32,7 @@ SAMPLED = {"temperature": 0.7, "top_p": 0.9}
 GREEDY = {"temperature": 0.0}
 
 _random = random.Random(1)
+_missed: list[str] = []
 
 
 def config(shape: str, positions: int = 16384) -> dict:
@@ -78,6 +81,20 @@ def emit(figure: str, value: float, **notes: object) -> None:
 
 def emit_median(figure: str, values: list[float], **notes: object) -> None:
     emit(figure, statistics.median(values), runs=[round(value, 4) for value in values], **notes)
+
+
+def hold(
+    figure: str, value: float, least: float = -math.inf, most: float = math.inf, **notes: object
+) -> None:
+    """Emit a figure that has a target. ``finish`` fails if any was missed."""
+    met = least <= value <= most
+    emit(figure, value, target=round(least if math.isfinite(least) else most, 4), met=met, **notes)
+    if not met:
+        _missed.append(figure)
+
+
+def finish() -> None:
+    sys.exit(f"Missed: {', '.join(_missed)}" if _missed else 0)
 
 
 def await_turn() -> None:
