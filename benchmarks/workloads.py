@@ -87,7 +87,7 @@ def hold(
     figure: str, value: float, least: float = -math.inf, most: float = math.inf, **notes: object
 ) -> None:
     """Emit a figure that has a target. ``finish`` fails if any was missed."""
-    met = least <= value <= most
+    met = bool(least <= value <= most)
     emit(figure, value, target=round(least if math.isfinite(least) else most, 4), met=met, **notes)
     if not met:
         _missed.append(figure)

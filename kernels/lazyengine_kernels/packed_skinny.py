@@ -132,8 +132,8 @@ def _decode(codes: tl.tensor, words: tl.tensor, FORM: tl.constexpr, DTYPE: tl.co
         for plane in tl.static_range(4):  # each nibble less 8, exactly
             parts += (fma(codes >> 4 * plane & 0xF000F | power, one, zero + POWER + 0x80088008, DTYPE),)
     else:
-        # With its bits moved to their places in DTYPE, a code is 2 ** (7 - BIAS) times its value. A scale makes up
-        # for that, if it is under 256, which allows weights of over 100,000.
+        # With its bits moved to their places in DTYPE, a code is 2 ** (7 - BIAS) times its value.
+        # Scales make up for that, so they must be under 256, which allows weights of over 100,000.
         scales, offset = words[:, None].to(tl.float32, bitcast=True) * 2.0 ** (BIAS - 7), zero
         moved = widen(codes) << FRACTION - 3 & (0x8000 | 0x7F << FRACTION - 3) * 0x10001
         low, high = tl.split(tl.permute(tl.reshape(moved, (codes.shape[0], 2, 4)), (0, 2, 1)))
