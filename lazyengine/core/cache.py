@@ -187,8 +187,9 @@ class Cache:
                 table.pages += [group.pool.take() for _ in range(lacking)]
         if entry.trail is not None:
             entry.trail.advance(length)
-        # Each layer writes a whole step's keys before it attends, so this very step may share them.
-        if length // size > entry.named and self._reuse:
+        # Each layer writes a whole step's keys before it attends, so this very step may share them. But
+        # where steps run ahead of the host, the latest token's place may hold a wrong draft.
+        if length // size > entry.named and self._reuse and sequence.computed < len(sequence.tokens):
             self._name(entry, sequence.tokens, min(length, len(sequence.tokens)))
         return True
 

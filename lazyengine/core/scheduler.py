@@ -159,8 +159,7 @@ class Scheduler:
             return step
         (sequence,) = self.running
         # A rejected draft sets ``computed`` back. Penalties would count the draws of a step that is lost.
-        on_track = len(sequence.tokens) <= sequence.computed == sequence.length - 1
-        if on_track and not sequence.request.sampling.needs_history:
+        if sequence.computed >= len(sequence.tokens) and not sequence.request.sampling.needs_history:
             guesses = self._guess(drafter, sequence, min(allowed, 1 + drafter.speculation.drafts))
             if len(guesses) > 1 and sequence.lookup is not None and sequence.lookup.matched >= LONG_COPY:
                 self._run_drafts(step, sequence, [guess.token for guess in guesses])

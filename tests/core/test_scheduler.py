@@ -405,3 +405,16 @@ def test_drafts_are_accepted_and_rejected_in_a_full_pool(windows):
         sequences.update(engine.calls)
     engine.teardown()
     assert 0 < sum(s.accepted for s in sequences) < sum(s.drafted for s in sequences)
+
+
+@pytest.mark.parametrize("depth", [2, 3])
+@pytest.mark.parametrize("turns", range(3, 14))
+def test_a_lone_sequence_that_drafts_ahead_may_be_cancelled_at_any_step(depth, turns):
+    for first in (1, 2, 3, 4):
+        engine = Engine()
+        engine.build(2, (0,), 12, slots=1, depth=depth, spare=12, host_slots=8, reuse=True, drafts=2)
+        engine.add(0, 0, [first, 2], answer=LONGEST, salt=b"", can_end=False, scored=None, copies=1)
+        engine.work(turns, saving=True)
+        if engine.scheduler.running:
+            engine.cancel(1)
+        engine.teardown()
