@@ -26,8 +26,6 @@ _TYPES = {
     int: "i32",
     float: "fp32",
 }
-# What one program may have, by compute capability.
-_SHARED_BYTES, _LEAST_SHARED_BYTES = {80: 166_912, 90: 232_448, 100: 232_448}, 101_376
 
 
 @dataclass(frozen=True)
@@ -60,11 +58,10 @@ def compile_variant(variant: Variant, target: Target) -> Binary:
         if kind in ALIGNED:
             hints[(index,)] = [["tt.divisibility", 16]]
     source = triton.compiler.ASTSource(variant.kernel, signature, constants, hints)
-    limit = _SHARED_BYTES.get(target.capability, _LEAST_SHARED_BYTES)
     while True:
         compiled = triton.compile(source, target=GPUTarget("cuda", target.capability, 32), options=options)
         facts = compiled.metadata
-        if facts.shared <= limit or facts.num_stages == 1:
+        if facts.shared <= target.shared_bytes or facts.num_stages == 1:
             return Binary(facts.name, compiled.asm["cubin"], 32 * facts.num_warps, facts.shared)
         # Versions differ in how many buffers a stage takes: in attention, 3.4 has twice as many as 3.6.
         options["num_stages"] = facts.num_stages - 1

@@ -141,7 +141,7 @@ class Shared:
 
 @dataclass(frozen=True)
 class Model:
-    """``origin`` tells what decides the keys and values, besides the tokens. It is part of a block's name."""
+    """``origin`` is part of a block's name: a hash of the model's name, dtype, quantisation and adapter."""
 
     plan: Plan
     weights: HostWeights
