@@ -49,5 +49,5 @@ def beside_bf16(shape: str) -> None:
 
 
 if __name__ == "__main__":
-    (under_a_cap if sys.argv[2:] else beside_bf16)(*sys.argv[1:])
+    (beside_bf16 if sys.argv[1] == "8b" else under_a_cap)(*sys.argv[1:])
     finish()

@@ -33,8 +33,8 @@ class Tile(NamedTuple):
         return 132 * (65536 // (32 * self.warps * self.registers)) * self.n
 
 
-# Measured on an H100 by benchmarks/tune_packed.py, for models 2,048 to 5,376 wide. The best is the first with
-# which every program runs at once, or else a small one.
+# The first with which every program runs at once, or else a small one, is at or near the best in whole steps
+# on an H100, for models 2,048 to 5,376 wide. benchmarks/tune_packed.py compares them on the 8B and the 1B.
 _SMALL = {4: Tile(16, 4, 1, 96), 8: Tile(16, 4, 2, 96)}
 TILES = {
     4: (
