@@ -1,4 +1,4 @@
-from lazyengine.serve.cli import main
+from lazyengine.cli.main import main
 
 if __name__ == "__main__":
     main()

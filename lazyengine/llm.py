@@ -13,22 +13,25 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
-from lazyengine import implementation, intake, options, speculating
-from lazyengine.answers import Answers
-from lazyengine.async_stream import in_thread
-from lazyengine.coerce import as_bool, as_float, as_int
+from lazyengine.backends import selection as implementation
 from lazyengine.errors import InvalidRequest, LeaseLost
-from lazyengine.host.adapter import find_adapter
-from lazyengine.host.checkpoint import Source, read_json
-from lazyengine.intake import Defaults, Intake, Order
-from lazyengine.lease.detect import expected_gpu, in_zerogpu_worker
-from lazyengine.lease.leases import Leases
-from lazyengine.lease.reader import is_abandoned
+from lazyengine.frontend import engine_args as options
+from lazyengine.frontend import input_processor as intake
+from lazyengine.frontend import speculative_args as speculating
+from lazyengine.frontend.async_stream import in_thread
+from lazyengine.frontend.input_processor import Defaults, Intake, Order
+from lazyengine.frontend.output_processor import Answers
+from lazyengine.host.gpu import expected_gpu, in_zerogpu_worker
+from lazyengine.lease.cancel_scope import is_abandoned
+from lazyengine.lease.manager import Leases
 from lazyengine.outputs import Chunk, RequestOutput
 from lazyengine.sampling_params import SamplingParams
 from lazyengine.text.grammars import Vocabulary
 from lazyengine.text.messages import is_conversation
 from lazyengine.text.prompts import load_tokenizer
+from lazyengine.validation import as_bool, as_float, as_int
+from lazyengine.weights.checkpoint import Source, read_json
+from lazyengine.weights.lora import find_adapter
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from lazyengine import limits
-from lazyengine.coerce import as_bool, as_float, as_int, brief
 from lazyengine.errors import InvalidRequest
 from lazyengine.structured_outputs import StructuredOutputsParams, as_structured_outputs
+from lazyengine.validation import as_bool, as_float, as_int, brief
 
 _INT32_MAX = 2**31 - 1
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from lazyengine import limits
-from lazyengine.coerce import as_bool, brief
 from lazyengine.errors import InvalidRequest
+from lazyengine.validation import as_bool, brief
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,7 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 # Test processes and forked workers outnumber the cores, and OpenMP's idle threads spin.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
-from lazyengine.lease.detect import expected_gpu
+from lazyengine.host.gpu import expected_gpu
 
 HAS_GPU = expected_gpu() is not None
 if not HAS_GPU:

@@ -6,34 +6,26 @@ from collections.abc import Callable
 from functools import partial
 from typing import Concatenate, ParamSpec
 
-from lazyengine_kernels import (
-    add_norm,
-    convolve,
-    copy,
-    decode_attention,
-    decode_delta,
-    experts_matmul,
-    experts_matvec,
-    gate,
-    gather,
-    logprobs,
-    matmul,
-    matvec,
-    norm,
-    packed_matmul,
-    packed_matvec,
-    penalties,
-    prefill_attention,
-    prefill_delta,
-    reorder,
-    rescale,
-    restrict,
-    rope,
-    route,
-    sample,
-    unpack,
-)
-from lazyengine_kernels.launcher import Launcher
+from lazyengine_kernels.attention import decode as decode_attention
+from lazyengine_kernels.attention import prefill as prefill_attention
+from lazyengine_kernels.attention import rope_and_store as rope
+from lazyengine_kernels.deltanet import conv1d as convolve
+from lazyengine_kernels.deltanet import decode as decode_delta
+from lazyengine_kernels.deltanet import prefill as prefill_delta
+from lazyengine_kernels.linear import matmul, matvec
+from lazyengine_kernels.moe import matmul as experts_matmul
+from lazyengine_kernels.moe import matvec as experts_matvec
+from lazyengine_kernels.moe import route
+from lazyengine_kernels.pointwise import add_norm, copy, gate, gather
+from lazyengine_kernels.pointwise import rms_norm as norm
+from lazyengine_kernels.pointwise import scale_softcap as rescale
+from lazyengine_kernels.quant import act_order as reorder
+from lazyengine_kernels.quant import matmul as packed_matmul
+from lazyengine_kernels.quant import matvec as packed_matvec
+from lazyengine_kernels.quant import unpack
+from lazyengine_kernels.runtime.launcher import Launcher
+from lazyengine_kernels.sampling import logprobs, penalties, sample
+from lazyengine_kernels.sampling import token_mask as restrict
 
 P = ParamSpec("P")
 

@@ -1,1 +1,1 @@
-"""Requests, the scheduler, block tables and time budgets: no torch, I/O or clock. Private."""
+"""Decides what runs when: the scheduler, block tables and time estimates. No torch, I/O or clock."""

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from lazyengine.core.cache import Cache, Load
-from lazyengine.core.drafts import LONG_COPY, Drafter, Guess, Lookup
+from lazyengine.core.kv_cache import Cache, Load
 from lazyengine.core.request import Finish, Scores
 from lazyengine.core.sequence import Sequence
+from lazyengine.core.speculation import LONG_COPY, Drafter, Guess, Lookup
 
 
 class Span(NamedTuple):

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Protocol
 
-from lazyengine.core.drafts import Lookup
 from lazyengine.core.request import Finish, Request, Scores, Update
+from lazyengine.core.speculation import Lookup
 
 
 class Guide(Protocol):

@@ -1,1 +1,1 @@
-"""What exists only in a lease: the upload, the KV pool, graphs and the worker loop. Private."""
+"""The CPU and CUDA behind one interface: memory, events, graphs and copies."""

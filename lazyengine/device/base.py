@@ -12,10 +12,10 @@ from torch import Tensor
 
 from lazyengine.errors import OutOfMemory
 from lazyengine.host.arena import Arena
+from lazyengine.host.heartbeat import Pulse
 from lazyengine.host.memory import available_bytes
-from lazyengine.host.pulse import Pulse
-from lazyengine.host.weights import HostWeights
-from lazyengine_kernels.launcher import Launcher
+from lazyengine.weights.layout import HostWeights
+from lazyengine_kernels.runtime.launcher import Launcher
 
 
 class Mark:

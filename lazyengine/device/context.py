@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from lazyengine_kernels.driver import CudaError, Driver
+from lazyengine_kernels.runtime.driver import CudaError, Driver
 
 _NON_BLOCKING = 1
 _NO_TIMING = 2

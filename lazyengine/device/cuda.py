@@ -12,14 +12,14 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from lazyengine.backends.native.sizes import Model
 from lazyengine.device.base import Device, Mark, Upload
 from lazyengine.device.context import Context
-from lazyengine.device.model import Model
 from lazyengine.device.upload import CudaUpload
 from lazyengine.errors import LazyEngineError
 from lazyengine.host.arena import Arena
-from lazyengine.host.weights import HostWeights
-from lazyengine_kernels.cuda_launcher import CudaLauncher
+from lazyengine.weights.layout import HostWeights
+from lazyengine_kernels.runtime.cuda_launcher import CudaLauncher
 
 logger = logging.getLogger("lazyengine")
 _MULTIPROCESSORS, _MAJOR, _MINOR = 16, 75, 76  # CUdevice_attribute

@@ -16,9 +16,9 @@ from torch import Tensor
 
 from lazyengine.device.base import Upload
 from lazyengine.device.context import Context
+from lazyengine.host.heartbeat import Pulse
 from lazyengine.host.memory import usable_cores
-from lazyengine.host.pulse import Pulse
-from lazyengine.host.weights import HostWeights
+from lazyengine.weights.layout import HostWeights
 
 # On an H100, locked pieces arrive at 33 to 45 GB/s, depending on the host, and rings at about half that.
 _LOCKED_PIECE = 128 << 20

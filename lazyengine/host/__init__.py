@@ -1,1 +1,1 @@
-"""What outlives a lease: the arena, the weights and the block store. Private."""
+"""The host's own resources: shared memory, locks between processes, and finding the GPU."""

@@ -1,1 +1,1 @@
-"""Ways to get a GPU, and what crosses to it. Private."""
+"""The caller's side of getting a GPU: asks for leases, and renews them until a call has finished."""

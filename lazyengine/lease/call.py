@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from lazyengine.core.pace import Pace, expected_tokens
+from lazyengine.core.cost_model import Pace, expected_tokens
 from lazyengine.core.request import Finish, Request, Update
 from lazyengine.outputs import LeaseReport
 

@@ -1,1 +1,1 @@
-"""Family descriptions and the one decoder. Private."""
+"""The native decoder, and the model families that it runs, each as a description."""

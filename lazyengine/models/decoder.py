@@ -8,19 +8,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lazyengine.models.feed_forwards import (
+from lazyengine.models.layer_specs import Attention, Gated
+from lazyengine.models.mixers import AttentionMixer, DeltaMixer, Mixer
+from lazyengine.models.mlp import (
     GatedFeedForward,
     LayerInput,
     PairedFeedForward,
     RoutedFeedForward,
     SharedFeedForward,
 )
-from lazyengine.models.layers import Attention, Gated
-from lazyengine.models.mixers import AttentionMixer, DeltaMixer, Mixer
 from lazyengine.models.spec import ModelSpec
 from lazyengine.models.workspace import Allocate, Batch, Weights, Workspace
+from lazyengine_kernels.attention.paging import Pages
 from lazyengine_kernels.ops import Ops
-from lazyengine_kernels.paging import Pages
 
 __all__ = ["Allocate", "Batch", "Decoder"]
 

@@ -1,163 +1,246 @@
-"""Turns a config.json into a description. An option that we do not implement is refused, never ignored."""
+"""Each family: its layers from a transformers config, and the options of that config that we lack."""
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Iterator
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
-from transformers import AutoConfig
+from lazyengine.models.layer_specs import Attention, Gated, LayerSpec, Mixture
+from lazyengine.models.rope import Rope
+from lazyengine_kernels.deltanet.common import DeltaShape
+from lazyengine_kernels.deltanet.conv1d import MOST_TAPS
+from lazyengine_kernels.deltanet.prefill import MOST_KEY_SIZE
+from lazyengine_kernels.pointwise.activation import GELU, SILU
 
-from lazyengine.errors import InvalidRequest
-from lazyengine.models.descriptions import ACTIVATIONS, FAMILIES, Family
-from lazyengine.models.layers import Attention, LayerSpec, Mixture
-from lazyengine.models.spec import ModelSpec
-
-# A multimodal checkpoint's model_type is its text model's without the ending.
-MODEL_TYPES = tuple(dict.fromkeys(name.removesuffix("_text") for name in FAMILIES))
-_MOST_HEAD_SIZE = 512
-_SIZES = (
-    "head_dim",
-    "hidden_size",
-    "intermediate_size",
-    "linear_key_head_dim",
-    "linear_num_key_heads",
-    "linear_num_value_heads",
-    "linear_value_head_dim",
-    "max_position_embeddings",
-    "moe_intermediate_size",
-    "num_attention_heads",
-    "num_hidden_layers",
-    "num_key_value_heads",
-    "sliding_window",
-    "vocab_size",
-)
-# Options that change the mathematics in other code that reads these families' configs.
-_FOREIGN_OPTIONS = (
-    "attn_logit_softcapping",
-    "dual_chunk_attention_config",
-    "final_logit_softcapping",
-    "per_layer_config",
-    "rope_interleaved",
-    "use_bidirectional_attention",
-)
+ACTIVATIONS = {"silu": SILU, "swish": SILU, "gelu_pytorch_tanh": GELU}
+# Kinds whose frequencies do not depend on the sequence's length.
+_ROPES = ("default", "linear", "llama3", "yarn")
 
 
-class Unsupported(InvalidRequest):
-    """The config is sound, but our decoder does not implement it."""
+@dataclass(frozen=True)
+class Family:
+    """Every function takes the config of the text model.
+
+    Attributes:
+        layer: The layer with an index.
+        model: The fields of ``ModelSpec`` that are not left at their defaults.
+        lacks: For each thing that the description does not express, whether the config asks for it.
+        options: Those that would be foreign to other families, and that this one implements.
+        activation: The name of the option that names it.
+        layered_ropes: Each kind of layer has a rope of its own.
+    """
+
+    layer: Callable[[Any, int], LayerSpec]
+    model: Callable[[Any], dict[str, Any]] = lambda config: {}
+    lacks: Callable[[Any], dict[str, Any]] = lambda config: {}
+    options: tuple[str, ...] = ()
+    activation: str = "hidden_act"
+    ropes: tuple[str, ...] = _ROPES
+    layered_ropes: bool = False
 
 
-def describe(name: str, settings: dict[str, Any]) -> ModelSpec:
-    """The text model that the ``settings`` of a config.json define, unquantised. ``name`` is for errors."""
-    kind = settings.get("model_type")
-    if not isinstance(kind, str) or kind not in (*FAMILIES, *MODEL_TYPES):
-        raise Unsupported(f"{name} has the model_type {kind!r}. Use a model of {', '.join(MODEL_TYPES)}.")
-    try:
-        result = _describe(kind, settings)
-    except Exception as error:  # transformers' validators raise many types, and miss some values
-        raise InvalidRequest(f"The config.json of {name} is not valid ({error}). Mend it.") from error
-    if isinstance(result, str):
-        raise Unsupported(f"{name} uses {result}, which lazyengine lacks. Use a model without it.")
-    return result
-
-
-def _describe(kind: str, settings: dict[str, Any]) -> ModelSpec | str:
-    """The description, or the first thing that it cannot express."""
-    nested = kind not in FAMILIES
-    family = FAMILIES[f"{kind}_text" if nested else kind]
-    text = (settings.get("text_config") or {}) if nested else settings
-    if lacking := next(_foreign(family, settings, text), None):
-        return lacking
-    config = AutoConfig.for_model(**copy.deepcopy(settings)).get_text_config()
-    if nested and config.model_type != f"{kind}_text":
-        return f"the text model {config.model_type!r}"
-    layered = "per_layer_config" in family.options and config.num_hidden_layers > 0
-    for each in config.per_layer_config if layered else [config]:
-        _check_sizes(each)
-    if lacking := next(_lacking_options(family, config), None):
-        return lacking
-    layers = tuple(family.layer(config, index) for index in range(config.num_hidden_layers))
-    for layer in layers:
-        _check_layer(layer)
-    if lacking := next(_lacking_layers(config, text, layers), None):
-        return lacking
-    tied = settings.get("tie_word_embeddings")
-    return ModelSpec(
-        vocabulary=config.vocab_size,
-        hidden=config.hidden_size,
-        eps=float(config.rms_norm_eps),
-        tied=config.tie_word_embeddings if tied is None else tied,
-        max_positions=_max_positions(config),
-        layers=layers,
-        **family.model(config),
+def _attention(config: Any, layer_type: str | None = None, **mixer: Any) -> Attention:
+    heads = config.num_attention_heads
+    size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    return Attention(
+        heads, config.num_key_value_heads or heads, size, Rope.of(config, size, layer_type), **mixer
     )
 
 
-def _check_sizes(config: Any) -> None:
-    for size in _SIZES:
-        if (value := getattr(config, size, None)) is not None and value < 1:
-            raise ValueError(f"{size} is {value}")
-    if config.num_attention_heads % config.num_key_value_heads:
-        raise ValueError("num_attention_heads is no multiple of num_key_value_heads")
+def _gated(config: Any, bias: bool = False, size: int = 0) -> Gated:
+    return Gated(size or config.intermediate_size, bias, ACTIVATIONS[config.hidden_act])
 
 
-def _check_layer(layer: LayerSpec) -> None:
-    mixer, mixture = layer.mixer, layer.feed_forward
-    if not isinstance(mixer, Attention) and mixer.value_heads % mixer.key_heads:
-        raise ValueError("linear_num_value_heads is no multiple of linear_num_key_heads")
-    if isinstance(mixture, Mixture) and not 1 <= mixture.chosen <= mixture.experts:
-        raise ValueError(f"a token takes {mixture.chosen} of {mixture.experts} experts")
+def _biases(config: Any) -> dict[str, Any]:
+    return {"qkv_bias": config.attention_bias, "out_bias": config.attention_bias}
 
 
-def _foreign(family: Family, settings: dict[str, Any], text: dict[str, Any]) -> Iterator[str]:
-    """Signs that the model only borrows its family's name."""
-    heads = ("forcausallm", "forconditionalgeneration")
-    known = {kind.replace("_", "") + head for kind in MODEL_TYPES for head in heads}
-    for name in settings.get("architectures") or ():
-        if name.lower().replace("_", "") not in known:
-            yield f"the architecture {name}"
-    ropes = (text.get("rope_parameters") or {}).values()
-    if not family.layered_ropes and any(isinstance(value, dict) for value in ropes):
-        yield "a rope for each kind of layer"
-    yield from (option for option in _FOREIGN_OPTIONS if text.get(option) and option not in family.options)
-    if settings["model_type"] == "gemma3" and text.get("final_logit_softcapping"):
-        yield "final_logit_softcapping"  # transformers applies it only in the text-only model
+def _window(config: Any, index: int) -> int:
+    return (config.sliding_window or 0) if config.layer_types[index] == "sliding_attention" else 0
 
 
-def _lacking_options(family: Family, config: Any) -> Iterator[str]:
-    if (activation := getattr(config, family.activation)) not in ACTIVATIONS:
-        yield f"{family.activation}={activation!r}"
-    ropes = config.rope_parameters
-    for rope in [ropes.get(kind) or {} for kind in config.layer_types] if family.layered_ropes else [ropes]:
-        if (kind := rope.get("rope_type")) not in family.ropes:
-            yield f"rope_type={kind!r}"
-        partial = (rope.get("partial_rotary_factor") or 1) != 1
-        if partial and kind != "proportional" and "partial_rotary_factor" not in family.options:
-            yield "partial_rotary_factor"
-    yield from (what for what, used in family.lacks(config).items() if used)
+def _llama(config: Any, index: int) -> LayerSpec:
+    return LayerSpec(_attention(config, **_biases(config)), _gated(config, config.mlp_bias))
 
 
-def _lacking_layers(config: Any, text: dict[str, Any], layers: tuple[LayerSpec, ...]) -> Iterator[str]:
-    kinds = []
-    for mixer in (layer.mixer for layer in layers):
-        if not isinstance(mixer, Attention):
-            kinds.append("linear_attention")
-            continue
-        kinds.append("sliding_attention" if mixer.window else "full_attention")
-        if mixer.head_size % 2 or mixer.head_size > _MOST_HEAD_SIZE:
-            yield f"a head size of {mixer.head_size}"
-    if (text.get("layer_types") or kinds) != kinds:
-        yield f"layer_types that a {config.model_type} does not have"
-    window = text.get("use_sliding_window", True) and text.get("sliding_window")
-    if config.model_type == "llama" and 0 < (window or 0) < config.max_position_embeddings:
-        yield "a sliding_window in a llama"
-    if text.get("is_causal") is False:
-        yield "attention that is not causal"
+def _mistral(config: Any, index: int) -> LayerSpec:
+    return LayerSpec(_attention(config, window=config.sliding_window or 0), _gated(config))
 
 
-def _max_positions(config: Any) -> int:
-    rope, limit = config.rope_parameters, config.max_position_embeddings
-    if rope.get("rope_type") == "yarn" and rope.get("factor"):
-        # Qwen's model cards switch YaRN on by adding it to a config whose limit stays as it was.
-        limit = max(limit, int(rope["factor"] * rope["original_max_position_embeddings"]))
-    return limit
+def _phi3(config: Any, index: int) -> LayerSpec:
+    window = config.sliding_window or 0  # the long models name one that no sequence can fill
+    mixer = _attention(config, window=window if window < config.max_position_embeddings else 0)
+    return LayerSpec(mixer, _gated(config))
+
+
+def _smollm3(config: Any, index: int) -> LayerSpec:
+    mixer = _attention(config, window=_window(config, index) * config.use_sliding_window, **_biases(config))
+    # Despite its name, the list is true for the layers that have rope.
+    mixer = mixer if config.no_rope_layers[index] else replace(mixer, rope=None)
+    return LayerSpec(mixer, _gated(config, config.mlp_bias))
+
+
+def _qwen2(config: Any, index: int) -> LayerSpec:
+    return LayerSpec(_attention(config, window=_window(config, index), qkv_bias=True), _gated(config))
+
+
+def _qwen3(config: Any, index: int) -> LayerSpec:
+    mixer = _attention(config, window=_window(config, index), head_norm=True, **_biases(config))
+    return LayerSpec(mixer, _gated(config))
+
+
+def _qwen3_moe(config: Any, index: int) -> LayerSpec:
+    mixer = _attention(config, window=config.sliding_window or 0, head_norm=True, **_biases(config))
+    if index in config.mlp_only_layers or not config.num_experts or (index + 1) % config.decoder_sparse_step:
+        return LayerSpec(mixer, _gated(config))
+    expert = _gated(config, size=config.moe_intermediate_size)
+    return LayerSpec(
+        mixer, Mixture(expert, config.num_experts, config.num_experts_per_tok, config.norm_topk_prob)
+    )
+
+
+def _qwen3_5_mixer(config: Any, index: int) -> Attention | DeltaShape:
+    if config.layer_types[index] != "linear_attention":
+        # Its rope has three axes, which all hold the same position for text.
+        return _attention(config, head_norm=True, gated=True, **_biases(config))
+    return DeltaShape(
+        config.linear_num_key_heads,
+        config.linear_num_value_heads,
+        config.linear_key_head_dim,
+        config.linear_value_head_dim,
+        config.linear_conv_kernel_dim,
+    )
+
+
+def _qwen3_5(config: Any, index: int) -> LayerSpec:
+    return LayerSpec(_qwen3_5_mixer(config, index), _gated(config))
+
+
+def _qwen3_5_moe(config: Any, index: int) -> LayerSpec:
+    expert = _gated(config, size=config.moe_intermediate_size)
+    mixture = Mixture(expert, config.num_experts, config.num_experts_per_tok, shared=True)
+    return LayerSpec(_qwen3_5_mixer(config, index), mixture)
+
+
+def _qwen3_5_lacks(config: Any) -> dict[str, Any]:
+    taps, size = config.linear_conv_kernel_dim, config.linear_key_head_dim
+    return {
+        f"hidden_act={config.hidden_act!r}": ACTIVATIONS[config.hidden_act] != SILU,
+        "attn_output_gate=False": not getattr(config, "attn_output_gate", True),
+        "an output_gate_type other than swish": getattr(config, "output_gate_type", None)
+        not in (None, "silu", "swish"),
+        f"linear_conv_kernel_dim={taps}": not 2 <= taps <= MOST_TAPS,
+        f"linear_key_head_dim={size}": size > MOST_KEY_SIZE,
+        "only linear attention": set(config.layer_types) == {"linear_attention"},
+    }
+
+
+def _qwen3_5_moe_lacks(config: Any) -> dict[str, Any]:
+    shared = config.shared_expert_intermediate_size
+    return _qwen3_5_lacks(config) | {
+        "a shared expert of another size than the others": shared != config.moe_intermediate_size,
+        "mlp_only_layers": getattr(config, "mlp_only_layers", None),
+        "norm_topk_prob=False": not getattr(config, "norm_topk_prob", True),
+    }
+
+
+def _gemma_gated(config: Any, size: int) -> Gated:
+    return Gated(size, activation=ACTIVATIONS[config.hidden_activation])
+
+
+def _gemma2(config: Any, index: int) -> LayerSpec:
+    scale, cap = config.query_pre_attn_scalar**-0.5, float(config.attn_logit_softcapping or 0)
+    mixer = _attention(config, window=_window(config, index), scale=scale, cap=cap, **_biases(config))
+    return LayerSpec(mixer, _gemma_gated(config, config.intermediate_size))
+
+
+def _gemma3(config: Any, index: int) -> LayerSpec:
+    scale, window = config.query_pre_attn_scalar**-0.5, _window(config, index)
+    mixer = _attention(
+        config, config.layer_types[index], window=window, scale=scale, head_norm=True, **_biases(config)
+    )
+    return LayerSpec(mixer, _gemma_gated(config, config.intermediate_size))
+
+
+def _gemma4(config: Any, index: int) -> LayerSpec:
+    kind, owners = (
+        config.layer_types[index],
+        config.layer_types[: config.num_hidden_layers - config.num_kv_shared_layers],
+    )
+    # The last layers read the cache of the last layer of their kind that has one.
+    source = None if index < len(owners) else max(i for i, other in enumerate(owners) if other == kind)
+    mixer = _attention(
+        config.per_layer_config[index],
+        kind,
+        window=_window(config, index),
+        scale=1.0,
+        head_norm=True,
+        value_norm=True,
+        keys_as_values=config.attention_k_eq_v and kind == "full_attention",
+        source=source,
+        **_biases(config),
+    )
+    doubled = config.use_double_wide_mlp and source is not None
+    dense = _gemma_gated(config, config.intermediate_size * (2 if doubled else 1))
+    if not getattr(config, "enable_moe_block", False):
+        return LayerSpec(mixer, dense)
+    expert = _gemma_gated(config, config.moe_intermediate_size)
+    return LayerSpec(mixer, Mixture(expert, config.num_experts, config.top_k_experts, beside=dense))
+
+
+def _gemma_model(config: Any) -> dict[str, Any]:
+    cap = float(config.final_logit_softcapping or 0)
+    return {"embedding_scale": config.hidden_size**0.5, "norm_shift": 1.0, "sandwich": True, "logit_cap": cap}
+
+
+def _gemma4_model(config: Any) -> dict[str, Any]:
+    inputs = getattr(config, "hidden_size_per_layer_input", 0) or 0
+    return _gemma_model(config) | {"norm_shift": 0.0, "layer_scalars": True, "layer_inputs": inputs}
+
+
+def _gemma4_lacks(config: Any) -> dict[str, Any]:
+    overrides = {
+        name for layer in (config.to_dict().get("per_layer_config") or {}).values() for name in layer
+    }
+    inputs, experts = _gemma4_model(config)["layer_inputs"], getattr(config, "enable_moe_block", False)
+    unified = config.model_type == "gemma4_unified_text"
+    return {
+        # With "vision", only the tokens of an image see one another.
+        "attention that is not causal": config.use_bidirectional_attention not in (None, "vision"),
+        "per_layer_config beyond the heads": overrides - {"head_dim", "num_key_value_heads"},
+        "only layers that share another model's cache": config.num_kv_shared_layers
+        >= config.num_hidden_layers,
+        "experts or per-layer embeddings in a unified model": unified and (inputs or experts),
+        "per-layer embeddings for another vocabulary": inputs
+        and getattr(config, "vocab_size_per_layer_input", None) != config.vocab_size,
+    }
+
+
+_QWEN3_5 = Family(_qwen3_5, lambda config: {"norm_shift": 1.0}, _qwen3_5_lacks, ("partial_rotary_factor",))
+_GEMMA = Family(_gemma3, _gemma_model, options=("final_logit_softcapping",), activation="hidden_activation")
+_GEMMA4 = replace(
+    _GEMMA,
+    layer=_gemma4,
+    model=_gemma4_model,
+    lacks=_gemma4_lacks,
+    options=(*_GEMMA.options, "per_layer_config", "use_bidirectional_attention"),
+    ropes=(*_ROPES, "proportional"),
+    layered_ropes=True,
+)
+# By the model_type of the text model.
+FAMILIES = {
+    "llama": Family(_llama),
+    "mistral": Family(_mistral),
+    "phi3": Family(_phi3, options=("partial_rotary_factor",), ropes=("default", "longrope")),
+    "smollm3": Family(_smollm3),
+    "qwen2": Family(_qwen2),
+    "qwen3": Family(_qwen3),
+    "qwen3_moe": Family(_qwen3_moe),
+    "qwen3_5_text": _QWEN3_5,
+    "qwen3_5_moe_text": replace(_QWEN3_5, layer=_qwen3_5_moe, lacks=_qwen3_5_moe_lacks),
+    "gemma2": replace(_GEMMA, layer=_gemma2, options=(*_GEMMA.options, "attn_logit_softcapping")),
+    "gemma3_text": replace(_GEMMA, layered_ropes=True),
+    "gemma4_text": _GEMMA4,
+    "gemma4_unified_text": _GEMMA4,
+}

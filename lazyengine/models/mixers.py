@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from lazyengine.models.layers import Attention
+from lazyengine.models.layer_specs import Attention
 from lazyengine.models.workspace import Batch, Exit, Weights, Workspace
-from lazyengine_kernels.activation import SIGMOID, SILU
-from lazyengine_kernels.delta import DeltaShape, Recurrence
-from lazyengine_kernels.norm import Norm
-from lazyengine_kernels.paging import Layer, Pages
-from lazyengine_kernels.rope import Form
+from lazyengine_kernels.attention.paging import Layer, Pages
+from lazyengine_kernels.attention.rope_and_store import Form
+from lazyengine_kernels.deltanet.common import DeltaShape, Recurrence
+from lazyengine_kernels.pointwise.activation import SIGMOID, SILU
+from lazyengine_kernels.pointwise.rms_norm import Norm
 
 
 class Mixer:

@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 import torch
 
-from lazyengine.host.checkpoint import Stored
-from lazyengine.host.weights import Weight
-from lazyengine.models import tensors
-from lazyengine.models.layers import Attention, LayerSpec, Mixture
-from lazyengine.models.ropes import Rope
-from lazyengine_kernels.packing import Packing
+from lazyengine.models import weight_map as tensors
+from lazyengine.models.layer_specs import Attention, LayerSpec, Mixture
+from lazyengine.models.rope import Rope
+from lazyengine.weights.checkpoint import Stored
+from lazyengine.weights.layout import Weight
+from lazyengine_kernels.quant.layout import Packing
 
 
 class CacheGroup(NamedTuple):

@@ -9,12 +9,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lazyengine_kernels.matmul import Linear
-from lazyengine_kernels.norm import Norm
+from lazyengine_kernels.attention.paging import Sequences
+from lazyengine_kernels.linear.matmul import Linear
 from lazyengine_kernels.ops import Ops
-from lazyengine_kernels.packed_matmul import MOST_ROWS
-from lazyengine_kernels.packing import Packing
-from lazyengine_kernels.paging import Sequences
+from lazyengine_kernels.pointwise.rms_norm import Norm
+from lazyengine_kernels.quant.layout import Packing
+from lazyengine_kernels.quant.matmul import MOST_ROWS
 
 Allocate = Callable[[tuple[int, ...], torch.dtype], Tensor]
 

@@ -1,1 +1,1 @@
-"""Gradio and the command line. Private."""
+"""Serves engines to others: a chat page, the HTTP API and an MCP tool, on one port or on Ray Serve."""

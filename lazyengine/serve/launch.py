@@ -17,15 +17,15 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from starlette.websockets import WebSocketClose
 
 from lazyengine import limits
-from lazyengine.coerce import brief
 from lazyengine.errors import InvalidRequest, LazyEngineError
 from lazyengine.llm import LLM
-from lazyengine.serve.api import build_api, refusal_for
-from lazyengine.serve.callers import AsVisitor
-from lazyengine.serve.chat import chat_interface
-from lazyengine.serve.guards import LimitBody
+from lazyengine.serve.chat.interface import chat_interface
 from lazyengine.serve.mcp_tool import add_chat_tool, choosing_tools
-from lazyengine.serve.refusals import Refusal
+from lazyengine.serve.openai.app import build_api, refusal_for
+from lazyengine.serve.openai.errors import Refusal
+from lazyengine.serve.openai.identity import AsVisitor
+from lazyengine.serve.openai.middleware import LimitBody
+from lazyengine.validation import brief
 
 # Where the components of an author's UI send files. Gradio's `max_file_size` is the limit for those.
 _UPLOADS = ("/gradio_api/upload", "/gradio_api/component_server")

@@ -8,11 +8,11 @@ import gradio as gr
 from gradio.context import LocalContext
 
 from lazyengine.errors import LazyEngineError, LeaseLost
-from lazyengine.serve.api import Service
-from lazyengine.serve.callers import cache_salt
-from lazyengine.serve.history import with_notices
-from lazyengine.serve.page import check_data_quietly
-from lazyengine.serve.refusals import Refusal
+from lazyengine.serve.chat.history import with_notices
+from lazyengine.serve.chat.page import check_data_quietly
+from lazyengine.serve.openai.app import Service
+from lazyengine.serve.openai.errors import Refusal
+from lazyengine.serve.openai.identity import cache_salt
 
 _ENDPOINT = "mcp_chat"
 

@@ -11,9 +11,9 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 from ray import serve
 
-from lazyengine.serve.guards import MAX_OPEN_REQUESTS
-from lazyengine.serve.ray_replica import Replica
-from lazyengine.serve.ray_router import Router
+from lazyengine.serve.openai.middleware import MAX_OPEN_REQUESTS
+from lazyengine.serve.ray.replica import Replica
+from lazyengine.serve.ray.router import Router
 
 # Open requests for each replica, above which Ray starts another. Ray's default of 2 suits no batching server.
 _TARGET_REQUESTS = 32

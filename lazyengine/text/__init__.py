@@ -1,1 +1,1 @@
-"""Chat templates, tokenising, detokenising and stop strings. Private."""
+"""Between text and tokens: chat templates, detokenising, reasoning, tool calls and grammars."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from lazyengine.text.pieces import PieceDecoder
+from lazyengine.text.incremental_decoder import PieceDecoder
 
 
 class TextStream:

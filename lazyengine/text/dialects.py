@@ -11,7 +11,7 @@ from typing import Any
 import jinja2
 
 from lazyengine.core.request import Thinking
-from lazyengine.text.tool_calls import GEMMA, HERMES, LLAMA, QWEN_TAGS, CallFormat
+from lazyengine.text.tool_parser import GEMMA, HERMES, LLAMA, QWEN_TAGS, CallFormat
 
 REASONING_FIELDS = ("reasoning", "reasoning_content", "thinking")
 

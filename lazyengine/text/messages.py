@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from lazyengine import limits
-from lazyengine.coerce import brief
 from lazyengine.errors import InvalidRequest
+from lazyengine.validation import brief
 
 Message = dict[str, Any]
 

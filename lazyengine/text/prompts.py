@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from lazyengine import limits
-from lazyengine.coerce import brief
 from lazyengine.errors import InvalidRequest
 from lazyengine.text.dialects import Dialect, read_dialect
-from lazyengine.text.encoder import Encoder, well_formed
 from lazyengine.text.messages import Message, normalize_messages
+from lazyengine.text.safe_encoder import Encoder, well_formed
 from lazyengine.text.tools import as_tools, parameters_by_name, read_choice, spell_out
 from lazyengine.text.turns import Turn, thinking_after
+from lazyengine.validation import brief
 
 # Authors write these, and may mean the control tokens in them. Any other role carries a stranger's text.
 _TRUSTED_ROLES = ("system", "assistant")

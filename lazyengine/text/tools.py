@@ -9,10 +9,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from lazyengine import limits
-from lazyengine.coerce import brief
 from lazyengine.errors import InvalidRequest
 from lazyengine.text.messages import Message
-from lazyengine.text.tool_calls import HERMES, Tools
+from lazyengine.text.tool_parser import HERMES, Tools
+from lazyengine.validation import brief
 
 # A name is written between markers and quotes, unescaped.
 _NAME = re.compile(r"[\w.:/-]{1,128}")

@@ -8,7 +8,7 @@ from lazyengine.core.request import Guidance, Thinking
 from lazyengine.structured_outputs import StructuredOutputsParams, as_schema
 from lazyengine.text.dialects import Dialect
 from lazyengine.text.grammars import Part, Vocabulary, answer_part, json_part
-from lazyengine.text.tool_calls import LLAMA, CallFormat, Tools
+from lazyengine.text.tool_parser import LLAMA, CallFormat, Tools
 
 
 @dataclass(frozen=True)

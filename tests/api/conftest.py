@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from lazyengine import LLM
-from tiny import save_tiny
+from tests.support.tiny import save_tiny
 
 
 @pytest.fixture(scope="module", autouse=True)

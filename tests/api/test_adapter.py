@@ -9,10 +9,10 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
 from lazyengine import LLM, InvalidRequest, SamplingParams
-from lazyengine.host.adapter import Adapter
-from lazyengine.host.checkpoint import Source, list_tensors
-from tiny import SMOLLM, oracle_logprobs, random_tokens, save_tiny
-from tiny_families import FAMILIES
+from lazyengine.weights.checkpoint import Source, list_tensors
+from lazyengine.weights.lora import Adapter
+from tests.support.tiny import SMOLLM, oracle_logprobs, random_tokens, save_tiny
+from tests.support.tiny_families import FAMILIES
 
 PROMPT = random_tokens(40)
 
@@ -59,7 +59,7 @@ def check(llm, adapted):
     ],
 )
 def test_a_merged_adapter_matches_peft(tmp_path, monkeypatch, family, lora):
-    monkeypatch.setattr("lazyengine.host.weights._PIECE_BYTES", 4096)
+    monkeypatch.setattr("lazyengine.weights.layout._PIECE_BYTES", 4096)
     adapted = train(tmp_path, family, **lora)
     check(LLM(tmp_path / "base", adapter=tmp_path / "adapter", skip_tokenizer_init=True), adapted)
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from lazyengine import LLM, InvalidRequest, SamplingParams, limits
-from lazyengine.lease.worker import Worker
+from lazyengine.worker.worker import Worker
 
 HI = [{"role": "user", "content": "Hi"}]
 SHORT = SamplingParams(temperature=0, max_tokens=4)

@@ -8,7 +8,7 @@ import pytest
 
 from lazyengine import LLM, InvalidRequest, OutOfMemory, SamplingParams
 from lazyengine.core.scheduler import Scheduler
-from tiny import random_tokens, save_tiny
+from tests.support.tiny import random_tokens, save_tiny
 
 PAGE_BYTES = 2 * 2 * 2 * 64 * 12 * 4  # layers, keys and values, heads, tokens, head size, fp32
 PROMPT = random_tokens(150)

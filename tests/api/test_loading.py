@@ -12,8 +12,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from lazyengine import LLM, InvalidRequest, SamplingParams
-from lazyengine.host import weights
-from tiny import SMOLLM, oracle_logprobs, random_tokens, save_tiny
+from lazyengine.weights import layout as weights
+from tests.support.tiny import SMOLLM, oracle_logprobs, random_tokens, save_tiny
 
 PROMPT = random_tokens(100)
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"

@@ -13,9 +13,9 @@ import pytest
 
 from lazyengine import LLM, InvalidRequest, SamplingParams, StructuredOutputsParams
 from lazyengine.core.scheduler import Scheduler
-from lazyengine.lease import loop
-from parrot import ANSWER, ARGUMENTS, REASONING, save_parrot
-from tiny import SMOLLM
+from lazyengine.worker import loop
+from tests.support.parrot import ANSWER, ARGUMENTS, REASONING, save_parrot
+from tests.support.tiny import SMOLLM
 
 HI = [{"role": "user", "content": "Hi"}]
 ASKS = [{"role": "user", "content": "How is the weather?"}]

@@ -9,7 +9,7 @@ import torch
 from scipy.stats import chisquare
 
 from lazyengine import InvalidRequest, SamplingParams
-from tiny import oracle_logprobs, random_tokens
+from tests.support.tiny import oracle_logprobs, random_tokens
 
 PROMPT = random_tokens(70)
 TEXT = "The quick brown fox"

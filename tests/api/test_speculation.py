@@ -6,16 +6,17 @@ import pytest
 import torch
 from scipy.stats import chisquare
 
-from api.test_sampling import FILTERS, PROMPT, TEXT, greedy, penalised
-from drafting import NGRAM, guess_from, tally
 from lazyengine import LLM, InvalidRequest, SamplingParams, StructuredOutputsParams
-from lazyengine.core import pace, scheduler
-from lazyengine.core.drafts import LONG_COPY, Guess, Lookup, Speculation
+from lazyengine.core import cost_model as pace
+from lazyengine.core import scheduler
 from lazyengine.core.scheduler import Scheduler
+from lazyengine.core.speculation import LONG_COPY, Guess, Lookup, Speculation
 from lazyengine.device.base import Device
-from parrot import save_parrot
-from tiny import answer, random_tokens, save_tiny
-from tiny_families import FAMILIES
+from tests.api.test_sampling import FILTERS, PROMPT, TEXT, greedy, penalised
+from tests.support.drafting import NGRAM, guess_from, tally
+from tests.support.parrot import save_parrot
+from tests.support.tiny import answer, random_tokens, save_tiny
+from tests.support.tiny_families import FAMILIES
 
 
 @pytest.fixture(autouse=True)

@@ -14,14 +14,15 @@ from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from lazyengine.core import pace, states
+from lazyengine.core import cost_model as pace
+from lazyengine.core import recurrent_state as states
 from lazyengine.core.blocks import PagePool
-from lazyengine.core.cache import Cache, Group, pages_needed
-from lazyengine.core.drafts import LONG_COPY, Drafter, Guess, Speculation
+from lazyengine.core.kv_cache import Cache, Group, pages_needed
 from lazyengine.core.request import Finish, Request, Stops
 from lazyengine.core.scheduler import Outcome, Scheduler
 from lazyengine.core.sequence import Sequence
-from lazyengine.host.store import BlockStore, StoreClient
+from lazyengine.core.speculation import LONG_COPY, Drafter, Guess, Speculation
+from lazyengine.host.kv_store import BlockStore, StoreClient
 
 LONGEST = 24
 END = 0

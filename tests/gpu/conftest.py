@@ -6,8 +6,8 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from gpu.accuracy import Judge, save_slice
-from tiny import random_tokens, save_tiny
+from tests.support.accuracy import Judge, save_slice
+from tests.support.tiny import random_tokens, save_tiny
 
 FULL_WIDTH = {
     "vocab_size": 32003,

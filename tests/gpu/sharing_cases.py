@@ -20,7 +20,7 @@ if where == "space":
 import torch  # noqa: E402
 
 from lazyengine import LLM, OutOfMemory, SamplingParams  # noqa: E402
-from lazyengine.lease.detect import cuda_started  # noqa: E402
+from lazyengine.host.gpu import cuda_started  # noqa: E402
 
 TOKEN_BYTES, SLOTS = 128 << 10, 64
 MIB = 1 << 20

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from gpu.accuracy import answer_of
 from lazyengine import LLM, SamplingParams
-from lazyengine_kernels.paging import PAGE
+from lazyengine_kernels.attention.paging import PAGE
+from tests.support.accuracy import answer_of
 
 pytestmark = pytest.mark.gpu
 SUBJECTS = ["llama-8b", "llama-1b", "mistral", "qwen2", "qwen3", "smollm2"]

@@ -8,11 +8,11 @@ import tokenizers
 import torch
 import transformers
 
-from fallback.kit import PROMPTS, ask, check, save
-from gpu.accuracy import Judge, answer_of
 from lazyengine import LLM, SamplingParams
-from tiny import random_tokens, save_tiny
-from tiny_vision import asking, oracle_reply, picture
+from tests.support.accuracy import Judge, answer_of
+from tests.support.fallback_models import PROMPTS, ask, check, save
+from tests.support.tiny import random_tokens, save_tiny
+from tests.support.tiny_vision import asking, oracle_reply, picture
 
 pytestmark = pytest.mark.gpu
 

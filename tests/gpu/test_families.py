@@ -4,11 +4,11 @@ import pytest
 import torch
 from transformers import AutoConfig
 
-from benchmarks.published import PUBLISHED, shorten
-from gpu.accuracy import DEVICE, Judge
-from gpu.conftest import Subject
-from gpu.test_accuracy import check_every_path
-from tiny import random_tokens, save_tiny
+from tests.gpu.conftest import Subject
+from tests.gpu.test_accuracy import check_every_path
+from tests.support.accuracy import DEVICE, Judge
+from tests.support.published_shapes import PUBLISHED, shorten
+from tests.support.tiny import random_tokens, save_tiny
 
 pytestmark = pytest.mark.gpu
 VOCABULARY = 8003

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from gpu.accuracy import Judge, answer_of
-from tiny import save_tiny
+from tests.support.accuracy import Judge, answer_of
+from tests.support.tiny import save_tiny
 
 pytestmark = pytest.mark.gpu
 # 128 KiB of cache for each token, so that little work fills a card.

@@ -4,13 +4,13 @@ from collections import Counter
 
 import pytest
 
-from drafting import NGRAM, guess_from, tally
-from gpu.accuracy import answer_of
-from gpu.test_accuracy import generate
-from gpu.test_quantised import afresh, rounded
 from lazyengine import LLM
 from lazyengine.core import scheduler
-from lazyengine.core.drafts import LONG_COPY, Lookup
+from lazyengine.core.speculation import LONG_COPY, Lookup
+from tests.gpu.test_accuracy import generate
+from tests.gpu.test_quantized import afresh, rounded
+from tests.support.accuracy import answer_of
+from tests.support.drafting import NGRAM, guess_from, tally
 
 pytestmark = pytest.mark.gpu
 # In bf16 a step of several rows rounds otherwise than one of a single row. At this temperature the seed alone

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from gpu.accuracy import answer_of
+from tests.support.accuracy import answer_of
 
 pytestmark = pytest.mark.gpu
 

@@ -10,14 +10,14 @@ from functools import partial
 import torch
 import triton
 
-from benchmarks.published import PUBLISHED, shorten
-from lazyengine.core.drafts import Speculation
-from lazyengine.device.model import Plan
-from lazyengine.device.precompile import find_variants
-from lazyengine.models.families import describe
-from lazyengine.models.quantisation import RECIPES, by_recipe
-from lazyengine_kernels.compiler import compile_variant
-from lazyengine_kernels.launcher import Target
+from lazyengine.backends.native.precompile import find_variants
+from lazyengine.backends.native.sizes import Plan
+from lazyengine.core.speculation import Speculation
+from lazyengine.models.hf_config import describe
+from lazyengine.models.quantization import RECIPES, by_recipe
+from lazyengine_kernels.runtime.compiler import compile_variant
+from lazyengine_kernels.runtime.launcher import Target
+from tests.support.published_shapes import PUBLISHED, shorten
 
 # Qwen3-8B's widths, with every option that a kernel has: head norms, biases and a sliding layer.
 CONFIG = {

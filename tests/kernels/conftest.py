@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from lazyengine.lease.detect import expected_gpu
-from lazyengine_kernels.launcher import Interpreter, Target
+from lazyengine.host.gpu import expected_gpu
 from lazyengine_kernels.ops import Ops
+from lazyengine_kernels.runtime.launcher import Interpreter, Target
 
 pytest.importorskip("triton")
 CAPABILITY = expected_gpu()
@@ -54,8 +54,8 @@ def session_bench(request):
     if CAPABILITY is None:
         return Bench(Ops(Interpreter(Target(90, portable))), "cpu", dtype)
 
-    from lazyengine_kernels.cuda_launcher import CudaLauncher
-    from lazyengine_kernels.driver import Driver
+    from lazyengine_kernels.runtime.cuda_launcher import CudaLauncher
+    from lazyengine_kernels.runtime.driver import Driver
 
     torch.zeros(1, device="cuda")
     multiprocessors = torch.cuda.get_device_properties().multi_processor_count

@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from lazyengine_kernels.norm import Norm
-from lazyengine_kernels.paging import PAGE, Layer, Pages, Sequences
-from lazyengine_kernels.rope import Form
+from lazyengine_kernels.attention.paging import PAGE, Layer, Pages, Sequences
+from lazyengine_kernels.attention.rope_and_store import Form
+from lazyengine_kernels.pointwise.rms_norm import Norm
 
 SHAPES = [(3, 1, 64), (4, 2, 24), (2, 2, 128)]  # query heads, key heads, head size
 

@@ -17,7 +17,7 @@ def test_every_kernel_compiles_and_fits_each_target():
     command = [sys.executable, Path(__file__).with_name("compile_for.py"), *SHARED_BYTES]
     report = json.loads(subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE).stdout)
 
-    source = "".join(path.read_text() for path in Path(lazyengine_kernels.__file__).parent.glob("*.py"))
+    source = "".join(path.read_text() for path in Path(lazyengine_kernels.__file__).parent.rglob("*.py"))
     launched = set(re.findall(r"gpu\(\s*(_\w+),", source))
     for capability, limit in SHARED_BYTES.items():
         hopper_only = set() if capability == "90" else {"_resident_matmul"}

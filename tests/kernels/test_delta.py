@@ -3,8 +3,8 @@ import itertools
 import pytest
 import torch
 
-from lazyengine_kernels.delta import DeltaShape, Recurrence
-from lazyengine_kernels.paging import Pages, Sequences
+from lazyengine_kernels.attention.paging import Pages, Sequences
+from lazyengine_kernels.deltanet.common import DeltaShape, Recurrence
 
 # A sequence's length, its new tokens, and whether it writes the page that it reads.
 SPANS = [

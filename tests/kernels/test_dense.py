@@ -2,9 +2,9 @@ import pytest
 import torch
 import triton
 
-from lazyengine_kernels.activation import GELU, SIGMOID, SILU
-from lazyengine_kernels.matmul import Linear
-from lazyengine_kernels.norm import Norm
+from lazyengine_kernels.linear.matmul import Linear
+from lazyengine_kernels.pointwise.activation import GELU, SIGMOID, SILU
+from lazyengine_kernels.pointwise.rms_norm import Norm
 
 # The interpreter of Triton 3.4 wants rows of whole 16 elements, where the copy engine needs 16 bytes.
 RAGGED = 80 if triton.__version__.startswith("3.4.") else 72

@@ -2,12 +2,12 @@
 
 import torch
 
-from drafting import NGRAM, guess_from, tally
-from launches import foreseen, interpret, interpreted
 from lazyengine import LLM, SamplingParams
-from lazyengine_kernels.drafts import Drafts
-from lazyengine_kernels.sample import Draws
-from tiny import oracle_logprobs, random_tokens, save_tiny
+from lazyengine_kernels.sampling.count_accepted import Drafts
+from lazyengine_kernels.sampling.sample import Draws
+from tests.support.drafting import NGRAM, guess_from, tally
+from tests.support.launches import foreseen, interpret, interpreted
+from tests.support.tiny import oracle_logprobs, random_tokens, save_tiny
 
 # Three sequences: with a wrong third draft, with none, and with one that is right.
 SLOTS, NUMBERS = [2, 2, 2, 2, 2, 0, 1, 1], [0, 1, 2, 3, 4, 0, 0, 1]

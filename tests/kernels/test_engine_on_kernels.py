@@ -5,10 +5,10 @@ import os
 import pytest
 import torch
 
-from launches import foreseen, interpret, interpreted
 from lazyengine import LLM, SamplingParams
-from tiny import answer, oracle_logprobs, random_tokens, save_tiny
-from tiny_families import FAMILIES
+from tests.support.launches import foreseen, interpret, interpreted
+from tests.support.tiny import answer, oracle_logprobs, random_tokens, save_tiny
+from tests.support.tiny_families import FAMILIES
 
 pytestmark = interpreted
 

@@ -1,11 +1,11 @@
 import pytest
 import torch
 
-from lazyengine_kernels.activation import GELU, SILU
-from lazyengine_kernels.experts_matmul import Experts, Room
-from lazyengine_kernels.matmul import Linear
-from lazyengine_kernels.norm import Norm
-from lazyengine_kernels.route import Router, Routes
+from lazyengine_kernels.linear.matmul import Linear
+from lazyengine_kernels.moe.matmul import Experts, Room
+from lazyengine_kernels.moe.route import Router, Routes
+from lazyengine_kernels.pointwise.activation import GELU, SILU
+from lazyengine_kernels.pointwise.rms_norm import Norm
 
 
 def no_routes(bench, tokens, chosen):

@@ -3,14 +3,14 @@
 import pytest
 import torch
 
-from lazyengine.host.codes import Codes
-from lazyengine_kernels import packed_skinny
-from lazyengine_kernels.activation import SILU
-from lazyengine_kernels.experts_matmul import Experts, Room
-from lazyengine_kernels.matmul import Linear
-from lazyengine_kernels.norm import Norm
-from lazyengine_kernels.packing import Packing
-from lazyengine_kernels.route import Routes
+from lazyengine.weights.quant.qweight import Codes
+from lazyengine_kernels.linear.matmul import Linear
+from lazyengine_kernels.moe.matmul import Experts, Room
+from lazyengine_kernels.moe.route import Routes
+from lazyengine_kernels.pointwise.activation import SILU
+from lazyengine_kernels.pointwise.rms_norm import Norm
+from lazyengine_kernels.quant import matmul_few_rows as packed_skinny
+from lazyengine_kernels.quant.layout import Packing
 
 # Whole and ragged tiles, a ragged last group, and groups that are narrower and wider than a tile.
 PACKINGS = [

@@ -3,9 +3,9 @@ import pytest
 import torch
 from scipy import stats
 
-from lazyengine_kernels.logprobs import MOST
 from lazyengine_kernels.ops import Ops
-from lazyengine_kernels.sample import Draws
+from lazyengine_kernels.sampling.logprobs import MOST
+from lazyengine_kernels.sampling.sample import Draws
 
 # temperature, top_k, top_p, min_p
 SETTINGS = [

@@ -20,10 +20,10 @@ sim = testing.simulate()
 import numpy as np  # noqa: E402
 
 from lazyengine import LLM, SamplingParams  # noqa: E402
-from lazyengine.core import pace  # noqa: E402
+from lazyengine.core import cost_model as pace  # noqa: E402
 from lazyengine.core.scheduler import Scheduler  # noqa: E402
-from tiny import SMOLLM, save_tiny  # noqa: E402
-from waiting import eventually  # noqa: E402
+from tests.support.tiny import SMOLLM, save_tiny  # noqa: E402
+from tests.support.waiting import eventually  # noqa: E402
 
 PENALISED = {"repetition_penalty": 1.3, "presence_penalty": 0.4, "frequency_penalty": 0.3, "top_p": 0.9}
 

@@ -13,11 +13,11 @@ from spaces.zero import client, wrappers
 
 from lazyengine.core.scheduler import Scheduler
 from lazyengine.device.base import Device
-from lazyengine.host import store
-from lazyengine.lease import worker
-from lazyengine.lease.loop import Loop
-from lazyengine.lease.ticket import Ticket
-from leases.rig import sim
+from lazyengine.host import kv_store as store
+from lazyengine.worker import worker
+from lazyengine.worker.loop import Loop
+from lazyengine.worker.running_job import Ticket
+from tests.leases.rig import sim
 
 # A worker dies on entering one of these, in one of its first so many calls.
 SITES = {

@@ -7,7 +7,7 @@ import pytest
 from gradio_client import Client
 
 from lazyengine.testing import run_space
-from tiny import SMOLLM, save_tiny
+from tests.support.tiny import SMOLLM, save_tiny
 
 APP = Path(__file__).parents[2] / "app.py"
 

@@ -2,7 +2,7 @@
 
 `released.txt` holds the facts of every release so far. To add this tree's to it:
 
-    PYTHONPATH=tests python -m release.surface
+    python -m tests.release.surface
 """
 
 import ast
@@ -18,10 +18,13 @@ import typer
 
 import lazyengine
 import lazyengine.testing
-from lazyengine import LLM, llm, options, sampling_params, speculating
-from lazyengine.serve import cli, protocol
-from lazyengine.serve.api import build_api
-from tiny import save_tiny
+from lazyengine import LLM, llm, sampling_params
+from lazyengine.cli import main as cli
+from lazyengine.frontend import engine_args as options
+from lazyengine.frontend import speculative_args as speculating
+from lazyengine.serve.openai import requests as protocol
+from lazyengine.serve.openai.app import build_api
+from tests.support.tiny import save_tiny
 
 RECORD = Path(__file__).with_name("released.txt")
 ROOT = Path(__file__).parents[2]

@@ -3,8 +3,8 @@
 import pytest
 
 from lazyengine import LLM
-from release import surface
-from tiny import save_tiny
+from tests.release import surface
+from tests.support.tiny import save_tiny
 
 
 def is_about_ray(fact):

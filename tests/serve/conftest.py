@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from parrot import save_parrot
+from tests.support.parrot import save_parrot
 
 
 @pytest.fixture(scope="session")

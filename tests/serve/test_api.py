@@ -21,11 +21,11 @@ from mcp.client.streamable_http import streamable_http_client
 from transformers import AutoTokenizer
 
 from lazyengine import limits
-from lazyengine.serve.guards import MAX_BODY_BYTES
+from lazyengine.serve.openai.middleware import MAX_BODY_BYTES
 from lazyengine.testing import run_space
-from parrot import ANSWER, ARGUMENTS, REASONING
-from serve.kit import FOREVER, HELLO, crowd, eventually, examples
-from tiny import SMOLLM
+from tests.support.parrot import ANSWER, ARGUMENTS, REASONING
+from tests.support.serving import FOREVER, HELLO, crowd, eventually, examples
+from tests.support.tiny import SMOLLM
 
 # OpenAI's client says so of /v1/completions.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")

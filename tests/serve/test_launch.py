@@ -12,8 +12,8 @@ from gradio_client import Client
 
 import lazyengine
 from lazyengine import LLM, InvalidRequest, launch
-from parrot import ANSWER
-from serve.kit import HELLO, examples, free_port
+from tests.support.parrot import ANSWER
+from tests.support.serving import HELLO, examples, free_port
 
 MCP = {"Accept": "application/json, text/event-stream"}
 

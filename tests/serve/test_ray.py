@@ -17,10 +17,10 @@ import openai
 import psutil
 import pytest
 
-from lazyengine.serve.guards import MAX_BODY_BYTES
-from lazyengine.serve.ray_cluster import CannotServe, _check_room
-from parrot import ANSWER
-from serve.kit import FOREVER, HELLO, ROOT, Command, eventually, examples, free_port, is_running
+from lazyengine.serve.openai.middleware import MAX_BODY_BYTES
+from lazyengine.serve.ray.cluster import CannotServe, _check_room
+from tests.support.parrot import ANSWER
+from tests.support.serving import FOREVER, HELLO, ROOT, Command, eventually, examples, free_port, is_running
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs the extra `ray`")
 

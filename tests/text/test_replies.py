@@ -9,17 +9,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lazyengine import SamplingParams
-from lazyengine.answers import Answers
 from lazyengine.core.request import Finish, Request, Stops, Update
-from lazyengine.intake import Order
+from lazyengine.frontend.input_processor import Order
+from lazyengine.frontend.output_processor import Answers
 from lazyengine.text.dialects import read_dialect
 from lazyengine.text.grammars import Vocabulary
 from lazyengine.text.prompts import Prompter
-from lazyengine.text.replies import open_reply
+from lazyengine.text.reply_parser import open_reply
 from lazyengine.text.turns import guidance_for
-from parrot import byte_tokenizer
-from text import published
-from text.published import FIND, MESSAGES, NOW, QUESTION, TOOLS
+from tests.support import published_templates as published
+from tests.support.parrot import byte_tokenizer
+from tests.support.published_templates import FIND, MESSAGES, NOW, QUESTION, TOOLS
 
 RECORDED = json.loads(published.RECORDING.read_text(encoding="utf-8"))
 ENDS = ["<|im_end|>", "<|eot_id|>", "<turn|>", "<|tool_response>"]

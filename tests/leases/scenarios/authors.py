@@ -10,8 +10,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lazyengine import LLM, InvalidRequest, LazyEngineError, OutOfMemory, SamplingParams
-from leases.rig import ask, said, seeded, sim
-from tiny import SMOLLM, random_tokens
+from tests.leases.rig import ask, said, seeded, sim
+from tests.support.tiny import SMOLLM, random_tokens
 
 QUESTIONS = [
     "What is the capital of France?",

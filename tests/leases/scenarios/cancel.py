@@ -7,10 +7,10 @@ import pytest
 import spaces
 
 from lazyengine import LazyEngineError, OutOfMemory
-from lazyengine.lease import zerogpu
-from lazyengine.lease.ticket import Ticket
-from leases.rig import ask, eventually, said, seeded, shared, sim
-from tiny import random_tokens
+from lazyengine.lease.zerogpu import lease as zerogpu
+from lazyengine.worker.running_job import Ticket
+from tests.leases.rig import ask, eventually, said, seeded, shared, sim
+from tests.support.tiny import random_tokens
 
 PROMPT = random_tokens(200)
 

@@ -11,9 +11,9 @@ from gradio_client import Client
 from gradio_client.exceptions import AppError
 
 from lazyengine import LLM, chat_interface
-from lazyengine.core.cache import Cache
-from lazyengine.lease.loop import Loop
-from leases.rig import ask, eventually, seeded, shared, sim
+from lazyengine.core.kv_cache import Cache
+from lazyengine.worker.loop import Loop
+from tests.leases.rig import ask, eventually, seeded, shared, sim
 
 PARAMS = seeded(1000)
 

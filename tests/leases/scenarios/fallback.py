@@ -12,9 +12,9 @@ from PIL import Image, ImageDraw
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from lazyengine import LLM, SamplingParams
-from leases.rig import PENALISED, ask, said, seeded, shared
-from tiny import random_tokens
-from tiny_vision import SMOLVLM, asking, load_processor, oracle_reply
+from tests.leases.rig import PENALISED, ask, said, seeded, shared
+from tests.support.tiny import random_tokens
+from tests.support.tiny_vision import SMOLVLM, asking, load_processor, oracle_reply
 
 GPT2 = "openai-community/gpt2"
 PROMPT = random_tokens(100)

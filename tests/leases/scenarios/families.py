@@ -7,9 +7,9 @@ import pytest
 
 from lazyengine import LLM
 from lazyengine.device.base import Device
-from leases.rig import ask, said, seeded, shared
-from tiny import random_tokens, save_tiny
-from tiny_families import FAMILIES
+from tests.leases.rig import ask, said, seeded, shared
+from tests.support.tiny import random_tokens, save_tiny
+from tests.support.tiny_families import FAMILIES
 
 PROMPT, ANSWER = random_tokens(90), 50
 

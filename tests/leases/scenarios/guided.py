@@ -10,9 +10,9 @@ import jsonschema
 import pytest
 
 from lazyengine import LLM, LeaseRefused, SamplingParams
-from lazyengine.lease import loop
-from leases.rig import eventually, shared, sim
-from parrot import ANSWER, REASONING, save_parrot
+from lazyengine.worker import loop
+from tests.leases.rig import eventually, shared, sim
+from tests.support.parrot import ANSWER, REASONING, save_parrot
 
 HI = [{"role": "user", "content": "Hi"}]
 FOREVER = [{"role": "user", "content": "Go on forever."}]

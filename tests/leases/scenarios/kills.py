@@ -12,12 +12,12 @@ from spaces.utils import SimpleQueue
 from lazyengine import LeaseLost
 from lazyengine.core.blocks import Block
 from lazyengine.device.base import Device
-from lazyengine.host import store as stores
-from lazyengine.lease import relay
-from lazyengine_kernels.paging import PAGE
-from leases.rig import PENALISED, ask, eventually, late_stop_string, said, seeded, shared, sim
-from leases.saboteur import MOMENTS, Saboteur
-from tiny import random_tokens
+from lazyengine.host import kv_store as stores
+from lazyengine.lease.zerogpu import listener as relay
+from lazyengine_kernels.attention.paging import PAGE
+from tests.leases.rig import PENALISED, ask, eventually, late_stop_string, said, seeded, shared, sim
+from tests.leases.saboteur import MOMENTS, Saboteur
+from tests.support.tiny import random_tokens
 
 KILLS = int(os.environ.get("LAZYENGINE_TEST_KILLS", 3 * len(MOMENTS)))
 

@@ -4,9 +4,10 @@ import pytest
 
 from lazyengine import LeaseLost, LeaseRefused, SamplingParams
 from lazyengine.device.base import Device
-from lazyengine.lease import relay, worker
-from leases.rig import PENALISED, ask, late_stop_string, said, seeded, shared, sim
-from tiny import random_tokens
+from lazyengine.lease.zerogpu import listener as relay
+from lazyengine.worker import worker
+from tests.leases.rig import PENALISED, ask, late_stop_string, said, seeded, shared, sim
+from tests.support.tiny import random_tokens
 
 PROMPT = random_tokens(100)
 

@@ -6,10 +6,10 @@ import time
 
 import pytest
 
-from drafting import NGRAM, guess_from, tally
 from lazyengine.device.base import Device
-from leases.rig import PENALISED, ask, eventually, said, seeded, shared
-from tiny import random_tokens
+from tests.leases.rig import PENALISED, ask, eventually, said, seeded, shared
+from tests.support.drafting import NGRAM, guess_from, tally
+from tests.support.tiny import random_tokens
 
 PROMPT = random_tokens(90)
 

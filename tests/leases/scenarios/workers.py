@@ -15,10 +15,10 @@ import spaces
 from spaces.zero import client
 
 from lazyengine import LLM, InvalidRequest, LeaseRefused
-from lazyengine.host.store import READY
-from leases.forks import refusing_fork
-from leases.rig import PENALISED, ask, eventually, said, seeded, shared, sim
-from tiny import random_tokens
+from lazyengine.host.kv_store import READY
+from tests.leases.rig import PENALISED, ask, eventually, said, seeded, shared, sim
+from tests.support.forks import refusing_fork
+from tests.support.tiny import random_tokens
 
 LEASES = int(os.environ.get("LAZYENGINE_TEST_LEASES", 40))
 PROMPT = random_tokens(200)

@@ -1,0 +1,125 @@
+"""What prefill and decode attention share: the reference, and one step of the online softmax."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lazyengine_kernels.attention.paging import PAGE, UNIT, Layer, Sequences
+from lazyengine_kernels.pointwise.activation import tanh
+from lazyengine_kernels.runtime.language import jit, power_of_two, tl
+
+
+def attend(out: Tensor, qkv: Tensor, layer: Layer, batch: Sequences, sequences: range) -> None:
+    """Causal attention of some sequences' new queries, which lead each row of ``qkv``, over their pages."""
+    size, starts, lengths = layer.pages.head_size, batch.starts.tolist(), batch.lengths.tolist()
+    for sequence in sequences:
+        start, stop, length = starts[sequence], starts[sequence + 1], lengths[sequence]
+        past = length - (stop - start)
+        first = max(0, past - layer.window + 1) if layer.window else 0
+        keys, values = layer.read(batch, sequence, first, length)[:, None]
+        queries = qkv[start:stop, : out.shape[1]].to(keys.dtype)
+        if stop - start == 1:
+            # The heads that share a key head stand in for a run of queries.
+            queries = queries.view(1, layer.pages.heads, -1, size)
+            out[start] = _weigh(queries, keys, values, None, layer).flatten()
+            continue
+        positions = torch.arange(first, length, device=out.device)
+        distance = positions[past - first :, None] - positions
+        visible = (distance >= 0) & (distance < (layer.window or length))
+        queries = queries.view(1, stop - start, -1, size).transpose(1, 2)
+        mixed = _weigh(queries, keys, values, visible, layer)
+        out[start:stop] = mixed[0].transpose(0, 1).flatten(1)
+
+
+def _weigh(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor | None, layer: Layer) -> Tensor:
+    group = queries.shape[1] // keys.shape[1]
+    if not layer.cap:
+        return F.scaled_dot_product_attention(
+            queries, keys, values, visible, scale=layer.scale, enable_gqa=group > 1
+        )
+    keys, values = (each.repeat_interleave(group, dim=1) for each in (keys, values))
+    scores = queries.float() @ keys.float().mT * (layer.scale or keys.shape[-1] ** -0.5)
+    scores = (scores / layer.cap).tanh() * layer.cap
+    if visible is not None:
+        scores = scores.masked_fill(~visible, -torch.inf)
+    return scores.softmax(-1).to(values.dtype) @ values
+
+
+def shape_constants(out: Tensor, qkv: Tensor, layer: Layer) -> dict[str, Any]:
+    size = layer.pages.head_size
+    scale = layer.scale or size**-0.5
+    return {
+        "HEADS": out.shape[1] // size,
+        "KV_HEADS": layer.pages.heads,
+        "ROW": qkv.shape[1] // size,
+        "SIZE": size,
+        "PADDED": max(16, power_of_two(size)),
+        "SCALE": math.log2(math.e) * (layer.cap or scale),  # scores are exponents of 2
+        "SQUASH": scale / layer.cap if layer.cap else 0.0,
+        "WINDOW": layer.window,
+        "PAGE": PAGE,
+        "UNIT": UNIT,
+    }
+
+
+@jit
+def absorb(
+    state: tl.tuple,
+    queries: tl.tensor,
+    positions: tl.tensor,
+    head: tl.tensor,
+    table: tl.tensor,
+    start: tl.tensor,
+    length: tl.tensor,
+    MASKED: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    PADDED: tl.constexpr,
+    SCALE: tl.constexpr,
+    SQUASH: tl.constexpr,
+    WINDOW: tl.constexpr,
+    PAGE: tl.constexpr,
+    UNIT: tl.constexpr,
+    N: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Fold the N keys from ``start`` into each query's (peak, mass, weighted sum).
+
+    ``head`` points at this head's keys in the page with address 0. Unless ``MASKED``, every query
+    sees every key.
+    """
+    peak, mass, total = state
+    n, at = tl.arange(0, N), tl.arange(0, PADDED)[None, :]
+    tile = head + tl.load(table + start // PAGE) * UNIT + (start % PAGE + n)[:, None] * SIZE + at
+    if MASKED or SIZE != PADDED:
+        # What lies past the end was never written, and a NaN there would survive a weight of zero.
+        inside = (start + n < length)[:, None] & (at < SIZE)
+        keys = tl.load(tile, inside, other=0.0)
+        values = tl.load(tile + KV_HEADS * PAGE * SIZE, inside, other=0.0)
+    else:
+        keys = tl.load(tile)
+        values = tl.load(tile + KV_HEADS * PAGE * SIZE)
+    scores = tl.dot(queries, tl.trans(keys))
+    if SQUASH > 0:
+        scores = tanh(scores * SQUASH)
+    if MASKED:
+        distance = positions[:, None] - (start + n)[None, :]
+        visible = distance >= 0
+        if WINDOW:
+            visible &= distance < WINDOW
+        scores = tl.where(visible, scores, -float("inf"))
+    new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
+    weights = tl.exp2(scores * SCALE - new_peak[:, None])
+    fade = tl.exp2(peak - new_peak)
+    total = tl.dot(weights.to(values.dtype), values, total * fade[:, None])
+    return new_peak, mass * fade + tl.sum(weights, 1), total
+
+
+@jit
+def empty_state(M: tl.constexpr, PADDED: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    # The peak is finite, so that a tile with nothing visible gives weights of zero and not NaN.
+    return tl.full((M,), -1e30, tl.float32), tl.zeros((M,), tl.float32), tl.zeros((M, PADDED), tl.float32)

@@ -1,0 +1,175 @@
+"""Norm and rotate queries and keys, and write keys and values to their pages.
+
+A row of ``qkv`` holds one token's query heads, key heads and value heads. It is fp32, so that they
+are rounded once, after turning. Queries are rotated in place. ``angles[position]`` holds the cosines and
+then the sines, in fp32; pairs of dimensions beyond those stay as they are, and all do without
+``angles``. ``pages[token]`` is the address of the page that the token belongs in.
+``norm.weight`` is [2, head_size]: queries, then keys.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from lazyengine_kernels.attention.paging import PAGE, UNIT, Layer
+from lazyengine_kernels.pointwise.rms_norm import Norm
+from lazyengine_kernels.runtime.language import cdiv, follow, jit, power_of_two, tl
+from lazyengine_kernels.runtime.launcher import Launcher
+
+_HEADS_PER_PROGRAM = 16
+
+
+class Form(NamedTuple):
+    """How a layer's heads depart from the usual.
+
+    Attributes:
+        span: The leading dimensions of a head, whose first half is paired with their second. 0 is all.
+        value_norm: Values are normed too, without a weight.
+        queries_only: The row has no keys or values, since the layer reads another's.
+        gates: The row ends in as many gates as it has queries.
+    """
+
+    span: int = 0
+    value_norm: bool = False
+    queries_only: bool = False
+    gates: bool = False
+
+    def heads(self, qkv: Tensor, layer: Layer) -> tuple[int, int]:
+        """The query heads and the key heads in a row."""
+        kv_heads = 0 if self.queries_only else layer.pages.heads
+        return (qkv.shape[1] // layer.pages.head_size - 2 * kv_heads) // (1 + self.gates), kv_heads
+
+
+_USUAL = Form()
+
+
+def reference(
+    qkv: Tensor,
+    layer: Layer,
+    positions: Tensor,
+    pages: Tensor,
+    angles: Tensor | None,
+    norm: Norm | None = None,
+    form: Form = _USUAL,
+) -> None:
+    (queries, kv_heads), size = form.heads(qkv, layer), layer.pages.head_size
+    heads = qkv.view(len(qkv), -1, size)[:, : queries + 2 * kv_heads]
+    turned, values = heads.split([queries + kv_heads, kv_heads], dim=1)
+    if norm is not None:
+        turned[:, :queries] = Norm(norm.weight[0], norm.eps)(turned[:, :queries])
+        turned[:, queries:] = Norm(norm.weight[-1], norm.eps)(turned[:, queries:])
+        if form.value_norm:
+            values.copy_(Norm(values.new_ones(size), norm.eps)(values))
+    if angles is not None:
+        cos, sin = angles[positions, None].chunk(2, dim=-1)
+        low, high = (turned.narrow(2, at, cos.shape[2]) for at in (0, (form.span or size) // 2))
+        low[:], high[:] = low * cos - high * sin, high * cos + low * sin
+    if form.queries_only:
+        return
+
+    fresh = heads[:, queries:].unflatten(1, (2, kv_heads)).permute(1, 2, 0, 3)
+    addresses, places, start = pages.tolist(), positions.tolist(), 0
+    for stop in range(1, len(places) + 1):
+        if stop == len(places) or (addresses[stop], places[stop]) != (addresses[start], places[stop - 1] + 1):
+            page = layer.pages.view(addresses[start], layer.index)
+            page.narrow(2, places[start] % PAGE, stop - start).copy_(fresh[:, :, start:stop])
+            start = stop
+
+
+def launch(
+    gpu: Launcher,
+    qkv: Tensor,
+    layer: Layer,
+    positions: Tensor,
+    pages: Tensor,
+    angles: Tensor | None,
+    norm: Norm | None = None,
+    form: Form = _USUAL,
+) -> None:
+    tokens, width = qkv.shape
+    gain, eps = norm or (None, None)
+    (heads, kv_heads), size = form.heads(qkv, layer), layer.pages.head_size
+    block = _HEADS_PER_PROGRAM // cdiv(power_of_two(size), 128)
+    gpu(
+        _rope,
+        (tokens, cdiv(heads + 2 * kv_heads, block)),
+        *(qkv, layer.pages.origin, layer.offset // UNIT, positions, pages, angles, gain, eps),
+        HEADS=heads,
+        KV_HEADS=kv_heads,
+        ROW=width // size,
+        SIZE=size,
+        SPAN=form.span or size,
+        ANGLES=0 if angles is None else angles.shape[1],
+        VALUE_NORM=form.value_norm,
+        PAGE=PAGE,
+        UNIT=UNIT,
+        BLOCK=block,
+        HALF=power_of_two(size // 2),
+    )
+
+
+@jit
+def _rope(
+    qkv: tl.tensor,
+    cache: tl.tensor,
+    layer: tl.tensor,
+    positions: tl.tensor,
+    pages: tl.tensor,
+    angles: tl.tensor,
+    gain: tl.tensor,
+    eps: tl.tensor,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    ROW: tl.constexpr,
+    SIZE: tl.constexpr,
+    SPAN: tl.constexpr,
+    ANGLES: tl.constexpr,
+    VALUE_NORM: tl.constexpr,
+    PAGE: tl.constexpr,
+    UNIT: tl.constexpr,
+    BLOCK: tl.constexpr,
+    HALF: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    token = tl.program_id(0)
+    head = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[:, None]
+    pair = tl.arange(0, HALF)[None, :]
+    inside = (head < HEADS + 2 * KV_HEADS) & (pair < SIZE // 2)
+    if SPAN == SIZE:
+        at, apart = pair, SIZE // 2
+    else:  # what lies past the span is paired up as well, and turned by no angle
+        at = tl.where(pair < SPAN // 2, pair, pair + SPAN // 2)
+        apart = tl.where(pair < SPAN // 2, SPAN // 2, (SIZE - SPAN) // 2)
+    source = qkv + (token * ROW + head) * SIZE + at
+    position, page = tl.load(positions + token), tl.load(pages + token)
+    if angles is None:
+        cos, sin = 1.0, 0.0
+    else:
+        cos = tl.load(angles + position * ANGLES + pair, pair < ANGLES // 2)
+        sin = tl.load(angles + position * ANGLES + ANGLES // 2 + pair, pair < ANGLES // 2)
+        if ANGLES < SIZE:
+            cos, sin = tl.where(pair < ANGLES // 2, cos, 1.0), tl.where(pair < ANGLES // 2, sin, 0.0)
+    follow(OVERLAP)
+    raw_low = tl.load(source, inside, other=0.0).to(tl.float32)
+    raw_high = tl.load(source + apart, inside, other=0.0).to(tl.float32)
+
+    low, high = raw_low, raw_high
+    if gain is not None:
+        scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / SIZE + eps)[:, None]
+        gains = gain + tl.where(head < HEADS, 0, SIZE) + at
+        low *= scale * tl.load(gains, inside).to(tl.float32)
+        high *= scale * tl.load(gains + apart, inside).to(tl.float32)
+        if VALUE_NORM:
+            raw_low, raw_high = raw_low * scale, raw_high * scale
+    is_value = head >= HEADS + KV_HEADS
+    new_low = tl.where(is_value, raw_low, low * cos - high * sin)
+    new_high = tl.where(is_value, raw_high, high * cos + low * sin)
+
+    tl.store(source, new_low, inside & (head < HEADS))
+    tl.store(source + apart, new_high, inside & (head < HEADS))
+    # Key heads and value heads follow one another in a page as they do in the row.
+    slot = cache + (page + layer) * UNIT + ((head - HEADS) * PAGE + position % PAGE) * SIZE + at
+    tl.store(slot, new_low, inside & (head >= HEADS))
+    tl.store(slot + apart, new_high, inside & (head >= HEADS))

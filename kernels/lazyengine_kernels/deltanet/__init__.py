@@ -1,0 +1,1 @@
+"""Gated DeltaNet, the linear attention of Qwen3.5."""

@@ -1,0 +1,143 @@
+"""What the ops of a gated DeltaNet layer share: where its state lies, and the rule that updates it.
+
+A row of ``projected`` holds a token's queries, keys and values, then an output gate for each value, then a
+write strength for each value head, then a step size for each. A row of ``mixed`` holds the first three
+after the convolution. Both are fp32, and so is the state.
+
+A step reads a sequence's state from the page ``addresses[tables[sequence]]``, unless the sequence starts
+in it, and leaves it in the page of the sequence's tokens. The two may be the same.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lazyengine_kernels.attention.paging import UNIT, Pages, Sequences
+from lazyengine_kernels.runtime.language import cdiv, jit, power_of_two, tl
+
+
+@dataclass(frozen=True)
+class DeltaShape:
+    """A layer's state is a [value_size, key_size] matrix a value head, then the last ``taps - 1`` inputs."""
+
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    taps: int
+
+    @property
+    def values(self) -> int:
+        return self.value_heads * self.value_size
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_heads * self.key_size + self.values
+
+    @property
+    def projected(self) -> int:
+        return self.channels + self.values + 2 * self.value_heads
+
+    @property
+    def matrices(self) -> int:
+        return self.values * self.key_size
+
+    @property
+    def floats(self) -> int:
+        return cdiv(self.matrices + (self.taps - 1) * self.channels, UNIT) * UNIT
+
+
+class Recurrence(NamedTuple):
+    """One layer's view of the pages of states, each [layers, floats], and its small weights."""
+
+    shape: DeltaShape
+    pages: Pages
+    number: int
+    filters: Tensor  # [channels, taps]
+    rates: Tensor  # [2 * value_heads] the logarithm of each head's decay rate, then its step's bias
+
+    def states(self, batch: Sequences, pages: Tensor, sequence: int) -> tuple[slice, Tensor, Tensor]:
+        """A sequence's rows, its state before them, and the place for its state after them."""
+        start, stop = batch.starts[sequence : sequence + 2].tolist()
+        after = self.pages.view(int(pages[start]), self.number)
+        if batch.lengths[sequence] == stop - start:
+            return slice(start, stop), torch.zeros_like(after), after
+        before = self.pages.view(int(batch.addresses[batch.tables[sequence]]), self.number)
+        return slice(start, stop), before, after
+
+    def arguments(self, batch: Sequences, pages: Tensor) -> tuple[Any, ...]:
+        """What ``locate`` takes."""
+        layer = self.number * self.shape.floats // UNIT
+        return self.pages.origin, layer, batch.lengths, batch.starts, batch.tables, batch.addresses, pages
+
+    def constants(self) -> dict[str, Any]:
+        shape = self.shape
+        return {
+            "KEY_HEADS": shape.key_heads,
+            "HEADS": shape.value_heads,
+            "KEY": shape.key_size,
+            "VALUE": shape.value_size,
+            "CHANNELS": shape.channels,
+            "ROW": shape.projected,
+            "PADDED": max(16, power_of_two(shape.key_size)),
+            "UNIT": UNIT,
+        }
+
+
+def recur(
+    out: Tensor,
+    mixed: Tensor,
+    projected: Tensor,
+    layer: Recurrence,
+    batch: Sequences,
+    pages: Tensor,
+    sequences: range,
+) -> None:
+    """Token by token: fade the state, move what it recalls for the key towards the value, and query it."""
+    shape, heads = layer.shape, layer.shape.value_heads
+    log_rate, bias = layer.rates.chunk(2)
+    for sequence in sequences:
+        rows, before, after = layer.states(batch, pages, sequence)
+        pairs = mixed[rows, : -shape.values].unflatten(1, (2, -1, shape.key_size, 1))
+        pairs = pairs * torch.rsqrt(pairs.square().sum(3, keepdim=True) + 1e-6)
+        queries, keys = pairs.repeat_interleave(heads // shape.key_heads, dim=2).unbind(1)
+        values = mixed[rows, -shape.values :].unflatten(1, (heads, -1, 1))
+        strengths, steps = projected[rows, -2 * heads :].chunk(2, dim=1)
+        fades = torch.exp(-log_rate.exp() * F.softplus(steps + bias))[..., None, None]
+        writes = keys.mT * strengths.sigmoid()[..., None, None]
+        state, results = before[: shape.matrices].view(heads, -1, shape.key_size).clone(), []
+        for query, key, value, fade, write in zip(queries, keys, values, fades, writes, strict=True):
+            state.mul_(fade).addcmul_(value - torch.bmm(state, key), write)
+            results.append(torch.bmm(state, query))
+        out[rows] = torch.stack(results).flatten(1) * shape.key_size**-0.5
+        after[: shape.matrices] = state.flatten()
+
+
+@jit
+def locate(
+    states: tl.tensor,
+    layer: tl.tensor,
+    lengths: tl.tensor,
+    starts: tl.tensor,
+    tables: tl.tensor,
+    addresses: tl.tensor,
+    pages: tl.tensor,
+    sequence: tl.tensor,
+    UNIT: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """A sequence's first row, its new tokens, its earlier tokens, and its states before and after."""
+    row = tl.load(starts + sequence).to(tl.int32)
+    count = tl.load(starts + sequence + 1).to(tl.int32) - row
+    before = states + (tl.load(addresses + tl.load(tables + sequence)) + layer) * UNIT
+    after = states + (tl.load(pages + row) + layer) * UNIT
+    return row, count, tl.load(lengths + sequence).to(tl.int32) - count, before, after
+
+
+@jit
+def softplus(x: tl.tensor) -> tl.tensor:
+    return tl.maximum(x, 0.0) + tl.log(1 + tl.exp(-tl.abs(x)))

@@ -1,0 +1,113 @@
+"""A DeltaNet layer's causal convolution along the tokens of each sequence, a filter a channel, then SiLU."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lazyengine_kernels.attention.paging import UNIT, Sequences
+from lazyengine_kernels.deltanet.common import Recurrence, locate
+from lazyengine_kernels.runtime.language import cdiv, follow, jit, power_of_two, tl
+from lazyengine_kernels.runtime.launcher import Launcher
+
+# Also the tokens in a tile. So only a sequence's first tile reads the old inputs, and can replace them.
+MOST_TAPS = 8
+_CHANNELS = 128
+
+
+def reference(mixed: Tensor, projected: Tensor, layer: Recurrence, batch: Sequences, pages: Tensor) -> None:
+    shape = layer.shape
+    tail = slice(shape.matrices, shape.matrices + (shape.taps - 1) * shape.channels)
+    for sequence in range(len(batch.lengths)):
+        rows, before, after = layer.states(batch, pages, sequence)
+        inputs = torch.cat([before[tail].view(-1, shape.channels), projected[rows, : shape.channels]])
+        mixed[rows] = F.silu((inputs.unfold(0, shape.taps, 1) * layer.filters).sum(2))
+        after[tail] = inputs[1 - shape.taps :].flatten()
+
+
+def launch(
+    gpu: Launcher, mixed: Tensor, projected: Tensor, layer: Recurrence, batch: Sequences, pages: Tensor
+) -> None:
+    shape, prefills = layer.shape, len(batch.lengths) - batch.decodes
+    # Apart, so that many single tokens do not leave a long prompt with few programs.
+    for skipped, sequences, tokens in (
+        (0, batch.decodes, batch.decodes),
+        (batch.decodes, prefills, len(mixed) - batch.decodes),
+    ):
+        if not sequences:
+            continue
+        gpu(
+            _convolve,
+            (cdiv(shape.channels, _CHANNELS), cdiv(tokens, 4 * MOST_TAPS * sequences), sequences),
+            *(mixed, projected, layer.filters, *layer.arguments(batch, pages), skipped),
+            CHANNELS=shape.channels,
+            ROW=shape.projected,
+            MATRICES=shape.matrices,
+            TAPS=shape.taps,
+            TAIL=power_of_two(shape.taps),
+            UNIT=UNIT,
+            M=MOST_TAPS,
+            N=_CHANNELS,
+        )
+
+
+@jit
+def _inputs(
+    new: tl.tensor,
+    old: tl.tensor,
+    token: tl.tensor,
+    wanted: tl.tensor,
+    past: tl.tensor,
+    ROW: tl.constexpr,
+    CHANNELS: tl.constexpr,
+) -> tl.tensor:
+    """A negative ``token`` came before this step. ``old`` points just past the latest of those."""
+    fresh = tl.load(new + token * ROW, wanted & (token >= 0), other=0.0)
+    return fresh + tl.load(old + token * CHANNELS, wanted & (token < 0) & (token >= -past), other=0.0)
+
+
+@jit
+def _convolve(
+    mixed: tl.tensor,
+    projected: tl.tensor,
+    filters: tl.tensor,
+    states: tl.tensor,
+    layer: tl.tensor,
+    lengths: tl.tensor,
+    starts: tl.tensor,
+    tables: tl.tensor,
+    addresses: tl.tensor,
+    pages: tl.tensor,
+    skipped: tl.tensor,
+    CHANNELS: tl.constexpr,
+    ROW: tl.constexpr,
+    MATRICES: tl.constexpr,
+    TAPS: tl.constexpr,
+    TAIL: tl.constexpr,
+    UNIT: tl.constexpr,
+    M: tl.constexpr,
+    N: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    row, count, past, before, after = locate(
+        states, layer, lengths, starts, tables, addresses, pages, skipped + tl.program_id(2), UNIT
+    )
+    channel = (tl.program_id(0) * N + tl.arange(0, N))[None, :]
+    inside = channel < CHANNELS
+    new, old = projected + row * ROW + channel, before + MATRICES + (TAPS - 1) * CHANNELS + channel
+    follow(OVERLAP)
+    for top in range(tl.program_id(1) * M, count, tl.num_programs(1) * M):
+        token = top + tl.arange(0, M)[:, None]
+        wanted = (token < count) & inside
+        total = tl.zeros((M, N), tl.float32)
+        for tap in tl.static_range(TAPS):
+            weight = tl.load(filters + channel * TAPS + tap, inside, other=0.0).to(tl.float32)
+            total += weight * _inputs(new, old, token + (tap + 1 - TAPS), wanted, past, ROW, CHANNELS)
+        tl.store(mixed + (row + token) * CHANNELS + channel, total * tl.sigmoid(total), wanted)
+    if tl.program_id(1) == 0:
+        place = tl.arange(0, TAIL)[:, None]
+        kept = (place < TAPS - 1) & inside
+        tail = _inputs(new, old, count + (1 - TAPS) + place, kept, past, ROW, CHANNELS)
+        tl.debug_barrier()  # other threads may still be reading what this overwrites
+        tl.store(after + MATRICES + place * CHANNELS + channel, tail, kept)

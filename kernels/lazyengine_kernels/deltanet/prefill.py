@@ -1,0 +1,128 @@
+"""The gated delta rule for the sequences of a step that bring more than one token, a chunk at a time.
+
+Within a chunk, what each token writes depends linearly on what the earlier ones wrote. Solving that
+triangular system turns the recurrence into matrix products (Yang, Kautz and Hatamizadeh, "Gated Delta
+Networks", 2024). The products take their operands as TF32, and the state adds up in fp32.
+"""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from lazyengine_kernels.attention.paging import Sequences
+from lazyengine_kernels.deltanet.common import Recurrence, locate, recur, softplus
+from lazyengine_kernels.runtime.language import cdiv, follow, jit, tl
+from lazyengine_kernels.runtime.launcher import Launcher
+
+MOST_KEY_SIZE = 128
+# The largest tile that stays in registers at that size.
+_LEVELS = 4  # a chunk has 2 ** _LEVELS tokens
+_VALUES = 16  # rows of a head's state for each program
+
+
+def reference(
+    out: Tensor, mixed: Tensor, projected: Tensor, layer: Recurrence, batch: Sequences, pages: Tensor
+) -> None:
+    recur(out, mixed, projected, layer, batch, pages, range(batch.decodes, len(batch.lengths)))
+
+
+def launch(
+    gpu: Launcher,
+    out: Tensor,
+    mixed: Tensor,
+    projected: Tensor,
+    layer: Recurrence,
+    batch: Sequences,
+    pages: Tensor,
+) -> None:
+    gpu(
+        _prefill_delta,
+        (cdiv(layer.shape.value_size, _VALUES), layer.shape.value_heads, len(batch.lengths) - batch.decodes),
+        *(out, mixed, projected, layer.rates, *layer.arguments(batch, pages), batch.decodes),
+        **layer.constants(),
+        V=_VALUES,
+        C=1 << _LEVELS,
+        LEVELS=_LEVELS,
+        num_warps=2,
+        num_stages=1,
+    )
+
+
+@jit
+def _invert(upper: tl.tensor, C: tl.constexpr, LEVELS: tl.constexpr) -> tl.tensor:
+    """The inverse of the identity plus a strictly upper triangle, from diagonal blocks that double in size.
+
+    Every value on the way is an entry of the result. A power series would cancel huge ones when keys repeat.
+    """
+    i, j = tl.arange(0, C)[:, None], tl.arange(0, C)[None, :]
+    inverse = tl.where(i == j, 1.0, tl.where((i ^ j) == 1, -upper, 0.0))
+    for level in tl.static_range(1, LEVELS):
+        corners = tl.where((i ^ j) >> level == 1, upper, 0.0)
+        inverse -= tl.dot(tl.dot(inverse, corners), inverse)
+    return inverse
+
+
+@jit
+def _prefill_delta(
+    out: tl.tensor,
+    mixed: tl.tensor,
+    projected: tl.tensor,
+    rates: tl.tensor,
+    states: tl.tensor,
+    layer: tl.tensor,
+    lengths: tl.tensor,
+    starts: tl.tensor,
+    tables: tl.tensor,
+    addresses: tl.tensor,
+    pages: tl.tensor,
+    skipped: tl.tensor,
+    KEY_HEADS: tl.constexpr,
+    HEADS: tl.constexpr,
+    KEY: tl.constexpr,
+    VALUE: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    ROW: tl.constexpr,
+    PADDED: tl.constexpr,
+    UNIT: tl.constexpr,
+    V: tl.constexpr,
+    C: tl.constexpr,
+    LEVELS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    follow(OVERLAP)
+    row, count, past, before, after = locate(
+        states, layer, lengths, starts, tables, addresses, pages, skipped + tl.program_id(2), UNIT
+    )
+    head, c = tl.program_id(1), tl.arange(0, C)
+    v, k = (tl.program_id(0) * V + tl.arange(0, V))[:, None], tl.arange(0, PADDED)[None, :]
+    cell, inside = (head * VALUE + v) * KEY + k, (v < VALUE) & (k < KEY)
+    state = tl.load(before + cell, inside & (v < VALUE * tl.minimum(past, 1)), other=0.0)
+    rate, bias = tl.exp(tl.load(rates + head)), tl.load(rates + HEADS + head)
+
+    # In the [C, C] matrices a row is an earlier token and a column a later one.
+    for top in range(0, count, C):
+        token, real = row + top + c, top + c < count
+        source = mixed + token[:, None] * CHANNELS + head // (HEADS // KEY_HEADS) * KEY + k
+        queries = tl.load(source, real[:, None] & (k < KEY), other=0.0)
+        keys = tl.load(source + KEY_HEADS * KEY, real[:, None] & (k < KEY), other=0.0)
+        column, present = head * VALUE + v, real[None, :] & (v < VALUE)
+        values = tl.load(mixed + token[None, :] * CHANNELS + 2 * KEY_HEADS * KEY + column, present, other=0.0)
+        scalars = projected + (token + 1) * ROW - 2 * HEADS + head
+        strengths = tl.sigmoid(tl.load(scalars, real, other=0.0))[None, :]
+        decays = tl.where(real, -rate * softplus(tl.load(scalars + HEADS, real, other=0.0) + bias), 0.0)
+        queries *= tl.rsqrt((tl.sum(queries * queries, 1) + 1e-6) * KEY)[:, None]
+        keys *= tl.rsqrt(tl.sum(keys * keys, 1) + 1e-6)[:, None]
+
+        # How much is left of the old state at each token, and of one token's write at another.
+        so_far = tl.cumsum(decays, 0)
+        whole = tl.min(so_far, 0)
+        left = tl.exp(so_far)[None, :]
+        fades = tl.exp(tl.minimum(so_far[None, :] - so_far[:, None], 0.0))
+        overlaps = tl.where(c[:, None] < c[None, :], tl.dot(keys, tl.trans(keys)) * fades * strengths, 0.0)
+        surprises = (values - tl.dot(state, tl.trans(keys)) * left) * strengths
+        writes = tl.dot(surprises, _invert(overlaps, C, LEVELS))
+        scores = tl.where(c[:, None] <= c[None, :], tl.dot(keys, tl.trans(queries)) * fades, 0.0)
+        results = tl.dot(writes, scores, tl.dot(state, tl.trans(queries)) * left)
+        tl.store(out + token[None, :] * (HEADS * VALUE) + column, results, present)
+        state = tl.dot(writes * tl.exp(whole - so_far)[None, :], keys, state * tl.exp(whole))
+    tl.store(after + cell, state, inside)

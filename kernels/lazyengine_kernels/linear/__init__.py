@@ -1,0 +1,1 @@
+"""Matmuls with 16-bit weights."""

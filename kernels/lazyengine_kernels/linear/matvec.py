@@ -1,0 +1,119 @@
+"""``matmul`` for a single row, with the norm before it fused in too. Decoding spends its time here."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from lazyengine_kernels.linear import matmul
+from lazyengine_kernels.linear.matmul import Linear
+from lazyengine_kernels.pointwise.activation import activate
+from lazyengine_kernels.pointwise.rms_norm import Norm
+from lazyengine_kernels.runtime.language import cdiv, follow, jit, power_of_two, tl
+from lazyengine_kernels.runtime.launcher import Launcher
+
+
+class Tile(NamedTuple):
+    n: int
+    k: int
+    warps: int
+
+
+def reference(
+    out: Tensor, x: Tensor, linear: Linear, norm: Norm | None = None, accumulate: bool = False
+) -> None:
+    matmul.reference(out, x if norm is None else norm(x), linear, accumulate)
+
+
+def choose_tile(outputs: int, inputs: int, normed: bool) -> Tile:
+    """Measured on an H100 by benchmarks/tune_step.py: a tile's speed depends on the kernels around it."""
+    whole = power_of_two(inputs)
+    if normed and outputs <= 12288:  # queries, keys and values
+        tile = Tile(4, 512, 4)
+    elif not normed and whole <= 4096:  # its rows arrive whole while attention leaves memory idle
+        tile = Tile(4, whole, 8 if whole == 4096 else 4)
+    elif whole == 4096:
+        tile = Tile(2, whole, 4)
+    else:
+        tile = Tile(2, 1024, 4)
+    return tile._replace(k=min(tile.k, whole))
+
+
+def launch(
+    gpu: Launcher, out: Tensor, x: Tensor, linear: Linear, norm: Norm | None = None, accumulate: bool = False
+) -> None:
+    outputs, inputs = linear.weight.shape
+    tile = choose_tile(outputs, inputs, norm is not None)
+    gpu(
+        _matvec,
+        (cdiv(outputs, tile.n),),
+        *(out, x, linear.weight, linear.bias, *(norm or (None, None))),
+        OUTPUTS=outputs,
+        INPUTS=inputs,
+        GATED=linear.gated,
+        ACCUMULATE=accumulate,
+        N=tile.n,
+        K=tile.k,
+        num_warps=tile.warps,
+    )
+
+
+@jit
+def _matvec(
+    out: tl.tensor,
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    gain: tl.tensor,
+    eps: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    GATED: tl.constexpr,
+    ACCUMULATE: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    n, k = tl.program_id(0) * N + tl.arange(0, N), tl.arange(0, K)[None, :]
+    ws = weight + tl.minimum(n, OUTPUTS - 1).to(tl.int64)[:, None] * INPUTS + k
+    # Weights are loaded a tile ahead, the first while the previous kernel still runs.
+    ahead = tl.load(ws, k < INPUTS, other=0.0, eviction_policy="evict_first")
+    follow(OVERLAP)
+    products = tl.zeros((N, K), tl.float32)
+    squares = tl.zeros((1, K), tl.float32)
+    for start in range(0, INPUTS, K):
+        tile = ahead
+        ahead = tl.load(ws + start + K, start + K + k < INPUTS, other=0.0, eviction_policy="evict_first")
+        values = tl.load(x + start + k, start + k < INPUTS, other=0.0).to(tl.float32)
+        if gain is not None:
+            squares += values * values
+            values *= tl.load(gain + start + k, start + k < INPUTS, other=0.0).to(tl.float32)
+        products += tile.to(tl.float32) * values
+    total = tl.sum(products, 1)
+    if gain is not None:
+        total *= tl.rsqrt(tl.sum(squares) / INPUTS + eps)
+    finish(total, out, bias, OUTPUTS, GATED, ACCUMULATE, N)
+
+
+@jit
+def finish(
+    total: tl.tensor,
+    out: tl.tensor,
+    bias: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    GATED: tl.constexpr,
+    ACCUMULATE: tl.constexpr,
+    N: tl.constexpr,
+) -> None:
+    n = tl.program_id(0) * N + tl.arange(0, N)
+    if bias is not None:
+        total += tl.load(bias + n, n < OUTPUTS).to(tl.float32)
+    if GATED:
+        gate, up = tl.split(tl.reshape(total, (N // 2, 2)))
+        column = tl.program_id(0) * (N // 2) + tl.arange(0, N // 2)
+        tl.store(out + column, activate(gate, GATED) * up, column < OUTPUTS // 2)
+    else:
+        if ACCUMULATE:
+            total += tl.load(out + n, n < OUTPUTS)
+        tl.store(out + n, total, n < OUTPUTS)

@@ -1,0 +1,1 @@
+"""Ops that take each row alone: norms, activations, gathers and copies."""

@@ -1,0 +1,35 @@
+"""The activations that kernels fuse. A kind is a number, so that it can be a compile-time argument."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+
+from lazyengine_kernels.runtime.language import jit, tl
+
+SILU, GELU, SIGMOID = 1, 2, 3
+REFERENCES: dict[int, Callable[[torch.Tensor], torch.Tensor]] = {
+    SILU: F.silu,
+    GELU: partial(F.gelu, approximate="tanh"),
+    SIGMOID: torch.sigmoid,
+}
+
+
+@jit
+def activate(x: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    if KIND == 1:
+        y = x * tl.sigmoid(x)
+    elif KIND == 2:
+        y = x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))  # 2 * sqrt(2 / pi)
+    else:
+        y = tl.sigmoid(x)
+    return y
+
+
+@jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    """Good to 2e-7. The hardware's own is off by 5e-4, which a cap of 50 would multiply."""
+    return 2 * tl.sigmoid(2 * x) - 1

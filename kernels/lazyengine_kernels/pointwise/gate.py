@@ -1,0 +1,90 @@
+"""``out = values * activation(gates)``, with each head of the values normed first if there is a ``norm``.
+
+The gates are the columns of a wider tensor from ``gates_at`` on, and so are the values from ``values_at``.
+``out`` may be ``values``.
+"""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from lazyengine_kernels.pointwise.activation import REFERENCES, activate
+from lazyengine_kernels.pointwise.rms_norm import Norm
+from lazyengine_kernels.runtime.language import cdiv, follow, jit, power_of_two, tl
+from lazyengine_kernels.runtime.launcher import Launcher
+
+_BLOCK = 1024
+
+
+def reference(
+    out: Tensor,
+    values: Tensor,
+    gates: Tensor,
+    activation: int,
+    values_at: int = 0,
+    gates_at: int = 0,
+    norm: Norm | None = None,
+) -> None:
+    values, gates = values.narrow(1, values_at, out.shape[1]), gates.narrow(1, gates_at, out.shape[1])
+    if norm is not None:
+        values = norm(values.unflatten(1, (-1, len(norm.weight)))).flatten(1)
+    out.copy_(values * REFERENCES[activation](gates))
+
+
+def launch(
+    gpu: Launcher,
+    out: Tensor,
+    values: Tensor,
+    gates: Tensor,
+    activation: int,
+    values_at: int = 0,
+    gates_at: int = 0,
+    norm: Norm | None = None,
+) -> None:
+    rows, width = out.shape
+    gain, eps = norm or (None, None)
+    size = _BLOCK if norm is None else len(norm.weight)
+    heads = cdiv(_BLOCK, power_of_two(size))
+    gpu(
+        _gate,
+        (rows, cdiv(width, heads * size)),
+        *(out, values, gates, values_at, gain, eps),
+        WIDTH=width,
+        VALUES=values.shape[1],
+        GATES=gates.shape[1],
+        GATES_AT=gates_at,
+        ACTIVATION=activation,
+        HEADS=heads,
+        SIZE=size,
+        PADDED=power_of_two(size),
+    )
+
+
+@jit
+def _gate(
+    out: tl.tensor,
+    values: tl.tensor,
+    gates: tl.tensor,
+    values_at: tl.tensor,
+    gain: tl.tensor,
+    eps: tl.tensor,
+    WIDTH: tl.constexpr,
+    VALUES: tl.constexpr,
+    GATES: tl.constexpr,
+    GATES_AT: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    PADDED: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    row, at = tl.program_id(0), tl.arange(0, PADDED)[None, :]
+    column = (tl.program_id(1) * HEADS + tl.arange(0, HEADS))[:, None] * SIZE + at
+    inside = (at < SIZE) & (column < WIDTH)
+    follow(OVERLAP)
+    x = tl.load(values + row * VALUES + values_at + column, inside, other=0.0).to(tl.float32)
+    opening = tl.load(gates + row * GATES + GATES_AT + column, inside, other=0.0).to(tl.float32)
+    if gain is not None:
+        scale = tl.rsqrt(tl.sum(x * x, 1) / SIZE + eps)[:, None]
+        x *= scale * tl.load(gain + at, at < SIZE, other=0.0).to(tl.float32)
+    tl.store(out + row * WIDTH + column, x * activate(opening, ACTIVATION), inside)

@@ -1,0 +1,50 @@
+"""RMS norm of each row, computed in fp32."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lazyengine_kernels.runtime.language import follow, jit, power_of_two, tl
+from lazyengine_kernels.runtime.launcher import Launcher
+
+
+class Norm(NamedTuple):
+    weight: Tensor
+    eps: float
+
+    def __call__(self, x: Tensor) -> Tensor:
+        x = x.float()
+        return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + self.eps) * self.weight
+
+
+def reference(out: Tensor, x: Tensor, norm: Norm) -> None:
+    out.copy_(norm(x))
+
+
+def launch(gpu: Launcher, out: Tensor, x: Tensor, norm: Norm) -> None:
+    rows, width = x.shape
+    block = power_of_two(width)
+    warps = 8 if block > 2048 else 4
+    gpu(_norm, (rows,), out, x, norm.weight, norm.eps, WIDTH=width, BLOCK=block, num_warps=warps)
+
+
+@jit
+def _norm(
+    out: tl.tensor,
+    x: tl.tensor,
+    weight: tl.tensor,
+    eps: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    at = tl.arange(0, BLOCK)
+    gain = tl.load(weight + at, at < WIDTH).to(tl.float32)
+    follow(OVERLAP)
+    row = tl.program_id(0) * WIDTH
+    values = tl.load(x + row + at, at < WIDTH, other=0.0).to(tl.float32)
+    scale = tl.rsqrt(tl.sum(values * values) / WIDTH + eps)
+    tl.store(out + row + at, values * scale * gain, at < WIDTH)

@@ -1,0 +1,34 @@
+"""``out = x[:, order]``, for a weight whose columns were sorted into their groups (GPTQ's act-order)."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from lazyengine_kernels.runtime.language import cdiv, follow, jit, tl
+from lazyengine_kernels.runtime.launcher import Launcher
+
+_BLOCK = 512
+
+
+def reference(out: Tensor, x: Tensor, order: Tensor) -> None:
+    out.copy_(x[:, order])
+
+
+def launch(gpu: Launcher, out: Tensor, x: Tensor, order: Tensor) -> None:
+    rows, width = out.shape
+    gpu(_reorder, (rows, cdiv(width, _BLOCK)), out, x, order, WIDTH=width, BLOCK=_BLOCK)
+
+
+@jit
+def _reorder(
+    out: tl.tensor,
+    x: tl.tensor,
+    order: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    row, at = tl.program_id(0) * WIDTH, tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    sources = tl.load(order + at, at < WIDTH, other=0)
+    follow(OVERLAP)
+    tl.store(out + row + at, tl.load(x + row + sources), at < WIDTH)

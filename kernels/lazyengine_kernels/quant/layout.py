@@ -1,0 +1,98 @@
+"""How a quantised matrix lies in memory. ``decoding`` is how kernels read it.
+
+A row holds its codes and then a 32-bit word for each group, so rows can be sliced and interleaved like those
+of any matrix. The codes are units, and eight units are a run, which one thread loads at once.
+
+- FP8: a unit is one byte and one column. A word is an fp32 scale.
+- 4 bits: a unit is 16 bits and has four planes. Plane j of a run's unit i is column 8j + i of that run, since
+  tensor cores give a thread columns that lie eight apart. A word is an fp16 scale and then an fp16 zero.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lazyengine_kernels.runtime.language import cdiv
+from lazyengine_kernels.runtime.launcher import Target
+
+_SECTOR = 32
+
+
+@dataclass(frozen=True)
+class Form:
+    """What a kernel is told of a packing at compile time. Triton would take a tuple apart."""
+
+    planes: int
+    inputs: int
+    units: int
+    group: int
+    stride: int
+    native: bool  # an instruction decodes FP8
+
+
+class Packing(NamedTuple):
+    """A weight is (code - zero) * scale. ``inputs`` and ``group`` are multiples of 32."""
+
+    bits: int
+    inputs: int
+    group: int
+
+    @property
+    def planes(self) -> int:
+        return 4 if self.bits == 4 else 1
+
+    @property
+    def groups(self) -> int:
+        return cdiv(self.inputs, self.group)
+
+    @property
+    def code_bytes(self) -> int:
+        return self.inputs * self.bits // 8
+
+    @property
+    def row_bytes(self) -> int:
+        return cdiv(self.code_bytes + 4 * self.groups, _SECTOR) * _SECTOR
+
+    def form(self, target: Target) -> Form:
+        native = target.capability >= 89 and not target.portable
+        return Form(self.planes, self.inputs, self.inputs // self.planes, self.group, self.row_bytes, native)
+
+    def pack(self, rows: Tensor, values: Tensor, scales: Tensor, zeros: Tensor | None) -> None:
+        codes, words = self._parts(rows)
+        if zeros is None:
+            codes.copy_(values.view(torch.uint8))
+            words.view(torch.float32).copy_(scales)
+            return
+        # Eight columns at a time, as the bytes of one integer: [rows, runs, 2 bytes of a unit, 2 nibbles].
+        eights = values.contiguous().view(torch.int64).unflatten(1, (-1, 2, 2))
+        low, high = (eights[..., 0] | eights[..., 1] << 4).view(torch.uint8).unflatten(2, (2, 8)).unbind(2)
+        codes.view(torch.int16).copy_((high.short() << 8 | low).flatten(1))
+        words.view(torch.float16).copy_(torch.stack((scales, zeros), 2).flatten(1))
+
+    def unpack(self, rows: Tensor) -> Tensor:
+        """The weights in fp32."""
+        codes, words = self._parts(rows)
+        if self.bits == 8:
+            # Moved to its place in an fp16, a code is a 256th of its value. torch's own cast is slower.
+            halves = (codes.view(torch.int8).short() << 7).bitwise_and_(-0x4080).view(torch.float16)
+            values, scales, zeros = halves.float(), words.view(torch.float32) * 256, None
+        else:
+            units = codes.view(torch.int16).unflatten(1, (-1, 8))
+            values = torch.stack([units >> 4 * j for j in range(4)], 2).bitwise_and_(15).flatten(1).float()
+            scales, zeros = words.view(torch.float16).float().unflatten(1, (-1, 2)).unbind(2)
+        whole = self.inputs // self.group
+        for part, groups in (
+            (values[:, : whole * self.group].unflatten(1, (whole, self.group)), slice(whole)),
+            (values[:, None, whole * self.group :], slice(-1, None)),
+        ):
+            if zeros is not None:
+                part -= zeros[:, groups, None]
+            part *= scales[:, groups, None]
+        return values
+
+    def _parts(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        return rows[:, : self.code_bytes], rows[:, self.code_bytes : self.code_bytes + 4 * self.groups]

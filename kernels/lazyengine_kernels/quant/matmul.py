@@ -1,0 +1,156 @@
+"""``matmul`` for a quantised weight, which it decodes in registers on the way to the tensor cores.
+
+Only their left operand can come from registers, so this computes the transpose, weight @ x.T.
+"""
+
+from __future__ import annotations
+
+import math
+
+from torch import Tensor
+
+from lazyengine_kernels.linear.matmul import (
+    Linear,
+    Tile,
+    add_up,
+    count_splits,
+    finish,
+    hand_in,
+    look_up,
+    place,
+    reference,
+)
+from lazyengine_kernels.quant import matmul_few_rows as packed_skinny
+from lazyengine_kernels.quant.dequant import decode, fetch, plane_shifts
+from lazyengine_kernels.quant.layout import Packing
+from lazyengine_kernels.runtime.language import cdiv, follow, jit, prefetch, tl
+from lazyengine_kernels.runtime.launcher import Launcher, Target
+
+__all__ = ["MOST_ROWS", "launch", "reference"]
+
+# With more rows than this, it is faster to unpack the weight and use ``matmul``.
+MOST_ROWS = 256
+_NARROW, _SQUARE = Tile(128, 64, 128, 4, 3, 2), Tile(128, 128, 128, 8, 3, 1)
+# By the bits and the most rows served: the tiles for weights with few, some and many outputs, as in matmul.
+# Measured on an H100 by benchmarks/tune_packed.py.
+_HOPPER = {
+    4: {
+        16: (Tile(16, 64, 256, 4, 5, 2),) * 3,
+        32: (Tile(32, 64, 256, 4, 3, 2), Tile(32, 64, 256, 4, 3, 2), Tile(32, 128, 256, 8, 3, 1)),
+        64: (Tile(64, 128, 128, 8, 3, 1), Tile(64, 64, 256, 4, 3, 1), Tile(64, 128, 128, 8, 5, 1)),
+        math.inf: (_NARROW, _NARROW, _SQUARE),
+    },
+    8: {
+        16: (Tile(16, 32, 512, 2, 3, 4), Tile(16, 32, 256, 2, 5, 4), Tile(16, 64, 256, 4, 3, 2)),
+        32: (Tile(32, 64, 256, 4, 3, 2), Tile(32, 64, 256, 4, 3, 2), Tile(32, 64, 256, 2, 3, 2)),
+        64: (Tile(64, 64, 256, 4, 3, 1), Tile(64, 64, 256, 4, 3, 1), Tile(64, 128, 128, 8, 3, 1)),
+        math.inf: (_NARROW,) * 3,
+    },
+}
+# These fit 99 KiB of shared memory. They are reasoned, not tuned.
+_PORTABLE = {
+    16: (Tile(16, 64, 256, 4, 3, 2),) * 3,
+    32: (Tile(32, 64, 128, 4, 4, 2),) * 3,
+    math.inf: (Tile(64, 128, 128, 8, 3, 1),) * 3,
+}
+# Bytes of each row that a program prefetches. On an H100, 256 to 512 did best, and 1,024 did harm.
+_AHEAD = 384
+
+
+def choose_tile(target: Target, rows: int, outputs: int, packing: Packing) -> Tile:
+    return look_up(_HOPPER[packing.bits] if target.hopper_tiles else _PORTABLE, rows, outputs)
+
+
+def launch(gpu: Launcher, out: Tensor, x: Tensor, linear: Linear, accumulate: bool = False) -> None:
+    assert linear.packing is not None
+    rows, outputs = len(x), len(linear.weight)
+    if rows <= packed_skinny.MOST_ROWS and x.element_size() == 2:
+        packed_skinny.launch(gpu, out, x, linear, accumulate)
+        return
+    tile = choose_tile(gpu.target, rows, outputs, linear.packing)
+    tiles = cdiv(rows, tile.m) * cdiv(outputs, tile.n)
+    gpu(
+        _packed_matmul,
+        (tiles, count_splits(gpu, tile, tiles, linear.inputs)),
+        *(out, x, linear.weight, linear.bias, rows, gpu.scratch, gpu.counters),
+        _AHEAD if gpu.target.hopper_tiles else 0,
+        OUTPUTS=outputs,
+        WIDTH=out.stride(0),
+        FORM=linear.packing.form(gpu.target),
+        GATED=linear.gated,
+        ACCUMULATE=accumulate,
+        SPLIT=tile.occupancy > 0,
+        M=tile.m,
+        N=tile.n,
+        K=tile.k,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+
+
+@jit
+def multiply(
+    xs: tl.tensor,
+    live: tl.tensor,
+    rows: tl.tensor,
+    shifts: tl.tensor,
+    first: tl.tensor,
+    stop: tl.tensor,
+    FORM: tl.constexpr,
+    M: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
+) -> tl.tensor:
+    """[M, N] sums over some columns. ``xs`` [M] and ``rows`` [N] point at where rows begin."""
+    total = tl.zeros((N, M), tl.float32)
+    U: tl.constexpr = K // FORM.planes
+    for step in range(first // K, tl.cdiv(stop, K)):
+        codes, words = fetch(rows[:, None], step * U, FORM, U)
+        k = step * K + tl.arange(0, K)[None, :]
+        inside = live[:, None] if FORM.inputs % K == 0 else live[:, None] & (k < FORM.inputs)
+        values = tl.load(xs[:, None] + k, inside, other=0.0)
+        total = tl.dot(decode(codes, words, shifts, FORM).to(values.dtype), tl.trans(values), total)
+    return tl.trans(total)
+
+
+@jit
+def _packed_matmul(
+    out: tl.tensor,
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    count: tl.tensor,
+    partials: tl.tensor,
+    counters: tl.tensor,
+    ahead: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    FORM: tl.constexpr,
+    GATED: tl.constexpr,
+    ACCUMULATE: tl.constexpr,
+    SPLIT: tl.constexpr,
+    M: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    INPUTS: tl.constexpr = FORM.inputs
+    down, across = place(tl.program_id(0), count, OUTPUTS, M, N)
+    share = tl.cdiv(tl.cdiv(INPUTS, K), tl.num_programs(1)) * K
+    first = tl.program_id(1) * share
+    stop = tl.minimum(first + share, INPUTS)
+    lane = tl.arange(0, 256)
+    row = (across * N + lane).to(tl.int64)
+    PER_BYTE: tl.constexpr = 2 if FORM.planes == 4 else 1
+    halves = tl.where((lane < N) & (row < OUTPUTS), tl.minimum(ahead, (stop - first) // PER_BYTE) // 2, 0)
+    prefetch(weight + row * FORM.stride + first // PER_BYTE, halves, OVERLAP)
+    follow(OVERLAP)
+    m, n = down * M + tl.arange(0, M), across * N + tl.arange(0, N)
+    rows = weight + tl.minimum(n, OUTPUTS - 1).to(tl.int64) * FORM.stride
+    total = multiply(x + m * INPUTS, m < count, rows, plane_shifts(weight), first, stop, FORM, M, N, K)
+    if SPLIT:  # noqa: SIM102 (one test is made at compile time, the other at run time)
+        if tl.num_programs(1) > 1:
+            if not hand_in(total, m < count, partials, counters, M, N):
+                return
+            total = add_up(m < count, partials, M, N)
+    finish(total, down, across, out, bias, count, OUTPUTS, WIDTH, GATED, ACCUMULATE, M, N)

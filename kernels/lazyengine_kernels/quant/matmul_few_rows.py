@@ -1,0 +1,222 @@
+"""``packed_matmul`` for a few rows in 16 bits: a token and its drafts, or a small batch.
+
+It is built like the matvec, and takes about as long. A thread loads *pieces*, of 16 bytes of codes each,
+and decodes them straight into the tensor cores' operands. A sum may take its columns in any order, so the
+thread also loads the columns of x that match. A program's warps share out the columns.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from lazyengine_kernels.linear.matmul import Linear, finish
+from lazyengine_kernels.quant.dequant import scales_and_zeros
+from lazyengine_kernels.quant.layout import Packing
+from lazyengine_kernels.quant.mma import fma, mma, twice, unstack, widen
+from lazyengine_kernels.runtime.language import cdiv, follow, jit, tl
+from lazyengine_kernels.runtime.launcher import Launcher
+
+MOST_ROWS = 8
+
+
+class Tile(NamedTuple):
+    n: int  # 16 or 32
+    warps: int
+    depth: int  # the pieces of each of its rows that a thread loads at a time
+    registers: int  # at most, for each thread
+
+    @property
+    def outputs_at_once(self) -> int:
+        """On the 132 multiprocessors of an H100."""
+        return 132 * (65536 // (32 * self.warps * self.registers)) * self.n
+
+
+# The first with which every program runs at once, or else a small one, is at or near the best in whole steps
+# on an H100, for models 2,048 to 5,376 wide. benchmarks/tune_packed.py compares them on the 8B and the 1B.
+_SMALL = {4: Tile(16, 4, 1, 96), 8: Tile(16, 4, 2, 96)}
+TILES = {
+    4: (
+        Tile(16, 8, 2, 255),
+        Tile(16, 4, 3, 255),
+        Tile(16, 4, 2, 168),
+        _SMALL[4],
+        Tile(32, 2, 2, 255),
+        Tile(32, 2, 1, 128),
+    ),
+    8: (Tile(16, 4, 6, 255), Tile(16, 4, 4, 168), _SMALL[8]),
+}
+
+
+def choose_tile(outputs: int, packing: Packing) -> Tile:
+    return next(
+        (tile for tile in TILES[packing.bits] if outputs <= tile.outputs_at_once), _SMALL[packing.bits]
+    )
+
+
+def launch(gpu: Launcher, out: Tensor, x: Tensor, linear: Linear, accumulate: bool = False) -> None:
+    assert linear.packing is not None
+    outputs = len(linear.weight)
+    tile = choose_tile(outputs, linear.packing)
+    gpu(
+        _packed_skinny,
+        (cdiv(outputs, tile.n),),
+        *(out, x, linear.weight, linear.bias, len(x)),
+        OUTPUTS=outputs,
+        WIDTH=out.stride(0),
+        FORM=linear.packing.form(gpu.target),
+        GATED=linear.gated,
+        ACCUMULATE=accumulate,
+        N=tile.n,
+        WARPS=tile.warps,
+        DEPTH=tile.depth,
+        num_warps=tile.warps,
+        maxnreg=tile.registers,
+    )
+
+
+@jit
+def _fetch_weights(
+    rows: tl.tuple, first_words: tl.tuple, pieces: tl.tuple, start: tl.tensor, FORM: tl.constexpr
+) -> tl.tuple:
+    """Piece by piece and then row by row: four words of codes, and the word of their group."""
+    COLUMNS: tl.constexpr = 32 if FORM.planes == 4 else 16
+    PIECES: tl.constexpr = FORM.inputs // COLUMNS
+    fetched: tl.tuple = ()
+    for i in tl.static_range(len(pieces)):
+        piece = start + pieces[i]
+        for r in tl.static_range(len(rows)):
+            at = (rows[r] + 4 * piece)[:, None] + tl.arange(0, 4)[None, :]
+            codes = tl.load(at, (piece < PIECES)[:, None], other=0, eviction_policy="evict_first")
+            if FORM.group >= FORM.inputs:
+                words = first_words[r]
+            else:
+                group = piece // (FORM.group // COLUMNS)
+                words = tl.load(rows[r] + 4 * PIECES + group, piece < PIECES, other=0)
+            fetched += ((codes, words),)
+    return fetched
+
+
+@jit
+def _fetch_inputs(
+    row: tl.tensor, live: tl.tensor, pieces: tl.tuple, start: tl.tensor, FORM: tl.constexpr
+) -> tl.tuple:
+    """For each piece, the pairs of x that it multiplies. Past the last piece they are zero."""
+    PAIRS: tl.constexpr = 16 if FORM.planes == 4 else 8
+    fetched: tl.tuple = ()
+    for i in tl.static_range(len(pieces)):
+        first = (start + pieces[i]) * PAIRS
+        pairs: tl.tuple = ()
+        at, inside = (row + first)[:, None] + tl.arange(0, 4)[None, :], live & (2 * first < FORM.inputs)
+        for j in tl.static_range(0, PAIRS, 4):
+            pairs += unstack(tl.load(at + j, inside[:, None], other=0))
+        fetched += (pairs,)
+    return fetched
+
+
+@jit
+def _decode(codes: tl.tensor, words: tl.tensor, FORM: tl.constexpr, DTYPE: tl.constexpr) -> tl.tuple:
+    """A piece's weights, as pairs in the order of their columns."""
+    FRACTION: tl.constexpr = 7 if tl.bfloat16 == DTYPE else 10
+    BIAS: tl.constexpr = 127 if tl.bfloat16 == DTYPE else 15
+    zero = tl.zeros((1, 1), tl.uint32)
+    if FORM.planes == 4:
+        scales, zeros = scales_and_zeros(words[:, None])
+        offset = twice((8 - zeros) * scales, DTYPE)
+        # At the end of 2 ** FRACTION, a nibble adds itself. With a zero that the compiler cannot see,
+        # masking it and merging it are one instruction.
+        POWER: tl.constexpr = (BIAS + FRACTION << FRACTION) * 0x10001
+        power, one = zero + POWER + tl.program_id(2), zero + (BIAS << FRACTION) * 0x10001
+        parts: tl.tuple = ()
+        for plane in tl.static_range(4):  # each nibble less 8, exactly
+            parts += (fma(codes >> 4 * plane & 0xF000F | power, one, zero + POWER + 0x80088008, DTYPE),)
+    else:
+        # With its bits moved to their places in DTYPE, a code is 2 ** (7 - BIAS) times its value.
+        # Scales make up for that, so they must be under 256, which allows weights of over 100,000.
+        scales, offset = words[:, None].to(tl.float32, bitcast=True) * 2.0 ** (BIAS - 7), zero
+        moved = widen(codes) << FRACTION - 3 & (0x8000 | 0x7F << FRACTION - 3) * 0x10001
+        low, high = tl.split(tl.permute(tl.reshape(moved, (codes.shape[0], 2, 4)), (0, 2, 1)))
+        parts = low, high
+    # A scale has more digits than DTYPE. In two parts, it leaves a weight little more than its own rounding.
+    coarse = twice(scales, DTYPE)
+    fine = twice(scales - coarse.to(tl.uint16).to(DTYPE, bitcast=True).to(tl.float32), DTYPE)
+    pairs: tl.tuple = ()
+    for i in tl.static_range(len(parts)):
+        pairs += unstack(fma(parts[i], coarse, fma(parts[i], fine, offset, DTYPE), DTYPE))
+    return pairs
+
+
+@jit
+def _multiply(
+    sums: tl.tuple, upper: tl.tuple, lower: tl.tuple, xs: tl.tuple, FORM: tl.constexpr, DTYPE: tl.constexpr
+) -> tl.tuple:
+    """Add the products of one piece of two rows."""
+    a, b = _decode(upper[0], upper[1], FORM, DTYPE), _decode(lower[0], lower[1], FORM, DTYPE)
+    for i in tl.static_range(0, len(xs), 2):
+        sums = mma(sums, (a[i], b[i], a[i + 1], b[i + 1]), (xs[i], xs[i + 1]), DTYPE)
+    return sums
+
+
+@jit
+def _gather_sums(sums: tl.tuple) -> tl.tensor:
+    """[a program's warps, quads, rows of x, a thread's two rows of weights]."""
+    both = tl.join(tl.join(sums[0], sums[1]), tl.join(sums[2], sums[3]))
+    return tl.reshape(both, (both.shape[0] // 32, 8, 8, 2))
+
+
+@jit
+def _packed_skinny(
+    out: tl.tensor,
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    count: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    FORM: tl.constexpr,
+    GATED: tl.constexpr,
+    ACCUMULATE: tl.constexpr,
+    N: tl.constexpr,
+    WARPS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    DTYPE: tl.constexpr = x.dtype.element_ty
+    PIECES: tl.constexpr = FORM.inputs // (32 if FORM.planes == 4 else 16)
+    ROWS: tl.constexpr = N // 8
+    STEP: tl.constexpr = 4 * WARPS * DEPTH
+    thread = tl.arange(0, 32 * WARPS)
+    quad = thread // 4 % 8
+    rows: tl.tuple = ()
+    first_words: tl.tuple = ()
+    for r in tl.static_range(ROWS):
+        n = tl.minimum(tl.program_id(0) * N + ROWS * quad + r, OUTPUTS - 1).to(tl.int64)
+        rows += (weight.to(tl.pointer_type(tl.uint32)) + n * (FORM.stride // 4),)
+        first_words += (tl.load(rows[r] + 4 * PIECES),)
+    pieces: tl.tuple = ()
+    for i in tl.static_range(DEPTH):
+        pieces += ((i * WARPS + thread // 32) * 4 + thread % 4,)
+    # Everything is loaded a step ahead, the first weights while the previous kernel still runs.
+    next_weights = _fetch_weights(rows, first_words, pieces, 0, FORM)
+    follow(OVERLAP)
+    row = x.to(tl.pointer_type(tl.uint32)) + quad * (FORM.inputs // 2)
+    next_xs = _fetch_inputs(row, quad < count, pieces, 0, FORM)
+    zero = tl.zeros(thread.shape, tl.float32)
+    first, second = (zero, zero, zero, zero), (zero, zero, zero, zero)
+    for start in range(0, PIECES, STEP):
+        weights, xs = next_weights, next_xs
+        next_xs = _fetch_inputs(row, quad < count, pieces, start + STEP, FORM)
+        next_weights = _fetch_weights(rows, first_words, pieces, start + STEP, FORM)
+        # Always true. Without a branch here, the assembler saves registers by moving the loads to the end.
+        if start >= tl.program_id(2):
+            for i in tl.static_range(DEPTH):
+                first = _multiply(first, weights[i * ROWS], weights[i * ROWS + 1], xs[i], FORM, DTYPE)
+                if N == 32:
+                    second = _multiply(second, weights[4 * i + 2], weights[4 * i + 3], xs[i], FORM, DTYPE)
+    total = _gather_sums(first)
+    if N == 32:
+        total = tl.permute(tl.join(total, _gather_sums(second)), (0, 1, 2, 4, 3))
+        total = tl.reshape(total, (WARPS, 8, 8, 4))
+    total = tl.reshape(tl.permute(tl.sum(total, 0), (1, 0, 2)), (8, N))
+    finish(total, 0, tl.program_id(0), out, bias, count, OUTPUTS, WIDTH, GATED, ACCUMULATE, 8, N)

@@ -1,0 +1,1 @@
+"""Compiles kernels ahead of time, and launches them through the CUDA driver."""

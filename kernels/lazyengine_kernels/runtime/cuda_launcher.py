@@ -1,0 +1,129 @@
+"""Launches compiled kernels, and captures them in CUDA graphs."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import struct
+from collections.abc import Callable, Mapping
+from ctypes import byref, c_void_p
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from lazyengine_kernels.runtime.compiler import Binary, compile_variant
+from lazyengine_kernels.runtime.driver import Driver, LaunchAttribute, LaunchConfig
+from lazyengine_kernels.runtime.language import cdiv
+from lazyengine_kernels.runtime.launcher import Argument, Launcher, Target, Variant
+
+_MAX_ARGUMENTS = 32
+_MAX_DYNAMIC_SHARED_BYTES, _CARVE_OUT = 8, 9  # CUfunction_attribute
+_RESERVED_SHARED_BYTES = 1024  # which the driver adds for each program
+_PROGRAMMATIC_SERIALIZATION = 6  # CUlaunchAttributeID
+_CAPTURE_RELAXED = 2  # CUstreamCaptureMode: other threads go on copying while we capture
+_NON_BLOCKING = 1  # CUstream_flags
+
+
+class _Function(NamedTuple):
+    module: int
+    handle: int
+    config: LaunchConfig
+    packer: struct.Struct
+
+
+class CudaLauncher(Launcher):
+    """Launches on ``stream`` from one thread at a time, in whose current context it was built.
+
+    A variant that is missing from ``binaries`` is compiled on the spot and counted in ``compiled``.
+    """
+
+    def __init__(
+        self,
+        driver: Driver,
+        stream: int,
+        target: Target,
+        multiprocessors: int,
+        binaries: Mapping[Variant, Binary],
+    ) -> None:
+        super().__init__(target, multiprocessors, device="cuda")
+        self.compiled = 0
+        self._driver = driver
+        self._stream = stream
+        self._binaries = binaries
+        self._functions: dict[Variant, _Function] = {}
+        self._scratch = self.scratch.data_ptr()
+        self._graphs: list[int] = []
+        self._overlap = LaunchAttribute(_PROGRAMMATIC_SERIALIZATION, 0, (1,))
+        self._values = (ctypes.c_uint64 * _MAX_ARGUMENTS)()
+        first = ctypes.addressof(self._values)
+        self._addresses = (c_void_p * _MAX_ARGUMENTS)(*range(first, first + 8 * _MAX_ARGUMENTS, 8))
+        size = self.counters.nbytes
+        driver.cuMemcpyHtoDAsync_v2(self.counters.data_ptr(), bytes(size), size, stream)
+
+    def __call__(self, kernel: Any, grid: tuple[int, ...], *arguments: Argument, **constants: Any) -> None:
+        variant = Variant.of(kernel, arguments, constants)
+        _, handle, config, packer = self._functions.get(variant) or self._load(variant)
+        values = [a.data_ptr() if isinstance(a, Tensor) else a for a in arguments if a is not None]
+        packer.pack_into(self._values, 0, *values, self._scratch)
+        config.grid = (*grid, 1, 1)[:3]
+        config.stream = self._stream
+        if "spare_cache" in constants:
+            self._carve_out(handle, math.prod(grid), config.shared_bytes)
+        self._driver.cuLaunchKernelEx(byref(config), handle, self._addresses, None)
+
+    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+        """Record what ``work`` launches, without running it, and return a function that replays it."""
+        driver, stream, graph = self._driver, self._stream, c_void_p()
+        self._stream = driver.create("cuStreamCreate", _NON_BLOCKING)
+        try:
+            driver.cuStreamBeginCapture_v2(self._stream, _CAPTURE_RELAXED)
+            try:
+                work()
+            finally:
+                driver.cuStreamEndCapture(self._stream, byref(graph))
+        finally:
+            driver.cuStreamDestroy_v2(self._stream)
+            self._stream = stream
+        executable = driver.create("cuGraphInstantiateWithFlags", graph, 0)
+        driver.cuGraphDestroy(graph)
+        self._graphs.append(executable)
+        return lambda: driver.cuGraphLaunch(executable, stream)
+
+    def close(self) -> None:
+        """Unload everything. The stream must be idle."""
+        while self._graphs:
+            self._driver.cuGraphExecDestroy(self._graphs.pop())
+        while self._functions:
+            self._driver.cuModuleUnload(self._functions.popitem()[1].module)
+
+    def _carve_out(self, function: int, programs: int, shared_bytes: int) -> None:
+        """Take no more of the L1 cache for shared memory than this launch can use.
+
+        The driver would make room for as many programs as fit. A multiprocessor keeps that division for as
+        long as kernels overlap on it, and those that load straight into registers then lack cache.
+        """
+        wanted = cdiv(programs, self.multiprocessors) * (shared_bytes + _RESERVED_SHARED_BYTES)
+        percent = min(100, cdiv(100 * wanted, self.target.shared_bytes))
+        self._driver.cuFuncSetAttribute(function, _CARVE_OUT, percent)
+
+    def _load(self, variant: Variant) -> _Function:
+        binary = self._binaries.get(variant)
+        if binary is None:
+            binary = compile_variant(variant, self.target)
+            self.compiled += 1
+        module = self._driver.create("cuModuleLoadData", binary.cubin)
+        handle = self._driver.create("cuModuleGetFunction", module, binary.name.encode())
+        if binary.shared_bytes > 48 << 10:
+            self._driver.cuFuncSetAttribute(handle, _MAX_DYNAMIC_SHARED_BYTES, binary.shared_bytes)
+        config = LaunchConfig(
+            block=(binary.threads, 1, 1),
+            shared_bytes=binary.shared_bytes,
+            attributes=ctypes.pointer(self._overlap),
+            attribute_count=int(self.target.overlaps),
+        )
+        # Each argument fills eight bytes. Triton appends a pointer to scratch memory, where it builds tensor
+        # descriptors, and from 3.5 on another for its profiler, which stays null.
+        codes = {int: "i4x", float: "f4x", type(None): ""}
+        packer = struct.Struct("=" + "".join(codes.get(kind, "Q") for kind in variant.types) + "Q8x")
+        self._functions[variant] = _Function(module, handle, config, packer)
+        return self._functions[variant]

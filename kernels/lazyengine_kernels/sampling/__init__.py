@@ -1,0 +1,1 @@
+"""From logits to tokens: penalties, masks, sampling and log-probabilities."""

@@ -1,0 +1,255 @@
+"""Draw one token for each row of logits, without sorting the vocabulary.
+
+A token's *depth* is how far its logit lies under the row's best, over the temperature, held as a
+24-bit fixed-point number that ends at 32: deeper tokens could never win against the noise. min-p,
+top-k and top-p, in that order, each lower a limit on depth. The last two find theirs four bits a
+pass, from a histogram of counts or of probability. Tokens that tie at the limit are all kept.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lazyengine_kernels.runtime.language import cdiv, follow, jit, power_of_two, tl
+from lazyengine_kernels.runtime.launcher import SCRATCH_FLOATS, Launcher
+from lazyengine_kernels.sampling import count_accepted as drafts
+from lazyengine_kernels.sampling import gumbel as noise
+from lazyengine_kernels.sampling.count_accepted import Drafts
+from lazyengine_kernels.sampling.gumbel import gumbel
+
+_CHUNK = 2048
+_PASSES = 6
+
+
+@dataclass(frozen=True)
+class Draws:
+    """How each row is to be sampled.
+
+    A row of ``settings`` is temperature (0 is greedy), top_k (0 is off), top_p and min_p, in float64.
+    ``top_k`` and ``top_p`` say whether any row uses them. The rest is int64. A history needs to be told
+    of ``drafts``. Of the rows that share a slot, any may leave its token in ``latest``.
+    """
+
+    settings: Tensor
+    seeds: Tensor
+    positions: Tensor  # of the token to draw
+    slots: Tensor
+    top_k: bool
+    top_p: bool
+    drafts: Drafts | None = None
+
+
+def reference(
+    out: Tensor, logits: Tensor, draws: Draws, latest: Tensor, history: Tensor | None = None
+) -> None:
+    """Write each token to ``out[row]`` and ``latest[slot]``, and count it in the slot's history."""
+    rows = zip(logits.cpu().numpy(), draws.settings.tolist(), draws.seeds.tolist(), strict=True)
+    tokens = [
+        _draw(values, settings, seed, position)
+        for (values, settings, seed), position in zip(rows, draws.positions.tolist(), strict=True)
+    ]
+    out.copy_(torch.tensor(tokens))
+    latest[draws.slots.clone()] = out
+    if history is not None and draws.drafts is not None:
+        drafts.reference(history, out, draws.slots, draws.drafts)
+    elif history is not None:
+        history[draws.slots, 0, out] += 2
+
+
+def _draw(logits: np.ndarray, settings: list[float], seed: int, position: int) -> int:
+    temperature, top_k, top_p, min_p = settings
+    if temperature == 0:
+        return int(logits.argmax())
+    depth = (logits.max() - logits) / np.float32(temperature)
+    kept = np.flatnonzero(depth <= (min(32, -math.log(min_p)) if min_p else 32))
+    if 0 < top_k < len(kept):
+        kept = kept[depth[kept] <= np.partition(depth[kept], int(top_k) - 1)[int(top_k) - 1]]
+    if top_p < 1 and len(kept):
+        ordered = np.sort(depth[kept])
+        mass = np.cumsum(np.exp(-ordered), dtype=np.float64)
+        kept = kept[depth[kept] <= ordered[np.searchsorted(mass, top_p * mass[-1])]]
+    if not len(kept):  # every token is barred, or the model gave NaN
+        return 0
+    return int(kept[np.argmax(noise.reference(seed, position, kept) - depth[kept])])
+
+
+def launch(
+    gpu: Launcher, out: Tensor, logits: Tensor, draws: Draws, latest: Tensor, history: Tensor | None = None
+) -> None:
+    rows, vocabulary = logits.shape
+    chunks = cdiv(vocabulary, _CHUNK)
+    # A row's scratch: chunk maxima; winners' scores and ids; twice over, a histogram and a search state.
+    stride = 3 * power_of_two(chunks) + 2 * (16 * power_of_two(chunks) + 4)
+    assert rows * stride <= SCRATCH_FLOATS
+    shape = {"VOCABULARY": vocabulary, "CHUNK": _CHUNK, "CHUNKS": power_of_two(chunks), "STRIDE": stride}
+    grid, common = (chunks, rows), (gpu.scratch, logits, draws.settings)
+    # Passes 0 to 5 search for top-k, and 6 to 11 for top-p.
+    first, end = 0 if draws.top_k else _PASSES, 2 * _PASSES if draws.top_p else _PASSES
+    gpu(_maxima, grid, gpu.scratch, logits, **shape)
+    for number in range(first, end):
+        gpu(_histogram, grid, *common, first, number, **shape)
+    gpu(_contest, grid, *common, first, end, draws.seeds, draws.positions, **shape)
+    gpu(_pick, (rows,), gpu.scratch, out, latest, None if draws.drafts else history, draws.slots, **shape)
+    if history is not None and draws.drafts is not None:
+        drafts.launch(gpu, history, out, draws.slots, draws.drafts)
+
+
+@jit
+def _chunk(logits: tl.tensor, VOCABULARY: tl.constexpr, CHUNK: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    token = tl.program_id(0) * CHUNK + tl.arange(0, CHUNK)
+    return token, tl.load(logits + tl.program_id(1) * VOCABULARY + token, token < VOCABULARY, -float("inf"))
+
+
+@jit
+def _fixed(depth: tl.tensor) -> tl.tensor:
+    return tl.minimum(depth * 524288.0, 16777215.0).to(tl.int32)
+
+
+@jit
+def _depths(
+    values: tl.tensor, work: tl.tensor, settings: tl.tensor, CHUNKS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    chunk = tl.arange(0, CHUNKS)
+    best = tl.max(tl.load(work + chunk, chunk < tl.num_programs(0), -float("inf")))
+    temperature = tl.load(settings).to(tl.float32)
+    depth = (best - values) * (1 / tl.where(temperature > 0, temperature, 1.0))
+    return depth, _fixed(depth)
+
+
+@jit
+def _page(work: tl.tensor, number: tl.tensor, CHUNKS: tl.constexpr) -> tl.tensor:
+    """Where pass ``number`` leaves its histograms, followed by the state that it started from."""
+    return work + 3 * CHUNKS + number % 2 * (16 * CHUNKS + 4)
+
+
+@jit
+def _search(
+    work: tl.tensor, settings: tl.tensor, first: tl.tensor, number: tl.tensor, CHUNKS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The state before pass ``number``: the limit, the next one's leading digits, and what they lack."""
+    min_p = tl.load(settings + 3).to(tl.float32)
+    limit = _fixed(-tl.log(tl.maximum(min_p, 1e-30)))
+    digits = tl.zeros((), tl.int32)
+    lacking = tl.zeros((), tl.float32)
+    if number > first:
+        page, chunk, digit = _page(work, number - 1, CHUNKS), tl.arange(0, CHUNKS), tl.arange(0, 16)
+        counted = (chunk < tl.num_programs(0))[:, None]
+        bins = tl.sum(tl.load(page + chunk[:, None] * 16 + digit[None, :], counted, other=0.0), 0)
+        limit = tl.load(page + 16 * CHUNKS).to(tl.int32)
+        digits = tl.load(page + 16 * CHUNKS + 1).to(tl.int32)
+        lacking = tl.load(page + 16 * CHUNKS + 2)
+        top_k, top_p = tl.load(settings + 1).to(tl.float32), tl.load(settings + 2).to(tl.float32)
+        lacking = tl.where(number == 1, tl.where(top_k > 0, top_k, float("inf")), lacking)
+        lacking = tl.where(number == 7, tl.where(top_p < 1, top_p * tl.sum(bins), float("inf")), lacking)
+        found = tl.minimum(tl.sum((tl.cumsum(bins, 0) < lacking).to(tl.int32)), 15)
+        lacking -= tl.sum(tl.where(digit < found, bins, 0.0))
+        digits = digits * 16 + found
+        limit = tl.where(number % 6 == 0, tl.minimum(limit, digits), limit)
+        digits = tl.where(number % 6 == 0, 0, digits)
+    return limit, digits, lacking
+
+
+@jit
+def _maxima(
+    scratch: tl.tensor,
+    logits: tl.tensor,
+    VOCABULARY: tl.constexpr,
+    CHUNK: tl.constexpr,
+    CHUNKS: tl.constexpr,
+    STRIDE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    follow(OVERLAP)
+    _, values = _chunk(logits, VOCABULARY, CHUNK)
+    tl.store(scratch + tl.program_id(1) * STRIDE + tl.program_id(0), tl.max(values))
+
+
+@jit
+def _histogram(
+    scratch: tl.tensor,
+    logits: tl.tensor,
+    all_settings: tl.tensor,
+    first: tl.tensor,
+    number: tl.tensor,
+    VOCABULARY: tl.constexpr,
+    CHUNK: tl.constexpr,
+    CHUNKS: tl.constexpr,
+    STRIDE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    follow(OVERLAP)
+    work, settings = scratch + tl.program_id(1) * STRIDE, all_settings + tl.program_id(1) * 4
+    token, values = _chunk(logits, VOCABULARY, CHUNK)
+    depth, fixed = _depths(values, work, settings, CHUNKS)
+    limit, digits, lacking = _search(work, settings, first, number, CHUNKS)
+
+    leading = fixed >> (20 - 4 * (number % 6))
+    weight = tl.where((fixed <= limit) & (token < VOCABULARY), tl.where(number < 6, 1.0, tl.exp(-depth)), 0.0)
+    digit, page = tl.arange(0, 16), _page(work, number, CHUNKS)
+    bins = tl.sum(tl.where(leading[None, :] == (digits * 16 + digit)[:, None], weight[None, :], 0.0), 1)
+    tl.store(page + tl.program_id(0) * 16 + digit, bins)
+    if tl.program_id(0) == 0:
+        tl.store(page + 16 * CHUNKS, limit.to(tl.float32))  # exact: it has 24 bits
+        tl.store(page + 16 * CHUNKS + 1, digits.to(tl.float32))
+        tl.store(page + 16 * CHUNKS + 2, lacking)
+
+
+@jit
+def _contest(
+    scratch: tl.tensor,
+    logits: tl.tensor,
+    all_settings: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    seeds: tl.tensor,
+    positions: tl.tensor,
+    VOCABULARY: tl.constexpr,
+    CHUNK: tl.constexpr,
+    CHUNKS: tl.constexpr,
+    STRIDE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    follow(OVERLAP)
+    row = tl.program_id(1)
+    work, settings = scratch + row * STRIDE, all_settings + row * 4
+    token, scores = _chunk(logits, VOCABULARY, CHUNK)
+    if tl.load(settings) > 0:
+        depth, fixed = _depths(scores, work, settings, CHUNKS)
+        limit, _, _ = _search(work, settings, first, end, CHUNKS)
+        noisy = gumbel(tl.load(seeds + row), tl.load(positions + row), token) - depth
+        scores = tl.where(fixed <= limit, noisy, -float("inf"))
+    best = tl.max(scores)
+    tl.store(work + CHUNKS + tl.program_id(0), best)
+    tl.store(work + 2 * CHUNKS + tl.program_id(0), tl.min(tl.where(scores == best, token, VOCABULARY)))
+
+
+@jit
+def _pick(
+    scratch: tl.tensor,
+    out: tl.tensor,
+    latest: tl.tensor,
+    history: tl.tensor,
+    slots: tl.tensor,
+    VOCABULARY: tl.constexpr,
+    CHUNK: tl.constexpr,
+    CHUNKS: tl.constexpr,
+    STRIDE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    follow(OVERLAP)
+    row, chunk = tl.program_id(0), tl.arange(0, CHUNKS)
+    work, inside = scratch + row * STRIDE, chunk * CHUNK < VOCABULARY
+    scores = tl.load(work + CHUNKS + chunk, inside, -float("inf"))
+    tokens = tl.load(work + 2 * CHUNKS + chunk, inside, VOCABULARY).to(tl.int32)
+    token = tl.min(tl.where(scores == tl.max(scores), tokens, VOCABULARY))
+    token = tl.where(token < VOCABULARY, token, 0)  # NaN logits must not send the next step out of bounds
+    slot = tl.load(slots + row)
+    tl.store(out + row, token)
+    tl.store(latest + slot, token)
+    if history is not None:
+        tl.atomic_add(history + slot * 3 * VOCABULARY + token, 2)

@@ -1,0 +1,1 @@
+"""The backend for every other model: transformers' own modules, with our sampler."""

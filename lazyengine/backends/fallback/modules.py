@@ -1,0 +1,123 @@
+"""A transformers model in two parts: weights for the arena, and modules that hold none."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Iterator
+from functools import cache, partial
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers.initialization import no_init_weights
+
+from lazyengine.backends.fallback.spec import Blueprint
+from lazyengine.errors import InvalidRequest
+from lazyengine.weights.layout import Weight
+
+# All of a generation config that decides a model's inputs. Sampling and stopping are the engine's.
+_INPUT_TOKENS = ("bos_token_id", "pad_token_id", "decoder_start_token_id", "forced_bos_token_id")
+_NOISE = 1_000_003
+
+
+def load_modules(blueprint: Blueprint, dtype: torch.dtype, dummy: bool) -> Any:
+    """The model on the CPU. With ``dummy`` its parameters are left unwritten, and so take no memory."""
+    if dummy:
+        with no_init_weights():
+            module = blueprint.model_class._from_config(copy.deepcopy(blueprint.config), dtype=dtype)
+        module.tie_weights()
+    else:
+        module = _read(blueprint, dtype)
+    module.eval().requires_grad_(False)
+    for part in module.modules():
+        # RWKV divides its weights in place at its first pass, which every worker would do again.
+        if hasattr(part, "_rescale_layers") and not part.layers_are_rescaled:
+            part._rescale_layers()
+    tokens = {name: getattr(module.generation_config, name, None) for name in _INPUT_TOKENS}
+    module.generation_config = transformers.GenerationConfig(**tokens, use_cache=True)
+    return module
+
+
+def _read(blueprint: Blueprint, dtype: torch.dtype) -> Any:
+    module, report = blueprint.model_class.from_pretrained(
+        blueprint.source.name,
+        config=blueprint.config,
+        dtype=dtype,
+        use_kernels=False,  # they would be fetched and compiled in a lease
+        output_loading_info=True,
+        **blueprint.hub_options,
+    )
+    if missing := sorted(report["missing_keys"]):  # transformers would leave it random
+        raise InvalidRequest(
+            f"The checkpoint lacks {missing[0]}, which its config.json calls for. Pass a complete one."
+        )
+    return module
+
+
+def list_weights(module: Any, dummy: bool) -> list[Weight]:
+    """Each tensor once, flat. Filling in the last of one's values takes its memory from the module."""
+    weights = []
+    for name, tensor in _tensors(module):
+        if not tensor.numel():
+            continue
+        is_random = dummy and isinstance(tensor, nn.Parameter)
+        fill = partial(_randomise, name, tensor.ndim) if is_random else partial(_move, tensor, [])
+        weights.append(Weight(name, (tensor.numel(),), tensor.dtype, compute=fill))
+        tensor.data = tensor.data.contiguous()
+        if is_random:
+            _hollow(tensor)
+    return weights
+
+
+def attach(hollow: Any, weights: dict[str, Tensor], device: str) -> Any:
+    """A copy of the modules that runs on ``weights``. Tensors that were tied stay so."""
+    replaced: dict[int, Any] = {}
+    for name, tensor in _tensors(hollow):
+        if name in weights:
+            values = weights[name].view(tensor.shape)
+        else:
+            values = torch.empty_like(tensor, device=device)
+        if isinstance(tensor, nn.Parameter):
+            values = nn.Parameter(values, requires_grad=False)
+        elif device == "cpu":  # a model may write to a buffer, and the arena is every worker's
+            values = values.clone()
+        replaced[id(tensor)] = values
+    return copy.deepcopy(hollow, replaced)
+
+
+def detach(module: Any) -> None:
+    """Let go of the weights now: modules may refer to each other, and then last until a collection."""
+    for part in module.modules():
+        part._parameters.clear()
+        part._buffers.clear()
+
+
+def _tensors(module: Any) -> Iterator[tuple[str, Tensor]]:
+    yield from module.named_parameters()
+    yield from module.named_buffers()
+
+
+def _hollow(tensor: Tensor) -> None:
+    tensor.data = torch.zeros((), dtype=tensor.dtype).expand(tensor.shape)
+
+
+def _move(tensor: Tensor, moved: list[int], out: Tensor, first: int) -> None:
+    out.copy_(tensor.data.view(-1)[first : first + len(out)])
+    moved.append(len(out))
+    if sum(moved) == math.prod(tensor.shape):
+        _hollow(tensor)
+
+
+@cache
+def _noise(dtype: torch.dtype) -> Tensor:
+    return (torch.randn(_NOISE, generator=torch.Generator().manual_seed(0)) * 0.02).to(dtype)
+
+
+def _randomise(name: str, dimensions: int, out: Tensor, first: int) -> None:
+    if dimensions < 2:
+        out.fill_(0 if name.endswith("bias") else 1)
+    else:
+        for part in out.split(_NOISE):
+            part.copy_(_noise(out.dtype)[: len(part)])

@@ -1,0 +1,247 @@
+"""What transformers would build from a config.json, found out before any weight is read."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import transformers
+
+from lazyengine.core.padded_scheduler import Batching
+from lazyengine.errors import InvalidRequest
+from lazyengine.weights.checkpoint import Source, quantisation_settings
+
+_LENGTHS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length")
+_AUTO_CLASSES = ("AutoModelForImageTextToText", "AutoModelForCausalLM", "AutoModelForSeq2SeqLM")
+
+# Model types whose answers change where nothing in their classes says that they would: with padding;
+_UNPADDED = {"git", "kosmos-2.5"}
+# beside any other sequence, as when the state lies in the modules;
+_SOLITARY = {"recurrent_gemma", "reformer", "rwkv"}
+# or when the answer so far is read in one pass with the prompt.
+_REPLAYED = {"cpmant", "fsmt", "moshi", "paligemma", "xlm", "xlnet"}
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """It stands where a native model has its ``ModelSpec``.
+
+    Attributes:
+        max_positions: The context that the config states, if it states one.
+        parameters: How many every token passes through.
+        vision_parameters: How many every patch of an image passes through. 0 if it takes no images.
+        cache_values: An estimate of the numbers that are cached for each token.
+        keeps_logits: A pass can leave out the logits of all tokens but the last.
+    """
+
+    source: Source
+    trust_remote_code: bool
+    model_class: Any
+    config: Any = field(repr=False)
+    vocabulary: int
+    max_positions: int | None
+    depth: int
+    width: int
+    parameters: int
+    vision_parameters: int
+    cache_values: int
+    keeps_logits: bool
+    recurrent: bool
+    batching: Batching
+
+    # The modules keep their own hidden states and their own cache.
+    hidden = 0
+    groups = ()
+
+    @property
+    def has_encoder(self) -> bool:
+        return bool(self.config.is_encoder_decoder)
+
+    @property
+    def replays(self) -> bool:
+        """Whether an answer is resumed by decoding its tokens again, one at a time."""
+        return self.config.model_type in _REPLAYED
+
+    @property
+    def scores_prompts(self) -> bool:
+        """Whether each token of a prompt is predicted from those before it."""
+        return not self.has_encoder and not self.replays
+
+    @property
+    def hub_options(self) -> dict[str, Any]:
+        return _hub_options(self.source, self.trust_remote_code)
+
+
+def survey(source: Source, settings: dict[str, Any], trust_remote_code: bool) -> Blueprint:
+    """The model that the ``settings`` of a config.json define, or the reason why it cannot run."""
+    if quantisation_settings(settings):
+        raise InvalidRequest(
+            f"{source.name} has quantised weights, which only lazyengine's own decoder reads, and would run "
+            'on transformers\' modules. Use the unquantised model; model_impl="native" tells what it lacks.'
+        )
+    # Not in the caller's thread, where `spaces` sends every torch op through Python.
+    with ThreadPoolExecutor(1) as thread, explained(source):
+        return thread.submit(_survey, source, settings, trust_remote_code).result()
+
+
+@contextlib.contextmanager
+def explained(source: Source) -> Iterator[None]:
+    """Surrounds what transformers does at load, so that it starts no CUDA and fails with our error."""
+    # Modules ask whether there is a GPU. If the driver answers, no later fork can use it.
+    variable = "PYTORCH_NVML_BASED_CUDA_CHECK"
+    is_ours = variable not in os.environ
+    os.environ.setdefault(variable, "1")
+    try:
+        yield
+    except (InvalidRequest, MemoryError):
+        raise
+    except Exception as error:  # a model's code can raise anything
+        cause = " ".join(str(error).split())[:400]
+        if "trust_remote_code" in str(error):
+            raise _needs_trust(source) from error
+        raise InvalidRequest(
+            f"transformers {transformers.__version__} cannot load {source.name} ({type(error).__name__}: "
+            f"{cause}). Check the model's files, or install what it needs."
+        ) from error
+    finally:
+        if is_ours:
+            os.environ.pop(variable, None)
+
+
+def _hub_options(source: Source, trust_remote_code: bool) -> dict[str, Any]:
+    return {
+        "revision": source.revision or "main",
+        "token": source.token,
+        "trust_remote_code": trust_remote_code,
+    }
+
+
+def _needs_trust(source: Source) -> InvalidRequest:
+    return InvalidRequest(
+        f"{source.name} needs the repository's own code. Pass trust_remote_code=True if you trust that."
+    )
+
+
+def _survey(source: Source, settings: dict[str, Any], trust: bool) -> Blueprint:
+    family = settings.get("model_type")
+    if not settings.get("auto_map") and not (
+        isinstance(family, str) and family in transformers.CONFIG_MAPPING
+    ):
+        raise InvalidRequest(
+            f"{source.name} has the model_type {family!r}, which transformers {transformers.__version__} "
+            "does not know. Upgrade transformers, or use another model."
+        )
+    config = transformers.AutoConfig.from_pretrained(source.name, **_hub_options(source, trust))
+    with torch.device("meta"):
+        module = _build(source, config, trust)
+    _check_generates(source, module)
+    text = module.config.get_text_config(decoder=True)
+    accepted = inspect.signature(module.forward).parameters
+    tables = (module.get_input_embeddings(), module.get_output_embeddings())
+    sizes = [getattr(table, "num_embeddings", 0) or getattr(table, "out_features", 0) for table in tables]
+    vision = _vision_parameters(module, set(accepted))
+    depth, width = _first(text, "num_hidden_layers", "num_layers") or 1, _first(text, "hidden_size") or 1
+    return Blueprint(
+        source,
+        trust,
+        type(module),
+        config,
+        vocabulary=max(*sizes, _first(text, "vocab_size") or 0),
+        max_positions=_first(text, *_LENGTHS),
+        depth=depth,
+        width=width,
+        parameters=module.num_parameters() - vision,
+        vision_parameters=vision,
+        cache_values=_cache_values(text, depth, width),
+        keeps_logits="logits_to_keep" in accepted,
+        recurrent=_is_recurrent(module, text),
+        batching=_batching(module, text, set(accepted)),
+    )
+
+
+def _build(source: Source, config: Any, trust: bool) -> Any:
+    """The class that was saved, or else the one that transformers picks for generating."""
+    own = getattr(config, "auto_map", None) or {}
+    own_classes = [name for name in (*_AUTO_CLASSES, "AutoModel") if name in own]
+    if own_classes and trust:
+        config.name_or_path = source.name
+        return getattr(transformers, own_classes[0]).from_config(
+            config, trust_remote_code=True, code_revision=source.revision
+        )
+    saved = next(iter(config.architectures or ()), "")
+    if (known := getattr(transformers, saved, None)) and isinstance(config, known.config_class):
+        return known._from_config(config)
+    if own_classes:
+        raise _needs_trust(source)
+    # For an encoder-decoder, the causal class is its decoder alone.
+    names = [name for name in _AUTO_CLASSES if not (config.is_encoder_decoder and "Causal" in name)]
+    for auto in (getattr(transformers, name) for name in names):
+        if type(config) in auto._model_mapping:
+            return auto.from_config(config, trust_remote_code=False)
+    raise InvalidRequest(
+        f"{source.name} is a {config.model_type}, which generates no text. Use a language model."
+    )
+
+
+def _check_generates(source: Source, module: Any) -> None:
+    kind, usual = type(module), transformers.GenerationMixin
+    if not isinstance(module, usual):
+        lack = "generates no text"
+    elif module.main_input_name != "input_ids":
+        lack = f"reads {module.main_input_name}, not a text prompt"
+    elif kind.generate is not usual.generate or kind._sample is not usual._sample:
+        lack = "generates in a way of its own, not one token after another"
+    else:
+        return
+    raise InvalidRequest(f"{source.name} is a {kind.__name__}, which {lack}. Use a language model.")
+
+
+def _first(config: Any, *names: str) -> int | None:
+    """The first of these sizes that the config has."""
+    varying = getattr(config, "per_layer_attributes", None) or ()  # reading one of these raises
+    sizes = (getattr(config, name, None) for name in names if name not in varying)
+    return next((size for size in sizes if isinstance(size, int) and size > 0), None)
+
+
+def _vision_parameters(module: Any, accepted: set[str]) -> int:
+    if "image" not in module.input_modalities and "pixel_values" not in accepted:  # some omit to say so
+        return 0
+    named = module.named_parameters()
+    return max(1, sum(weight.numel() for name, weight in named if "vision" in name or "visual" in name))
+
+
+def _cache_values(text: Any, depth: int, width: int) -> int:
+    """As if every layer kept keys and values for every token, which few models exceed."""
+    total = 0
+    for layer in text.per_layer_config if getattr(text, "is_heterogeneous", False) else [text] * depth:
+        heads = _first(layer, "num_attention_heads") or 1
+        size = _first(layer, "qk_head_dim", "head_dim") or max(1, width // heads)
+        total += 2 * (_first(layer, "num_key_value_heads") or heads) * size
+    return total
+
+
+def _is_recurrent(module: Any, text: Any) -> bool:
+    """Whether any layer keeps something other than keys and values."""
+    if getattr(module, "_is_stateful", False) or not module._supports_default_dynamic_cache():
+        return True
+    return any(hasattr(layer, "conv_states") for layer in transformers.DynamicCache(config=text).layers)
+
+
+def _batching(module: Any, text: Any, accepted: set[str]) -> Batching:
+    if module.config.model_type in _SOLITARY | _REPLAYED:
+        return Batching.NONE
+    if module.config.model_type in _UNPADDED or module.is_remote_code():
+        return Batching.SAME_LENGTH
+    if "longrope" in str(getattr(text, "rope_parameters", "")):  # a batch's longest row picks the rope
+        return Batching.SAME_LENGTH
+    if module.config.is_encoder_decoder:
+        return Batching.SAME_ANSWER_LENGTH
+    if _is_recurrent(module, text) or not {"attention_mask", "position_ids"} <= accepted:
+        return Batching.SAME_LENGTH
+    return Batching.ANY_LENGTH

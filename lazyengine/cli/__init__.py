@@ -1,0 +1,1 @@
+"""The `lazyengine` command."""

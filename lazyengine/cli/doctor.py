@@ -1,0 +1,121 @@
+"""What this machine offers and what a model would need of it. It starts no CUDA, and reads no weights."""
+
+from __future__ import annotations
+
+import platform
+from collections.abc import Iterator
+from importlib import metadata
+
+import torch
+
+from lazyengine.backends.fallback.sizes import FallbackPlan
+from lazyengine.backends.loading import place_on_host
+from lazyengine.backends.native.kv_pool import longest_sequence
+from lazyengine.backends.native.precompile import workspace_bytes
+from lazyengine.backends.selection import choose
+from lazyengine.errors import LazyEngineError
+from lazyengine.frontend import engine_args as options
+from lazyengine.host.arena import HUGE_PAGE, Arena
+from lazyengine.host.gpu import Card, expected_gpu, on_zerogpu, probe_card
+from lazyengine.host.memory import available_bytes, usable_cores
+from lazyengine.weights.checkpoint import Source, quantisation_settings, read_json
+from lazyengine.weights.layout import Layout
+from lazyengine.weights.lora import find_adapter
+
+_PACKAGES = ("lazyengine", "torch", "triton", "transformers", "spaces", "gradio")
+# ZeroGPU's main process is told of the whole card, and a lease gets half of it by default.
+_ZEROGPU_BYTES = 47 << 30
+
+Rows = Iterator[tuple[str, str]]
+
+
+def report(model: str | None, quantization: str | None = None) -> str:
+    """A table for a bug report. What fails is a row of it too."""
+    rows = list(_versions())
+    try:
+        card = _card()
+        rows += _machine(card)
+        if model is not None:
+            rows.extend(_model(model, card, quantization))  # which keeps the rows that came before an error
+    except LazyEngineError as error:
+        rows.append(("Problem", str(error)))
+    return "\n".join(f"{label:<14}{text}" for label, text in rows)
+
+
+def _versions() -> Rows:
+    yield "System", f"{platform.platform()}, Python {platform.python_version()}"
+    for name in _PACKAGES:
+        try:
+            yield name, metadata.version(name)
+        except metadata.PackageNotFoundError:
+            yield name, "not installed as a package"
+
+
+def _card() -> Card | None:
+    if (gpu := expected_gpu()) is None:
+        return None
+    if on_zerogpu():
+        return Card("ZeroGPU", gpu, 0, _ZEROGPU_BYTES, _ZEROGPU_BYTES)
+    return probe_card(measure_free=True)
+
+
+def _machine(card: Card | None) -> Rows:
+    free, huge = available_bytes(), Arena(HUGE_PAGE).commit(0, HUGE_PAGE)
+    memory = "memory unknown" if free is None else f"{_gib(free)} available"
+    yield "Host", f"{usable_cores()} cores, {memory}, {'' if huge else 'no '}huge pages for shared memory"
+    if card is None:
+        build = (
+            " that the CUDA driver could start"
+            if torch.version.cuda
+            else "; this torch is built without CUDA"
+        )
+        yield "GPU", f"none{build}"
+    else:
+        version = card.cuda_version
+        driver = f", driver for CUDA {version // 1000}.{version % 1000 // 10}" if version else ""
+        memory = f"{_gib(card.free_bytes)} free of {_gib(card.total_bytes)}"
+        yield "GPU", f"{card.name}, sm_{card.capability}, {memory}{driver}"
+    gpu = card.capability if card else None
+    yield "Lease", options.choose_lease("auto", gpu)
+    yield "Kernels", _kernels(gpu, torch.bfloat16)
+
+
+def _kernels(gpu: int | None, dtype: torch.dtype) -> str:
+    if gpu is None:
+        return "torch ops on the CPU"
+    reason = options.obstacle_to_kernels(gpu, dtype)
+    return f"torch ops on the GPU: {reason}" if reason else f"Triton, compiled for sm_{gpu}"
+
+
+def _model(name: str, card: Card | None, quantization: str | None) -> Rows:
+    source, gpu = find_adapter(Source.of(name, None, None), None)[0], card.capability if card else None
+    config = read_json(source.describe() / "config.json")
+    dtype, impl = options.choose_dtype("auto", config, gpu), choose("auto", source, config, False, None)
+    impl.quantise(quantization)
+    plan = impl.plan_type(impl.spec, dtype, impl.spec.max_positions, gpu, options.choose_target(gpu, dtype))
+    size = plan.cost().weight_bytes if isinstance(plan, FallbackPlan) else Layout(plan.weights).size
+    precision = quantization or str(dtype).removeprefix("torch.")
+    if quantisation_settings(config):
+        precision = "its quantised form, or more if its maker left some layers out"
+    yield "Model", f"{source.name}: {config['model_type']}, {_gib(size)} in {precision}"
+    folder, store = place_on_host(size, 0 if isinstance(plan, FallbackPlan) else None)
+    home = "in memory" if folder is None else f"in a file under {folder}, which is slower"
+    yield "On the host", f"weights {home}; {_gib(store)} for KV blocks"
+    if card is None:
+        room = plan.cap((available_bytes() or 8 << 30) // 2)
+    else:
+        room = min(plan.cap(card.total_bytes), card.free_bytes) - size
+    if isinstance(plan, FallbackPlan):
+        tokens = min(plan.max_length, plan.tokens_within(room))
+    else:
+        tokens = longest_sequence(plan, room - workspace_bytes(plan))
+    if tokens:
+        yield "Fits", f"yes, with {tokens:,} of its {plan.max_length:,} tokens of context"
+    else:
+        can_shrink = not isinstance(plan, FallbackPlan) and not plan.spec.packings
+        hint = ". Try --quantization fp8 or int4" * can_shrink
+        yield "Fits", f"no: the default cap and what is free leave {_gib(room)} beside the weights{hint}"
+
+
+def _gib(size: int) -> str:
+    return f"{size / 2**30:.1f} GiB"

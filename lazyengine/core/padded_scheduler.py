@@ -1,0 +1,149 @@
+"""Scheduling for models that keep their own cache, as one rectangle for each batch.
+
+Sequences that start in the same step form cohorts, and a cohort takes a pass of the model at every step.
+None can join one later, and one that ends leaves a row that is computed for nothing. A cache is
+disposable, though: when cohorts have become wasteful, their sequences are preempted and start together.
+"""
+
+from __future__ import annotations
+
+import enum
+import itertools
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from lazyengine.core.kv_cache import Cache
+from lazyengine.core.scheduler import Scheduler, Step
+from lazyengine.core.sequence import Sequence
+
+# A cohort starts at most half empty, and is given up before all cohorts take this many times their budget.
+SLACK = 3
+
+
+class Batching(enum.Enum):
+    """Which sequences a model computes together just as it would each alone."""
+
+    ANY_LENGTH = enum.auto()
+    SAME_ANSWER_LENGTH = enum.auto()
+    SAME_LENGTH = enum.auto()
+    NONE = enum.auto()
+
+
+@dataclass(eq=False)
+class Cohort:
+    """``width`` counts the tokens of each row, padding included. ``state`` is the model's."""
+
+    rows: list[Sequence | None]
+    width: int
+    state: Any = None
+
+
+@dataclass(frozen=True)
+class Terms:
+    """
+    Attributes:
+        step_tokens: How many tokens a step should prefill at most. A longer prompt goes alone, and whole.
+        pass_tokens: How many could be prefilled in the time that any pass takes.
+    """
+
+    batching: Batching
+    max_length: int
+    step_tokens: int
+    pass_tokens: int
+
+
+class CohortScheduler(Scheduler):
+    """A step holds every running sequence, in the order of ``cohorts``, and each span draws.
+
+    The cache only counts: it decides how many tokens run at once. Each step must be committed before the
+    next is planned.
+    """
+
+    def __init__(self, cache: Cache, slots: int, terms: Terms) -> None:
+        super().__init__(cache, slots, chunk=sys.maxsize)
+        self.cohorts: list[Cohort] = []
+        self._terms = terms
+        self._homes: dict[Sequence, Cohort] = {}
+        self._allowed = 0
+        self._wasted = 0
+
+    def plan(self, budget: int | None = None) -> Step | None:
+        self._regroup(budget or sys.maxsize)
+        self._allowed = min(self._terms.step_tokens, budget or sys.maxsize)
+        if (step := super().plan()) is None:
+            return None
+        spans = {span.sequence: span for span in step.spans}
+        self._preempt_all([sequence for sequence in self.running if sequence not in spans])
+        for cohort in self.cohorts:
+            cohort.width += 1
+        for rows in self._group(step.admitted):
+            self.cohorts.append(cohort := Cohort(list(rows), len(rows[0].tokens)))
+            self._homes.update(dict.fromkeys(rows, cohort))
+        step.spans = [spans[row] for cohort in self.cohorts for row in cohort.rows if row is not None]
+        return step
+
+    def _admit(self, step: Step) -> Sequence | None:
+        prompts = [*step.admitted, *itertools.islice(self.waiting, 1)]
+        if step.admitted and sum(len(sequence.tokens) for sequence in prompts) > self._allowed:
+            return None
+        return super()._admit(step)
+
+    def _stop_running(self, sequence: Sequence) -> None:
+        super()._stop_running(sequence)
+        cohort = self._homes.pop(sequence)
+        cohort.rows[cohort.rows.index(sequence)] = None
+        if not any(cohort.rows):
+            self.cohorts.remove(cohort)
+            cohort.state = None
+
+    def _regroup(self, budget: int) -> None:
+        """Start afresh once that would have paid for itself, or when padding has outgrown its bounds."""
+        terms, pool = self._terms, self.cache.groups[0].pool
+        for cohort in [cohort for cohort in self.cohorts if cohort.width + 1 >= terms.max_length]:
+            self._preempt_all(filter(None, cohort.rows))
+        rows = sum(len(cohort.rows) for cohort in self.cohorts)
+        # Regrouping in several steps can leave each of the fewest possible cohorts split in two.
+        passes = len(self.cohorts) > 1 and len(self.cohorts) + 1 - 2 * len(self._group(self.running))
+        waste = max(0, passes) * terms.pass_tokens + rows - len(self.running)
+        self._wasted = self._wasted + waste if waste else 0
+        tokens = sum(sequence.length for sequence in self.running)
+        cells = sum(len(cohort.rows) * cohort.width for cohort in self.cohorts)
+        if tokens < min(self._wasted, budget) or cells > SLACK * pool.capacity * self.cache.block_size:
+            self._preempt_all(self.running)
+            self._wasted = 0
+
+    def _preempt_all(self, sequences: Iterable[Sequence]) -> None:
+        """They return longest first, so that those of like length start together."""
+        for sequence in sorted(sequences, key=lambda sequence: sequence.length):
+            self._preempt(sequence)
+
+    def _group(self, sequences: Iterable[Sequence]) -> list[list[Sequence]]:
+        groups: list[list[Sequence]] = []
+        open_groups: dict[object, tuple[list[Sequence], int]] = {}
+        for sequence in sorted(sequences, key=lambda sequence: -len(sequence.tokens)):
+            kind = self._kind(sequence)
+            rows, tokens = open_groups.get(kind, ([], 0))
+            tokens += len(sequence.tokens)
+            if not rows or not self._fits(len(rows) + 1, len(rows[0].tokens), tokens):
+                rows, tokens = [], len(sequence.tokens)
+                groups.append(rows)
+            rows.append(sequence)
+            open_groups[kind] = rows, tokens
+        return groups
+
+    def _fits(self, rows: int, width: int, tokens: int) -> bool:
+        least = rows * self.cache.block_size  # each is charged a block anyway
+        return tokens <= self._terms.step_tokens and rows * width <= 2 * max(tokens, least)
+
+    def _kind(self, sequence: Sequence) -> object:
+        """Equal for sequences that may share a cohort."""
+        batching, request = self._terms.batching, sequence.request
+        if batching is Batching.NONE or request.media is not None or sequence.wants_prompt_scores:
+            return sequence
+        if batching is Batching.ANY_LENGTH:
+            return None
+        return len(sequence.tokens) - (
+            request.prompt_length if batching is Batching.SAME_ANSWER_LENGTH else 0
+        )

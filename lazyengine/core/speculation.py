@@ -1,0 +1,106 @@
+"""Guesses at a sequence's next tokens, copied from where its last few stood before, and which of them pay.
+
+A guess can be held against the token that comes whether or not a device verified it. So a sequence's
+record costs the device nothing, and one whose guesses are wrong never sends any.
+"""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from lazyengine.core.cost_model import Cost
+
+# The most rows of a step with drafts. Up to here, a matrix product takes little longer than for one.
+MOST_ROWS = 64
+# After a copy of so many tokens, its steps have waited for the host about as long as one step takes.
+LONG_COPY = 64
+# The weight of the latest guess in a sequence's record. Of 0.1 to 0.5, it did best on SmolLM2's answers.
+_RECENCY = 0.2
+
+
+@dataclass(frozen=True)
+class Speculation:
+    """Up to ``drafts`` tokens a step, after a match of ``shortest`` to ``longest`` tokens."""
+
+    drafts: int = 4
+    shortest: int = 1
+    longest: int = 5
+
+
+class Guess(NamedTuple):
+    """A token, and the chance that it and every guess before it are right."""
+
+    token: int
+    chance: float
+
+
+class Lookup:
+    """Follows one sequence, whose tokens only grow.
+
+    It keeps no index. The tokens are the characters of a string, and one search of that takes far less
+    time than a device needs to read their keys.
+    """
+
+    def __init__(self, speculation: Speculation) -> None:
+        self._shortest, self._longest = speculation.shortest, speculation.longest
+        self._text = ""
+        self._source = 0  # the token after the match, or 0 without one
+        self.matched = 0  # how many of the last tokens stand before the source too
+        self._record = 0.0  # the share of recent guesses that were right
+
+    def guess(self, tokens: list[int], count: int) -> list[Guess]:
+        """The next ``count`` tokens, or none if nothing matches."""
+        if len(tokens) > len(self._text):
+            self._follow(tokens)
+        if not (source := self._source):
+            return []
+        period = len(tokens) - source  # a copy that reaches the end goes on with what it has copied
+        return [Guess(tokens[source + i % period], self._record ** (i + 1)) for i in range(count)]
+
+    def _follow(self, tokens: list[int]) -> None:
+        fresh = tokens[len(self._text) :]
+        for token in fresh:
+            if not self._source:
+                break
+            right = tokens[self._source] == token
+            self._record += _RECENCY * (right - self._record)
+            self._source, self.matched = (self._source + 1, self.matched + 1) if right else (0, 0)
+        self._text += "".join([chr(token % sys.maxunicode) for token in fresh])
+        self._search()
+
+    def _search(self) -> None:
+        """Move to the latest of the longest matches, unless the present one is as long."""
+        text = self._text
+        end = len(text) - 1
+        for size in range(max(self._shortest, self.matched + 1), min(self._longest, end) + 1):
+            if (start := text.rfind(text[-size:], 0, end)) < 0:
+                break
+            end = self._source = start + size  # no longer match can end later
+            self.matched = size
+
+
+class Drafter:
+    """Weighs the tokens that drafts may save against what their rows add to a step."""
+
+    def __init__(self, speculation: Speculation, cost: Cost, rows: int) -> None:
+        self.speculation, self.rows, self._cost = speculation, rows, cost
+
+    def choose(self, lengths: list[int], guesses: list[list[Guess]], room: int) -> list[list[int]]:
+        """The drafts of each sequence of a step, ``room`` at most in all."""
+        count, context, steps = len(lengths), sum(lengths), self._cost.steps
+        plain, offers = steps(1, count, context), []
+        for index, (length, own) in enumerate(zip(lengths, guesses, strict=True)):
+            if own:
+                # A lone sequence's keys are read once for all its rows.
+                price = steps(1, count + 1, context + length * (count > 1)) / plain - 1
+                # A token saves its own sequence a step, which is a share of the batch's.
+                offers += [(guess.chance / count - price, index, guess.token) for guess in own]
+        # The sort is stable and chances fall, so each sequence's drafts stay in order, with none missing.
+        taken = sorted((offer for offer in offers if offer[0] > 0), key=lambda offer: -offer[0])[:room]
+        drafts: list[list[int]] = [[] for _ in lengths]
+        if sum(gain for gain, _, _ in taken) > self._cost.machine.draft_toll:
+            for _, index, token in taken:
+                drafts[index].append(token)
+        return drafts

@@ -1,0 +1,1 @@
+"""Turns a caller's arguments into requests and the tokens into outputs, in the caller's process."""

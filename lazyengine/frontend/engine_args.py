@@ -1,0 +1,176 @@
+"""Checks the arguments of ``LLM`` and settles what they leave open."""
+
+from __future__ import annotations
+
+import contextlib
+import difflib
+import inspect
+import logging
+import math
+import os
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from lazyengine.backends.native.sizes import Plan
+from lazyengine.errors import InvalidRequest
+from lazyengine.host.gpu import on_zerogpu
+from lazyengine.host.ray_share import ray_gpu_share
+from lazyengine.lease.manager import Terms
+from lazyengine.validation import as_float, as_int, brief
+from lazyengine_kernels.runtime.language import HAVE_TRITON
+from lazyengine_kernels.runtime.launcher import Target
+
+logger = logging.getLogger("lazyengine")
+
+# Families whose activations overflow fp16, by the start of their model_type.
+_TOO_WIDE_FOR_HALF = ("gemma2", "gemma3", "gemma4", "glm4", "plamo")
+_DTYPES = {
+    **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
+    **dict.fromkeys(("float16", "fp16", "half"), torch.float16),
+    **dict.fromkeys(("float32", "fp32", "float"), torch.float32),
+}
+# vLLM's arguments that tune its own machinery. No value of theirs changes an answer.
+_IGNORED = frozenset(
+    {"async_scheduling", "attention_backend", "block_size", "compilation_config", "cpu_offload_gb"}
+    | {"disable_custom_all_reduce", "disable_log_stats", "distributed_executor_backend", "download_dir"}
+    | {"enable_chunked_prefill", "enable_sleep_mode", "kv_offloading_backend", "limit_mm_per_prompt"}
+    | {"max_logprobs", "max_num_batched_tokens", "max_seq_len_to_capture", "served_model_name"}
+    | {"swap_space", "use_tqdm_on_load", "allowed_local_media_path", "priority"}
+)
+# Arguments of features that we lack, with the values besides None that ask for nothing.
+_LACKING: dict[str, tuple[object, ...]] = {
+    **dict.fromkeys(("tokenizer_revision", "lora_request"), ()),
+    **dict.fromkeys(("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"), (1,)),
+    **dict.fromkeys(("hf_overrides", "override_generation_config", "rope_scaling"), ({},)),
+    **dict.fromkeys(("generation_config", "kv_cache_dtype"), ("auto",)),
+    **dict.fromkeys(("runner", "task"), ("auto", "generate")),
+    "chat_template_content_format": ("auto", "string"),
+    "enable_lora": (False,),
+    "logits_processors": ([],),
+    "logprobs_mode": ("raw_logprobs",),
+    "tokenization_kwargs": ({},),
+    "tokenizer_mode": ("auto", "hf"),
+}
+_REMEDIES = {
+    "torch_dtype": "Use dtype.",
+    "token": "Use hf_token.",
+    **dict.fromkeys(
+        ("load_in_4bit", "load_in_8bit", "quantization_config"), 'Use quantization="int4" or "fp8".'
+    ),
+    "prompt_token_ids": 'Pass each prompt as {"prompt_token_ids": ids}.',
+    **dict.fromkeys(("device", "device_map"), "Leave it out: each lease finds its device."),
+    **dict.fromkeys(
+        ("do_sample", "max_new_tokens", "max_tokens", "stop", "temperature", "top_k", "top_p"),
+        "Sampling options go in SamplingParams.",
+    ),
+}
+
+
+def check_others(others: dict[str, Any], function: Callable[..., Any]) -> None:
+    """Warn about the keywords that ``function`` does not name and can do without, and refuse the rest."""
+    who = function.__qualname__
+    for name, value in others.items():
+        if name in _LACKING:
+            if value is not None and value not in _LACKING[name]:
+                raise InvalidRequest(f"lazyengine does not offer {name}={brief(value)}. Leave it out.")
+        elif name not in _IGNORED:
+            near = difflib.get_close_matches(name, inspect.signature(function).parameters)
+            guess = f"Did you mean {near[0]}?" if near else "Leave it out."
+            raise InvalidRequest(f"{who} has no argument {brief(name)}. {_REMEDIES.get(name, guess)}")
+        elif value is not None:
+            warnings.warn(f"{who} ignores vLLM's argument {name}, which means nothing here.", stacklevel=3)
+
+
+def one_of(name: str, value: Any, *choices: Any) -> Any:
+    if value not in choices:
+        raise InvalidRequest(f"{name} is {brief(value)}. Pass one of {', '.join(map(repr, choices))}.")
+    return value
+
+
+def choose_dtype(dtype: object, config: dict[str, Any], gpu: int | None) -> torch.dtype:
+    name = one_of("dtype", str(dtype or "auto").strip().lower().removeprefix("torch."), "auto", *_DTYPES)
+    if name != "auto":
+        return _DTYPES[name]
+    if gpu is None:
+        return torch.float32
+    saved = config.get("dtype") or config.get("torch_dtype")
+    if str(config.get("model_type")).startswith(_TOO_WIDE_FOR_HALF):
+        return torch.float32 if gpu < 80 else torch.bfloat16
+    return torch.float16 if gpu < 80 or saved == "float16" else torch.bfloat16
+
+
+def choose_target(gpu: int | None, dtype: torch.dtype) -> Target | None:
+    """What to compile kernels for, or None for the torch references."""
+    kernels = one_of(
+        "LAZYENGINE_KERNELS", os.environ.get("LAZYENGINE_KERNELS", ""), "", "torch", "portable", "interpret"
+    )
+    if gpu is None:
+        return Target(90) if kernels == "interpret" else None
+    if reason := obstacle_to_kernels(gpu, dtype):
+        logger.warning("Running plain torch ops on the GPU, which is much slower: %s.", reason)
+        return None
+    return Target(gpu, portable=kernels == "portable")
+
+
+def obstacle_to_kernels(gpu: int, dtype: torch.dtype) -> str | None:
+    obstacles = {
+        "LAZYENGINE_KERNELS=torch": os.environ.get("LAZYENGINE_KERNELS") == "torch",
+        "Triton is not installed": not HAVE_TRITON,
+        f"the GPU is sm_{gpu}, and the kernels need sm_80": gpu < 80,
+        "the kernels need a 16-bit dtype": dtype == torch.float32,
+    }
+    return next((reason for reason, holds in obstacles.items() if holds), None)
+
+
+def choose_length(max_model_len: object, limit: int, name: str) -> int:
+    if max_model_len in (None, -1, "auto"):
+        return limit
+    length = as_int("max_model_len", max_model_len, low=2)
+    if length > limit:
+        raise InvalidRequest(
+            f"max_model_len is {length:,}, but {name} takes at most {limit:,} tokens. Lower it."
+        )
+    return length
+
+
+def choose_share(gpu_memory_utilization: object) -> float:
+    if gpu_memory_utilization is None:
+        return ray_gpu_share() or Plan.memory_share
+    return as_float("gpu_memory_utilization", gpu_memory_utilization, low=0.001, high=1)
+
+
+def choose_lease(lease: object, gpu: int | None) -> str:
+    kind = one_of("lease", lease, "auto", "zerogpu", "process", "inline")
+    if kind == "process" and sys.platform != "linux":
+        raise InvalidRequest('lease="process" needs Linux. Leave it out.')
+    if kind not in ("auto", "zerogpu"):
+        return kind
+    # Off ZeroGPU `spaces.GPU` runs its function all the same, and so do we: a Space runs anywhere unchanged.
+    return "zerogpu" if on_zerogpu() else "inline" if gpu is None else "process"
+
+
+def choose_terms(
+    lease: object,
+    max_duration: object,
+    max_leases: object,
+    size: object,
+    idle_timeout: object,
+    gpu: int | None,
+) -> Terms:
+    never = idle_timeout is None or idle_timeout == math.inf
+    # One step of a large model can take a CPU minutes.
+    patience: str | float = os.environ.get("LAZYENGINE_STALL_TIMEOUT") or (600 if gpu is None else 60)
+    with contextlib.suppress(ValueError):
+        patience = float(patience)
+    return Terms(
+        kind=choose_lease(lease, gpu),
+        max_duration=as_float("max_duration", max_duration, low=2, high=86_000),
+        max_leases=as_int("max_leases", max_leases, low=1),
+        size=one_of("size", size, None, "large", "xlarge"),
+        idle_timeout=math.inf if never else as_float("idle_timeout", idle_timeout, low=0),
+        patience_s=as_float("LAZYENGINE_STALL_TIMEOUT", patience, low=0.1),
+    )

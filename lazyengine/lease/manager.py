@@ -1,0 +1,239 @@
+"""Runs requests to their end, through as many leases as that takes."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import logging
+import math
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING
+
+from lazyengine.backends.native.sizes import Model
+from lazyengine.core.cost_model import Pace
+from lazyengine.core.request import Request, Update
+from lazyengine.errors import InvalidRequest, LeaseLost, LeaseRefused
+from lazyengine.host.gpu import cuda_started, in_zerogpu_worker, on_zerogpu
+from lazyengine.host.heartbeat import Pulse
+from lazyengine.host.locks import ProcessLocks
+from lazyengine.lease.call import Call
+from lazyengine.lease.lifetime import Lifetime
+from lazyengine.lease.process.supervisor import Processes, WorkerProcess
+from lazyengine.outputs import LeaseReport
+from lazyengine.text.grammars import Vocabulary
+from lazyengine.worker.protocol import Done, Failed, Job, Message, Progress, Started, WorkerDied
+from lazyengine.worker.worker import IN_USE, Worker
+from lazyengine_kernels.attention.paging import PAGE
+
+if TYPE_CHECKING:
+    from lazyengine.lease.zerogpu.lease import ZeroGpu
+
+logger = logging.getLogger("lazyengine")
+Batches = Generator[tuple[Update, ...], None, None]
+
+
+@dataclass(frozen=True)
+class Terms:
+    """How an engine gets its device.
+
+    Attributes:
+        kind: "zerogpu", "process" or "inline".
+        patience_s: How long a worker may make no progress.
+    """
+
+    kind: str
+    max_duration: float
+    max_leases: int
+    size: str | None
+    idle_timeout: float
+    patience_s: float
+
+
+class Leases:
+    """Owns a model, and gives its memory back when ``lifetime`` ends."""
+
+    def __init__(self, model: Model, vocabulary: Vocabulary, terms: Terms) -> None:
+        self.model, self._vocabulary, self._terms = model, vocabulary, terms
+        self.lifetime = Lifetime(self._free)
+        self._pace = Pace(model.plan.cost())
+        self._locks = ProcessLocks()
+        self._workers: dict[int, Worker] = {}
+        self._processes: dict[int, Processes] = {}
+        self._holders: set[object] = set()
+        self._zerogpu: ZeroGpu | None = None
+        if terms.kind == "zerogpu":
+            from lazyengine.lease.zerogpu.lease import ZeroGpu
+
+            self._zerogpu = ZeroGpu(self.worker, terms.size, terms.max_duration)
+
+    def worker(self) -> Worker:
+        """This process's worker. A fork gets its own, and must not trust the one that it inherited."""
+        pid = os.getpid()
+        return self._workers.get(pid) or self._workers.setdefault(pid, self._new_worker(Pulse()))
+
+    def processes(self) -> Processes:
+        pid = os.getpid()
+        return self._processes.get(pid) or self._processes.setdefault(pid, Processes(self._new_process))
+
+    def detach(self) -> None:
+        """Let this process's running jobs end, and free its device memory."""
+        if not sys.is_finalizing():  # by then no other thread runs, and to wait for one would hang
+            self.processes().dismiss()
+            self.worker().detach()
+
+    def check_callable(self) -> None:
+        if self._zerogpu is None:
+            self._refuse_in_main_process(f'lease="{self._terms.kind}"')
+
+    @contextlib.contextmanager
+    def hold(self) -> Iterator[None]:
+        self._refuse_in_main_process("llm.lease()")
+        self._holders.add(holder := self.lifetime.retain())
+        try:
+            for _ in self._run_here(Call([], [])):
+                pass
+            yield
+        finally:
+            self._holders.discard(holder)
+            try:
+                if not self._holders:
+                    self.detach()
+            finally:
+                self.lifetime.release(holder)
+
+    def run(
+        self, requests: list[Request], reports: list[LeaseReport], context: contextvars.Context
+    ) -> Batches:
+        """Yield updates, often none, until every request has finished. Each lease adds to ``reports``."""
+        call = Call(requests, reports)
+        if self._zerogpu is None or in_zerogpu_worker():
+            return self._run_here(call)
+        return self._renewing(partial(self._lease, self._zerogpu, call, context), call)
+
+    def _run_here(self, call: Call) -> Batches:
+        def lease() -> Batches:
+            job, messages = Job(call.rest(), self._pace), None
+            self._commit_ahead(job.requests)
+            if self._terms.kind == "process" and not in_zerogpu_worker():
+                messages = self.processes().submit(job)
+            # An author's lease may end as soon as the stream is closed, and nothing may outlast it.
+            messages = messages or self.worker().run(job, linger=in_zerogpu_worker())
+            yield from self._receive(messages, None, call)
+            if not call.finished:
+                raise LeaseLost("The engine was shut down, because Python is exiting.")
+
+        return self._renewing(lease, call)
+
+    def _new_worker(self, pulse: Pulse) -> Worker:
+        return Worker(self.model, self._vocabulary, self._locks, self._terms.patience_s, pulse)
+
+    def _new_process(self) -> WorkerProcess | None:
+        def idle_s() -> float:
+            return math.inf if self._holders else self._terms.idle_timeout
+
+        if self.model.plan.gpu is None or not cuda_started():
+            return WorkerProcess(self._new_worker, idle_s, self._terms.patience_s)
+        if self._terms.kind == "process":
+            self._terms = replace(self._terms, kind="inline")
+            logger.warning(
+                "CUDA has been started in this process, so no fork can use it. The engine runs inline, and "
+                "keeps its GPU memory while idle. torch.cuda.is_available() is enough to start CUDA."
+            )
+        return None
+
+    def _renewing(self, lease: Callable[[], Batches], call: Call) -> Batches:
+        for number in range(self._terms.max_leases):
+            why, remedy = "its time ran out", "Ask for less, or raise max_leases or max_duration."
+            try:
+                yield from lease()
+            except WorkerDied as death:
+                why, remedy = f"its worker was lost ({death})", "Try again."
+            except LeaseRefused as refusal:
+                if number == 0:
+                    raise
+                raise LeaseLost(f"ZeroGPU refused more time: {refusal}") from refusal
+            yield call.expire()
+            if call.finished:
+                return
+        raise LeaseLost(
+            f"The call used all its GPU leases (max_leases={self._terms.max_leases}), "
+            f"and in the last {why}. {remedy}"
+        )
+
+    def _lease(self, remote: ZeroGpu, call: Call, context: contextvars.Context) -> Batches:
+        """One lease, as long as the work should take or else as long as the visitor's quota allows."""
+        wanted, least = call.seconds(self._pace, self.model.plan.slots, self._terms.max_leases)
+        requests, seconds = call.rest(), remote.covering(wanted)
+        self._commit_ahead(requests)
+        try:
+            yield from self._receive(remote.run(Job(requests, self._pace, seconds), context), seconds, call)
+        except LeaseRefused as refusal:
+            shorter = remote.affordable(refusal, seconds)
+            if not least <= shorter < seconds:
+                raise
+            yield from self._receive(remote.run(Job(requests, self._pace, shorter), context), shorter, call)
+
+    def _receive(
+        self, messages: Generator[Message, None, None], seconds: float | None, call: Call
+    ) -> Batches:
+        """One lease's updates. A lease that was granted leaves a report, however it ends."""
+        cold, waited_s, granted, report = True, 0.0, None, None
+        try:
+            for message in messages:
+                if isinstance(message, Progress):
+                    call.deliver(message.updates)
+                    yield message.updates
+                elif isinstance(message, Started):
+                    cold, waited_s, granted = message.cold, message.age, time.monotonic() - message.age
+                elif isinstance(message, Failed):
+                    raise message.error()
+                elif isinstance(message, Done):
+                    report = message.report
+                    self._pace = self._pace.learn(message.ready_s, message.prefill, message.decode)
+        except WorkerDied as death:
+            report = report or LeaseReport(cold, seconds, death.held_s, {}, 0)
+            raise
+        finally:
+            messages.close()
+            if report is None and granted is not None:
+                report = LeaseReport(cold, seconds, time.monotonic() - granted, {}, 0)
+            if report is not None:
+                call.end_lease(report, waited_s)
+
+    def _commit_ahead(self, requests: tuple[Request, ...]) -> None:
+        """Get the store's memory ready while the worker starts, which takes longer than that."""
+        model, store = self.model, self.model.store
+        if store is None or model.plan.gpu is None or in_zerogpu_worker() or not requests:
+            return
+
+        def commit(blocks: int) -> None:
+            store.commit_ahead(blocks)
+            if not model.shared.epoch:  # it was given back meanwhile
+                store.release()
+
+        blocks = sum(min(r.stops.max_length, len(r.tokens) + 1024) // PAGE + 1 for r in requests)
+        threading.Thread(target=commit, args=(blocks,), name="lazyengine-commit", daemon=True).start()
+
+    def _free(self, stop_waiting: Callable[[], None]) -> None:
+        self.processes().dismiss()
+        self.worker().stop()
+        if self._zerogpu is not None:
+            self._zerogpu.close()
+        if not self._locks.try_acquire(IN_USE):  # a stream is running in an author's own function
+            stop_waiting()
+            self._locks.acquire(IN_USE)
+        self.model.release()
+        self._locks.release(IN_USE)
+
+    def _refuse_in_main_process(self, what: str) -> None:
+        if on_zerogpu() and not in_zerogpu_worker():
+            raise InvalidRequest(
+                f"{what} needs a GPU in this process, which ZeroGPU's main process never has. Use it "
+                "inside a function decorated with @spaces.GPU, or let each call take a lease."
+            )

@@ -1,0 +1,199 @@
+"""An engine's own worker process, which every caller shares and which ends when it has been idle."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import queue
+import signal
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Generator
+from typing import IO
+
+from lazyengine.errors import LazyEngineError
+from lazyengine.host.heartbeat import Pulse
+from lazyengine.lease.fork_retry import in_turn
+from lazyengine.lease.process import child
+from lazyengine.lease.process.channel import Channel, socket_pair
+from lazyengine.worker.protocol import Done, Failed, Job, Message, Progress, WorkerDied
+from lazyengine.worker.watchdog import Watchdog
+from lazyengine.worker.worker import HEARTBEAT_S, Worker
+
+_POLL_S = 0.05
+_STACK_S = 0.5  # for a stalled worker to write its stacks
+_EXIT_S = 10.0  # for a killed one to go: inside a driver it may never
+
+Inbox = queue.SimpleQueue[Message | Exception]
+
+
+class WorkerProcess:
+    """One process, from its fork to its end, and the thread that watches it.
+
+    It is forked rather than spawned: it then needs no imports, and already maps the weights.
+    """
+
+    def __init__(
+        self, build: Callable[[Pulse], Worker], idle_s: Callable[[], float], patience_s: float
+    ) -> None:
+        """It ends once it has had no job for ``idle_s()`` seconds."""
+        self.pid: int | None = None
+        self._build, self._idle_s, self._patience_s = build, idle_s, patience_s
+        self._owner, self._pulse, self._numbers = os.getpid(), Pulse(), itertools.count()
+        self._lock = threading.Lock()
+        self._inboxes: dict[int, Inbox] = {}
+        self._accepting, self._dismissed = True, False
+        self._ended = threading.Event()
+        self._failure: Failed | None = None
+        ours, self._theirs = socket_pair()
+        self._channel = Channel(ours)
+        self._thread = threading.Thread(target=self._supervise, name="lazyengine-process", daemon=True)
+
+    def submit(self, job: Job) -> Generator[Message, None, None] | None:
+        """The job's messages, or None if the process is ending. The first job starts the process.
+
+        The generator may raise ``WorkerDied``. Closing it cancels the job, and does not wait.
+        """
+        number, called, inbox = next(self._numbers), time.monotonic(), Inbox()
+        with self._lock:
+            if not self._accepting:
+                return None
+            if not job.requests:  # someone asks to keep the device
+                self._dismissed = False
+            self._channel.send((number, job, called))
+            self._inboxes[number] = inbox
+            if self._thread.ident is None:
+                self._thread.start()
+        return self._messages(number, inbox, called)
+
+    def dismiss(self) -> None:
+        """End the process as soon as it has no job, and wait for that while it gets anywhere."""
+        self._dismissed, watchdog = True, Watchdog(self._pulse, _EXIT_S)
+        if self._thread.ident not in (None, threading.get_ident()):
+            while not self._ended.wait(_POLL_S) and self._dismissed and not watchdog.stalled():
+                pass
+
+    def _messages(self, number: int, inbox: Inbox, called: float) -> Generator[Message, None, None]:
+        message: Message | Exception | None = None
+        try:
+            while not isinstance(message, Done | Failed):
+                try:
+                    message = inbox.get(timeout=HEARTBEAT_S)
+                except queue.Empty:
+                    # Nothing fills the inbox in a fork of the caller.
+                    message = Progress() if os.getpid() == self._owner else Exception("it is the parent's")
+                if isinstance(message, Exception):
+                    raise WorkerDied(str(message), time.monotonic() - called)
+                yield message
+        finally:
+            if number in self._inboxes and os.getpid() == self._owner:
+                self._channel.send((number, None, called))
+
+    def _supervise(self) -> None:
+        cause = "it was ended"
+        try:
+            with tempfile.TemporaryFile() as stacks:
+                with self._theirs:
+                    if not (pid := in_turn(os.fork)):
+                        child.live(
+                            lambda: self._build(self._pulse), self._theirs, stacks.fileno(), self._owner
+                        )
+                self.pid = pid
+                try:
+                    with contextlib.suppress(EOFError):
+                        self._relay(pid, stacks)
+                finally:
+                    self._accepting = False
+                    cause = _end(pid)
+        except (OSError, RuntimeError) as error:
+            refusal = f"The engine could not run its worker process ({error}). Free memory, or pass "
+            self._failure = Failed.of(LazyEngineError(refusal + 'lease="inline".'), fatal=True)
+        finally:
+            with self._lock:
+                self._accepting = False
+            while self._inboxes:
+                self._inboxes.popitem()[1].put(self._failure or Exception(cause))
+            self._channel.close()
+            del self._build, self._idle_s
+            self._ended.set()
+
+    def _relay(self, pid: int, stacks: IO[bytes]) -> None:
+        """Hand out what the process says, and return when it should end."""
+        watchdog, busy = Watchdog(self._pulse, self._patience_s), time.monotonic()
+        while True:
+            if (item := self._channel.receive(_POLL_S)) is not None:
+                number, message = item
+                if fatal := isinstance(message, Failed) and message.fatal:
+                    self._accepting = False  # CUDA does not recover from a fault. Other jobs resume elsewhere
+                is_last = isinstance(message, Done | Failed)
+                with self._lock:  # a reply can come before ``submit`` has noted its inbox
+                    inbox = self._inboxes.pop(number, None) if is_last else self._inboxes.get(number)
+                if inbox is not None:
+                    inbox.put(message)
+                busy = time.monotonic()
+                if fatal:
+                    return
+            elif _has_exited(pid):  # another fork may hold its end of the channel open
+                return
+            with self._lock:
+                if not self._inboxes:
+                    if self._dismissed or time.monotonic() - busy >= self._idle_s():
+                        self._accepting = False
+                        return
+                    continue
+            if watchdog.stalled():
+                self._accepting = False
+                os.kill(pid, signal.SIGUSR1)
+                time.sleep(_STACK_S)
+                stacks.seek(0)
+                outcome = "It was ended, and the next call starts another."
+                self._failure = Failed.of(watchdog.error(outcome, stacks.read().decode()), fatal=True)
+                return
+
+
+class Processes:
+    """Starts a worker process whenever a job finds none."""
+
+    def __init__(self, start: Callable[[], WorkerProcess | None]) -> None:
+        self._start, self._lock = start, threading.Lock()
+        self.current: WorkerProcess | None = None
+
+    def submit(self, job: Job) -> Generator[Message, None, None] | None:
+        """The job's messages, or None if no process can be started."""
+        with self._lock:
+            if self.current is not None:
+                if (messages := self.current.submit(job)) is not None:
+                    return messages
+                self.current.dismiss()  # its GPU memory has to be back first
+            self.current = self._start()
+            return None if self.current is None else self.current.submit(job)
+
+    def dismiss(self) -> None:
+        if (process := self.current) is not None:
+            process.dismiss()
+
+
+def _has_exited(pid: int) -> bool:
+    """It leaves the process unreaped, so that the id cannot pass to another before ``_end``."""
+    try:
+        return os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
+    except ChildProcessError:  # the program ignores SIGCHLD, or reaps every child itself
+        return True
+
+
+def _end(pid: int) -> str:
+    """Kill and reap a process, and say how it ended."""
+    deadline = time.monotonic() + _EXIT_S
+    with contextlib.suppress(ChildProcessError, ProcessLookupError):
+        if not _has_exited(pid):
+            os.kill(pid, signal.SIGKILL)
+        while time.monotonic() < deadline:
+            reaped, status = os.waitpid(pid, os.WNOHANG)
+            if reaped and os.WIFSIGNALED(status):
+                return f"its process got {signal.Signals(os.WTERMSIG(status)).name}"
+            if reaped:
+                break
+            time.sleep(0.002)
+    return "its process ended"

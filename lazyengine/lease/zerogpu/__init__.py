@@ -1,0 +1,1 @@
+"""Leases from ZeroGPU, through the ``spaces`` package."""

@@ -1,0 +1,147 @@
+"""Leases from ZeroGPU, through the ``spaces`` package."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import gc
+import itertools
+import math
+import mmap
+import multiprocessing
+import os
+import pickle
+import re
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import spaces
+from spaces.zero import client, decorator
+
+from lazyengine.errors import LazyEngineError, LeaseRefused
+from lazyengine.lease.zerogpu.listener import Relay
+from lazyengine.worker.protocol import Failed, Job, Message, Progress, Started, split
+from lazyengine.worker.worker import Worker
+
+# Leases take turns with these. No lease lasts while so many others come and go.
+_CANCEL_FLAGS = 1 << 16
+# How long a call waits for a cancelled lease to end, whose worker, blocks and quota it can then have.
+_HANDOVER_S = 0.3
+
+
+class _Birth:
+    """When this process was forked, which for a fresh worker is the moment after its grant."""
+
+    def __init__(self) -> None:
+        self._time: float | None = None
+        os.register_at_fork(before=self._note)  # forking a large process takes a while itself
+
+    def _note(self) -> None:
+        self._time = time.monotonic()
+
+    def take(self) -> float | None:
+        born, self._time = self._time, None
+        return born
+
+
+_birth = _Birth()
+
+
+class ZeroGpu:
+    """One engine's decorated function, which holds the engine weakly.
+
+    A cancel is a flag in shared memory. The way of ``spaces``, closing its generator, sets a flag of the
+    worker's: that may by then serve another call, or have died holding the flag's lock.
+    """
+
+    def __init__(self, worker: Callable[[], Worker], size: Any, max_duration: float) -> None:
+        find_worker = weakref.WeakMethod(worker)  # type: ignore[arg-type]
+        self._size, self._max_duration = size, max_duration
+        self._cancelled = cancelled = mmap.mmap(-1, _CANCEL_FLAGS)
+        self._numbers = itertools.count()
+        self._leaving: deque[Relay] = deque(maxlen=8)
+        self._pids: set[int] = set()
+
+        def lease(duration: int, flag: int, parcel: bytes | Path) -> Iterator[bytes]:
+            with contextlib.closing(_work(find_worker(), parcel)) as messages:
+                for message in messages:
+                    if isinstance(message, Progress) and cancelled[flag]:
+                        return
+                    yield from split(message)
+                    if isinstance(message, Failed) and message.fatal:
+                        raise LazyEngineError("The worker failed.")  # makes `spaces` drop it
+
+        self._task = lease
+        self._lease = spaces.GPU(duration=lambda duration, flag, parcel: duration, size=size)(lease)
+
+    def covering(self, seconds: float) -> int:
+        """The least that can be asked for that covers ``seconds``, but not more than ``max_duration``."""
+        factor = self._factor()
+        return round(max(1, min(math.ceil(seconds / factor), self._max_duration // factor)) * factor)
+
+    def affordable(self, refusal: LeaseRefused, refused: int) -> int:
+        """The most that can be asked for, by what the refusal of ``refused`` seconds says is left, or 0."""
+        quota = re.search(r"\(([1-9]\d*)s requested vs\. (\d+)s left\)", str(refusal))
+        left = refused * int(quota[2]) / int(quota[1]) if quota else 0  # an xlarge second counts twice
+        return round(left // self._factor() * self._factor())
+
+    def run(self, job: Job, context: contextvars.Context) -> Generator[Message, None, None]:
+        """Ask for a lease as the visitor of ``context``. Raises ``LeaseRefused`` or ``WorkerDied``.
+
+        Closing this generator cancels the lease, and does not wait for it.
+        """
+        assert job.seconds is not None
+        self._await_leaving()
+        flag, owner = next(self._numbers) % _CANCEL_FLAGS, os.getpid()
+        self._cancelled[flag] = 0
+        cancel = partial(self._cancelled.__setitem__, flag, 1)
+        relay = Relay(job, partial(self._lease, round(job.seconds / self._factor()), flag), cancel)
+        try:
+            for message in relay.messages(context):
+                if isinstance(message, Started):
+                    self._pids.add(message.pid)
+                    self._pids -= set(self._pids) - {child.pid for child in multiprocessing.active_children()}
+                yield message
+        finally:
+            if os.getpid() == owner and not relay.wait(0):  # a fork may collect its copy of any stream
+                cancel()
+                self._leaving.append(relay)
+
+    def close(self) -> None:
+        """End the idle workers, which hold device memory and keep host pages locked."""
+        self._await_leaving()
+        for child in multiprocessing.active_children():
+            if child.pid in self._pids:
+                child.kill()
+        # `spaces` would keep the function for good, and with it the pipes of its last workers.
+        for function in (self._task, self._lease):
+            decorator.decorated_cache.pop(function, None)
+
+    def _await_leaving(self) -> None:
+        deadline = time.monotonic() + _HANDOVER_S
+        with contextlib.suppress(IndexError):
+            while True:
+                self._leaving.popleft().wait(deadline - time.monotonic())
+
+    def _factor(self) -> float:
+        """What ``spaces`` multiplies a duration by."""
+        return client.get_duration_seconds(timedelta(seconds=1), self._size)
+
+
+def _work(worker: Callable[[], Worker] | None, parcel: bytes | Path) -> Generator[Message, None, None]:
+    """A lease inside its worker."""
+    if (born := _birth.take()) is not None:
+        gc.freeze()  # a full collection would copy every page that the fork shares
+    granted = born or time.monotonic()
+    try:
+        assert worker is not None, "the call that asked for this lease holds the engine"
+        job = pickle.loads(parcel.read_bytes() if isinstance(parcel, Path) else parcel)
+        yield from worker().run(job, granted, linger=True)
+    except Exception as error:  # `spaces` would pass on its class name alone
+        yield Failed.of(error, fatal=True)

@@ -1,0 +1,143 @@
+"""One lease as the main process sees it: a thread that talks to ``spaces``, and what it hears."""
+
+from __future__ import annotations
+
+import concurrent.futures.thread  # noqa: F401 (its exit hook has to be older than ours)
+import contextlib
+import contextvars
+import os
+import pickle
+import queue
+import re
+import tempfile
+import threading
+import time
+import traceback
+from collections.abc import Callable, Generator, Iterator
+from pathlib import Path
+
+import gradio as gr
+
+from lazyengine.errors import LeaseRefused
+from lazyengine.lease.fork_retry import in_turn
+from lazyengine.worker.protocol import Job, Joiner, Message, Started, WorkerDied
+
+# A job that fits the pipe's buffer is written without blocking. Writing a longer one to a worker that
+# dies first would block for good, so it goes through a file.
+_INLINE_JOB_BYTES = 32 << 10
+# How long a worker may be silent, on top of its whole duration, before it is given up.
+_SILENCE_S = 5.0
+
+# An exiting Python waits for the threads of `spaces`, and so for the lease, before it runs `atexit`.
+_exiting = threading.Event()
+with contextlib.suppress(AttributeError, RuntimeError):
+    threading._register_atexit(_exiting.set)  # type: ignore[attr-defined]
+
+
+class Relay:
+    """Reads a lease to its very end, so that the caller never has to wait for the worker."""
+
+    def __init__(
+        self, job: Job, ask: Callable[[bytes | Path], Iterator[bytes]], cancel: Callable[[], None]
+    ) -> None:
+        self._job, self._ask, self._cancel = job, ask, cancel
+        self._inbox: queue.SimpleQueue[Message | Exception | None] = queue.SimpleQueue()
+        self._granted: float | None = None
+        self._caller = threading.current_thread()
+        self._over = threading.Event()
+
+    def messages(self, context: contextvars.Context) -> Generator[Message, None, None]:
+        """Ask as the visitor of ``context``. Raises ``LeaseRefused`` or ``WorkerDied``."""
+        if _exiting.is_set():
+            raise LeaseRefused("Python is exiting, and `spaces` can start no more leases.")
+        threading.Thread(
+            target=context.copy().run, args=(self._run,), name="lazyengine-lease", daemon=True
+        ).start()
+        patience = None  # the wait in ZeroGPU's queue has its own limit
+        try:
+            while (item := self._inbox.get(timeout=patience)) is not None:
+                if isinstance(item, Exception):
+                    raise item
+                patience = (self._job.seconds or 0) + _SILENCE_S
+                yield item
+        except queue.Empty:
+            raise self._death("it fell silent") from None
+
+    def wait(self, seconds: float) -> bool:
+        """Whether the lease is over, or was within that time."""
+        return self._over.wait(seconds)
+
+    def _run(self) -> None:
+        ending = None
+        try:
+            with _parcel(self._job) as parcel:
+                in_turn(lambda: self._hear(parcel), undo=_release_if_forgotten)
+        except BaseException as error:
+            ending = self._translate(error)
+            ending.__cause__ = error
+            traceback.clear_frames(error.__traceback__)  # they hold the worker's pipes
+        self._over.set()
+        self._inbox.put(ending)
+
+    def _hear(self, parcel: bytes | Path) -> None:
+        joiner = Joiner()
+        for frame in self._ask(parcel):
+            if (message := joiner.add(frame)) is not None:
+                if isinstance(message, Started):
+                    self._granted = time.monotonic() - message.age
+                self._inbox.put(message)
+            if _exiting.is_set() and not _outlasts_main(self._caller):
+                self._cancel()
+
+    def _translate(self, error: BaseException) -> Exception:
+        words = str(getattr(error, "message", None) or error) or type(error).__name__
+        if _release_if_forgotten(error) or getattr(error, "title", "") == "ZeroGPU worker error":
+            return self._death(words)
+        refused = LeaseRefused(words, _wait_named_in(words))
+        if isinstance(error, gr.Error):  # Gradio's page knows ZeroGPU's titles, and its links are HTML
+            refused.title, refused.message = error.title, error.message
+        return refused
+
+    def _death(self, words: str) -> WorkerDied:
+        return WorkerDied(words, 0.0 if self._granted is None else time.monotonic() - self._granted)
+
+
+def _outlasts_main(thread: threading.Thread) -> bool:
+    return thread is not threading.main_thread() and thread.is_alive() and not thread.daemon
+
+
+@contextlib.contextmanager
+def _parcel(job: Job) -> Iterator[bytes | Path]:
+    data, owner = pickle.dumps(job, pickle.HIGHEST_PROTOCOL), os.getpid()
+    if len(data) <= _INLINE_JOB_BYTES:
+        yield data
+        return
+    file, name = tempfile.mkstemp(prefix="lazyengine-job-")
+    try:
+        with os.fdopen(file, "wb") as stream:
+            stream.write(data)
+        yield Path(name)
+    finally:
+        if os.getpid() == owner:
+            os.unlink(name)
+
+
+def _release_if_forgotten(error: BaseException) -> bool:
+    """Give back a lease that was granted before ``error`` was raised, and say whether there was one.
+
+    ``spaces`` does so only before its own errors. If the fork fails, or the worker dies before it has
+    been sent its arguments, the slot stays taken and the visitor pays for the whole duration.
+    """
+    if not isinstance(error, gr.Error):
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            if frame.f_globals.get("__name__") == "spaces.zero.wrappers" and "release" in frame.f_locals:
+                with contextlib.suppress(Exception):
+                    frame.f_locals["release"](fail=True, allow_404=True)
+                return True
+    return False
+
+
+def _wait_named_in(words: str) -> float | None:
+    if wait := re.search(r"Try again in (?:(\d+) days?, )?(\d+):(\d+):(\d+)", words):
+        return sum(int(n or 0) * unit for n, unit in zip(wait.groups(), (86400, 3600, 60, 1), strict=True))
+    return None

@@ -1,1 +1,0 @@
-"""Models that no family describes, as transformers' own modules."""

@@ -1,0 +1,163 @@
+"""Turns a config.json into a description. An option that we do not implement is refused, never ignored."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+from transformers import AutoConfig
+
+from lazyengine.errors import InvalidRequest
+from lazyengine.models.families import ACTIVATIONS, FAMILIES, Family
+from lazyengine.models.layer_specs import Attention, LayerSpec, Mixture
+from lazyengine.models.spec import ModelSpec
+
+# A multimodal checkpoint's model_type is its text model's without the ending.
+MODEL_TYPES = tuple(dict.fromkeys(name.removesuffix("_text") for name in FAMILIES))
+_MOST_HEAD_SIZE = 512
+_SIZES = (
+    "head_dim",
+    "hidden_size",
+    "intermediate_size",
+    "linear_key_head_dim",
+    "linear_num_key_heads",
+    "linear_num_value_heads",
+    "linear_value_head_dim",
+    "max_position_embeddings",
+    "moe_intermediate_size",
+    "num_attention_heads",
+    "num_hidden_layers",
+    "num_key_value_heads",
+    "sliding_window",
+    "vocab_size",
+)
+# Options that change the mathematics in other code that reads these families' configs.
+_FOREIGN_OPTIONS = (
+    "attn_logit_softcapping",
+    "dual_chunk_attention_config",
+    "final_logit_softcapping",
+    "per_layer_config",
+    "rope_interleaved",
+    "use_bidirectional_attention",
+)
+
+
+class Unsupported(InvalidRequest):
+    """The config is sound, but our decoder does not implement it."""
+
+
+def describe(name: str, settings: dict[str, Any]) -> ModelSpec:
+    """The text model that the ``settings`` of a config.json define, unquantised. ``name`` is for errors."""
+    kind = settings.get("model_type")
+    if not isinstance(kind, str) or kind not in (*FAMILIES, *MODEL_TYPES):
+        raise Unsupported(f"{name} has the model_type {kind!r}. Use a model of {', '.join(MODEL_TYPES)}.")
+    try:
+        result = _describe(kind, settings)
+    except Exception as error:  # transformers' validators raise many types, and miss some values
+        raise InvalidRequest(f"The config.json of {name} is not valid ({error}). Mend it.") from error
+    if isinstance(result, str):
+        raise Unsupported(f"{name} uses {result}, which lazyengine lacks. Use a model without it.")
+    return result
+
+
+def _describe(kind: str, settings: dict[str, Any]) -> ModelSpec | str:
+    """The description, or the first thing that it cannot express."""
+    nested = kind not in FAMILIES
+    family = FAMILIES[f"{kind}_text" if nested else kind]
+    text = (settings.get("text_config") or {}) if nested else settings
+    if lacking := next(_foreign(family, settings, text), None):
+        return lacking
+    config = AutoConfig.for_model(**copy.deepcopy(settings)).get_text_config()
+    if nested and config.model_type != f"{kind}_text":
+        return f"the text model {config.model_type!r}"
+    layered = "per_layer_config" in family.options and config.num_hidden_layers > 0
+    for each in config.per_layer_config if layered else [config]:
+        _check_sizes(each)
+    if lacking := next(_lacking_options(family, config), None):
+        return lacking
+    layers = tuple(family.layer(config, index) for index in range(config.num_hidden_layers))
+    for layer in layers:
+        _check_layer(layer)
+    if lacking := next(_lacking_layers(config, text, layers), None):
+        return lacking
+    tied = settings.get("tie_word_embeddings")
+    return ModelSpec(
+        vocabulary=config.vocab_size,
+        hidden=config.hidden_size,
+        eps=float(config.rms_norm_eps),
+        tied=config.tie_word_embeddings if tied is None else tied,
+        max_positions=_max_positions(config),
+        layers=layers,
+        **family.model(config),
+    )
+
+
+def _check_sizes(config: Any) -> None:
+    for size in _SIZES:
+        if (value := getattr(config, size, None)) is not None and value < 1:
+            raise ValueError(f"{size} is {value}")
+    if config.num_attention_heads % config.num_key_value_heads:
+        raise ValueError("num_attention_heads is no multiple of num_key_value_heads")
+
+
+def _check_layer(layer: LayerSpec) -> None:
+    mixer, mixture = layer.mixer, layer.feed_forward
+    if not isinstance(mixer, Attention) and mixer.value_heads % mixer.key_heads:
+        raise ValueError("linear_num_value_heads is no multiple of linear_num_key_heads")
+    if isinstance(mixture, Mixture) and not 1 <= mixture.chosen <= mixture.experts:
+        raise ValueError(f"a token takes {mixture.chosen} of {mixture.experts} experts")
+
+
+def _foreign(family: Family, settings: dict[str, Any], text: dict[str, Any]) -> Iterator[str]:
+    """Signs that the model only borrows its family's name."""
+    heads = ("forcausallm", "forconditionalgeneration")
+    known = {kind.replace("_", "") + head for kind in MODEL_TYPES for head in heads}
+    for name in settings.get("architectures") or ():
+        if name.lower().replace("_", "") not in known:
+            yield f"the architecture {name}"
+    ropes = (text.get("rope_parameters") or {}).values()
+    if not family.layered_ropes and any(isinstance(value, dict) for value in ropes):
+        yield "a rope for each kind of layer"
+    yield from (option for option in _FOREIGN_OPTIONS if text.get(option) and option not in family.options)
+    if settings["model_type"] == "gemma3" and text.get("final_logit_softcapping"):
+        yield "final_logit_softcapping"  # transformers applies it only in the text-only model
+
+
+def _lacking_options(family: Family, config: Any) -> Iterator[str]:
+    if (activation := getattr(config, family.activation)) not in ACTIVATIONS:
+        yield f"{family.activation}={activation!r}"
+    ropes = config.rope_parameters
+    for rope in [ropes.get(kind) or {} for kind in config.layer_types] if family.layered_ropes else [ropes]:
+        if (kind := rope.get("rope_type")) not in family.ropes:
+            yield f"rope_type={kind!r}"
+        partial = (rope.get("partial_rotary_factor") or 1) != 1
+        if partial and kind != "proportional" and "partial_rotary_factor" not in family.options:
+            yield "partial_rotary_factor"
+    yield from (what for what, used in family.lacks(config).items() if used)
+
+
+def _lacking_layers(config: Any, text: dict[str, Any], layers: tuple[LayerSpec, ...]) -> Iterator[str]:
+    kinds = []
+    for mixer in (layer.mixer for layer in layers):
+        if not isinstance(mixer, Attention):
+            kinds.append("linear_attention")
+            continue
+        kinds.append("sliding_attention" if mixer.window else "full_attention")
+        if mixer.head_size % 2 or mixer.head_size > _MOST_HEAD_SIZE:
+            yield f"a head size of {mixer.head_size}"
+    if (text.get("layer_types") or kinds) != kinds:
+        yield f"layer_types that a {config.model_type} does not have"
+    window = text.get("use_sliding_window", True) and text.get("sliding_window")
+    if config.model_type == "llama" and 0 < (window or 0) < config.max_position_embeddings:
+        yield "a sliding_window in a llama"
+    if text.get("is_causal") is False:
+        yield "attention that is not causal"
+
+
+def _max_positions(config: Any) -> int:
+    rope, limit = config.rope_parameters, config.max_position_embeddings
+    if rope.get("rope_type") == "yarn" and rope.get("factor"):
+        # Qwen's model cards switch YaRN on by adding it to a config whose limit stays as it was.
+        limit = max(limit, int(rope["factor"] * rope["original_max_position_embeddings"]))
+    return limit

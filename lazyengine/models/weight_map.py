@@ -1,0 +1,254 @@
+"""Which of a checkpoint's tensors make up each of the decoder's weights.
+
+Parts are named as in a text-only checkpoint that fuses nothing. ``standardise`` makes others look like that.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from lazyengine.models.layer_specs import Attention, Gated, LayerSpec, Mixture
+from lazyengine.weights.checkpoint import Stored
+from lazyengine.weights.layout import Weight, check_shape
+from lazyengine_kernels.deltanet.common import DeltaShape
+
+if TYPE_CHECKING:
+    from lazyengine.models.spec import ModelSpec
+
+Parts = list[tuple[str, int]]  # names, each with its number of rows
+
+_TEXT_MODEL = re.compile(r"^(model\.)?(language_model\.)+(model\.)?")
+# The shared expert's gate is repeated so that the router's outputs stay a multiple of this.
+_ROUTER_ALIGNMENT = 16
+
+
+class _Listing:
+    """Collects weights whose names start with ``ours``, from tensors whose names start with ``theirs``."""
+
+    def __init__(self, spec: ModelSpec, dtype: torch.dtype, ours: str = "", theirs: str = "model.") -> None:
+        self.weights: list[Weight] = []
+        self._spec, self._dtype, self._ours, self._theirs = spec, dtype, ours, theirs
+
+    def matrix(self, name: str, parts: Parts, *width: int, bias: bool = False) -> None:
+        self._add(name, [(f"{part}.weight", rows) for part, rows in parts], width, self._dtype)
+        if bias:
+            self._add(f"{name}.bias", [(f"{part}.bias", rows) for part, rows in parts], (), self._dtype)
+
+    def vector(self, name: str, parts: Parts, convert: Callable[[Tensor], object] | None = None) -> None:
+        self._add(name, parts, (), torch.float32, convert)
+
+    def norm(self, name: str, *parts: str, size: int = 0) -> None:
+        rows = [(f"{part}.weight", size or self._spec.hidden) for part in parts]
+        if self._spec.norm_shift:  # in 16 bits, the sum would lose most digits of a small weight
+            self.vector(name, rows, partial(Tensor.add_, other=self._spec.norm_shift))
+        else:
+            self._add(name, rows, (), self._dtype)
+
+    def _add(
+        self,
+        name: str,
+        parts: Parts,
+        width: tuple[int, ...],
+        dtype: torch.dtype,
+        convert: Callable[[Tensor], object] | None = None,
+    ) -> None:
+        shape = (sum(rows for _, rows in parts), *width)
+        sources = tuple((self._theirs + part, rows) for part, rows in parts)
+        self.weights.append(
+            Weight(self._ours + name, shape, dtype, sources, "gate_up" in name, convert=convert)
+        )
+
+
+def list_weights(spec: ModelSpec, dtype: torch.dtype, positions: int) -> list[Weight]:
+    model, table = _Listing(spec, dtype), (spec.vocabulary, spec.hidden)
+    rows = (("model.embed_tokens.weight", spec.vocabulary),)
+    model.weights.append(
+        Weight("embedding", table, dtype, rows, twin="lm_head.weight" if spec.tied else None)
+    )
+    for number, rope in enumerate(spec.ropes):
+        model.weights.append(
+            Weight(f"angles{number}", rope.shape(positions), torch.float32, compute=rope.fill)
+        )
+    if width := spec.layer_inputs * len(spec.layers):
+        model.matrix("layer_embedding", [("embed_tokens_per_layer", spec.vocabulary)], width)
+        model.matrix("layer_projection", [("per_layer_model_projection", width)], spec.hidden)
+        model.norm("layer_norm", "per_layer_projection_norm", size=spec.layer_inputs)
+    for index, layer in enumerate(spec.layers):
+        listing = _Listing(spec, dtype, f"{index}.", f"model.layers.{index}.")
+        _list_layer(listing, spec, layer)
+        model.weights += listing.weights
+    model.norm("norm", "norm")
+    head = [] if spec.tied else [Weight("head", table, dtype, (("lm_head.weight", spec.vocabulary),))]
+    return [held for weight in model.weights + head for held in _as_held(spec, weight)]
+
+
+def _as_held(spec: ModelSpec, weight: Weight) -> Iterator[Weight]:
+    if (order := spec.orders.get(weight.name)) is not None:
+        yield Weight(
+            f"{weight.name}.order",
+            (len(order),),
+            torch.int32,
+            compute=lambda out, first: out.copy_(order[first : first + len(out)]),
+        )
+    if (packing := spec.packings.get(weight.name)) is not None:
+        weight = replace(
+            weight, shape=(weight.shape[0], packing.row_bytes), dtype=torch.uint8, packing=packing
+        )
+    yield weight
+
+
+def _list_layer(add: _Listing, spec: ModelSpec, layer: LayerSpec) -> None:
+    add.norm("mixer_norm", "input_layernorm")
+    if isinstance(layer.mixer, Attention):
+        _list_attention(add, layer.mixer, spec.hidden)
+    else:
+        _list_delta(add, layer.mixer, spec.hidden, layer.rates_apart)
+    if spec.sandwich:
+        add.norm("after_mixer", "post_attention_layernorm")
+    add.norm(
+        "feed_forward_norm", "pre_feedforward_layernorm" if spec.sandwich else "post_attention_layernorm"
+    )
+    if isinstance(layer.feed_forward, Gated):
+        _list_gated(add, layer.feed_forward, spec.hidden)
+    else:
+        _list_mixture(add, layer.feed_forward, spec.hidden, layer.shared_apart)
+    if spec.sandwich:
+        add.norm("after_feed_forward", "post_feedforward_layernorm")
+    if spec.layer_inputs:
+        add.matrix("input_gate", [("per_layer_input_gate", spec.layer_inputs)], spec.hidden)
+        add.matrix("input_out", [("per_layer_projection", spec.hidden)], spec.layer_inputs)
+        add.norm("after_input", "post_per_layer_input_norm")
+    if spec.layer_scalars:
+        add.vector("scalar", [("layer_scalar", 1)])
+
+
+def _list_attention(add: _Listing, mixer: Attention, hidden: int) -> None:
+    size, keys = mixer.head_size, mixer.kv_heads * mixer.head_size
+    queries, gates, norms = [("self_attn.q_proj", mixer.heads * size)], [], ["self_attn.q_norm"]
+    if mixer.gated:
+        queries, gates = _queries_and_gates(mixer)[0::2], _queries_and_gates(mixer)[1::2]
+    if mixer.source is None:
+        # Holding the keys' projection twice costs less than a percent of the weights, and no kernel.
+        queries += [
+            ("self_attn.k_proj", keys),
+            (f"self_attn.{'k' if mixer.keys_as_values else 'v'}_proj", keys),
+        ]
+        norms.append("self_attn.k_norm")
+    add.matrix("qkv", queries + gates, hidden, bias=mixer.qkv_bias)
+    if mixer.head_norm:
+        add.norm("head_norm", *norms, size=size)
+    add.matrix("out", [("self_attn.o_proj", hidden)], mixer.heads * size, bias=mixer.out_bias)
+
+
+def _list_delta(add: _Listing, mixer: DeltaShape, hidden: int, apart: bool) -> None:
+    rows = {"qkv": mixer.channels, "z": mixer.values, "b": mixer.value_heads, "a": mixer.value_heads}
+    parts = [(f"linear_attn.in_proj_{part}", count) for part, count in rows.items()]
+    add.matrix("qkv", parts[:2] if apart else parts, hidden)
+    if apart:
+        add.matrix("qkv_end", parts[2:], hidden)
+    add.matrix("filters", [("linear_attn.conv1d", mixer.channels)], 1, mixer.taps)
+    add.vector(
+        "rates", [("linear_attn.A_log", mixer.value_heads), ("linear_attn.dt_bias", mixer.value_heads)]
+    )
+    add.vector("head_norm", [("linear_attn.norm.weight", mixer.value_size)])  # which no family shifts
+    add.matrix("out", [("linear_attn.out_proj", hidden)], mixer.values)
+
+
+def _list_gated(add: _Listing, gated: Gated, hidden: int, module: str = "mlp") -> None:
+    add.matrix("gate_up", _gates_and_ups([module], gated), hidden, bias=gated.bias)
+    add.matrix("down", [(f"{module}.down_proj", hidden)], gated.size, bias=gated.bias)
+
+
+def _list_mixture(add: _Listing, mixture: Mixture, hidden: int, apart: bool) -> None:
+    if apart:
+        _list_gated(add, mixture.expert, hidden, "mlp.shared_expert")
+    if mixture.beside:
+        _list_gated(add, mixture.beside, hidden)
+        add.norm("after_beside", "post_feedforward_layernorm_1")
+        add.vector("router_norm", [("router.scale", hidden)], partial(Tensor.mul_, other=hidden**-0.5))
+        add.matrix("router", [("router.proj", mixture.experts)], hidden)
+        add.vector("router_scales", [("router.per_expert_scale", mixture.experts)])
+        add.norm("experts_norm", "pre_feedforward_layernorm_2")
+        add.norm("after_experts", "post_feedforward_layernorm_2")
+    else:
+        copies = mixture.shared * (_ROUTER_ALIGNMENT - mixture.experts % _ROUTER_ALIGNMENT)
+        copies = mixture.expert.size if apart else copies  # one for each value that it gates
+        add.matrix(
+            "router", [("mlp.gate", mixture.experts), *[("mlp.shared_expert_gate", 1)] * copies], hidden
+        )
+    experts = _experts(mixture)[1] + ["mlp.shared_expert"] * (mixture.shared and not apart)
+    add.matrix("experts_gate_up", _gates_and_ups(experts, mixture.expert), hidden)
+    add.matrix("experts_down", [(f"{expert}.down_proj", hidden) for expert in experts], mixture.expert.size)
+
+
+def _queries_and_gates(mixer: Attention) -> Parts:
+    return [(f"self_attn.q_proj[{run}]", mixer.head_size) for run in range(2 * mixer.heads)]
+
+
+def _gates_and_ups(modules: list[str], gated: Gated) -> Parts:
+    return [(f"{module}.{half}_proj", gated.size) for module in modules for half in ("gate", "up")]
+
+
+def _experts(mixture: Mixture) -> tuple[str, list[str]]:
+    module = "experts" if mixture.beside else "mlp.experts"
+    return module, [f"{module}.{number}" for number in range(mixture.experts)]
+
+
+def plain_name(name: str) -> str:
+    """What a tensor would be called in a text-only checkpoint."""
+    return _TEXT_MODEL.sub("model.", name).replace("model.lm_head.", "lm_head.")
+
+
+def standardise(spec: ModelSpec, stored: dict[str, Stored]) -> dict[str, Stored]:
+    """Lift the text model out of a multimodal checkpoint, and take fused tensors apart. Nothing is read."""
+    stored = {plain_name(name): tensor for name, tensor in stored.items()}
+    for index, layer in enumerate(spec.layers):
+        prefix = f"model.layers.{index}."
+        for name, shape, parts in _fusions(layer, spec.hidden):
+            kind = ".bias" if name.endswith(".bias") else ".weight"
+            if prefix + name in stored and prefix + parts[0][0] + kind not in stored:
+                whole = check_shape(stored, prefix + name, shape)
+                first, width = 0, shape[1:][-1:]
+                for part, rows in parts:
+                    stored[prefix + part + kind] = whole.rows(first, (rows, *width))
+                    first += rows
+                del stored[prefix + name]
+        if isinstance(layer.mixer, Attention) and layer.mixer.source is not None:
+            # Published checkpoints hold these although the layer has no use for them.
+            for name in ("k_proj.weight", "v_proj.weight", "k_norm.weight"):
+                stored.pop(f"{prefix}self_attn.{name}", None)
+    return stored
+
+
+def _fusions(layer: LayerSpec, hidden: int) -> Iterator[tuple[str, tuple[int, ...], Parts]]:
+    """The tensors that a checkpoint may hold in place of several: name, shape, and the parts in order."""
+    mixer, feed_forward = layer.mixer, layer.feed_forward
+    if isinstance(mixer, Attention):
+        queries, keys = mixer.heads * mixer.head_size, mixer.kv_heads * mixer.head_size
+        if mixer.gated:
+            yield "self_attn.q_proj.weight", (2 * queries, hidden), _queries_and_gates(mixer)
+            yield "self_attn.q_proj.bias", (2 * queries,), _queries_and_gates(mixer)
+        parts = [("self_attn.q_proj", queries), ("self_attn.k_proj", keys), ("self_attn.v_proj", keys)]
+        yield "self_attn.qkv_proj.weight", (queries + 2 * keys, hidden), parts
+    if isinstance(feed_forward, Gated):
+        yield (
+            "mlp.gate_up_proj.weight",
+            (2 * feed_forward.size, hidden),
+            _gates_and_ups(["mlp"], feed_forward),
+        )
+    else:
+        (module, experts), expert = _experts(feed_forward), feed_forward.expert
+        yield (
+            f"{module}.gate_up_proj",
+            (len(experts), 2 * expert.size, hidden),
+            _gates_and_ups(experts, expert),
+        )
+        downs = [(f"{each}.down_proj", hidden) for each in experts]
+        yield f"{module}.down_proj", (len(experts), hidden, expert.size), downs

@@ -1,0 +1,111 @@
+"""A chat's images. While the history is fitted to the context, a word stands in the text for each."""
+
+from __future__ import annotations
+
+import functools
+import re
+import secrets
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import gradio as gr
+from gradio.context import Context
+from gradio_client.utils import is_file_obj, is_http_url_like, traverse
+
+from lazyengine import limits
+from lazyengine.errors import InvalidRequest
+from lazyengine.media.images import replace_images
+from lazyengine.media.processor import VisionPrompter
+from lazyengine.text.messages import Message
+from lazyengine.text.prompts import Prompter
+
+
+class Pictures:
+    """Serves one answer. ``left_out`` counts the earlier images that the model is not shown."""
+
+    def __init__(self, prompter: Prompter) -> None:
+        self.left_out = 0
+        self._prompter, self._secret = prompter, secrets.token_hex(6)
+        self._word = re.compile(rf"{self._secret}:(\d+):")
+        self._sources: list[object] = []
+        self._size: Callable[[int], int] = functools.cache(self._measure)
+
+    def hide(self, history: Sequence[Any] | None, message: object) -> tuple[Any, Any]:
+        latest: Any = replace_images([{"content": message}], self._note)
+        return replace_images(history, self._note), latest[0]["content"]
+
+    def tokens(self, messages: list[Message]) -> int:
+        """What the images of these messages take. With more than a prompt may hold, no context suffices."""
+        numbers = [int(n) for message in messages for n in self._word.findall(message["content"])]
+        if len(numbers) > limits.MAX_IMAGES:  # the engine refuses a new message that has too many itself
+            return sys.maxsize if len(numbers) > len(self._word.findall(messages[-1]["content"])) else 0
+        return sum(map(self._size, numbers))
+
+    def show(self, messages: list[Message]) -> list[Message]:
+        """An earlier image that is gone, or that this model cannot see, must not end the chat."""
+        return [self._with_images(message, is_new=message is messages[-1]) for message in messages]
+
+    def _note(self, source: object) -> str:
+        self._sources.append(source)
+        return f"{self._secret}:{len(self._sources) - 1}:"
+
+    def _measure(self, number: int) -> int:
+        """0 for an image that cannot be used."""
+        if not isinstance(self._prompter, VisionPrompter):
+            return 0
+        try:
+            return self._prompter.image_tokens(self._sources[number])
+        except InvalidRequest:
+            return 0
+
+    def _with_images(self, message: Message, is_new: bool) -> Message:
+        first, *rest = self._word.split(message["content"])
+        parts: list[object] = [first]
+        for number, text in zip(map(int, rest[::2]), rest[1::2], strict=True):
+            if is_new or self._size(number):
+                parts.append({"type": "image", "image": self._sources[number]})
+            else:
+                self.left_out += 1
+            parts.append(text)
+        return {**message, "content": parts} if rest else message
+
+
+def image_box(options: dict[str, Any]) -> gr.MultimodalTextbox:
+    """A text box that takes images. Gradio wants its keywords for the box on a box that it is given."""
+    own = {name: options.pop(name, True) for name in ("submit_btn", "stop_btn", "autofocus")}
+    return gr.MultimodalTextbox(
+        file_types=["image"],
+        file_count="multiple",
+        max_plain_text_length=limits.MAX_PROMPT_BYTES,  # a longer paste would become a file
+        placeholder="Type a message, or add an image",
+        show_label=False,
+        scale=7,
+        render=False,
+        **own,
+    )
+
+
+def refuse_urls(demo: gr.ChatInterface) -> None:
+    """Gradio downloads a file that a request names by URL, before any function sees the request.
+
+    This stops that for the chat's own events, also inside an author's Blocks.
+    """
+    app = Context.root_block or demo
+    process, ours = app.process_api, {demo.textbox._id, demo.chatbot._id}
+
+    def refuse(file: dict[str, Any]) -> None:
+        if is_http_url_like(file["path"]):
+            raise InvalidRequest(
+                "A file was sent as a URL, and URLs are never fetched. Upload the file itself."
+            )
+
+    @functools.wraps(process)
+    async def guarded(block_fn: Any, inputs: list[Any], *args: Any, **options: Any) -> Any:
+        event = app.fns[block_fn] if isinstance(block_fn, int) else block_fn
+        is_ours = app is demo or any(block._id in ours for block in (*event.inputs, *event.outputs))
+        if is_ours and options.get("iterator") is None:
+            traverse([inputs, getattr(options.get("event_data"), "_data", None)], refuse, is_file_obj)
+        return await process(block_fn, inputs, *args, **options)
+
+    vars(app)["process_api"] = guarded

@@ -1,0 +1,248 @@
+"""A Gradio chat over an engine's token stream."""
+
+from __future__ import annotations
+
+import contextlib
+import html
+import inspect
+import secrets
+from collections.abc import Callable, Generator, Sequence
+from pathlib import PurePath
+from typing import Any
+
+import gradio as gr
+from gradio.context import LocalContext
+
+from lazyengine.errors import InvalidRequest, LeaseLost
+from lazyengine.llm import LLM
+from lazyengine.sampling_params import SamplingParams
+from lazyengine.serve.chat import page
+from lazyengine.serve.chat.controls import apply_settings, default_controls, setting_of, starting_value
+from lazyengine.serve.chat.history import (
+    Shown,
+    fit_conversation,
+    with_notices,
+    with_reasoning,
+    without_reasoning,
+)
+from lazyengine.serve.chat.images import Pictures, image_box, refuse_urls
+from lazyengine.serve.chat.lease_panel import Bill, LeasePanel
+from lazyengine.validation import as_bool, brief
+
+# Each running answer holds one of Gradio's 40 threads, and the page and the API are counted apart.
+_CONCURRENT_ANSWERS = 16
+_WAITING_CALLS = 128
+
+# Tokens kept free for an answer that has no max_tokens.
+_ANSWER_ROOM = 2048
+
+
+def chat_fn(
+    llm: LLM, *, system_prompt: str | None = None, sampling_params: SamplingParams | None = None
+) -> Callable[..., Generator[Shown, None, None]]:
+    """A Gradio chat function: it takes ``(message, history)`` and yields the answer so far.
+
+    That is a string. Once the model has reasoned it is a list of messages, the first a collapsible block.
+
+    Each visitor has a cache of their own. The oldest turns are dropped when the context is full, and an
+    answer that loses its GPU keeps its text; a notice under the answer says so, and the model never sees
+    it. Closing the generator cancels the answer.
+    """
+    if not isinstance(llm, LLM):
+        raise InvalidRequest(f"llm is {brief(llm)}. Pass one lazyengine.LLM.")
+    params = _checked(system_prompt, sampling_params)
+
+    def chat(message: Any, history: Sequence[Any] | None = None) -> Generator[Shown, None, None]:
+        yield from _answer(llm, message, history, system_prompt, params, Bill)
+
+    return chat
+
+
+def chat_interface(
+    llm: LLM | Sequence[LLM],
+    *,
+    system_prompt: str | None = None,
+    sampling_params: SamplingParams | None = None,
+    lease_panel: bool = False,
+    **gradio_kwargs: Any,
+) -> gr.ChatInterface:
+    """A ``gr.ChatInterface`` that answers as `chat_fn` does, with a system prompt box and sampling controls.
+
+    Several engines get a model picker. `lease_panel` shows what the last answer's GPU time was spent on.
+
+    Other keywords go to Gradio and win over the defaults here. `additional_inputs` replaces the controls:
+    each one's label names what it sets, and None leaves visitors no settings.
+    """
+    models, params = _by_name(llm), _checked(system_prompt, sampling_params)
+    panel = LeasePanel() if as_bool("lease_panel", lease_panel) else None
+    if taken := [name for name in ("fn", "additional_outputs") if gradio_kwargs.pop(name, None)]:
+        raise InvalidRequest(
+            f"chat_interface cannot take {taken[0]}. Build your own gr.ChatInterface around chat_fn(llm)."
+        )
+    if "additional_inputs" in gradio_kwargs:
+        given = gradio_kwargs.pop("additional_inputs") or []
+        controls, sliders = list(given) if isinstance(given, list | tuple) else [given], []
+    else:
+        controls = default_controls(system_prompt, params, list(models.values()))
+        sliders = controls[1:]
+    names = [setting_of(control) for control in controls]
+    if len(models) > 1:
+        picker = gr.Dropdown(list(models), label="Model", container=False, filterable=False, render=False)
+        controls, names = [*controls, picker], [*names, "model"]
+    chat = _chat_with_settings(models, system_prompt, params, names, panel.open_bill if panel else Bill)
+    demo = gr.ChatInterface(chat, additional_inputs=controls, **_options(models, controls, gradio_kwargs))
+    page.show_html_as_text(demo)
+    page.recover_from_errors(demo)
+    refuse_urls(demo)
+    page.reply_to_the_api_with(demo, without_reasoning)
+    if len(models) > 1:
+        _place_picker(demo, picker, models, sliders, params)
+    if panel is not None:
+        panel.add_to(demo)
+    demo.queue(max_size=_WAITING_CALLS, default_concurrency_limit=_CONCURRENT_ANSWERS)
+    return demo
+
+
+def _by_name(given: Any) -> dict[str, LLM]:
+    """The engines under their names, without the owner or the folders, which a visitor need not see."""
+    llms = list(given) if isinstance(given, list | tuple) else [given]
+    if not llms or not all(isinstance(llm, LLM) for llm in llms):
+        raise InvalidRequest(f"llm is {brief(given)}. Pass a lazyengine.LLM, or a list of them.")
+    models: dict[str, LLM] = {}
+    for number, llm in enumerate(llms, 1):
+        name = PurePath(llm._model_name).name
+        models[f"{name} ({number})" if name in models else name] = llm
+    return models
+
+
+def _options(models: dict[str, LLM], controls: list[Any], given: dict[str, Any]) -> dict[str, Any]:
+    options = {
+        "title": html.escape(next(iter(models))) if len(models) == 1 else "Chat",
+        "api_name": "chat",
+        "additional_inputs_accordion": gr.Accordion("Settings", open=False, render=False),
+        "cache_examples": False,
+        "concurrency_limit": _CONCURRENT_ANSWERS,
+        **given,
+    }
+    if options.get("chatbot") is None:
+        autoscroll = options.get("autoscroll", True)
+        options["chatbot"] = gr.Chatbot(show_label=False, scale=1, autoscroll=autoscroll, render=False)
+    sees = any(llm._prompter is not None and llm._prompter.sees_images for llm in models.values())
+    if options.get("textbox") is None and options.setdefault("multimodal", sees):
+        options["textbox"] = image_box(options)
+    if controls and isinstance(examples := options.get("examples"), list | tuple):
+        options["examples"] = [list(row) if isinstance(row, list | tuple) else [row] for row in examples]
+    return options
+
+
+def _place_picker(
+    demo: gr.ChatInterface,
+    picker: gr.Dropdown,
+    models: dict[str, LLM],
+    sliders: list[Any],
+    params: SamplingParams,
+) -> None:
+    """Above the chat. Choosing a model sets our own sliders to what suits it."""
+
+    def settings_of(name: str) -> dict[Any, float]:
+        return {slider: starting_value(setting_of(slider), params, models[name]) for slider in sliders}
+
+    with page.editing(demo):
+        page.move(picker, demo.chatbot, after=False)
+        if sliders:
+            picker.change(settings_of, picker, sliders, api_visibility="undocumented", queue=False)
+
+
+def _checked(system_prompt: object, params: object) -> SamplingParams:
+    if system_prompt is not None and not isinstance(system_prompt, str):
+        raise InvalidRequest(f"system_prompt is {brief(system_prompt)}. Pass a string.")
+    if params is None:
+        return SamplingParams()
+    if not isinstance(params, SamplingParams):
+        raise InvalidRequest(f"sampling_params is {brief(params)}. Pass a SamplingParams.")
+    checked = params.clone()
+    if checked.n != 1 or not checked.detokenize:
+        raise InvalidRequest(
+            "A chat shows the text of one answer. Give sampling_params n=1, detokenize=True."
+        )
+    return checked
+
+
+def _chat_with_settings(
+    models: dict[str, LLM],
+    system_prompt: str | None,
+    params: SamplingParams,
+    names: list[str],
+    open_bill: Callable[[], Bill],
+) -> Callable[..., Generator[Shown, None, None]]:
+    """A chat function that takes the values of the settings `names` after the history."""
+    if len(set(names)) < len(names):
+        raise InvalidRequest(f"additional_inputs sets {', '.join(names)}. Give each setting one control.")
+
+    def chat(message: Any, history: Sequence[Any] | None, *values: Any) -> Generator[Shown, None, None]:
+        chosen = dict(zip(names, values, strict=False))
+        # The picker has refused any other name.
+        llm = models[chosen.pop("model", None) or next(iter(models))]
+        yield from _answer(llm, message, history, *apply_settings(system_prompt, params, chosen), open_bill)
+
+    # Gradio names the API's parameters after the signature.
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    parameters = [inspect.Parameter(name, kind) for name in ("message", "history")]
+    parameters += [inspect.Parameter(name, kind, default=None) for name in names]
+    chat.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    return chat
+
+
+def _answer(
+    llm: LLM,
+    message: Any,
+    history: Sequence[Any] | None,
+    system_prompt: str | None,
+    params: SamplingParams,
+    open_bill: Callable[[], Bill],
+) -> Generator[Shown, None, None]:
+    context = llm.max_model_len
+    room = min(params.max_tokens, context // 2) if params.max_tokens else min(_ANSWER_ROOM, context // 4)
+    if llm._prompter is None:
+        raise InvalidRequest("A chat needs a tokenizer. Build the LLM without skip_tokenizer_init.")
+    pictures = Pictures(llm._prompter)
+    history, message = pictures.hide(history, message)
+    messages, dropped = fit_conversation(
+        llm._prompter,
+        system_prompt,
+        history,
+        message,
+        context=context,
+        room=room,
+        image_tokens=pictures.tokens,
+    )
+    messages, notices = pictures.show(messages), []
+    if pictures.left_out:
+        notices.append("The model cannot see all the earlier images of this chat.")
+    if dropped:
+        turns = "turn was" if dropped == 1 else f"{dropped} turns were"
+        notices.append(f"The oldest {turns} dropped, because this chat has outgrown the model's context.")
+    # `stream` alone would tell nothing of an answer that is stopped.
+    answers, stream = llm._open(messages, params, _visitor(), {})
+    bill, reasoning, text = open_bill(), "", ""
+    try:
+        with contextlib.closing(stream):
+            for chunk in stream:
+                reasoning, text = reasoning + chunk.reasoning, text + chunk.text
+                # Also when no text is new: Gradio can close a generator only at a yield.
+                yield with_reasoning(reasoning, with_notices(text, notices) if text or not reasoning else "")
+    except LeaseLost as error:
+        notices.append(f"The answer stopped early. {error}")
+    finally:
+        bill.settle(answers.outputs[0])
+    if notices:
+        yield with_reasoning(reasoning, with_notices(text, notices))
+
+
+def _visitor() -> str | None:
+    """A cache salt that stays the same for one visitor's session. None outside a request."""
+    # A `gr.Request` parameter would be lost wherever an author calls the chat function from their own.
+    request = LocalContext.request.get(None)
+    if request is None:
+        return None
+    return f"{request.username}:{request.session_hash or secrets.token_hex(16)}"

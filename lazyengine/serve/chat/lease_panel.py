@@ -1,0 +1,119 @@
+"""The panel under a chat that shows what the last answer's leases were spent on."""
+
+from __future__ import annotations
+
+import threading
+from dataclasses import dataclass, field
+
+import gradio as gr
+from gradio.context import LocalContext
+
+from lazyengine.outputs import LeaseReport, RequestOutput
+from lazyengine.serve.chat.page import answering_events, editing, move
+
+# Told apart also by those who see few colours, on a light page and on a dark one.
+_COLOURS = {
+    "attach": "#9ca3af",
+    "upload": "#e69f00",
+    "restore": "#cc79a7",
+    "prefill": "#009e73",
+    "decode": "#3b82f6",
+    "save": "#56d4e9",
+}
+_CSS = """
+.lease { display: grid; gap: 6px; font-size: var(--text-md); }
+.lease b { font-size: var(--text-lg); font-weight: 600; }
+.figures, .legend { display: flex; flex-wrap: wrap; gap: 2px 18px; align-items: baseline; }
+.figures > :first-child { margin-right: auto; }
+.timeline { display: flex; gap: 2px; height: 10px; border-radius: 5px; overflow: hidden; }
+.timeline i { min-width: 2px; }
+.legend i { display: inline-block; width: 8px; height: 8px; margin-right: 5px; border-radius: 2px; }
+"""
+_WAITING = '<div class="lease"><span>After each answer, its GPU time is shown here.</span></div>'
+
+# Callers of the API never collect their bill.
+_UNREAD_BILLS = 256
+# A stopped answer is closed at its next chunk, which a heartbeat brings well within this.
+_CLOSING_S = 5
+
+
+@dataclass
+class Bill:
+    """What one answer cost. It holds no text."""
+
+    leases: list[LeaseReport] = field(default_factory=list)
+    tokens: int = 0
+    prompt_tokens: int = 0
+    reused: int = 0
+    finished: bool = False
+    settled: threading.Event = field(default_factory=threading.Event)
+
+    def settle(self, output: RequestOutput) -> None:
+        self.leases, self.finished = output.leases, output.finished
+        self.tokens, self.prompt_tokens = len(output.outputs[0].token_ids), len(output.prompt_token_ids)
+        self.reused = output.num_cached_tokens
+        self.settled.set()
+
+
+class LeasePanel:
+    """Is filled in after each answer. As an output of the chat function it would change the chat's API."""
+
+    def __init__(self) -> None:
+        self._bills: dict[str | None, Bill] = {}
+
+    def open_bill(self) -> Bill:
+        """The bill of the answer that the present visitor is about to get."""
+        self._bills.pop(_session(), None)
+        self._bills[_session()] = bill = Bill()
+        for session in list(self._bills)[:-_UNREAD_BILLS]:
+            self._bills.pop(session, None)
+        return bill
+
+    def add_to(self, demo: gr.ChatInterface) -> None:
+        def show() -> object:
+            bill = self._bills.pop(_session(), None)
+            return render(bill) if bill and bill.settled.wait(_CLOSING_S) and bill.leases else gr.skip()
+
+        with editing(demo):
+            panel = gr.HTML(_WAITING, css_template=_CSS, elem_id="lease-panel", padding=False)
+            move(panel, demo.textbox, after=True)
+            for event in answering_events(demo):
+                event.then(
+                    show, None, panel, api_visibility="undocumented", show_progress="hidden", queue=False
+                )
+
+
+def render(bill: Bill) -> str:
+    """HTML that holds numbers and our own words only."""
+    leases = bill.leases
+    stretches = [(name, lease.phases[name]) for lease in leases for name in _COLOURS if name in lease.phases]
+    totals = {name: sum(seconds for phase, seconds in stretches if phase == name) for name in _COLOURS}
+    kind = f"{len(leases)} leases" if len(leases) > 1 else "cold lease" if leases[0].cold else "warm lease"
+    figures = [f"{'Last answer' if bill.finished else 'Stopped'}: {bill.tokens:,} tokens, {kind}"]
+    # Only a worker that ends its lease itself reports the phases. A lease's first token comes from prefill.
+    timed = all(lease.phases for lease in leases)
+    if timed and totals["decode"] and bill.tokens > len(leases):
+        figures.append(f"<b>{(bill.tokens - len(leases)) / totals['decode']:,.1f}</b> tokens/s")
+    figures.append(f"<b>{bill.reused:,}</b> of {bill.prompt_tokens:,} prompt tokens reused")
+    figures.append(f"<b>{sum(lease.held_s for lease in leases):.2f}</b> GPU-seconds")
+    rows = {"figures": "".join(f"<span>{figure}</span>" for figure in figures)}
+    if timed:
+        rows["timeline"] = "".join(
+            f'<i title="{name}" style="flex: {seconds * 1e6:.0f}; background: {_COLOURS[name]}"></i>'
+            for name, seconds in stretches
+            if seconds
+        )
+        rows["legend"] = "".join(
+            f'<span><i style="background: {_COLOURS[name]}"></i>{name} {_duration(seconds)}</span>'
+            for name, seconds in totals.items()
+        )
+    body = "".join(f'<div class="{name}">{row}</div>' for name, row in rows.items())
+    return f'<div class="lease">{body}</div>'
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1000:.0f} ms"
+
+
+def _session() -> str | None:
+    return getattr(LocalContext.request.get(None), "session_hash", None)

@@ -1,0 +1,1 @@
+"""OpenAI's HTTP API, as a view of the token stream."""

@@ -1,0 +1,171 @@
+"""The HTTP API: a plain FastAPI app over some engines, which any ASGI server can run or mount."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import logging
+import math
+import traceback
+from collections.abc import Callable, Generator, Sequence
+
+from fastapi import FastAPI, Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from lazyengine import limits
+from lazyengine.errors import InvalidRequest, LazyEngineError, LeaseLost, LeaseRefused, OutOfMemory
+from lazyengine.frontend import input_processor as intake
+from lazyengine.frontend.async_stream import in_thread
+from lazyengine.llm import LLM
+from lazyengine.serve.openai import requests as protocol
+from lazyengine.serve.openai.base_app import WhileConnected, base_app, choose_model, read_object
+from lazyengine.serve.openai.errors import Refusal, event
+from lazyengine.serve.openai.identity import AsVisitor, cache_salt
+from lazyengine.serve.openai.middleware import Admission
+from lazyengine.serve.openai.responses import reply
+from lazyengine.validation import brief
+
+logger = logging.getLogger("lazyengine")
+
+Parts = Generator[bytes, None, None]
+
+# For a refusal in which ZeroGPU names no wait.
+_RETRY_AFTER_S = 60
+
+
+class Service:
+    """The engines by the names that requests use, and the requests open on them. The first is the default."""
+
+    def __init__(self, llms: Sequence[LLM]) -> None:
+        if not llms or not all(isinstance(llm, LLM) for llm in llms):
+            raise InvalidRequest(f"Cannot serve {brief(llms)}. Pass an LLM, or a list of them.")
+        self.models = {llm._model_name: llm for llm in llms}
+        if len(self.models) < len(llms):
+            raise InvalidRequest("Two of the engines have the same model name. Serve each model once.")
+        self.admission = Admission()
+
+    def find(self, asked: object) -> tuple[str, LLM]:
+        name = choose_model(self.models, asked)
+        return name, self.models[name]
+
+
+def build_api(llms: Sequence[LLM]) -> FastAPI:
+    """An app with every route of ``docs/serving.md``. It asks for no key: ``RequireKey`` adds that."""
+    service = Service(llms)
+    app = base_app({name: llm.max_model_len for name, llm in service.models.items()})
+    app.state.service = service
+    app.add_middleware(AsVisitor)
+    app.add_api_route("/v1/chat/completions", _chat, methods=["POST"])
+    app.add_api_route("/v1/completions", _complete, methods=["POST"])
+    app.add_api_route("/tokenize", _tokenize, methods=["POST"])
+    app.add_api_route("/detokenize", _detokenize, methods=["POST"])
+    return app
+
+
+def refusal_for(error: Exception) -> Refusal:
+    if isinstance(error, Refusal):
+        return error
+    if isinstance(error, InvalidRequest):
+        return Refusal(400, str(error))
+    if isinstance(error, LeaseRefused):
+        wait = {"Retry-After": str(math.ceil(error.retry_after or _RETRY_AFTER_S))}
+        if error.retry_after is not None or "exceeded" in error.title:
+            return Refusal(429, str(error), code="insufficient_quota", headers=wait)
+        return Refusal(503, str(error), code="lease_refused", headers=wait)
+    if isinstance(error, LeaseLost):
+        return Refusal(503, str(error), code="lease_lost")
+    if isinstance(error, OutOfMemory):
+        return Refusal(503, str(error), code="out_of_memory")
+    # An exception's message may quote a prompt, so the log gets only its type and place.
+    cause = error.__cause__ or error
+    place = "".join(traceback.format_tb(cause.__traceback__ or error.__traceback__))
+    logger.error("A request failed with %s:\n%s", type(cause).__name__, place)
+    return Refusal(500, str(error) if isinstance(error, LazyEngineError) else "The server failed.")
+
+
+async def _chat(request: Request) -> Response:
+    return _generate(request, protocol.parse(protocol.ChatRequest, await read_object(request)))
+
+
+async def _complete(request: Request) -> Response:
+    return _generate(request, protocol.parse(protocol.CompletionRequest, await read_object(request)))
+
+
+def _generate(request: Request, body: protocol.ChatRequest | protocol.CompletionRequest) -> Response:
+    salt = cache_salt(request, body.cache_salt, body.user)
+    return _Relayed(request, body, lambda name, llm: reply(llm, name, body, salt), streamed=body.stream)
+
+
+async def _tokenize(request: Request) -> Response:
+    fields = await read_object(request)
+    kind = protocol.TokenizePrompt if fields.get("messages") is None else protocol.TokenizeMessages
+    body = protocol.parse(kind, fields)
+
+    def parts(name: str, llm: LLM) -> Parts:
+        prompter = intake.require(llm._prompter, "/tokenize")
+        if isinstance(body, protocol.TokenizeMessages):
+            tokens = intake.read_chat(body.messages, prompter, None, body.template(), llm.model_impl).tokens
+        else:
+            assert isinstance(body, protocol.TokenizePrompt)
+            if body.add_special_tokens or len(body.prompt.encode()) > limits.MAX_PROMPT_BYTES:
+                tokens = prompter.encode(body.prompt)  # which refuses a text over the limit
+            else:
+                tokens = llm.get_tokenizer().encode(body.prompt, add_special_tokens=False, verbose=False)
+        counted = {"count": len(tokens), "max_model_len": llm.max_model_len, "tokens": tokens}
+        yield json.dumps(counted).encode()
+
+    return _Relayed(request, body, parts)
+
+
+async def _detokenize(request: Request) -> Response:
+    body = protocol.parse(protocol.Detokenize, await read_object(request))
+
+    def parts(name: str, llm: LLM) -> Parts:
+        llm._intake._check_tokens("tokens", body.tokens)
+        yield json.dumps({"prompt": llm.get_tokenizer().decode(body.tokens)}).encode()
+
+    return _Relayed(request, body, parts)
+
+
+class _Relayed(WhileConnected):
+    """Sends what a thread of its own yields. The status waits for the first part."""
+
+    def __init__(
+        self,
+        request: Request,
+        body: protocol.Body,
+        parts: Callable[[str, LLM], Parts],
+        streamed: bool = False,
+    ) -> None:
+        super().__init__()
+        service: Service = request.app.state.service
+        name, llm = service.find(body.model)
+        self._open, self._admission = lambda: parts(name, llm), service.admission
+        self._request, self._streamed = body, streamed
+
+    async def respond(self, scope: Scope, receive: Receive, send: Send) -> None:
+        begun, last = False, b""
+        try:
+            with self._admission.place():
+                async with contextlib.aclosing(in_thread(self._open)) as parts:
+                    async for part in parts:
+                        if not begun:
+                            await send(self._head())
+                            begun = True
+                        await send({"type": "http.response.body", "body": part, "more_body": True})
+        except Exception as error:
+            refusal = (
+                self._request.refusal(error) if isinstance(error, InvalidRequest) else refusal_for(error)
+            )
+            if not begun:
+                return await refusal.response()(scope, receive, send)
+            last = event(refusal.body())
+        await send({"type": "http.response.body", "body": last})
+
+    def _head(self) -> dict[str, object]:
+        headers = [(b"content-type", b"application/json")]
+        if self._streamed:
+            unbuffered = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
+            headers = [(b"content-type", b"text/event-stream"), *unbuffered]
+        return {"type": "http.response.start", "status": 200, "headers": headers}

@@ -1,0 +1,58 @@
+"""Who is calling: whose quota pays for a request, and whose cache it may read."""
+
+from __future__ import annotations
+
+import base64
+import json
+from typing import Any
+
+import gradio as gr
+from gradio.context import LocalContext
+from starlette.requests import HTTPConnection
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from lazyengine.host.gpu import on_zerogpu
+
+# The claims of an X-IP-Token that name a visitor. The token as a whole is new with each request.
+_NAMING_CLAIMS = ("user", "ip", "visitor")
+
+
+class AsVisitor:
+    """Puts the request where ``spaces`` looks for its X-IP-Token, for sync and async routes alike."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        connection: Any = None if scope["type"] == "lifespan" else HTTPConnection(scope)
+        before = LocalContext.request.set(connection and gr.Request(connection))
+        try:
+            await self._app(scope, receive, send)
+        finally:
+            LocalContext.request.reset(before)
+
+
+def cache_salt(request: Any, chosen: str | None = None, user: str | None = None) -> str:
+    """The salt that a caller has ``chosen``, or else one for all that tells this caller from others.
+
+    A cache hit shows in `usage` and in timing, so sharing one would let a caller test guesses at another's
+    prompt. Some of these marks can be forged, but all must agree. The two kinds of salt never coincide.
+    """
+    if chosen is not None:
+        return json.dumps(["chosen", chosen])
+    headers = request.headers
+    logins = sorted(value for name, value in request.cookies.items() if name.startswith("access-token"))
+    place: object = [request.client and request.client.host, headers.get("x-forwarded-for")]
+    # The Hub's proxies have many addresses. A forged token needs no second mark, as it gets no lease.
+    if on_zerogpu() and (token := headers.get("x-ip-token")):
+        place = _visitor(token)
+    return json.dumps(["caller", place, logins, user, headers.get("authorization")])
+
+
+def _visitor(token: str) -> object:
+    """What a token says of its visitor. One that names nobody stands for itself, and shares nothing."""
+    try:
+        claims = json.loads(base64.urlsafe_b64decode(token.split(".")[1] + "=="))
+        return {name: claims[name] for name in _NAMING_CLAIMS if claims.get(name)} or token
+    except (ValueError, IndexError, AttributeError, RecursionError):
+        return token

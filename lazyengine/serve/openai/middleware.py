@@ -1,0 +1,97 @@
+"""What stands before the routes: the API key, and the limits on a body and on open requests."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import secrets
+from collections.abc import Iterator, Sequence
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.websockets import WebSocketClose
+
+from lazyengine.serve.openai.errors import Refusal
+
+# Room for the longest prompt when JSON's escapes have tripled it.
+MAX_BODY_BYTES = 8 * 1024 * 1024
+
+# Running and waiting together. Each holds a thread, and on ZeroGPU a place in its queue.
+MAX_OPEN_REQUESTS = 256
+
+# Gradio's launch calls the last of these itself, and it does nothing a second time.
+_KEYLESS = ("/health", "/version", "/gradio_api/startup-events")
+
+
+class RequireKey:
+    """Refuses every request without one of the keys, whatever routes lie behind.
+
+    A program sends the key as a bearer token. A browser asks for it as a password, with any user name.
+    """
+
+    def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
+        self._app, self._keys = app, [key.encode() for key in keys]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        path = scope.get("path", "").removeprefix(scope.get("root_path", ""))
+        if scope["type"] == "lifespan" or path in _KEYLESS or self._admits(Headers(scope=scope)):
+            await self._app(scope, receive, send)
+            return
+        challenge = {"WWW-Authenticate": 'Basic realm="The API key is the password", charset="UTF-8"'}
+        message = "Send this server's API key in the header 'Authorization: Bearer KEY'."
+        refusal = Refusal(401, message, code="invalid_api_key", headers=challenge)
+        await (refusal.response() if scope["type"] == "http" else WebSocketClose())(scope, receive, send)
+
+    def _admits(self, headers: Headers) -> bool:
+        scheme, _, value = headers.get("authorization", "").partition(" ")
+        offered = value.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
+        # A browser adds a password that it knows also to the requests of another site's page.
+        with contextlib.suppress(ValueError):
+            hosts = headers.get("host"), headers.get("x-forwarded-host")
+            is_ours = "origin" not in headers or urlsplit(headers["origin"]).netloc in hosts
+            if scheme.lower() == "basic" and is_ours:
+                offered = base64.b64decode(value).partition(b":")[2]
+        return bool(offered) and any(secrets.compare_digest(offered, key) for key in self._keys)
+
+
+class LimitBody:
+    """Answers 413 to a body that is declared too long, or as soon as it turns out to be."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        message, left = f"The body is over the limit of {MAX_BODY_BYTES:,} bytes. Send less.", MAX_BODY_BYTES
+
+        async def receive_counted() -> Message:
+            nonlocal left
+            received = await receive()
+            left -= len(received.get("body", b""))
+            if left < 0:
+                raise HTTPException(413, message)
+            return received
+
+        if scope["type"] == "http" and int(Headers(scope=scope).get("content-length", 0)) > MAX_BODY_BYTES:
+            await Refusal(413, message).response()(scope, receive, send)
+        else:
+            await self._app(scope, receive_counted, send)
+
+
+class Admission:
+    """Counts the open requests of one event loop."""
+
+    def __init__(self) -> None:
+        self._open = 0
+
+    @contextlib.contextmanager
+    def place(self) -> Iterator[None]:
+        if self._open >= MAX_OPEN_REQUESTS:
+            message = f"The server has {MAX_OPEN_REQUESTS} requests open, which is its limit. Try again."
+            raise Refusal(429, message, code="queue_full", headers={"Retry-After": "1"})
+        self._open += 1
+        try:
+            yield
+        finally:
+            self._open -= 1

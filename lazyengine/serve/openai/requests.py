@@ -1,0 +1,274 @@
+"""The bodies that the HTTP API takes, and what each asks of the engine."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from typing import Any, ClassVar, Literal, TypeVar
+
+from pydantic import BaseModel, Field, ValidationError, field_validator, model_validator
+
+from lazyengine import limits
+from lazyengine.errors import InvalidRequest
+from lazyengine.media.images import refuse_files
+from lazyengine.sampling_params import SamplingParams
+from lazyengine.serve.openai.errors import Refusal
+
+# Fields that go to SamplingParams as they are. It checks them, and its messages name them.
+_SAMPLING = frozenset(
+    {"n", "temperature", "top_p", "top_k", "min_p", "seed", "min_tokens", "logit_bias", "ignore_eos"}
+    | {"repetition_penalty", "presence_penalty", "frequency_penalty", "stop", "stop_token_ids"}
+    | {"prompt_logprobs", "skip_special_tokens", "truncate_prompt_tokens", "max_time"}
+    | {"structured_outputs", "thinking_token_budget"}
+)
+# Fields that clients send unasked, and that cannot change an answer.
+_IGNORED = frozenset(
+    {"metadata", "priority", "prompt_cache_key", "request_id", "safety_identifier", "service_tier", "store"}
+    | {"prediction", "prompt_cache_options", "prompt_cache_retention"}
+)
+# Fields of features that we lack, at the value that asks for nothing.
+_IDLE: dict[str, object] = {
+    **dict.fromkeys(("echo", "include_stop_str_in_output", "use_beam_search"), False),
+    **dict.fromkeys(("return_token_ids", "return_token_strs"), False),
+    **dict.fromkeys(("best_of", "length_penalty"), 1),
+    "bad_words": [],
+    "functions": [],
+    "include_reasoning": True,
+    "modalities": ["text"],
+    "suffix": "",
+    "verbosity": "medium",
+}
+# What other servers, and older versions of OpenAI's and vLLM's, call a field.
+_RENAMED = {
+    **dict.fromkeys(("guided_choice", "guided_grammar", "guided_json", "guided_regex"), "structured_outputs"),
+    **dict.fromkeys(("max_new_tokens", "max_output_tokens"), "max_tokens"),
+    "enable_thinking": "chat_template_kwargs",
+    "function_call": "tool_choice",
+    "functions": "tools",
+}
+
+
+class Body(BaseModel):
+    # The field that is blamed for an error that names no other.
+    subject: ClassVar[str] = "prompt"
+    # vLLM's default for add_special_tokens on this route, which is what we do.
+    adds_special_tokens: ClassVar[bool] = True
+
+    model: str | None = None
+
+    @classmethod
+    def known(cls) -> set[str]:
+        return set(cls.model_fields)
+
+    def refusal(self, error: InvalidRequest) -> Refusal:
+        """The engine's message, led by the field of this request that it is about if it does not name it."""
+        field = self._blame(error)
+        return Refusal(400, str(error) if field in str(error) else f"{field}: {error}", param=field)
+
+    def _blame(self, error: InvalidRequest) -> str:
+        # A message names its cause first, and goes on to remedies that name other fields.
+        words = re.findall(r"\w+", re.split(r"\.\s", str(error))[0])
+        sent = self._sent() - {"model", "user"}
+        if "response_format" in sent and "structured_outputs" in words:
+            return "response_format"
+        if "max_completion_tokens" in sent:
+            words = ["max_completion_tokens" if word == "max_tokens" else word for word in words]
+        return next((word for word in words if word in sent), self.subject)
+
+    def _sent(self) -> set[str]:
+        return set(self.model_fields_set)
+
+
+class _Templated(Body):
+    subject: ClassVar[str] = "messages"
+    adds_special_tokens: ClassVar[bool] = False
+
+    # Without fail_fast, pydantic would hold the event loop while it described millions of bad items.
+    messages: list[dict[str, Any]] = Field(min_length=1, fail_fast=True)
+    tools: list[dict[str, Any]] = Field([], fail_fast=True)
+    chat_template_kwargs: dict[str, Any] = {}
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+
+    @field_validator("messages")
+    @classmethod
+    def _have_roles(cls, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        if not all("role" in message for message in messages):
+            raise ValueError("every message needs a role")
+        refuse_files(messages)
+        return messages
+
+    @field_validator("chat_template_kwargs")
+    @classmethod
+    def _hold_no_program(cls, variables: dict[str, Any]) -> dict[str, Any]:
+        if "chat_template" in variables:
+            raise ValueError("a request cannot bring its own chat_template")
+        return variables
+
+    def template(self) -> dict[str, Any]:
+        names = ("tools", "chat_template_kwargs", "add_generation_prompt", "continue_final_message")
+        return {name: getattr(self, name) for name in names}
+
+
+class _StreamOptions(BaseModel):
+    include_usage: bool | None = None
+
+
+class _JsonSchema(BaseModel):
+    value: dict[str, Any] = Field(alias="schema")
+
+
+class _ResponseFormat(BaseModel):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _JsonSchema | None = None
+
+    def constraint(self) -> dict[str, Any] | None:
+        if self.type != "json_schema":
+            return {"json_object": True} if self.type == "json_object" else None
+        if self.json_schema is None:
+            raise InvalidRequest('response_format has no json_schema. Add {"name": ..., "schema": ...}.')
+        return {"json": self.json_schema.value}
+
+
+class Generation(Body):
+    sampling: dict[str, Any] = {}
+    max_tokens: int | None = Field(None, ge=1)
+    response_format: _ResponseFormat | None = None
+    stream: bool = False
+    stream_options: _StreamOptions = _StreamOptions()
+    cache_salt: str | None = Field(None, min_length=1)
+    user: str | None = None
+
+    @classmethod
+    def known(cls) -> set[str]:
+        return {*cls.model_fields, *_SAMPLING} - {"sampling"}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _gather_sampling(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        rest = {name: value for name, value in fields.items() if name not in _SAMPLING}
+        return {**rest, "sampling": {name: fields[name] for name in fields.keys() & _SAMPLING}}
+
+    def prompts(self) -> Any:
+        raise NotImplementedError
+
+    def template(self) -> dict[str, Any]:
+        return {}
+
+    def params(self) -> SamplingParams:
+        settings = {**self.sampling, **self._own_settings()}
+        if settings.get("top_p") == 0:  # OpenAI's range includes it, and clients send it to mean greedy
+            settings |= {"top_p": 1, "top_k": 1}
+        if self.stream and "prompt_logprobs" in self.sampling:
+            raise InvalidRequest("prompt_logprobs cannot be streamed. Leave out stream.")
+        if self.response_format and (constraint := self.response_format.constraint()):
+            if "structured_outputs" in settings:
+                raise InvalidRequest("response_format and structured_outputs are both set. Send one.")
+            settings["structured_outputs"] = constraint
+        return SamplingParams(**settings)
+
+    def _own_settings(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def _sent(self) -> set[str]:
+        return {*self.model_fields_set, *self.sampling} - {"sampling"}
+
+
+class ChatRequest(_Templated, Generation):
+    max_completion_tokens: int | None = Field(None, ge=1)
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=limits.MAX_LOGPROBS)
+    tool_choice: Literal["none", "auto", "required"] | dict[str, Any] | None = None
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = Field(None, pattern="^[a-z]{1,16}$")
+
+    def prompts(self) -> Any:
+        return self.messages
+
+    def template(self) -> dict[str, Any]:
+        template = super().template()
+        if (effort := self.reasoning_effort) is not None:
+            thinking = {"enable_thinking": effort != "none", "reasoning_effort": effort}
+            template["chat_template_kwargs"] = thinking | self.chat_template_kwargs
+        return template if self.tool_choice is None else {**template, "tool_choice": self.tool_choice}
+
+    def _own_settings(self) -> dict[str, Any]:
+        if self.top_logprobs and not self.logprobs:
+            raise InvalidRequest("top_logprobs needs logprobs. Set that to true.")
+        return {
+            "max_tokens": self.max_completion_tokens or self.max_tokens,
+            "logprobs": self.top_logprobs if self.logprobs else None,
+        }
+
+
+class CompletionRequest(Generation):
+    prompt: Any
+    max_tokens: int | None = Field(16, ge=1)
+    logprobs: int | None = Field(None, ge=0, le=limits.MAX_LOGPROBS)
+    echo: bool = False
+
+    @field_validator("logprobs", mode="before")
+    @classmethod
+    def _false_is_off(cls, count: object) -> object:
+        return None if count is False else count
+
+    def prompts(self) -> Any:
+        prompt = self.prompt
+        is_batch = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
+        items = prompt if is_batch else [prompt]
+        if not all(isinstance(item, str | list) for item in items):
+            raise InvalidRequest("prompt must be a string, a list of token ids, or a list of either.")
+        return [{"prompt" if isinstance(item, str) else "prompt_token_ids": item} for item in items]
+
+    def _own_settings(self) -> dict[str, Any]:
+        if self.echo and self.stream:
+            raise InvalidRequest("echo cannot be streamed. Leave out stream.")
+        scored = {"prompt_logprobs": self.logprobs} if self.echo and self.logprobs is not None else {}
+        return {"max_tokens": self.max_tokens, "logprobs": self.logprobs, **scored}
+
+
+class TokenizeMessages(_Templated):
+    pass
+
+
+class TokenizePrompt(Body):
+    prompt: str
+    add_special_tokens: bool = True
+
+
+class Detokenize(Body):
+    subject: ClassVar[str] = "tokens"
+
+    tokens: list[int] = Field(max_length=limits.MAX_PROMPT_BYTES, fail_fast=True)
+
+
+B = TypeVar("B", bound=Body)
+
+
+def parse(kind: type[B], fields: dict[str, Any]) -> B:
+    asked = {name: value for name, value in fields.items() if not _is_idle(name, value)}
+    if asked.get("add_special_tokens") is kind.adds_special_tokens:
+        del asked["add_special_tokens"]
+    if unknown := asked.keys() - kind.known():
+        field = min(unknown)[:100]
+        raise Refusal(400, f"This route has no field {field!r}. {_remedy(field, kind.known())}", param=field)
+    try:
+        return kind.model_validate(asked)
+    except ValidationError as invalid:
+        error = invalid.errors(include_url=False, include_input=False)[0]
+    field = str(error["loc"][0])
+    where = ".".join(map(str, error["loc"]))[:200]
+    raise Refusal(400, f"{where}: {error['msg'].removeprefix('Value error, ')}.", param=field)
+
+
+def _remedy(field: str, known: set[str]) -> str:
+    if (name := _RENAMED.get(field)) in known:
+        return f"Use {name}."
+    near = difflib.get_close_matches(field, known, n=1, cutoff=0.8)
+    return f"Did you mean {near[0]}?" if near else "Leave it out."
+
+
+def _is_idle(name: str, value: object) -> bool:
+    if value is None:
+        return name != "max_tokens"  # there it lifts the default limit
+    return name in _IGNORED or value == _IDLE.get(name)

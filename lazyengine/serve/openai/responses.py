@@ -1,0 +1,234 @@
+"""The token stream in the shapes of OpenAI's API: one JSON body, or server-sent events."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import json
+import secrets
+import time
+from collections import defaultdict
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+from lazyengine.errors import LeaseLost
+from lazyengine.outputs import Chunk, CompletionOutput, Logprob, RequestOutput
+from lazyengine.serve.openai.errors import event
+from lazyengine.serve.openai.requests import ChatRequest, CompletionRequest
+
+if TYPE_CHECKING:
+    from lazyengine.llm import LLM
+
+Json = dict[str, Any]
+Scores = Sequence[dict[int, Logprob] | None]
+
+# JSON has no -inf. This is what OpenAI sends for it.
+_LEAST_LOGPROB = -9999.0
+
+
+def reply(
+    llm: LLM, name: str, request: ChatRequest | CompletionRequest, salt: str
+) -> Generator[bytes, None, None]:
+    """The response's body. Nothing is yielded before the first token, so a refusal can still set a status."""
+    params = request.params()
+    shape = _Chat(request) if isinstance(request, ChatRequest) else _Text(request, llm, params.n)
+    head = {"id": f"{shape.prefix}-{secrets.token_hex(12)}", "created": int(time.time()), "model": name}
+    answers, stream = llm._open(request.prompts(), params, salt, request.template())
+    outputs = answers.outputs
+    with contextlib.closing(stream):
+        chunks = _until_lost(stream, outputs)
+        if request.stream:
+            head["object"] = shape.event_object
+            for choice in _streamed_choices(shape, chunks, outputs):
+                yield event(_encode({**head, "choices": [choice]}))
+            if request.stream_options.include_usage:
+                yield event(_encode({**head, "choices": [], "usage": _usage(outputs)}))
+            yield event(b"[DONE]")
+        else:
+            for _ in chunks:
+                pass
+            yield _encode({**head, "object": shape.object, **shape.whole(outputs), "usage": _usage(outputs)})
+
+
+def _encode(value: Json) -> bytes:
+    return json.dumps(value, separators=(",", ":")).encode()
+
+
+def _until_lost(chunks: Iterator[Chunk], outputs: list[RequestOutput]) -> Iterator[Chunk]:
+    """The caller has paid for the tokens before a lost lease, and clients would retry an error unasked."""
+    try:
+        yield from chunks
+    except LeaseLost:
+        if not any(answer.token_ids for output in outputs for answer in output.outputs):
+            raise
+        for index, output in enumerate(outputs):
+            for answer in output.outputs:
+                if answer.finish_reason is None:
+                    answer.finish_reason, answer.stop_reason = "length", "lease_lost"
+            yield Chunk(index, "", [], output=output)
+
+
+def _streamed_choices(
+    shape: _Chat | _Text, chunks: Iterator[Chunk], outputs: list[RequestOutput]
+) -> Iterator[Json]:
+    sent: defaultdict[tuple[int, int], int] = defaultdict(int)
+    ended: set[int] = set()
+    for chunk in chunks:
+        if chunk.text or chunk.reasoning or chunk.token_ids:
+            key = chunk.index, chunk.completion_index
+            start, sent[key] = sent[key], sent[key] + len(chunk.token_ids)
+            # The outputs grow in step with the stream, in this thread.
+            scores = outputs[chunk.index].outputs[chunk.completion_index].logprobs
+            yield shape.piece(chunk, None if scores is None else scores[start : sent[key]])
+        if chunk.output is not None and chunk.index not in ended:
+            ended.add(chunk.index)
+            for answer in chunk.output.outputs:
+                yield from shape.ending(chunk.index, answer)
+
+
+def _usage(outputs: list[RequestOutput]) -> Json:
+    prompt = sum(len(output.prompt_token_ids) for output in outputs)
+    completion = sum(len(answer.token_ids) for output in outputs for answer in output.outputs)
+    return {
+        "prompt_tokens": prompt,
+        "completion_tokens": completion,
+        "total_tokens": prompt + completion,
+        "prompt_tokens_details": {"cached_tokens": sum(output.num_cached_tokens for output in outputs)},
+    }
+
+
+def _finite(entry: Logprob) -> float:
+    return entry.logprob if entry.logprob > _LEAST_LOGPROB else _LEAST_LOGPROB
+
+
+def _likeliest(score: dict[int, Logprob]) -> list[Logprob]:
+    return sorted(score.values(), key=lambda entry: entry.rank)
+
+
+def _prompt_logprobs(request: ChatRequest | CompletionRequest, output: RequestOutput) -> Json:
+    if "prompt_logprobs" not in request.sampling:
+        return {}
+    scores = [
+        None if score is None else {t: {**asdict(e), "logprob": _finite(e)} for t, e in score.items()}
+        for score in output.prompt_logprobs or ()
+    ]
+    return {"prompt_logprobs": scores}
+
+
+class _Chat:
+    prefix, object, event_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, request: ChatRequest) -> None:
+        self._request = request
+        self._begun: set[int] = set()
+
+    def whole(self, outputs: list[RequestOutput]) -> Json:
+        choices = []
+        for answer in outputs[0].outputs:
+            message: Json = {"role": "assistant", "content": answer.text}
+            if answer.reasoning:
+                message["reasoning"] = answer.reasoning
+            if calls := self._calls(answer):
+                message |= {"content": answer.text or None, "tool_calls": calls}
+            logprobs = self._logprobs(answer.token_ids, answer.logprobs)
+            choices.append(
+                {"index": answer.index, "message": message, "logprobs": logprobs, **self._end(answer)}
+            )
+        return {"choices": choices, **_prompt_logprobs(self._request, outputs[0])}
+
+    def piece(self, chunk: Chunk, scores: list[dict[int, Logprob]] | None) -> Json:
+        delta = {"content": chunk.text, **({"reasoning": chunk.reasoning} if chunk.reasoning else {})}
+        logprobs = self._logprobs(chunk.token_ids, scores)
+        return {**self._delta(chunk.completion_index, delta), "logprobs": logprobs}
+
+    def ending(self, prompt: int, answer: CompletionOutput) -> Iterator[Json]:
+        for index, call in enumerate(self._calls(answer)):
+            yield self._delta(answer.index, {"tool_calls": [{"index": index, **call}]})
+        yield {**self._delta(answer.index, {}), **self._end(answer)}
+
+    def _delta(self, index: int, delta: Json) -> Json:
+        role = {} if index in self._begun else {"role": "assistant"}
+        self._begun.add(index)
+        return {"index": index, "delta": role | delta, "logprobs": None, "finish_reason": None}
+
+    def _calls(self, answer: CompletionOutput) -> list[Json]:
+        return list(answer.tool_calls or ())[: None if self._request.parallel_tool_calls else 1]
+
+    def _end(self, answer: CompletionOutput) -> Json:
+        reason = (
+            "tool_calls" if answer.tool_calls and answer.finish_reason == "stop" else answer.finish_reason
+        )
+        return {"finish_reason": reason, "stop_reason": answer.stop_reason}
+
+    def _logprobs(self, tokens: list[int], scores: list[dict[int, Logprob]] | None) -> Json | None:
+        def describe(entry: Logprob) -> Json:
+            text = entry.decoded_token or ""
+            # A token that is part of a character has no text from which to take its bytes.
+            spelt = None if "\ufffd" in text else list(text.encode())
+            return {"token": text, "logprob": _finite(entry), "bytes": spelt}
+
+        if scores is None:
+            return None
+        count = self._request.top_logprobs
+        content = [
+            {**describe(score[token]), "top_logprobs": [describe(e) for e in _likeliest(score)[:count]]}
+            for token, score in zip(tokens, scores, strict=True)
+        ]
+        return {"content": content}
+
+
+class _Text:
+    prefix, object, event_object = "cmpl", "text_completion", "text_completion"
+
+    def __init__(self, request: CompletionRequest, llm: LLM, n: int) -> None:
+        self._request, self._llm, self._n = request, llm, n
+        self._offsets: defaultdict[int, int] = defaultdict(int)
+
+    def whole(self, outputs: list[RequestOutput]) -> Json:
+        choices = []
+        for prompt, output in enumerate(outputs):
+            for answer in output.outputs:
+                text, tokens, scores = answer.text, answer.token_ids, answer.logprobs
+                if self._request.echo:
+                    typed = None if "truncate_prompt_tokens" in self._request.sampling else output.prompt
+                    text = (typed or self._decode(output.prompt_token_ids)) + text
+                    tokens = output.prompt_token_ids + tokens
+                    scores = scores and [*(output.prompt_logprobs or ()), *scores]  # type: ignore[list-item]
+                choice = self._choice(prompt, answer.index, text, tokens, scores)
+                choices.append(choice | self._end(answer) | _prompt_logprobs(self._request, output))
+        return {"choices": choices}
+
+    def piece(self, chunk: Chunk, scores: Scores | None) -> Json:
+        return self._choice(chunk.index, chunk.completion_index, chunk.text, chunk.token_ids, scores)
+
+    def ending(self, prompt: int, answer: CompletionOutput) -> Iterator[Json]:
+        yield self._choice(prompt, answer.index, "", [], None) | self._end(answer)
+
+    def _end(self, answer: CompletionOutput) -> Json:
+        return {"finish_reason": answer.finish_reason, "stop_reason": answer.stop_reason}
+
+    def _choice(self, prompt: int, answer: int, text: str, tokens: list[int], scores: Scores | None) -> Json:
+        index = prompt * self._n + answer
+        logprobs = None if scores is None else self._logprobs(index, tokens, scores)
+        return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": None}
+
+    def _logprobs(self, index: int, tokens: list[int], scores: Scores) -> Json:
+        pairs = list(zip(tokens, scores, strict=False))
+        texts = [
+            (score[token].decoded_token or "") if score else self._decode([token]) for token, score in pairs
+        ]
+        *offsets, self._offsets[index] = itertools.accumulate(map(len, texts), initial=self._offsets[index])
+        return {
+            "tokens": texts,
+            "text_offset": offsets,
+            "token_logprobs": [score and _finite(score[token]) for token, score in pairs],
+            # Reversed, so that of two tokens with one spelling the likelier is kept.
+            "top_logprobs": [
+                score and {entry.decoded_token: _finite(entry) for entry in reversed(_likeliest(score))}
+                for score in scores
+            ],
+        }
+
+    def _decode(self, tokens: list[int]) -> str:
+        return str(self._llm.get_tokenizer().decode(tokens))

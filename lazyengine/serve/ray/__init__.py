@@ -1,0 +1,1 @@
+"""The HTTP API on Ray Serve: a router in front of replicas."""

@@ -1,0 +1,47 @@
+"""One model in one Ray Serve replica. It answers HTTP requests that the router passes on."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import os
+from collections.abc import AsyncIterator
+from typing import Any
+
+from starlette.types import Message, Scope
+
+from lazyengine.serve.ray.cluster import confine_replica
+
+logger = logging.getLogger("ray.serve")
+
+
+class Replica:
+    def __init__(self, name: str, model: str, options: dict[str, Any]) -> None:
+        confine_replica()
+        os.environ.setdefault("GRADIO_ANALYTICS_ENABLED", "False")
+        os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+        # Ray imports this module in the driver too, which needs no torch.
+        from lazyengine.llm import LLM
+        from lazyengine.serve.openai.app import build_api
+
+        llm = LLM(model, **options)
+        llm._model_name = name
+        self._api = build_api([llm])
+        logger.info("%s is ready, with gpu_memory_utilization=%g.", name, llm._leases.model.plan.memory_share)
+
+    async def answer(self, scope: Scope, body: bytes) -> AsyncIterator[list[Message]]:
+        """The response's ASGI messages. Each yield is a Ray object, so it takes all that are waiting."""
+        inbox: asyncio.Queue[Message] = asyncio.Queue()
+        outbox: asyncio.Queue[Message | None] = asyncio.Queue()
+        inbox.put_nowait({"type": "http.request", "body": body})
+        serving = asyncio.create_task(self._api(scope, inbox.get, outbox.put))
+        serving.add_done_callback(lambda _: outbox.put_nowait(None))
+        try:
+            while True:
+                waiting = [await outbox.get(), *(outbox.get_nowait() for _ in range(outbox.qsize()))]
+                yield [message for message in waiting if message is not None]
+                if waiting[-1] is None:
+                    break
+            await serving
+        finally:
+            serving.cancel()

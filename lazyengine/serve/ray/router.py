@@ -1,0 +1,129 @@
+"""The API's front on Ray Serve. It holds no model, so it answers while every replica sleeps or starts."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import os
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from fastapi import FastAPI, Request
+from ray.exceptions import RayActorError
+from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError, RequestCancelledError
+from ray.serve.handle import DeploymentHandle
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from lazyengine.serve.openai.base_app import WhileConnected, base_app, choose_model, read_object
+from lazyengine.serve.openai.errors import Refusal, event
+from lazyengine.serve.openai.middleware import RequireKey
+from lazyengine.serve.ray.cluster import confine_replica, startup_failures
+
+_FORWARDED = ("/v1/chat/completions", "/v1/completions", "/tokenize", "/detokenize")
+_PLAIN_DATA = ("type", "method", "query_string", "headers", "client")
+
+# A request whose replica dies before answering goes to another, but one that kills replicas must stop.
+_ATTEMPTS = 3
+# How often a waiting request asks whether its model will ever start.
+_POLL_S = 5
+
+
+class Router:
+    def __init__(
+        self,
+        handles: Mapping[str, DeploymentHandle],
+        lengths: Mapping[str, int | None],
+        keys: Sequence[str],
+        key_variable: str | None,
+    ) -> None:
+        confine_replica()
+        self._handles = {name: handle.options(stream=True) for name, handle in handles.items()}
+        self._lengths, self._keys = lengths, keys
+        if key_variable is not None:
+            self._keys = os.environ.get(key_variable, "").split()
+            if not self._keys:
+                raise ValueError("api_key_env names a variable that is empty on this node. Set it there.")
+
+    def __serve_build_asgi_app__(self) -> FastAPI:
+        app = base_app(self._lengths)
+        if self._keys:
+            app.add_middleware(RequireKey, keys=self._keys)
+        for path in _FORWARDED:
+            app.add_api_route(path, self._forward, methods=["POST"])
+        return app
+
+    async def _forward(self, request: Request) -> Response:
+        name = choose_model(self._handles, (await read_object(request)).get("model"))
+        # The route's own path has no `route_prefix`.
+        scope = {**{key: request.scope.get(key) for key in _PLAIN_DATA}, "path": request.scope["route"].path}
+        return _Forwarded(self._handles[name], scope, await request.body())
+
+
+class _Forwarded(WhileConnected):
+    def __init__(self, handle: DeploymentHandle, scope: Scope, body: bytes) -> None:
+        super().__init__()
+        self._handle, self._request = handle, (scope, body)
+        self._begun = self._ended = False
+
+    async def respond(self, scope: Scope, receive: Receive, send: Send) -> None:
+        soon = {"Retry-After": "1"}
+        for _ in range(_ATTEMPTS):
+            try:
+                return await self._relay(send)
+            except BackPressureError:
+                refusal = Refusal(
+                    429, "The model's queue is full. Try again.", code="queue_full", headers=soon
+                )
+                break
+            except (DeploymentUnavailableError, RequestCancelledError):
+                refusal = Refusal(503, "The model could not be started. The server's log says why.")
+                break
+            except RayActorError:
+                refusal = Refusal(503, "The replica was lost. Try again.", code="replica_lost", headers=soon)
+                if self._begun:
+                    break
+        if not self._begun:
+            await refusal.response()(scope, receive, send)
+        elif not self._ended:
+            await send({"type": "http.response.body", "body": event(refusal.body())})
+
+    async def _relay(self, send: Send) -> None:
+        batches: Any = self._handle.answer.remote(*self._request)
+        watching = asyncio.create_task(self._cancel_if_hopeless(batches))
+        held = []  # a plain JSON body is sent whole or not at all
+        try:
+            async for batch in batches:
+                watching.cancel()
+                held += batch
+                if held and (self._begun or _is_stream(held[0]) or _is_last(held[-1])):
+                    self._begun, self._ended = True, _is_last(held[-1])
+                    for message in held:
+                        await send(message)
+                    held.clear()
+        finally:
+            watching.cancel()
+            batches.cancel()
+
+    async def _cancel_if_hopeless(self, batches: Any) -> None:
+        """Once Ray has given up on a model it refuses new requests, but leaves those that wait waiting."""
+        failures: Mapping[str, str] = {}
+        while self._handle.deployment_name not in failures:
+            await asyncio.sleep(_POLL_S)
+            failures = await asyncio.to_thread(_failures, self._handle.app_name, time.monotonic() // _POLL_S)
+        batches.cancel()
+
+
+@functools.lru_cache(maxsize=1)
+def _failures(application: str, period: float) -> Mapping[str, str]:
+    """All who ask in one period share the controller's answer."""
+    return startup_failures(application)
+
+
+def _is_stream(head: Mapping[str, Any]) -> bool:
+    return (b"content-type", b"text/event-stream") in head["headers"]
+
+
+def _is_last(message: Mapping[str, Any]) -> bool:
+    return message["type"] == "http.response.body" and not message.get("more_body")

@@ -1,0 +1,230 @@
+"""Checks the tensors that stand for each quantised matrix, and joins them into one ``Quantised``."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from lazyengine.errors import InvalidRequest
+from lazyengine.weights.checkpoint import TEXT_TENSOR, Stored
+from lazyengine.weights.quant.qweight import GRAIN, Quantised, Scheme
+from lazyengine.weights.quant.readers import Awq, Fp8, Gptq, Packed
+
+_SCALES = (torch.float16, torch.bfloat16, torch.float32)
+_WORDS, _INDICES = (torch.int32,), (torch.int32, torch.int64)
+# Any of these makes a module a quantised one.
+_SIGNS = frozenset(
+    {"qweight", "qzeros", "g_idx"}
+    | {"weight_packed", "weight_scale", "weight_scale_inv", "weight_zero_point", "weight_g_idx"}
+)
+# Activations and the KV cache stay in 16 bits, so their scales have no use.
+_UNUSED = re.compile(r"(input|output|activation|q|k|v|kv|prob)_(scale|zero_point)")
+# Stacked experts are parameters of one module, and their scales are told apart by a suffix.
+_STACKED = re.compile(r"(.*\.experts\.\w+?_proj)(?:_(\w+))?")
+
+
+def refusal(name: str, what: str) -> InvalidRequest:
+    return InvalidRequest(
+        f"{name} {what}, which lazyengine cannot read. Pass the original model with "
+        'quantization="fp8" or "int4", or a checkpoint in 4-bit AWQ (GEMM), 4-bit GPTQ, compressed-tensors '
+        "(W4A16 or FP8) or FP8 (e4m3)."
+    )
+
+
+class Recipe(NamedTuple):
+    """One way in which config.json says that matrices are quantised."""
+
+    bits: int
+    columns: int  # that share a scale, or 0 for all
+    rows: int = 1  # likewise
+    symmetric: bool = True
+    reordered: bool = False  # so that a matrix cannot be read without its g_idx
+
+
+@dataclass(frozen=True)
+class Format:
+    """What config.json says of a quantised checkpoint.
+
+    Attributes:
+        recipes: The usual one first. Each matrix has to fit one of them.
+        lowered: GPTQ's zero points are stored less one.
+        layers: How many the text model runs. Any more predict further tokens.
+    """
+
+    name: str
+    method: str
+    recipes: tuple[Recipe, ...]
+    lowered: bool = False
+    layers: float = math.inf
+
+    @property
+    def scheme(self) -> Scheme:
+        """That of most matrices, with a group of 0 for a whole row."""
+        return Scheme(self.recipes[0].bits, self.recipes[0].columns)
+
+    def fold(self, stored: dict[str, Stored]) -> dict[str, Stored]:
+        """The tensors with one ``Quantised`` for each quantised matrix that we run, and no other codes."""
+        modules: defaultdict[str, dict[str, tuple[str, Stored]]] = defaultdict(dict)
+        for name, tensor in stored.items():
+            module, part = _split(name)
+            if not _UNUSED.fullmatch(part):
+                modules[module][part] = name, tensor
+        folded: dict[str, Stored] = {}
+        for module, named in modules.items():
+            parts = {part: tensor for part, (_, tensor) in named.items()}
+            if _SIGNS.isdisjoint(parts) and ("weight" not in parts or parts["weight"].is_float):
+                folded.update((name, tensor) for name, tensor in named.values() if tensor.is_float)
+            elif (text := TEXT_TENSOR.match(module)) and int(text[1] or 0) < self.layers:
+                name = module if _STACKED.fullmatch(module) else f"{module}.weight"
+                reader = _Module(self, module, parts)
+                if bias := reader.take_optional("bias", _SCALES):
+                    folded[named["bias"][0]] = bias
+                folded[name] = reader.matrix()
+        return folded
+
+
+def _split(name: str) -> tuple[str, str]:
+    """A tensor's module, and what a linear layer would call it."""
+    if stacked := _STACKED.fullmatch(name):
+        part = stacked[2] or "weight"
+        return stacked[1], f"weight_{part}" if f"weight_{part}" in _SIGNS or part == "shape" else part
+    module, _, part = name.rpartition(".")
+    return module, part
+
+
+class _Module:
+    """Takes a module's tensors one by one, and refuses any that is amiss or left over."""
+
+    def __init__(self, format: Format, name: str, parts: dict[str, Stored]) -> None:
+        self._format, self._name, self._parts = format, name, parts
+
+    def matrix(self) -> Quantised:
+        method = self._format.method
+        if method in ("awq", "gptq"):
+            matrix = self._transposed()
+        elif method == "compressed-tensors" and "weight_packed" in self._parts:
+            matrix = self._stacked_packed() if _STACKED.fullmatch(self._name) else self._packed()
+        else:
+            matrix = self._fp8()
+        if self._parts:
+            raise self._refusal(f"{min(self._parts)} beside its codes")
+        return matrix
+
+    def _transposed(self) -> Quantised:
+        is_awq = self._format.method == "awq"
+        codes, scales = self.take("qweight", _WORDS, (None, None)), self.take("scales", _SCALES, (None, None))
+        height, width = codes.shape
+        rows, columns = (8 * width, height) if is_awq else (width, 8 * height)
+        zeros = self.take("qzeros", _WORDS, (scales.shape[0], -(-rows // 8)))
+        recipes = self._fitting(4, (rows, columns), scales.shape[::-1])
+        common = self._common((rows, columns), recipes[0], codes, scales)
+        if is_awq:
+            return Awq(*common, zeros, None)
+        groups = self._groups("g_idx", recipes, columns)
+        return Gptq(*common, zeros, groups, self._format.lowered, all(each.symmetric for each in recipes))
+
+    def _packed(self) -> Quantised:
+        codes = self.take("weight_packed", _WORDS, (None, None))
+        rows, columns = codes.shape[0], 8 * codes.shape[1]
+        scales = self.take("weight_scale", _SCALES, (rows, None))
+        recipes = self._fitting(4, (rows, columns), scales.shape)
+        self.take_optional("weight_shape", _INDICES, (2,))  # the loader holds ours against config.json
+        zeros = self._parts.get("weight_zero_point")
+        if zeros is not None and zeros.dtype == torch.int8:
+            self.take("weight_zero_point", (torch.int8,), scales.shape)
+        elif zeros is not None or not any(recipe.symmetric for recipe in recipes):
+            self.take("weight_zero_point", _WORDS, (-(-rows // 8), scales.shape[1]))
+        groups = self._groups("weight_g_idx", recipes, columns)
+        return Packed(*self._common((rows, columns), recipes[0], codes, scales), zeros, groups)
+
+    def _stacked_packed(self) -> Quantised:
+        """Rows are packed one by one, so the experts' are one tall matrix. Only symmetric ones are known."""
+        codes = self.take("weight_packed", _WORDS, (None, None, None))
+        experts, rows, words = codes.shape
+        scales = self.take("weight_scale", _SCALES, (experts, rows, None))
+        recipes = self._fitting(4, (rows, 8 * words), scales.shape[1:])
+        if not all(recipe.symmetric and not recipe.reordered for recipe in recipes):
+            raise self._refusal("stacked experts with zero points or act-order")
+        self.take_optional("weight_shape", _INDICES)
+        return Packed(*self._common((experts, rows, 8 * words), recipes[0], codes, scales), None, None)
+
+    def _fp8(self) -> Quantised:
+        stack = (None,) * bool(_STACKED.fullmatch(self._name))
+        codes = self.take("weight", (torch.float8_e4m3fn,), (*stack, None, None))
+        *experts, rows, columns = codes.shape
+        # Despite its name, it is multiplied by like the other.
+        is_inverse = self._format.method == "fp8" and "weight_scale" not in self._parts
+        part = "weight_scale_inv" if is_inverse else "weight_scale"
+        scales = self.take(part, (*_SCALES, torch.float8_e8m0fnu))
+        grid = scales.shape[len(experts) :]
+        grid = (1, 1) if grid in ((), (1,)) else grid
+        if list(scales.shape[: len(experts)]) != experts:
+            raise self._refusal(f"{part} of the shape {scales.shape} for {experts[0]} experts")
+        # Where each matrix has one scale, an expert's gate and up may keep their own.
+        halves = bool(experts) and self._name.endswith("gate_up_proj") and grid == (2, 1) and rows % 2 == 0
+        if halves and Recipe(8, 0, 0) in self._format.recipes:
+            recipe = Recipe(8, 0, rows // 2)
+        else:
+            recipe = self._fitting(8, (rows, columns), grid)[0]
+        if (zeros := self._parts.pop("weight_zero_point", None)) and zeros.read().float().any():
+            raise self._refusal("FP8 with zero points")
+        scales = replace(scales, shape=(math.prod(experts) * grid[0], grid[1]))
+        return Fp8(*self._common(codes.shape, recipe, codes, scales), recipe.rows or rows)
+
+    def _fitting(self, bits: int, shape: tuple[int, int], grid: tuple[int, ...]) -> list[Recipe]:
+        """The recipes that give a matrix this many scales each way. They agree on what each one serves."""
+        fitting: defaultdict[tuple[int, ...], list[Recipe]] = defaultdict(list)
+        for recipe in self._format.recipes:
+            block = tuple(
+                min(size or n, n) for size, n in zip((recipe.rows, recipe.columns), shape, strict=True)
+            )
+            if recipe.bits == bits and grid == tuple(
+                -(-n // size) for size, n in zip(block, shape, strict=True)
+            ):
+                fitting[block].append(recipe)
+        if len(fitting) != 1:
+            how = "in more than one way" if fitting else "in no way"
+            raise self._refusal(f"{grid} scales for {shape} {bits}-bit weights, fitting config.json {how}")
+        return next(iter(fitting.values()))
+
+    def _groups(self, part: str, recipes: list[Recipe], columns: int) -> Stored | None:
+        needed = all(recipe.reordered and 0 < recipe.columns < columns for recipe in recipes)
+        return (self.take if needed else self.take_optional)(part, _INDICES, (columns,))
+
+    def _common(
+        self, shape: tuple[int, ...], recipe: Recipe, codes: Stored, scales: Stored
+    ) -> tuple[Path, int, torch.dtype, tuple[int, ...], Scheme, str, int, Stored, Stored]:
+        """The fields that every layout starts with."""
+        group = min(recipe.columns or shape[-1], shape[-1])
+        assert group == shape[-1] or group % GRAIN == 0
+        scheme = Scheme(recipe.bits, group)
+        return codes.path, codes.offset, torch.float32, shape, scheme, self._name, 0, codes, scales
+
+    def take(
+        self, part: str, dtypes: tuple[torch.dtype, ...], shape: tuple[int | None, ...] | None = None
+    ) -> Stored:
+        """In ``shape``, None stands for any size."""
+        if (tensor := self._parts.pop(part, None)) is None:
+            raise self._refusal(f"no {part}")
+        if tensor.dtype not in dtypes:
+            raise self._refusal(f"{part} as {tensor.dtype}")
+        wanted = (None,) * len(tensor.shape) if shape is None else shape
+        if len(wanted) != len(tensor.shape) or not all(
+            size and expected in (None, size) for expected, size in zip(wanted, tensor.shape, strict=True)
+        ):
+            raise self._refusal(f"{part} of the shape {tensor.shape}")
+        return tensor
+
+    def take_optional(
+        self, part: str, dtypes: tuple[torch.dtype, ...], shape: tuple[int | None, ...] | None = None
+    ) -> Stored | None:
+        return self.take(part, dtypes, shape) if part in self._parts else None
+
+    def _refusal(self, what: str) -> InvalidRequest:
+        return refusal(self._format.name, f"is marked as {self._format.method}, but {self._name} has {what}")

@@ -1,0 +1,53 @@
+"""Quantised rows in one plain form, between whatever makes them and the layout that kernels read."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+from lazyengine.weights.checkpoint import Stored
+
+# A scale serves a multiple of this many columns.
+GRAIN = 32
+
+
+class Scheme(NamedTuple):
+    bits: int  # 4 for integers, or 8 for FP8 (e4m3fn)
+    group: int  # the columns that share a scale, of which a row's last group may have fewer
+
+
+class Codes(NamedTuple):
+    """A weight is (value - zero) * scale."""
+
+    values: Tensor  # [rows, columns]: uint8 from 0 to 15, or float8_e4m3fn
+    scales: Tensor  # [rows, groups] fp32
+    zeros: Tensor | None = None  # like the scales. FP8 has none.
+
+    def weights(self, group: int) -> Tensor:
+        def spread(by_group: Tensor) -> Tensor:
+            return by_group.repeat_interleave(group, dim=1)[:, : self.values.shape[1]]
+
+        values = self.values.float()
+        return (values if self.zeros is None else values - spread(self.zeros)) * spread(self.scales)
+
+
+@dataclass(frozen=True, eq=False)
+class Quantised(Stored, ABC):
+    """A matrix that a checkpoint holds as codes. Its shape is the matrix's own, [outputs, inputs]."""
+
+    scheme: Scheme
+
+    @abstractmethod
+    def read_codes(self, first_row: int, count: int) -> Codes:
+        """Any thread may call it. It needs memory in proportion to ``count``."""
+
+    def read_order(self) -> Tensor | None:
+        """If groups are not runs of neighbouring columns: the column that each column of codes stands for."""
+        return None
+
+    def read_into(self, out: Tensor, first_row: int) -> None:
+        rows, order = self.read_codes(first_row, len(out)).weights(self.scheme.group), self.read_order()
+        out.copy_(rows if order is None else rows[:, order.argsort()])

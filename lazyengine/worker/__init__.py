@@ -1,0 +1,1 @@
+"""What runs inside a lease: takes jobs, steps the engine, and sends the tokens back."""

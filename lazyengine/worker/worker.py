@@ -1,0 +1,253 @@
+"""A model's device in one process: a thread with an inbox, which any number of callers may join."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import queue
+import re
+import sys
+import threading
+import time
+import traceback
+import weakref
+from collections.abc import Callable, Generator, Iterator
+
+import torch
+
+from lazyengine.backends.fallback.token_budget import build_engine
+from lazyengine.backends.native.sizes import Model
+from lazyengine.device.base import Device
+from lazyengine.engine.engine import open_device
+from lazyengine.errors import LazyEngineError, OutOfMemory
+from lazyengine.host.gpu import in_zerogpu_worker
+from lazyengine.host.heartbeat import Pulse
+from lazyengine.host.locks import ProcessLocks
+from lazyengine.lease.lifetime import in_engine_thread
+from lazyengine.text.grammars import Vocabulary
+from lazyengine.worker.loop import Loop
+from lazyengine.worker.protocol import Done, Failed, Job, Message, Progress, Started
+from lazyengine.worker.running_job import Ticket
+from lazyengine.worker.watchdog import Watchdog
+
+# How soon a caller that relays for another process gets the chance to notice a cancel.
+HEARTBEAT_S = 0.025
+# How long the thread waits for more work before it lets go of host memory and ends.
+_LINGER_S = 1.0
+# The lock that busy workers share, and that the main process takes before it frees the model.
+IN_USE = 0
+_DRIVER_IS_FULL = re.compile("CUDA_ERROR_OUT_OF_MEMORY|CUDA error: out of memory|CUBLAS_STATUS_ALLOC_FAILED")
+
+
+class Worker:
+    """It attaches for its first job, and stays attached until ``detach``.
+
+    All device work happens in a thread of its own: a parallel torch op hangs in the thread that forked,
+    and ``spaces`` routes every op through Python in the thread that imported it.
+    """
+
+    def __init__(
+        self, model: Model, vocabulary: Vocabulary, locks: ProcessLocks, patience_s: float, pulse: Pulse
+    ) -> None:
+        self._model, self._vocabulary, self._locks = model, vocabulary, locks
+        self._patience_s, self._pulse = patience_s, pulse
+        self._stalled_at: int | None = None
+        self._pid = os.getpid()
+        self._inbox: queue.SimpleQueue[Ticket | threading.Event] = queue.SimpleQueue()
+        self._starting = threading.RLock()  # collecting an abandoned `llm.lease()` calls `detach`
+        self._thread: threading.Thread | None = None
+        self._device: Device | None = None
+        self._loop: Loop | None = None
+        self._arriving: Ticket | None = None
+        self._stopped = False
+        atexit.register(_stop_at_exit, weakref.ref(self))
+
+    @property
+    def cold(self) -> bool:
+        return self._loop is None
+
+    def run(
+        self, job: Job, granted: float | None = None, linger: bool = False
+    ) -> Generator[Message, None, None]:
+        """Run a job that was ``granted`` its device at that time, or now.
+
+        Closing the generator cancels it, and with ``linger`` waits until its blocks are saved.
+        """
+        outbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        ticket, cold = self.ticket(job, granted or time.monotonic(), outbox.put), self.cold
+        messages = self._read(outbox)
+        self.post(ticket)
+        try:
+            yield Started.now(cold, ticket.granted)
+            for message in messages:  # noqa: UP028 (closing this generator must leave that one open)
+                yield message
+        finally:
+            ticket.cancelled = True
+            if linger and os.getpid() == self._pid and not in_engine_thread():
+                for _ in messages:
+                    pass
+
+    def ticket(self, job: Job, granted: float, send: Callable[[Message], None]) -> Ticket:
+        return Ticket(job, granted, send, self._vocabulary, self._beat_if_idle)
+
+    def _beat_if_idle(self) -> None:
+        """A batch's grammars can take minutes to compile. New jobs must not hide a stalled one."""
+        if self._arriving is None and self._inbox.empty() and not ((loop := self._loop) and loop.tickets):
+            self._pulse.beat()
+
+    def detach(self) -> None:
+        """Let running jobs end, and free all device memory."""
+        detached = self._ask_to_detach()
+        if not in_engine_thread():
+            self._await(detached)
+
+    def stop(self) -> None:
+        """Cancel every job, now and from now on, and detach."""
+        self._stopped = True
+        if (loop := self._loop) is not None:
+            for ticket in list(loop.tickets):
+                ticket.cancelled = True
+        self._await(self._ask_to_detach())
+
+    def _read(self, outbox: queue.SimpleQueue[Message]) -> Iterator[Message]:
+        watchdog, message = Watchdog(self._pulse, self._patience_s), None
+        while not isinstance(message, Done | Failed):
+            try:
+                message = outbox.get(timeout=HEARTBEAT_S)
+            except queue.Empty:
+                message = self._give_up(watchdog) if watchdog.stalled() else Progress()
+            yield message
+
+    def _give_up(self, watchdog: Watchdog) -> Failed:
+        self._stalled_at, thread = self._pulse.beats, self._thread
+        frame = sys._current_frames().get(thread and thread.ident)  # type: ignore[arg-type]
+        outcome = (
+            "It was dropped."
+            if in_zerogpu_worker()
+            else 'It is a thread of this process, and cannot be ended: restart, or use lease="process".'
+        )
+        stack = "".join(traceback.format_stack(frame)) if frame else ""
+        return Failed.of(watchdog.error(outcome, stack), fatal=True)
+
+    def _await(self, event: threading.Event) -> None:
+        watchdog = Watchdog(self._pulse, self._patience_s)
+        while not event.wait(0.25) and self._stalled_at != self._pulse.beats and not watchdog.stalled():
+            pass
+
+    def _ask_to_detach(self) -> threading.Event:
+        detached = threading.Event()
+        if self._thread is None and self._loop is None:
+            detached.set()
+        else:
+            self.post(detached)
+        return detached
+
+    def post(self, item: Ticket | threading.Event) -> None:
+        with self._starting:
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._serve, name="lazyengine-worker", daemon=True)
+                try:
+                    self._thread.start()
+                except RuntimeError:
+                    self._thread = None
+                    raise
+            self._inbox.put(item)
+
+    def _serve(self) -> None:
+        detaching: list[threading.Event] = []
+        while True:
+            try:
+                with torch.inference_mode():
+                    self._work(detaching)
+            except BaseException as error:
+                self._fail(error)
+            if detaching:
+                self._free()
+            self._locks.release(IN_USE)
+            while detaching:
+                detaching.pop().set()
+            with self._starting:
+                if self._inbox.empty():
+                    self._thread = None
+                    return
+
+    def _work(self, detaching: list[threading.Event]) -> None:
+        """Serve until there has been nothing to do for a while, or until idle if someone waits to detach."""
+        if self._device is not None:
+            self._device.enter()
+        while True:
+            if self._loop is not None and self._loop.busy:
+                if self._inbox.empty():
+                    self._loop.turn()
+                    continue
+            elif detaching:
+                return
+            else:
+                self._locks.release(IN_USE)
+            try:
+                item = self._inbox.get(timeout=_LINGER_S)
+            except queue.Empty:
+                return self._rest()
+            if isinstance(item, Ticket):
+                self._admit(item)
+            else:
+                detaching.append(item)
+
+    def _admit(self, ticket: Ticket) -> None:
+        self._arriving, cold = ticket, self.cold
+        if not self._locks.try_acquire(IN_USE, shared=True) or not self._model.shared.epoch:
+            raise LazyEngineError("This engine was closed in the main process. Build a new LLM there.")
+        if self._loop is None:
+            self._pulse.beat("attach")
+            self._device = open_device(self._model)
+            self._device.pulse = self._pulse
+            self._loop = Loop(build_engine(self._model, self._device))
+        self._loop.add(ticket, cold)
+        self._arriving = None
+        if self._stopped:
+            ticket.cancelled = True
+
+    def _rest(self) -> None:
+        if self._loop is not None:
+            engine = self._loop.engine
+            engine.upload.join()
+            if engine.mover is not None:
+                engine.mover.stop()
+            engine.shrink()
+            while self._inbox.empty() and engine.device.rest():
+                pass
+
+    def _fail(self, error: BaseException) -> None:
+        traceback.clear_frames(error.__traceback__)  # they hold tensors
+        if isinstance(error, torch.OutOfMemoryError) or _DRIVER_IS_FULL.search(str(error)):
+            error = OutOfMemory(
+                f"The GPU is full ({error}). Free some of its memory, lower max_num_seqs, or use a smaller "
+                "model."
+            )
+        failed = Failed.of(error, fatal=not isinstance(error, LazyEngineError))
+        tickets = {self._arriving, *(self._loop.tickets if self._loop is not None else ())}
+        self._arriving = None
+        self._free()
+        for ticket in tickets:
+            if ticket is not None:
+                ticket.send(failed)
+
+    def _free(self) -> None:
+        device, self._device = self._device, None
+        if device is not None:
+            self._pulse.beat("detach")
+            # After a fault the driver refuses every call, and the error that matters is already on its way.
+            with contextlib.suppress(Exception):
+                (device if self._loop is None else self._loop.engine).close()
+            self._loop = None
+            with contextlib.suppress(Exception):
+                device.free()
+
+
+def _stop_at_exit(reference: weakref.ref[Worker]) -> None:
+    """Python ends a daemon thread wherever it stands, and inside torch that aborts the process."""
+    worker = reference()
+    if worker is not None and worker._pid == os.getpid() and worker._thread is not None:
+        with contextlib.suppress(RuntimeError):  # the thread has just ended, and no other may start
+            worker.stop()

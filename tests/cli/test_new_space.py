@@ -1,0 +1,185 @@
+"""Folders from `new-space`, run under `lazyengine simulate` with only what their requirements install."""
+
+import contextlib
+import importlib.metadata
+import shlex
+import shutil
+import sysconfig
+import venv
+from pathlib import Path
+
+import httpx
+import pytest
+from gradio_client import Client
+from huggingface_hub import SpaceCard
+from packaging.requirements import Requirement
+from typer.testing import CliRunner
+
+from lazyengine.cli.main import cli
+from tests.support.parrot import ANSWER
+from tests.support.serving import HELLO, ROOT, Command, eventually, examples
+
+pytestmark = pytest.mark.skipif(
+    not any(importlib.metadata.distributions(name="lazyengine")), reason="needs lazyengine installed"
+)
+
+MODEL = "Qwen/Qwen3-4B-Instruct-2507"
+FROM_THE_HUB = ["gradio", "huggingface_hub", "spaces"]
+
+
+def new_space(*arguments):
+    return CliRunner().invoke(cli, ["new-space", *map(str, arguments)])
+
+
+def installed_for(lines):
+    """The distributions that pip would install for these requirements, in the versions that are here."""
+    found, wanted = {}, [(Requirement(line), "") for line in lines]
+    while wanted:
+        requirement, parent_extra = wanted.pop()
+        if requirement.marker is None or requirement.marker.evaluate({"extra": parent_extra}):
+            distribution = importlib.metadata.distribution(requirement.name)
+            for extra in ("", *requirement.extras):
+                if found.setdefault((distribution.name, extra), distribution) is distribution:
+                    wanted += [(Requirement(line), extra) for line in distribution.requires or ()]
+    return found.values()
+
+
+@pytest.fixture(scope="module")
+def written(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("spaces") / "my chat"
+    assert new_space(folder, "--model", MODEL).exit_code == 0
+    return folder
+
+
+@pytest.fixture(scope="module")
+def python(written, tmp_path_factory):
+    """An environment of links to those packages alone. It has no lazyengine, and nothing for development."""
+    home = tmp_path_factory.mktemp("environment")
+    venv.create(home, symlinks=True)
+    packages = Path(sysconfig.get_path("purelib", vars={"base": home, "platbase": home}))
+    for distribution in installed_for(
+        [*FROM_THE_HUB, *(written / "requirements.txt").read_text().splitlines()]
+    ):
+        for name in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
+            with contextlib.suppress(FileExistsError):
+                (packages / name).symlink_to(distribution.locate_file(name))
+    assert not [*packages.glob("*lazyengine*"), *packages.glob("openai*")]
+    return home / "bin" / "python"
+
+
+@pytest.fixture
+def simulate(python, models, tmp_path):
+    @contextlib.contextmanager
+    def run(folder, leases):
+        env = dict.fromkeys(("MODEL_ID", "LEFT_MODEL"), str(models / "parrot"))
+        env |= {"RIGHT_MODEL": str(models / "twin"), "PYTHONPATH": ""}
+        where = {"python": python, "cwd": folder, "log": tmp_path / "log", "ready": r"http://[\d.]+:\d+"}
+        with Command("simulate", "app.py", "--cold", "--port", 0, **where, **env) as command:
+            with contextlib.closing(
+                Client(command.ready[0], verbose=False, analytics_enabled=False)
+            ) as client:
+                yield client
+            eventually(lambda: command.output().count(", done\n") >= leases)
+        assert command.output().count("[zerogpu] lease") == leases
+        assert "no visitor" not in command.output()
+        assert "Traceback" not in command.output()
+
+    return run
+
+
+@pytest.fixture
+def demo(written, tmp_path):
+    def copy(name):
+        folder = shutil.copytree(ROOT / "spaces_demo" / name, tmp_path / name)
+        kept = {file: file.read_bytes() for file in (folder / "app.py", folder / "README.md")}
+        assert new_space(folder).exit_code == 0
+        assert {file: file.read_bytes() for file in kept} == kept
+        assert (folder / "requirements.txt").read_text() == (written / "requirements.txt").read_text()
+        check_card(folder)
+        return folder
+
+    return copy
+
+
+def check_card(folder):
+    card = SpaceCard.load(folder / "README.md").data
+    assert (card.sdk, card.app_file) == ("gradio", "app.py")
+    assert card.title
+    assert card.sdk_version.startswith("6.")
+    assert card.models
+    assert all(model in (folder / "app.py").read_text() for model in card.models)
+
+
+def ask_the_api(client, **fields):
+    response = httpx.post(
+        f"{client.src.rstrip('/')}/v1/chat/completions", json={"messages": HELLO, **fields}, timeout=120
+    )
+    return response.json()["choices"][0]["message"]["content"]
+
+
+def test_a_new_space_answers(written, simulate):
+    check_card(written)
+    with simulate(written, leases=2) as client:
+        assert ANSWER in str(client.predict("Hi", api_name="/chat"))
+        assert ask_the_api(client) == ANSWER
+        version = httpx.get(f"{client.src.rstrip('/')}/version").json()
+        assert version == {"version": importlib.metadata.version("lazyengine")}
+
+
+def test_the_chat_demo_answers(demo, simulate):
+    with simulate(demo("chat"), leases=1) as client:
+        assert ANSWER in str(client.predict("Hi", api_name="/chat"))
+
+
+def test_the_own_function_demo_answers_twice_in_one_lease(demo, simulate):
+    with simulate(demo("own_function"), leases=1) as client:
+        assert client.predict("Lighthouses", api_name="/write") == (ANSWER, ANSWER)
+
+
+def test_the_two_models_demo_answers_on_both_sides(demo, simulate, models):
+    with simulate(demo("two_models"), leases=3) as client:
+        jobs = [client.submit("Hi", api_name=side) for side in ("/left", "/right")]
+        assert [job.result() for job in jobs] == [ANSWER] * 2
+        assert ask_the_api(client, model=str(models / "twin")) == ANSWER
+
+
+def test_it_prints_what_the_manual_shows(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    command, _, output = next(examples("publishing.md", "console")).partition("\n")
+    assert new_space(*shlex.split(command)[3:]).output == output
+
+
+def test_a_requirement_replaces_the_copy_and_an_authors_pins_stay(tmp_path):
+    url = "git+https://example.com/lazyengine.git@v1"
+    (tmp_path / "requirements.txt").write_text("# Mine\nTorch==2.9.0")
+    assert new_space(tmp_path, "--model", MODEL, "--requirement", url).exit_code == 0
+    assert (tmp_path / "requirements.txt").read_text() == f"# Mine\nTorch==2.9.0\n{url}\n"
+    assert {file.name for file in tmp_path.iterdir()} == {"README.md", "app.py", "requirements.txt"}
+
+
+def test_the_requirements_leave_out_what_the_hub_installs(written):
+    names = {Requirement(line).name for line in (written / "requirements.txt").read_text().splitlines()}
+    assert {"torch", "transformers"} < names
+    assert not {name.replace("-", "_") for name in names} & {*FROM_THE_HUB, "ray", "pytest"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ([], "Name the model"),
+        (["--model", "./models/mine"], "no Hub id"),
+        (["--model", 'a"); print("b'], "no Hub id"),
+        (["--model", MODEL, "--requirement", "../engine"], "no https://"),
+        (["--model", MODEL, "--requirement", "https://example.com/a.whl\nmore"], "no https://"),
+    ],
+)
+def test_a_mistake_writes_nothing(tmp_path, flags, words):
+    result = new_space(tmp_path / "space", *flags)
+    assert (result.exit_code, list(tmp_path.iterdir())) == (1, [])
+    assert words in result.output
+
+
+def test_it_overwrites_nothing(written):
+    assert "has an app.py" in new_space(written, "--model", MODEL).output
+    assert "holds a copy of the engine" in new_space(written).output
+    assert "is a file" in new_space(written / "app.py").output

@@ -1,0 +1,71 @@
+"""Random arrivals, lengths, budgets and withdrawals, with the cohorts' invariants checked at every step."""
+
+import random
+
+import pytest
+
+from lazyengine.core.blocks import PagePool
+from lazyengine.core.kv_cache import Cache, Group
+from lazyengine.core.padded_scheduler import SLACK, Batching, CohortScheduler, Terms
+from lazyengine.core.request import Request, Stops
+from lazyengine.core.scheduler import Outcome
+from lazyengine.core.sequence import Sequence
+
+BLOCK, PAGES, CONTEXT = 4, 60, 100
+
+
+def build(batching, slots=8):
+    pool = PagePool(lambda n: list(range(pool.capacity, pool.capacity + n)) * (pool.capacity + n <= PAGES))
+    cache = Cache([Group(pool)], BLOCK, None, reuse=False)
+    return CohortScheduler(cache, slots, Terms(batching, CONTEXT, step_tokens=128, pass_tokens=20))
+
+
+def sequence(prompt, answer):
+    return Sequence(Request(0, (1,) * prompt, prompt, Stops(min(CONTEXT, prompt + answer))))
+
+
+@pytest.mark.parametrize("batching", Batching)
+@pytest.mark.parametrize("seed", range(5))
+def test_each_row_has_read_exactly_its_sequence(batching, seed):
+    draw, scheduler = random.Random(seed), build(batching)
+    coming = [sequence(draw.choice((3, 3, 20, 90)), draw.randint(1, 99)) for _ in range(30)]
+    everyone, withdrawn = list(coming), set()
+    while coming or scheduler.running or scheduler.waiting:
+        while coming and draw.random() < 0.2:
+            scheduler.add(coming.pop())
+        if scheduler.running and draw.random() < 0.01:
+            withdrawn.add(leaver := draw.choice(list(scheduler.running)))
+            scheduler.end(leaver)
+        if (step := scheduler.plan(draw.choice((None, 30)))) is None:
+            assert not scheduler.running and not scheduler.waiting
+            continue
+        rows = [row for cohort in scheduler.cohorts for row in cohort.rows if row]
+        assert [span.sequence for span in step.spans] == rows and set(rows) == set(scheduler.running)
+        assert all(span.draws for span in step.spans)
+        for cohort in scheduler.cohorts:
+            if cohort.state is None:
+                cohort.state = [len(row.tokens) for row in cohort.rows]
+                answers = {len(row.tokens) - row.request.prompt_length for row in cohort.rows}
+                assert batching is not Batching.SAME_ANSWER_LENGTH or len(answers) == 1
+                assert batching is not Batching.SAME_LENGTH or len(set(cohort.state)) == 1
+                assert batching is not Batching.NONE or len(cohort.rows) == 1
+            else:
+                cohort.state = [read + 1 for read in cohort.state]
+            assert cohort.width == max(cohort.state) < CONTEXT
+            assert all(not r or len(r.tokens) == n for r, n in zip(cohort.rows, cohort.state, strict=True))
+        kept = [cohort for cohort in scheduler.cohorts if not set(cohort.rows) & set(step.admitted)]
+        assert sum(len(cohort.rows) * (cohort.width - 1) for cohort in kept) <= SLACK * PAGES * BLOCK
+        scheduler.commit(step, Outcome([2] * len(rows)))
+        scheduler.cache.check()
+    assert all(len(s.tokens) == s.request.stops.max_length for s in everyone if s not in withdrawn)
+
+
+def test_a_trickle_of_callers_comes_to_share_one_pass():
+    scheduler, passes = build(Batching.ANY_LENGTH), []
+    for number in range(30):
+        if number < 5:
+            scheduler.add(sequence(3, 40))
+        step = scheduler.plan()
+        passes.append(len(scheduler.cohorts))
+        scheduler.commit(step, Outcome([2] * len(step.spans)))
+    assert passes[1] == 2 and passes[10:] == [1] * 20

@@ -1,0 +1,1 @@
+"""Tiny models, oracles and other helpers that the tests and the benchmarks share."""

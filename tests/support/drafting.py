@@ -1,0 +1,24 @@
+"""Random models copy nothing, so tests of what becomes of drafts choose the guesses themselves."""
+
+from lazyengine.core.speculation import Guess, Lookup
+
+NGRAM = {"method": "ngram"}
+
+
+def guess_from(monkeypatch, outputs, wrong_every=7):
+    """Engines now guess these answers, but for a wrong token at regular places."""
+    texts = [output.prompt_token_ids + answer.token_ids for output in outputs for answer in output.outputs]
+
+    def guess(self, tokens, count):
+        text = next((text for text in texts if text[: len(tokens)] == tokens), [])
+        places = range(len(tokens), len(tokens) + count)
+        # Past an answer's end there are guesses too, which the engine must cut short by itself.
+        return [Guess(text[at] ^ (at % wrong_every == 0) if at < len(text) else 1, 1.0) for at in places]
+
+    monkeypatch.setattr(Lookup, "guess", guess)
+
+
+def tally(output):
+    """The drafts of a call that were accepted, and those that were not."""
+    accepted = sum(lease.accepted_tokens for lease in output.leases)
+    return accepted, sum(lease.draft_tokens for lease in output.leases) - accepted

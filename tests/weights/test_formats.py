@@ -1,0 +1,408 @@
+"""Quantised checkpoints, with their makers' own packing and unpacking as the oracle."""
+
+import json
+import math
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from lazyengine import InvalidRequest
+from lazyengine.weights.checkpoint import Source, list_tensors, read_json
+from lazyengine.weights.quant.config import recognise
+from lazyengine.weights.quant.qweight import GRAIN, Quantised, Scheme
+from tests.support.quantized_checkpoints import CHECKPOINTS, VARIANTS, fold, makers_weights, oracle
+
+LAYER = "model.layers.0"
+UP = f"{LAYER}.mlp.up_proj"
+REMEDY = 'quantization="fp8" or "int4"'
+FP8 = torch.float8_e4m3fn
+AWQ, GPTQ = ({"quant_method": method, "bits": 4, "group_size": 128} for method in ("awq", "gptq"))
+BLOCKS = {
+    "quant_method": "fp8",
+    "activation_scheme": "dynamic",
+    "fmt": "e4m3",
+    "weight_block_size": [128, 128],
+}
+INT4, FLOAT8 = {"type": "int", "num_bits": 4, "group_size": 128}, {"type": "float", "num_bits": 8}
+
+
+def compressed(weights, layout="pack-quantized", inputs=None, **more):
+    groups = {"group_0": {"targets": ["Linear"], "weights": weights, "input_activations": inputs}}
+    return {"quant_method": "compressed-tensors", "format": layout, "config_groups": groups, **more}
+
+
+def saved(variant):
+    return load_file(CHECKPOINTS / variant / "model.safetensors")
+
+
+def matrices(folder):
+    return {name: tensor for name, tensor in fold(folder).items() if isinstance(tensor, Quantised)}
+
+
+@pytest.fixture
+def edited(tmp_path):
+    """A variant with other tensors or settings. A tensor may be None, or a function of the old one."""
+
+    def edit(variant, changes=(), **settings):
+        tensors, config = saved(variant), read_json(CHECKPOINTS / variant / "config.json")
+        for name, change in dict(changes).items():
+            tensors[name] = change(tensors[name]).contiguous() if callable(change) else change
+        save_file({k: v for k, v in tensors.items() if v is not None}, tmp_path / "model.safetensors")
+        config["quantization_config"] |= settings
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        return tmp_path
+
+    return edit
+
+
+def assert_reads_as(folder, variant):
+    folded, expected = fold(folder), makers_weights(variant)
+    assert folded.keys() == expected.keys()
+    for name, weight in expected.items():
+        assert torch.equal(folded[name].read().float(), weight), name
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_weights_are_their_makers_bit_for_bit(variant):
+    folder, model = oracle(variant)  # which holds each against its maker's digest
+    folded, expected = fold(folder), read_json(folder / "digests.json")
+    assert all(
+        isinstance(folded[name], Quantised) == ("_proj" in name and "bias" not in name) for name in expected
+    )
+    # AutoGPTQ's biases for layers that have none are all that may be left over.
+    assert all(name.endswith(".bias") and not folded[name].read().any() for name in folded.keys() - expected)
+    # The fixture itself is sound: it is near the spread that the original was drawn with.
+    assert model.model.layers[0].self_attn.o_proj.weight.detach().std() == pytest.approx(0.16, abs=0.04)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_any_run_of_rows_can_be_read_from_any_thread(variant, monkeypatch):
+    weights = makers_weights(variant)
+    monkeypatch.setattr("lazyengine.weights.quant.readers._WINDOW_BYTES", 1000)
+
+    def check(name, whole):
+        expected = weights[name].flatten(0, -2)
+        (rows, columns), (bits, group), order = expected.shape, whole.scheme, whole.read_order()
+        assert group == columns or (group < columns and group % GRAIN == 0)
+        for top, first, count in ((0, 0, rows), (0, 3, 1), (5, 2, 18), (8, 8, 8), (rows - 13, 4, 9)):
+            part = whole.rows(top // 2, (rows - top // 2, columns)).rows(
+                top - top // 2, (rows - top, columns)
+            )
+            codes, wanted = part.read_codes(first, count), expected[top + first : top + first + count]
+            assert torch.equal(codes.weights(group), wanted if order is None else wanted[:, order])
+            assert (codes.values.dtype, codes.scales.dtype) == ({4: torch.uint8, 8: FP8}[bits], torch.float32)
+            assert codes.scales.shape == (count, math.ceil(columns / group))
+            assert codes.zeros is None if bits == 8 else codes.zeros.shape == codes.scales.shape
+            assert all(tensor.is_contiguous() for tensor in codes if tensor is not None)
+
+    found = matrices(CHECKPOINTS / variant)
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(check, found, found.values()))
+
+
+@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs Linux")
+def test_nothing_stays_mapped(tmp_path):
+    found = matrices(shutil.copytree(CHECKPOINTS / "awq", tmp_path / "awq"))
+    held = [matrix.read_codes(0, 8) for matrix in found.values()]
+    assert held and str(tmp_path) not in Path("/proc/self/maps").read_text()
+
+
+@pytest.mark.parametrize("variant", ["awq", "gptq", "ct-int4", "fp8-block"])
+def test_a_file_that_is_cut_short_meanwhile_is_named(edited, variant):
+    matrix = fold(folder := edited(variant))[f"{UP}.weight"]
+    (folder / "model.safetensors").write_bytes(b"short")
+    with pytest.raises(InvalidRequest, match="cut short"):
+        matrix.read_codes(0, 8)
+
+
+@pytest.mark.parametrize(
+    ("variant", "part", "reordered"),
+    [
+        ("gptq", "g_idx", False),
+        ("gptq-act-order", "g_idx", True),
+        ("gptqmodel-v2", "g_idx", True),
+        ("ct-int4-act-order", "weight_g_idx", True),
+    ],
+)
+def test_columns_come_in_a_stable_order_of_their_groups(edited, variant, part, reordered):
+    order, groups = fold(CHECKPOINTS / variant)[f"{UP}.weight"].read_order(), saved(variant)[f"{UP}.{part}"]
+    assert order.tolist() == sorted(range(128), key=lambda at: groups[at]) if reordered else order is None
+    for damage in (lambda old: old // 2, lambda old: old + 1, lambda old: old - 1):
+        with pytest.raises(InvalidRequest, match=f"g_idx of {UP} does not make groups"):
+            fold(edited(variant, {f"{UP}.{part}": damage}))[f"{UP}.weight"].read_codes(0, 1)
+
+
+def test_a_zero_point_of_0_survives_gptqs_first_format():
+    assert (fold(CHECKPOINTS / "gptqmodel-rows")[f"{UP}.weight"].read_codes(0, 96).zeros[2::5] == 0).all()
+
+
+@pytest.mark.parametrize(
+    ("label", "raised", "right"), [("gptq_v2", 0, "gptq"), ("gptq", 0x11111111, "gptq_v2")]
+)
+def test_the_wrong_version_of_gptq_is_noticed(edited, label, raised, right):
+    changes = {f"{UP}.qzeros": lambda old: old + raised}
+    folder = edited("gptq", changes, format=label, checkpoint_format=label)
+    with pytest.raises(InvalidRequest, match=f'Set checkpoint_format to "{right}"'):
+        fold(folder)[f"{UP}.weight"].read()
+
+
+@pytest.mark.parametrize("variant", ["ct-fp8-tensor-phi3", "ct-fp8-channel"])
+def test_fp8_may_name_its_scale_weight_scale(edited, variant):
+    scalars = {k: v.reshape(()) for k, v in saved(variant).items() if v.shape == (1,)}
+    others = dict.fromkeys(("config_groups", "format", "version", "quantization_status"))
+    assert_reads_as(
+        edited(variant, scalars, quant_method="fp8", activation_scheme="static", **others), variant
+    )
+
+
+@pytest.mark.parametrize("halves", [1, 2])
+def test_stacked_experts_may_have_one_scale_for_each_matrix(edited, halves):
+    tensors, experts = saved("fp8-experts"), f"{LAYER}.mlp.experts.gate_up_proj"
+    changes = {name: scales[..., :1, :1].clone() for name, scales in tensors.items() if "scale" in name}
+    changes[f"{experts}_scale_inv"] = scales = torch.arange(1.0, 1 + 3 * halves).view(3, halves, 1)
+    changes[f"{experts}_activation_scale"] = torch.ones(3)
+    found = fold(edited("fp8-experts", changes, weight_block_size=None))[experts]
+    assert torch.equal(found.read(), tensors[experts].float() * scales.repeat_interleave(64 // halves, 1))
+
+
+def test_each_stacked_expert_starts_a_block(edited):
+    down = f"{LAYER}.mlp.experts.down_proj"
+    shorter = {down: lambda old: old[:, :120]}  # seven blocks and a half
+    expected = makers_weights("fp8-experts")[down][:, :120]
+    assert torch.equal(fold(edited("fp8-experts", shorter))[down].read(), expected)
+
+
+def test_what_early_compressed_tensors_left_in_a_checkpoint_is_understood(edited):
+    zeros = fold(CHECKPOINTS / "ct-int4-channel")[f"{UP}.weight"].read_codes(0, 96).zeros
+    unpacked = {f"{UP}.weight_zero_point": (zeros - 8).to(torch.int8)}
+    assert_reads_as(edited("ct-int4-channel", unpacked), "ct-int4-channel")
+    assert_reads_as(edited("ct-int4", {f"{UP}.weight_g_idx": torch.full((128,), -1)}), "ct-int4")
+    zeros = {f"{UP}.weight_zero_point": torch.zeros(96, 1).to(FP8)}
+    assert_reads_as(edited("ct-fp8-channel", zeros), "ct-fp8-channel")
+
+
+def test_each_module_is_judged_by_its_own_tensors(edited):
+    def module(variant, name):
+        return {key: value for key, value in saved(variant).items() if key.startswith(name)}
+
+    gate = f"{LAYER}.mlp.gate_proj"
+    changes = dict.fromkeys(module("ct-int4", (UP, gate))) | module("ct-fp8-channel", UP)
+    changes[f"{gate}.weight"] = plain = torch.randn(96, 128)
+    groups = {
+        "few": {"targets": ["re:.*up_proj"], "weights": FLOAT8 | {"strategy": "channel"}},
+        "most": {"targets": ["Linear"], "weights": INT4 | {"group_size": 32}},
+    }
+    folded = fold(folder := edited("ct-int4", changes, format="mixed-precision", config_groups=groups))
+    assert recognise("it", read_json(folder / "config.json")).scheme == Scheme(4, 32)
+    assert torch.equal(folded[f"{gate}.weight"].read(), plain)
+    for name, variant in ((f"{UP}.weight", "ct-fp8-channel"), (f"{LAYER}.mlp.down_proj.weight", "ct-int4")):
+        assert torch.equal(folded[name].read(), makers_weights(variant)[name])
+
+
+def test_modules_that_never_run_and_stray_integers_are_dropped(edited):
+    modules = (
+        "model.visual.blocks.0.qkv",
+        "vision_tower.encoder.layers.0.fc",
+        "mtp.layers.0.fc",
+        "model.layers.1.fc",
+    )
+    changes = {f"{module}.qweight": torch.ones(3, 5, dtype=torch.int8) for module in modules}
+    changes |= {f"{LAYER}.self_attn.mask": torch.ones(4, dtype=torch.uint8), "steps": torch.tensor(3)}
+    assert_reads_as(edited("awq", changes, dynamic={"+:.*visual.*": {"bits": 8}}), "awq")
+
+
+def test_a_multimodal_checkpoints_text_model_is_folded():
+    stored = list_tensors(Source(str(CHECKPOINTS / "awq")))
+    config = {"text_config": read_json(CHECKPOINTS / "awq" / "config.json")}
+    for prefix in ("model.language_model.", "language_model.model."):
+        folded = recognise("it", config).fold({k.replace("model.", prefix): v for k, v in stored.items()})
+        assert torch.equal(
+            folded[f"{prefix}layers.0.mlp.up_proj.weight"].read(), makers_weights("awq")[f"{UP}.weight"]
+        )
+
+
+@pytest.mark.parametrize(
+    ("variant", "part", "change", "words"),
+    [
+        ("awq", "qzeros", None, "no qzeros"),
+        ("awq", "qweight", None, "no qweight"),
+        ("awq", "qweight", lambda old: old.view(torch.int16), "qweight as torch.int16"),
+        ("awq", "qweight", lambda old: old.view(96, 16), "qzeros of the shape"),  # as GEMV has it
+        ("awq", "scales", lambda old: old[:, :88], "fitting config.json in no way"),
+        ("awq", "g_idx", torch.zeros(128, dtype=torch.int32), "g_idx beside its codes"),
+        ("awq", "weight", torch.ones(96, 128), "weight beside its codes"),
+        ("gptq", "qweight", lambda old: old.repeat(2, 1), "in no way"),  # as 8 bits have it
+        ("gptq", "qweight", lambda old: old[:0], "qweight of the shape"),
+        ("gptq", "scales", lambda old: old.view(torch.int16), "scales as torch.int16"),
+        ("gptq", "g_idx", lambda old: old[:64], "g_idx of the shape"),
+        ("gptq", "bias", lambda old: old.int(), "bias as torch.int32"),
+        ("gptq-act-order", "g_idx", None, "no g_idx"),
+        ("ct-int4", "weight_scale", None, "no weight_scale"),
+        ("ct-int4", "weight_scale", lambda old: old[:, :2], "in no way"),
+        ("ct-int4", "weight_packed", lambda old: old.view(torch.uint8), "weight_packed as torch.uint8"),
+        ("ct-int4", "weight_global_scale", torch.ones(1), "weight_global_scale beside"),
+        ("ct-int4-channel", "weight_zero_point", None, "no weight_zero_point"),
+        ("ct-int4-channel", "weight_zero_point", lambda old: old.T, "weight_zero_point of the shape"),
+        ("ct-int4-act-order", "weight_g_idx", None, "no weight_g_idx"),
+        ("ct-fp8-channel", "weight", lambda old: old.view(torch.int8), "weight as torch.int8"),
+        ("ct-fp8-channel", "weight", lambda old: old.bfloat16(), "weight as torch.bfloat16"),
+        ("ct-fp8-channel", "weight_scale", None, "no weight_scale"),
+        ("ct-fp8-channel", "weight_zero_point", torch.ones(96, 1).to(FP8), "FP8 with zero points"),
+        ("fp8-block", "weight", lambda old: old.view(torch.float8_e5m2), "weight as torch.float8_e5m2"),
+        ("fp8-block", "weight", lambda old: old.view(torch.float8_e4m3fnuz), "e4m3fnuz"),
+        ("fp8-block", "weight_scale_inv", None, "no weight_scale_inv"),
+        ("fp8-block", "weight_scale_inv", lambda old: old.view(torch.uint8), "as torch.uint8"),
+        ("fp8-block", "weight_scale_inv", lambda old: old.view(4, 6), "in no way"),
+        ("fp8-tensor", "weight_scale", torch.ones(1), "weight_scale_inv beside"),
+    ],
+)
+def test_a_tensor_that_is_amiss_is_named(edited, variant, part, change, words):
+    with pytest.raises(InvalidRequest, match=f"{UP} has .*{words}.*{REMEDY}"):
+        fold(edited(variant, {f"{UP}.{part}": change}))
+
+
+def test_scales_that_fit_two_group_sizes_are_refused(edited):
+    with pytest.raises(InvalidRequest, match="in more than one way"):
+        fold(edited("gptq", dynamic={"+:.*up_proj": {"group_size": 96}}))
+
+
+@pytest.mark.parametrize("variant", ["awq", "gptq", "ct-int4", "fp8-block", "fp8-experts"])
+def test_codes_without_a_quantization_config_are_never_weights(edited, variant):
+    config = read_json((folder := edited(variant)) / "config.json")
+    (folder / "quantize_config.json").write_text(json.dumps(config.pop("quantization_config")))
+    (folder / "config.json").write_text(json.dumps(config))
+    assert recognise("it", config) is None
+    with pytest.raises(InvalidRequest, match=f"no quantization_config.*quantize_config.json.*{REMEDY}"):
+        list_tensors(Source(str(folder)))
+
+
+def test_an_ordinary_checkpoints_integers_are_not_listed(tmp_path):
+    tensors = {
+        f"{UP}.weight": torch.ones(2, 2),
+        f"{UP}.steps": torch.tensor(1),
+        "position_ids": torch.arange(4),
+    }
+    save_file(tensors, tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text('{"quantization_config": null}')
+    assert list(list_tensors(Source(str(tmp_path)))) == [f"{UP}.weight"]
+
+
+def test_rows_of_an_unquantised_tensor(tmp_path):
+    tensors = {"vector": torch.randn(9).half(), "matrix": torch.randn(9, 4), "stack": torch.randn(3, 3, 4)}
+    save_file(tensors, tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text("{}")
+    for name, stored in list_tensors(Source(str(tmp_path))).items():
+        expected = tensors[name].reshape(9, *tensors[name].shape[1:][-1:])[2:7]
+        assert torch.equal(stored.rows(2, expected.shape).read(), expected)
+
+
+@pytest.mark.parametrize(
+    ("settings", "method", "scheme"),
+    [
+        (
+            AWQ | {"version": "GEMM", "zero_point": True, "backend": "autoawq", "do_fuse": False},
+            "awq",
+            (4, 128),
+        ),
+        ({"quant_method": "AWQ", "w_bit": 4, "q_group_size": 64}, "awq", (4, 64)),
+        (GPTQ | {"group_size": -1, "exllama_config": {"version": 1}, "use_exllama": True}, "gptq", (4, 0)),
+        (
+            GPTQ | {"dynamic": {"-:.*attn.*": {}}, "is_marlin_format": False, "a_new_one": None},
+            "gptq",
+            (4, 128),
+        ),
+        (BLOCKS | {"modules_to_not_convert": ["lm_head"]}, "fp8", (8, 128)),
+        (
+            {"quant_method": "fp8", "activation_scheme": "static", "ignored_layers": ["lm_head"]},
+            "fp8",
+            (8, 0),
+        ),
+        (compressed(INT4, sparsity_config={"format": "dense"}), "compressed-tensors", (4, 128)),
+        (compressed(FLOAT8, "naive-quantized", quantization_status="frozen"), "compressed-tensors", (8, 0)),
+    ],
+)
+def test_settings_are_recognised_wherever_they_are(settings, method, scheme):
+    config = {"quantization_config": settings}
+    for each in (
+        config,
+        {"text_config": config},
+        config | {"text_config": config},
+        {"compression_config": settings},
+    ):
+        found = recognise("it", each)
+        assert (found.method, found.scheme) == (method, scheme)
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        *[
+            ({"quant_method": method}, method)
+            for method in (
+                "bitsandbytes",
+                "mxfp4",
+                "exl2",
+                "hqq",
+                "torchao",
+                "quanto",
+                "modelopt",
+                "fbgemm_fp8",
+            )
+        ],
+        ({"load_in_4bit": True}, "bitsandbytes"),
+        ({"quant_algo": "NVFP4"}, "modelopt"),
+        ({"bits": 4, "group_size": 64}, "MLX"),
+        ({"bits": 4, "group_size": 64, "desc_act": True}, "no quant_method"),
+        ("fp8", "the settings 'fp8'"),
+        *[(GPTQ | {"bits": bits}, f"bits={bits}") for bits in (2, 3, 8)],
+        *[(GPTQ | {"group_size": size}, "groups of") for size in (16, 48, 0, "128", [128])],
+        (GPTQ | {"checkpoint_format": "marlin"}, "checkpoint_format='marlin'"),
+        (GPTQ | {"checkpoint_format": "gptq", "format": "gptq_v2"}, "and format='gptq_v2'"),
+        (GPTQ | {"is_marlin_format": True}, "is_marlin_format"),
+        (GPTQ | {"pack_dtype": "int16"}, "pack_dtype"),
+        (GPTQ | {"rotation": "hadamard"}, "rotation"),
+        (GPTQ | {"adapter": {"name": "lora"}}, "adapter"),
+        (GPTQ | {"dynamic": {"+:.*down_proj": {"bits": 8}}}, "bits=8"),
+        (GPTQ | {"dynamic": {"+:(?!.*visual).*": {"bits": 8}}}, "bits=8"),
+        (GPTQ | {"dynamic": ["down_proj"]}, "the settings"),
+        (GPTQ | {"data_type": "mx_fp"}, "mx_fp"),
+        (
+            GPTQ | {"quant_method": "auto-round", "packing_format": "auto_round:llm_compressor"},
+            "packing_format",
+        ),
+        (AWQ | {"version": "GEMV"}, "gemv"),
+        (AWQ | {"version": "marlin"}, "marlin"),
+        (AWQ | {"backend": "llm-awq"}, "llm-awq"),
+        (BLOCKS | {"fmt": "e5m2"}, "e5m2"),
+        (BLOCKS | {"expert_dtype": "fp4"}, "fp4"),
+        (BLOCKS | {"weight_block_size": [128]}, "weight_block_size"),
+        (BLOCKS | {"weight_block_size": [16, 16]}, "groups of 16"),
+        (BLOCKS | {"weight_scale_semantics": "inverse"}, "GPTQModel's inverted scales"),
+        (compressed({"num_bits": 8}), "int8 weights"),
+        (compressed({"num_bits": 8}, "int-quantized", {"num_bits": 8}), "int8 weights and int8 activations"),
+        (compressed(INT4, inputs=FLOAT8), "int4 weights and float8 activations"),
+        (compressed(INT4 | {"type": "float"}, "nvfp4-pack-quantized"), "nvfp4"),
+        (compressed(FLOAT8 | {"group_size": 32}, "mxfp8-quantized"), "mxfp8"),
+        (compressed(FLOAT8 | {"symmetric": False}, "float-quantized"), "symmetric=False"),
+        (compressed(INT4, "marlin-24"), "marlin-24"),
+        (compressed(INT4, "dense"), "dense"),
+        (compressed(INT4 | {"strategy": "tensor_group"}), "tensor_group"),
+        (compressed(INT4 | {"dynamic": True}), "dynamic=True"),
+        (compressed(INT4, sparsity_config={"format": "sparse-24-bitmask"}), "sparsity.*sparse-24-bitmask"),
+        (compressed(INT4, transform_config={"config_groups": {"u": {"type": "hadamard"}}}), "rotates"),
+        (compressed(None), "no config_groups"),
+    ],
+)
+def test_any_other_format_is_named_with_what_to_use_instead(settings, words):
+    for config in ({"quantization_config": settings}, {"text_config": {"quantization": settings}}):
+        with pytest.raises(InvalidRequest, match=f"^it has quantised weights .*{words}.*{REMEDY}"):
+            recognise("it", config)
+
+
+def test_settings_that_disagree_are_refused():
+    with pytest.raises(InvalidRequest, match="in two ways"):
+        recognise("it", {"quantization_config": AWQ, "text_config": {"quantization_config": GPTQ}})
