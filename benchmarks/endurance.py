@@ -20,7 +20,17 @@ PARTS = ("kills", "flatness", "cancel")
 
 def run_scenarios(file: str, keyword: str, **knobs: str) -> bool:
     path = os.pathsep.join(map(str, (ROOT, ROOT / "kernels", ROOT / "tests")))
-    options = ["-qs", "--noconftest", "-p", "tests.leases.rig", "-p", "no:warnings", "--timeout=0", "-k", keyword]
+    options = [
+        "-qs",
+        "--noconftest",
+        "-p",
+        "tests.leases.rig",
+        "-p",
+        "no:warnings",
+        "--timeout=0",
+        "-k",
+        keyword,
+    ]
     command = [sys.executable, "-m", "pytest", *options, f"tests/leases/scenarios/{file}"]
     return subprocess.run(command, cwd=ROOT, env={**os.environ, "PYTHONPATH": path, **knobs}).returncode == 0
 

@@ -15,22 +15,20 @@ from tqdm.auto import tqdm
 
 from lazyengine.backends import selection as implementation
 from lazyengine.errors import InvalidRequest, LeaseLost
-from lazyengine.frontend import engine_args as options
-from lazyengine.frontend import input_processor as intake
-from lazyengine.frontend import speculative_args as speculating
+from lazyengine.frontend import engine_args, input_processor, speculative_args
 from lazyengine.frontend.async_stream import in_thread
-from lazyengine.frontend.input_processor import Defaults, Intake, Order
-from lazyengine.frontend.output_processor import Answers
+from lazyengine.frontend.input_processor import GenerationDefaults, InputProcessor, RequestGroup
+from lazyengine.frontend.output_processor import OutputProcessor
 from lazyengine.host.gpu import expected_gpu, in_zerogpu_worker
 from lazyengine.lease.cancel_scope import is_abandoned
-from lazyengine.lease.manager import Leases
+from lazyengine.lease.manager import LeaseManager
 from lazyengine.outputs import Chunk, RequestOutput
 from lazyengine.sampling_params import SamplingParams
 from lazyengine.text.grammars import Vocabulary
 from lazyengine.text.messages import is_conversation
 from lazyengine.text.prompts import load_tokenizer
 from lazyengine.validation import as_bool, as_float, as_int
-from lazyengine.weights.checkpoint import Source, read_json
+from lazyengine.weights.checkpoint import ModelSource, read_json
 from lazyengine.weights.lora import find_adapter
 
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -83,33 +81,35 @@ class LLM:
                 "An LLM built inside @spaces.GPU would load on the visitor's quota and die with the worker. "
                 "Build it at import, or in a handler that is not decorated."
             )
-        options.check_others(others, LLM)
+        engine_args.check_others(others, LLM)
         gpu = expected_gpu()
-        terms = options.choose_terms(lease, max_duration, max_leases, size, idle_timeout, gpu)
-        dummy = options.one_of("load_format", load_format, "auto", "safetensors", "dummy") == "dummy"
+        lease_config = engine_args.choose_lease_config(
+            lease, max_duration, max_leases, size, idle_timeout, gpu
+        )
+        dummy = engine_args.one_of("load_format", load_format, "auto", "safetensors", "dummy") == "dummy"
         seed = _optional(as_int, "seed", seed)
         store_gib = _optional(as_float, "kv_offloading_size", kv_offloading_size, low=0)
-        speculation = speculating.read_config(speculative_config)
-        named = Source.of(model, revision, hf_token)
+        speculation = speculative_args.read_config(speculative_config)
+        named = ModelSource.of(model, revision, hf_token)
         source, lora = find_adapter(named, adapter)
         folder = source.describe()
         config = read_json(folder / "config.json")
         impl = implementation.choose(model_impl, source, config, bool(trust_remote_code), max_model_len)
         if speculation is not None:
-            speculating.check_model(source.name, impl.spec)
-        impl.quantise(quantization)
+            speculative_args.check_model(source.name, impl.spec)
+        impl.quantize(quantization)
         spec = impl.spec
-        chosen = options.choose_dtype(dtype, config, gpu)
+        chosen = engine_args.choose_dtype(dtype, config, gpu)
         plan = impl.plan_type(
             spec,
             chosen,
-            max_length=options.choose_length(max_model_len, spec.max_positions, source.name),
+            max_length=engine_args.choose_length(max_model_len, spec.max_positions, source.name),
             gpu=gpu,
-            target=options.choose_target(gpu, chosen),
+            target=engine_args.choose_target(gpu, chosen),
             slots=as_int("max_num_seqs", max_num_seqs, low=1, high=1024),
             graphs=not as_bool("enforce_eager", enforce_eager),
             reuse_blocks=as_bool("enable_prefix_caching", enable_prefix_caching),
-            memory_share=options.choose_share(gpu_memory_utilization),
+            memory_share=engine_args.choose_share(gpu_memory_utilization),
             cache_bytes=_optional(as_int, "kv_cache_memory_bytes", kv_cache_memory_bytes, low=1),
             speculation=speculation,
         )
@@ -123,7 +123,7 @@ class LLM:
             self._prompter = impl.prompter(plan, self._tokenizer, chat_template, mm_processor_kwargs)
         generation = folder / "generation_config.json"
         settings = impl.unapplied(read_json(generation) if generation.exists() else {})
-        defaults = Defaults.read(settings, config, self._tokenizer, spec.vocabulary)
+        defaults = GenerationDefaults.read(settings, config, self._tokenizer, spec.vocabulary)
         prepared = impl.prepare(plan, dummy, None if store_gib is None else int(store_gib * 2**30), lora)
 
         self.max_model_len = plan.max_length
@@ -131,8 +131,8 @@ class LLM:
         self._model_name = named.name
         self._sampling_defaults = {**defaults.sampling, "max_tokens": None}
         vocabulary = Vocabulary(self._tokenizer, defaults.end_tokens)
-        self._intake = Intake(prepared, defaults, seed, self._prompter, vocabulary)
-        self._leases = Leases(prepared, vocabulary, terms)
+        self._intake = InputProcessor(prepared, defaults, seed, self._prompter, vocabulary)
+        self._leases = LeaseManager(prepared, vocabulary, lease_config)
         weakref.finalize(self, self._leases.lifetime.close).atexit = False
 
     def generate(
@@ -142,7 +142,7 @@ class LLM:
 
         A prompt is a string, or a dict of ``prompt`` or ``prompt_token_ids``, and ``cache_salt``.
         """
-        options.check_others(others, LLM.generate)
+        engine_args.check_others(others, LLM.generate)
         return _collect(*self._start(self._raw_orders(prompts, sampling_params, None)), use_tqdm)
 
     def chat(
@@ -162,7 +162,7 @@ class LLM:
         **others: Any,
     ) -> list[RequestOutput]:
         """Answer a conversation, or a list of them, through the model's chat template."""
-        options.check_others(others, LLM.chat)
+        engine_args.check_others(others, LLM.chat)
         template = {
             "chat_template": chat_template,
             "add_generation_prompt": add_generation_prompt,
@@ -206,7 +206,7 @@ class LLM:
 
     def _open(
         self, given: Any, sampling_params: Params, cache_salt: str | None, template: dict[str, Any]
-    ) -> tuple[Answers, Generator[Chunk, None, None]]:
+    ) -> tuple[OutputProcessor, Generator[Chunk, None, None]]:
         if unknown := set(template) - _TEMPLATE_OPTIONS:
             raise InvalidRequest(
                 f"stream() has no argument {min(unknown)!r}. Sampling options go in SamplingParams."
@@ -238,7 +238,7 @@ class LLM:
             self._leases.detach()
 
     def get_tokenizer(self) -> Any:
-        intake.require(self._prompter, "get_tokenizer()")
+        input_processor.require(self._prompter, "get_tokenizer()")
         return self._tokenizer
 
     def reset_prefix_cache(self) -> bool:
@@ -249,37 +249,38 @@ class LLM:
             model.store.clear()
         return True
 
-    def _open_leases(self) -> Leases:
+    def _open_leases(self) -> LeaseManager:
         self._leases.lifetime.check_open()
         if not self._leases.model.shared.epoch:  # an idle worker outlives the engine that it knew
             raise InvalidRequest("This engine has been closed in the main process. Build a new LLM there.")
         return self._leases
 
-    def _raw_orders(self, prompts: Any, params: Params, salt: str | None) -> list[Order]:
-        items = intake.raw_prompts(prompts)
-        matched = intake.match_params(params, len(items))
+    def _raw_orders(self, prompts: Any, params: Params, salt: str | None) -> list[RequestGroup]:
+        items = input_processor.raw_prompts(prompts)
+        matched = input_processor.match_params(params, len(items))
         return self._intake.orders(
-            (intake.read_prompt(item, self._prompter, salt) for item in items), matched
+            (input_processor.read_prompt(item, self._prompter, salt) for item in items), matched
         )
 
     def _chat_orders(
         self, messages: Any, params: Params, salt: str | None, template: dict[str, Any]
-    ) -> list[Order]:
-        prompter = intake.require(self._prompter, "A chat")
+    ) -> list[RequestGroup]:
+        prompter = input_processor.require(self._prompter, "A chat")
         is_batch = isinstance(messages, list | tuple) and messages and is_conversation(messages[0])
         conversations = messages if is_batch and not is_conversation(messages) else [messages]
-        matched = intake.match_params(params, len(conversations))
+        matched = input_processor.match_params(params, len(conversations))
         prompts = (
-            intake.read_chat(each, prompter, salt, template, self.model_impl) for each in conversations
+            input_processor.read_chat(each, prompter, salt, template, self.model_impl)
+            for each in conversations
         )
         return self._intake.orders(prompts, matched)
 
-    def _start(self, orders: list[Order]) -> tuple[Answers, Generator[Chunk, None, None]]:
+    def _start(self, orders: list[RequestGroup]) -> tuple[OutputProcessor, Generator[Chunk, None, None]]:
         leases = self._open_leases()
         leases.check_callable()
         for params in (order.params for order in orders):
             if params.stop:
-                intake.require(self._prompter, "A stop string")
+                input_processor.require(self._prompter, "A stop string")
         if in_zerogpu_worker() and any(
             o.params.max_time is None and o.params.max_tokens is None for o in orders
         ):
@@ -288,7 +289,7 @@ class LLM:
                 "the deadline or renew the lease. Set max_time a few seconds under the function's duration.",
                 stacklevel=3,
             )
-        answers, user = Answers(orders, self._tokenizer), leases.lifetime.retain()
+        answers, user = OutputProcessor(orders, self._tokenizer), leases.lifetime.retain()
         # The visitor's token is in the context, and whoever iterates may have another.
         chunks = _stream(leases, orders, answers, contextvars.copy_context(), user)
         # A generator that never starts runs no `finally`.
@@ -311,7 +312,9 @@ def _optional(check: Callable[..., Any], name: str, value: object, **bounds: flo
     return None if value is None else check(name, value, **bounds)
 
 
-def _collect(answers: Answers, chunks: Generator[Chunk, None, None], use_tqdm: bool) -> list[RequestOutput]:
+def _collect(
+    answers: OutputProcessor, chunks: Generator[Chunk, None, None], use_tqdm: bool
+) -> list[RequestOutput]:
     total = len(answers.outputs)
     # A fork can inherit tqdm's lock while another thread holds it.
     shown = use_tqdm and total > 1 and not in_zerogpu_worker()
@@ -323,7 +326,11 @@ def _collect(answers: Answers, chunks: Generator[Chunk, None, None], use_tqdm: b
 
 
 def _stream(
-    leases: Leases, orders: list[Order], answers: Answers, context: contextvars.Context, user: object
+    leases: LeaseManager,
+    orders: list[RequestGroup],
+    answers: OutputProcessor,
+    context: contextvars.Context,
+    user: object,
 ) -> Generator[Chunk, None, None]:
     requests = [request for order in orders for request in order.requests]
     try:

@@ -117,7 +117,7 @@ class Probe:
 
         def switch(own, sequence):
             own.drafter = drafter if self._speculating[0] else None
-            scheduler.LONG_COPY = math.inf if self._waiting[0] else drafts.LONG_COPY
+            scheduler.LONG_MATCH = math.inf if self._waiting[0] else drafts.LONG_MATCH
             add(own, sequence)
 
         def replay(runner, step):

@@ -18,7 +18,7 @@ import torch
 from lazyengine.host.gpu import expected_gpu
 from lazyengine_kernels.attention import decode as decode_attention
 from lazyengine_kernels.attention import prefill as prefill_attention
-from lazyengine_kernels.attention.paging import PAGE, UNIT, Layer, Pages, Sequences
+from lazyengine_kernels.attention.paging import PAGE, UNIT, LayerCache, Pages, SequenceBatch
 from lazyengine_kernels.linear import matmul, matvec
 from lazyengine_kernels.pointwise.rms_norm import Norm
 from lazyengine_kernels.runtime.compiler import Binary, compile_variant
@@ -96,7 +96,7 @@ def product(name: str, rows: int, gpu, device: str, number: int) -> None:
 
 
 @cache
-def sequences(device: str, size: int, count: int, length: int, new: int) -> Sequences:
+def sequences(device: str, size: int, count: int, length: int, new: int) -> SequenceBatch:
     pages = -(-length // PAGE)
     addresses = torch.arange(count * pages) * (4 * 2 * 8 * PAGE * size // UNIT)
     fields = (
@@ -105,13 +105,15 @@ def sequences(device: str, size: int, count: int, length: int, new: int) -> Sequ
         torch.arange(count) * pages,
         addresses,
     )
-    return Sequences(*(field.to(device) for field in fields), decodes=count * (new == 1), longest=new)
+    return SequenceBatch(*(field.to(device) for field in fields), decodes=count * (new == 1), longest=new)
 
 
 def attention(
     op: ModuleType, size: int, count: int, length: int, new: int, gpu, device: str, number: int
 ) -> None:
-    layer = Layer(Pages(noise(device)[: 4 * 2 * 8 * PAGE * size].view(4, 2, 8, PAGE, size)), number % 4, 0)
+    layer = LayerCache(
+        Pages(noise(device)[: 4 * 2 * 8 * PAGE * size].view(4, 2, 8, PAGE, size)), number % 4, 0
+    )
     out = activations(device, torch.bfloat16, count * new, 32 * size)
     qkv = activations(device, torch.float32, count * new, 48 * size)
     op.launch(gpu, out, qkv, layer, sequences(device, size, count, length, new))
@@ -121,7 +123,7 @@ def cases(kinds: list[str]) -> Iterator[Case]:
     if "matvec" in kinds:
         sizes = itertools.product((2, 4, 8), (512, 1024, 2048, 4096), (4, 8))
         tiles = [
-            matvec.Tile(n, k, warps)
+            matvec.MatvecTile(n, k, warps)
             for n, k, warps in sizes
             if 512 <= n * k // warps <= 2048 and k >= 128 * warps
         ]
@@ -131,13 +133,13 @@ def cases(kinds: list[str]) -> Iterator[Case]:
         shapes = [(rows, *rest) for rest in SKINNY] if rows <= 64 else [s for s in SQUARE if s[0] <= rows]
         for name in MATRICES:
             splits = (0,) if "gate" in name or rows > 512 else (0, 1, 2)
-            tiles = [matmul.Tile(*s, n) for s in shapes for n in splits if not n or s[0] * s[1] <= 128 * 128]
-            tiles += [matmul.Tile(*s, resident=True) for s in RESIDENT if rows >= 128]
+            tiles = [matmul.MatmulTile(*s, n) for s in shapes for n in splits if not n or s[0] * s[1] <= 128 * 128]
+            tiles += [matmul.MatmulTile(*s, persistent=True) for s in RESIDENT if rows >= 128]
             yield Case(f"{name} x{rows}", matmul, tiles, partial(product, name, rows))
     for size in (64, 128):
         if "prefill" in kinds:
             tiles = [
-                prefill_attention.Tile(m, 64, w, s)
+                prefill_attention.PrefillTile(m, 64, w, s)
                 for m, w in ((64, 4), (128, 4), (128, 8))
                 for s in (2, 3, 5, 7)
             ]
@@ -147,7 +149,7 @@ def cases(kinds: list[str]) -> Iterator[Case]:
         if "decode" in kinds:
             tiles = list(
                 itertools.starmap(
-                    decode_attention.Tile, itertools.product((32, 64), (2, 4), (2, 3, 5), (1, 2, 4))
+                    decode_attention.DecodeTile, itertools.product((32, 64), (2, 4), (2, 3, 5), (1, 2, 4))
                 )
             )
             for count, length in ((1, 640), (1, 8320), (32, 640), (200, 900)):

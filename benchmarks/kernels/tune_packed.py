@@ -15,9 +15,9 @@ from benchmarks.support.workloads import SHORT, await_turn
 from lazyengine.engine.engine import Engine, open_device
 from lazyengine.models.spec import ModelSpec
 from lazyengine_kernels.linear import matmul
-from lazyengine_kernels.quant import matmul as packed_matmul
-from lazyengine_kernels.quant import matmul_few_rows as packed_skinny
-from lazyengine_kernels.quant import matvec as packed_matvec
+from lazyengine_kernels.quant import matmul as quant_matmul
+from lazyengine_kernels.quant import matmul_few_rows
+from lazyengine_kernels.quant import matvec as quant_matvec
 from lazyengine_kernels.runtime.launcher import Recorder
 
 MATVEC = [(2, 4), (2, 8), (4, 2), (4, 4), (4, 8), (8, 1), (8, 2), (8, 4), (16, 4)]  # rows, warps
@@ -34,7 +34,7 @@ MATMUL = {
 def product(name: str, linear: matmul.Linear, rows: int, gpu: Recorder, device: str, number: int) -> None:
     hollow, adds = partial(torch.empty, device=device, dtype=torch.bfloat16), name in ("out", "down")
     out = hollow(rows, len(linear.weight) // 2) if linear.gated else hollow(rows, len(linear.weight)).float()
-    (packed_matvec if rows == 1 else packed_matmul).launch(gpu, out, hollow(rows, 1), linear, adds)
+    (quant_matvec if rows == 1 else quant_matmul).launch(gpu, out, hollow(rows, 1), linear, adds)
 
 
 def knobs(spec: ModelSpec, rows: int) -> dict[tuple, Knob]:
@@ -43,15 +43,15 @@ def knobs(spec: ModelSpec, rows: int) -> dict[tuple, Knob]:
         held = f"0.{name}" if name != "head" else "embedding" if spec.tied else name
         packing, outputs = spec.packings[held], shapes[held][0]
         if rows == 1:
-            tile = packed_matvec.choose_tile(outputs, packing)
-            tiles = [packed_matvec.Tile(n, 256 * warps * packing.planes, warps) for n, warps in MATVEC]
+            tile = quant_matvec.choose_tile(outputs, packing)
+            tiles = [quant_matvec.MatvecTile(n, 256 * warps * packing.planes, warps) for n, warps in MATVEC]
             tiles = [each for each in tiles if each.k <= packing.inputs]
-        elif rows <= packed_skinny.MOST_ROWS:
-            tile, tiles = packed_skinny.choose_tile(outputs, packing), packed_skinny.TILES[packing.bits]
+        elif rows <= matmul_few_rows.MAX_FEW_ROWS:
+            tile, tiles = matmul_few_rows.choose_tile(outputs, packing), matmul_few_rows.TILES[packing.bits]
         else:
-            tile = packed_matmul.choose_tile(TARGET, rows, outputs, packing)
+            tile = quant_matmul.choose_tile(TARGET, rows, outputs, packing)
             splits = () if name == "head" else (1, 2) if rows > 32 else (1, 2, 4, 6)
-            tiles = [matmul.Tile(tile.m, *each, split) for each in MATMUL[tile.m] for split in splits]
+            tiles = [matmul.MatmulTile(tile.m, *each, split) for each in MATMUL[tile.m] for split in splits]
         weight = torch.empty(shapes[held], dtype=torch.uint8, device="meta")
         linear = matmul.Linear(weight, None, int(name == "gate_up"), packing)
         found[outputs, packing] = Knob(name, tile, tiles, partial(product, name, linear, rows))
@@ -59,9 +59,9 @@ def knobs(spec: ModelSpec, rows: int) -> dict[tuple, Knob]:
 
 
 def install(knobs: dict[tuple, Knob]) -> None:
-    for op in (packed_matvec, packed_skinny):
+    for op in (quant_matvec, matmul_few_rows):
         op.choose_tile = lambda outputs, packing: knobs[outputs, packing].tile
-    packed_matmul.choose_tile = lambda target, rows, outputs, packing: knobs[outputs, packing].tile
+    quant_matmul.choose_tile = lambda target, rows, outputs, packing: knobs[outputs, packing].tile
 
 
 if __name__ == "__main__":

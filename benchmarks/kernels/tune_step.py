@@ -17,7 +17,7 @@ import torch
 from benchmarks.kernels.kernel_profile import build
 from benchmarks.kernels.tune import HEADS, MATRICES, TARGET, attention, compile_on_every_core, product
 from benchmarks.support.workloads import SHAPES, VOCABULARY, await_turn
-from lazyengine.backends.native.inputs import Features, Shape
+from lazyengine.backends.native.inputs import SamplingFeatures, StepShape
 from lazyengine.engine.engine import Engine, open_device
 from lazyengine_kernels.attention import decode as decode_attention
 from lazyengine_kernels.attention.paging import PAGE
@@ -66,19 +66,19 @@ class Knob:
 def knobs(shape: str, rows: int) -> dict[tuple, Knob]:
     """By the sizes that each op passes to its ``choose_tile``."""
     size = SHAPES[shape]["hidden_size"] // 32
-    tiles = [decode_attention.Tile(*tile) for tile in ATTENTION]
+    tiles = [decode_attention.DecodeTile(*tile) for tile in ATTENTION]
     work = partial(attention, decode_attention, size, rows, 64, 1)
     found = {(size,): Knob("attention", decode_attention.choose_tile(TARGET, size), tiles, work)}
     for name in NAMES:
         outputs, inputs = sizes = (MATRICES | HEADS)[f"{shape} {name}"]
         if rows == 1:
             tile = matvec.choose_tile(*sizes, name not in ("out", "down"))
-            tiles = [matvec.Tile(*each) for each in MATVEC if each[1] <= inputs]
+            tiles = [matvec.MatvecTile(*each) for each in MATVEC if each[1] <= inputs]
         else:
             tile = matmul.choose_tile(TARGET, rows, *sizes)
             shapes = [(rows, *rest) for rest in SKINNY] if rows <= 64 else [s for s in SQUARE if s[0] <= rows]
             splits = (0,) if outputs > 12288 else (1, 2) if rows <= 64 else (1,)
-            tiles = [matmul.Tile(*each, split) for each in shapes for split in splits]
+            tiles = [matmul.MatmulTile(*each, split) for each in shapes for split in splits]
         found[sizes] = Knob(name, tile, tiles, partial(product, f"{shape} {name}", rows))
     return found
 
@@ -113,13 +113,15 @@ def stage(engine: Engine, rows: int, length: int) -> None:
         "starts": range(rows + 1),
         "tables": range(0, rows * blocks, blocks),
     }
-    sizes = Shape.decode(rows, Features()).sizes(1, VOCABULARY)
+    sizes = StepShape.decode(rows, SamplingFeatures()).sizes(1, VOCABULARY)
     words = [word for name, size in sizes.items() for word in fields.get(name, [0] * size)] + addresses
     program.inbox[: len(words)] = torch.tensor(words)
 
 
 def microseconds(engine: Engine, rows: int) -> float:
-    replay = engine.device.capture(partial(engine._runner.program.run, Shape.decode(rows, Features())))
+    replay = engine.device.capture(
+        partial(engine._runner.program.run, StepShape.decode(rows, SamplingFeatures()))
+    )
     marks = [torch.cuda.Event(enable_timing=True) for _ in range(4 if rows > 64 else 8)]
     for mark in marks:
         replay()

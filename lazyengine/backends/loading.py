@@ -13,7 +13,7 @@ from lazyengine.host import spill
 from lazyengine.host.kv_store import BlockStore
 from lazyengine.host.memory import available_bytes
 from lazyengine.weights import layout as weights
-from lazyengine.weights.checkpoint import Stored
+from lazyengine.weights.checkpoint import TensorOnDisk
 from lazyengine_kernels.attention.paging import PAGE
 
 logger = logging.getLogger("lazyengine")
@@ -22,9 +22,9 @@ _DEFAULT_STORE_BYTES = 4 << 30
 _WORKER_BYTES = 1 << 30
 
 
-def prepare(plan: Plan, stored: dict[str, Stored] | None, store_bytes: int | None) -> Model:
+def prepare(plan: Plan, stored: dict[str, TensorOnDisk] | None, store_bytes: int | None) -> Model:
     """Load the tensors that the spec has selected, or random ones for None, while the kernels compile."""
-    layout = weights.Layout(plan.weights)
+    layout = weights.WeightLayout(plan.weights)
     folder, store_bytes = place_on_host(layout.size, store_bytes)
     # Neither runs in the caller's thread, where `spaces` sends every torch op through Python.
     with ThreadPoolExecutor(2) as threads:

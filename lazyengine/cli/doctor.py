@@ -14,12 +14,12 @@ from lazyengine.backends.native.kv_pool import longest_sequence
 from lazyengine.backends.native.precompile import workspace_bytes
 from lazyengine.backends.selection import choose
 from lazyengine.errors import LazyEngineError
-from lazyengine.frontend import engine_args as options
+from lazyengine.frontend import engine_args
 from lazyengine.host.arena import HUGE_PAGE, Arena
 from lazyengine.host.gpu import Card, expected_gpu, on_zerogpu, probe_card
 from lazyengine.host.memory import available_bytes, usable_cores
-from lazyengine.weights.checkpoint import Source, quantisation_settings, read_json
-from lazyengine.weights.layout import Layout
+from lazyengine.weights.checkpoint import ModelSource, quantization_settings, read_json
+from lazyengine.weights.layout import WeightLayout
 from lazyengine.weights.lora import find_adapter
 
 _PACKAGES = ("lazyengine", "torch", "triton", "transformers", "spaces", "gradio")
@@ -76,26 +76,28 @@ def _machine(card: Card | None) -> Rows:
         memory = f"{_gib(card.free_bytes)} free of {_gib(card.total_bytes)}"
         yield "GPU", f"{card.name}, sm_{card.capability}, {memory}{driver}"
     gpu = card.capability if card else None
-    yield "Lease", options.choose_lease("auto", gpu)
+    yield "Lease", engine_args.choose_lease("auto", gpu)
     yield "Kernels", _kernels(gpu, torch.bfloat16)
 
 
 def _kernels(gpu: int | None, dtype: torch.dtype) -> str:
     if gpu is None:
         return "torch ops on the CPU"
-    reason = options.obstacle_to_kernels(gpu, dtype)
+    reason = engine_args.obstacle_to_kernels(gpu, dtype)
     return f"torch ops on the GPU: {reason}" if reason else f"Triton, compiled for sm_{gpu}"
 
 
 def _model(name: str, card: Card | None, quantization: str | None) -> Rows:
-    source, gpu = find_adapter(Source.of(name, None, None), None)[0], card.capability if card else None
+    source, gpu = find_adapter(ModelSource.of(name, None, None), None)[0], card.capability if card else None
     config = read_json(source.describe() / "config.json")
-    dtype, impl = options.choose_dtype("auto", config, gpu), choose("auto", source, config, False, None)
-    impl.quantise(quantization)
-    plan = impl.plan_type(impl.spec, dtype, impl.spec.max_positions, gpu, options.choose_target(gpu, dtype))
-    size = plan.cost().weight_bytes if isinstance(plan, FallbackPlan) else Layout(plan.weights).size
+    dtype, impl = engine_args.choose_dtype("auto", config, gpu), choose("auto", source, config, False, None)
+    impl.quantize(quantization)
+    plan = impl.plan_type(
+        impl.spec, dtype, impl.spec.max_positions, gpu, engine_args.choose_target(gpu, dtype)
+    )
+    size = plan.cost().weight_bytes if isinstance(plan, FallbackPlan) else WeightLayout(plan.weights).size
     precision = quantization or str(dtype).removeprefix("torch.")
-    if quantisation_settings(config):
+    if quantization_settings(config):
         precision = "its quantised form, or more if its maker left some layers out"
     yield "Model", f"{source.name}: {config['model_type']}, {_gib(size)} in {precision}"
     folder, store = place_on_host(size, 0 if isinstance(plan, FallbackPlan) else None)

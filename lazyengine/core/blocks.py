@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 
-def block_name(parent: bytes, tokens: list[int] | tuple[int, ...]) -> bytes:
+def block_hash(parent: bytes, tokens: list[int] | tuple[int, ...]) -> bytes:
     """A link in a SHA-256 chain, whose root holds all but the tokens that decides a block's values."""
     return hashlib.sha256(parent + array("i", tokens).tobytes()).digest()
 
@@ -22,7 +22,7 @@ class Block:
     name: bytes
     parent: bytes
     tokens: tuple[int, ...] = field(repr=False)
-    stamp: int
+    priority: int
 
 
 class PagePool:

@@ -14,7 +14,7 @@ _MARGIN = 1.3
 _SLACK_S = 1.0
 
 
-class Machine(NamedTuple):
+class Hardware(NamedTuple):
     bytes_per_s: float
     flops: float
     step_s: float
@@ -22,22 +22,27 @@ class Machine(NamedTuple):
     upload_bytes_per_s: float
     # What drafting at all costs, in steps: products take several rows, and the device waits for the host.
     # On an H100, four drafts make a step of the 8B in 16 bits this much longer.
-    draft_toll: float = 0.2
+    draft_overhead: float = 0.2
 
 
 # Both are cautious: about half of what ZeroGPU's slice is specified for, and a CPU with two cores.
-GPU = Machine(bytes_per_s=4e11, flops=5e13, step_s=1e-3, attach_s=3.0, upload_bytes_per_s=4e9)
+GPU = Hardware(bytes_per_s=4e11, flops=5e13, step_s=1e-3, attach_s=3.0, upload_bytes_per_s=4e9)
 # On the CPU, a step of SmolLM2-135M with one to four drafts was measured at about two plain ones.
-CPU = Machine(
-    bytes_per_s=8e9, flops=4e10, step_s=5e-3, attach_s=2.0, upload_bytes_per_s=float("inf"), draft_toll=0.7
+CPU = Hardware(
+    bytes_per_s=8e9,
+    flops=4e10,
+    step_s=5e-3,
+    attach_s=2.0,
+    upload_bytes_per_s=float("inf"),
+    draft_overhead=0.7,
 )
 
 
 @dataclass(frozen=True)
-class Cost:
-    """Nominal seconds. They need only be proportional to real ones, since ``Pace`` holds the factor."""
+class CostModel:
+    """Nominal seconds. They need only be proportional to real ones, since ``SpeedEstimate`` holds the factor."""
 
-    machine: Machine
+    hardware: Hardware
     weight_bytes: int
     token_flops: int
     cache_bytes: int  # a token
@@ -47,7 +52,7 @@ class Cost:
 
     def prefill(self, start: int, stop: int) -> float:
         count = stop - start
-        return count * (self.token_flops + (start + stop) / 2 * self.pair_flops) / self.machine.flops
+        return count * (self.token_flops + (start + stop) / 2 * self.pair_flops) / self.hardware.flops
 
     def steps(self, count: float, tokens: float, context: float) -> float:
         """``count`` steps that decode ``tokens`` in all, and read the cache of ``context`` in all."""
@@ -55,8 +60,8 @@ class Cost:
         wider = 1 - (1 - self.routed_share) ** max(0.0, tokens / max(1.0, count) - 1)
         reading = (
             count * (self.weight_bytes + wider * self.idle_bytes) + context * self.cache_bytes
-        ) / self.machine.bytes_per_s
-        return count * self.machine.step_s + reading + tokens * self.token_flops / self.machine.flops
+        ) / self.hardware.bytes_per_s
+        return count * self.hardware.step_s + reading + tokens * self.token_flops / self.hardware.flops
 
 
 class Timing(NamedTuple):
@@ -67,16 +72,16 @@ class Timing(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Pace:
+class SpeedEstimate:
     """Real seconds for each nominal one, and the seconds that a fresh worker needs before it can compute."""
 
-    cost: Cost
+    cost: CostModel
     attach_s: float | None = None
     prefill: float = 1.0
     decode: float = 1.0
     history: tuple[Timing, Timing] = (Timing(), Timing())
 
-    def learn(self, attach_s: float | None, prefill: Timing, decode: Timing) -> Pace:
+    def learn(self, attach_s: float | None, prefill: Timing, decode: Timing) -> SpeedEstimate:
         """Fold in one lease. ``attach_s`` is None for a warm one. Long and recent work counts most."""
         history = tuple(
             Timing(old.nominal * 0.7 + new.nominal, old.real * 0.7 + new.real) if new.nominal else old
@@ -92,9 +97,9 @@ class Pace:
         )
 
     def attach_seconds(self) -> float:
-        machine = self.cost.machine
+        hardware = self.cost.hardware
         guess = (
-            machine.attach_s + (self.cost.weight_bytes + self.cost.idle_bytes) / machine.upload_bytes_per_s
+            hardware.attach_s + (self.cost.weight_bytes + self.cost.idle_bytes) / hardware.upload_bytes_per_s
         )
         return guess if self.attach_s is None else self.attach_s
 

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from lazyengine.core.blocks import Block, PagePool, block_name
-from lazyengine.core.recurrent_state import STATE_PAGES, Snapshot, Trail, turning_point
+from lazyengine.core.blocks import Block, PagePool, block_hash
+from lazyengine.core.recurrent_state import STATE_PAGES, Snapshot, StatePages, next_turn_boundary
 from lazyengine.core.sequence import Sequence
 
 # More than a sequence has blocks, and little beside the nanoseconds between the stamps of two calls.
@@ -27,7 +27,7 @@ class HostBlocks(Protocol):
     def unpin(self, group: int, slots: Iterable[int]) -> None: ...
 
 
-class Load(NamedTuple):
+class BlockLoad(NamedTuple):
     """A copy from a pinned host slot to a page, due before the step that carries it."""
 
     group: int
@@ -35,15 +35,15 @@ class Load(NamedTuple):
     page: int
 
 
-class Save(NamedTuple):
-    """A finished block for the host. Its page is held until ``Cache.saved`` is called."""
+class BlockSave(NamedTuple):
+    """A finished block for the host. Its page is held until ``KvCache.saved`` is called."""
 
     block: Block
     page: int
 
 
 @dataclass(frozen=True)
-class Group:
+class CacheGroup:
     """Layers that share pages. Each token sees the ``window`` latest, or all if that is 0.
 
     A page of a ``recurrent`` group holds the state after a block, not its keys. It must be the last group.
@@ -55,7 +55,7 @@ class Group:
 
 
 @dataclass
-class Table:
+class BlockTable:
     """The pages of a sequence's blocks in one group, from block ``first`` on."""
 
     first: int
@@ -65,8 +65,8 @@ class Table:
 @dataclass
 class _Entry:
     chain: list[bytes]  # the root, then the name of each full block
-    tables: list[Table] = field(default_factory=list)  # for each group that is not recurrent
-    trail: Trail | None = None
+    tables: list[BlockTable] = field(default_factory=list)  # for each group that is not recurrent
+    state_pages: StatePages | None = None
     named: int = 0  # blocks that other sequences can find
     offered: int = 0  # blocks that were offered to the host
 
@@ -77,28 +77,28 @@ def pages_needed(length: int, window: int, chunk: int, block_size: int) -> int:
     return min(whole, -(-(window + chunk) // block_size) + 2) if window else whole
 
 
-class Cache:
+class KvCache:
     """Gives sequences their pages. Without ``reuse``, no block is ever shared or saved.
 
-    A sequence longer than ``stretch_after``, unless that is 0, has other keys for all of its tokens.
+    A sequence longer than ``longrope_threshold``, unless that is 0, has other keys for all of its tokens.
     """
 
     def __init__(
         self,
-        groups: list[Group],
+        groups: list[CacheGroup],
         block_size: int,
         host: HostBlocks | None,
         reuse: bool = True,
-        stretch_after: int = 0,
+        longrope_threshold: int = 0,
     ) -> None:
         self.groups = groups
         self.block_size = block_size
         self._paged = [group for group in groups if not group.recurrent]
-        self._stretch_after = stretch_after
+        self._longrope_threshold = longrope_threshold
         self._host = host if reuse else None
         self._reuse = reuse
         self._entries: dict[Sequence, _Entry] = {}
-        self._saves: list[Save] = []
+        self._saves: list[BlockSave] = []
         self._saving: Counter[tuple[int, int]] = Counter()
         self._refused: tuple[Sequence, list[int]] | None = None  # with the pages then in use
 
@@ -106,61 +106,63 @@ class Cache:
     def saving(self) -> bool:
         return bool(self._saving)
 
-    def tables(self, sequence: Sequence) -> list[Table]:
+    def tables(self, sequence: Sequence) -> list[BlockTable]:
         return self._entries[sequence].tables
 
-    def trail(self, sequence: Sequence) -> Trail:
-        trail = self._entries[sequence].trail
-        assert trail is not None
-        return trail
+    def state_pages(self, sequence: Sequence) -> StatePages:
+        state_pages = self._entries[sequence].state_pages
+        assert state_pages is not None
+        return state_pages
 
     def is_stale(self, sequence: Sequence, length: int) -> bool:
         """Whether a sequence must be closed and opened again before it grows to ``length``."""
-        return 0 < self._stretch_after < length and not sequence.shift
+        return 0 < self._longrope_threshold < length and not sequence.shift
 
     def reach(self, sequence: Sequence) -> int:
         """How many tokens of a sequence may be computed as it is now. Its very last never is."""
         last = sequence.request.stops.max_length - 1
-        return self._stretch_after if self.is_stale(sequence, last) else last
+        return self._longrope_threshold if self.is_stale(sequence, last) else last
 
     def limit(self, sequence: Sequence, stop: int) -> int:
         """How far towards ``stop`` a sequence's next step may go."""
-        trail = self._entries[sequence].trail
-        return stop if trail is None else trail.limit(sequence.computed, stop, sequence.length)
+        state_pages = self._entries[sequence].state_pages
+        return (
+            stop if state_pages is None else state_pages.limit(sequence.num_scheduled, stop, sequence.length)
+        )
 
-    def open(self, sequence: Sequence, chunk: int) -> list[Load] | None:
+    def open(self, sequence: Sequence, chunk: int) -> list[BlockLoad] | None:
         """Give a sequence the longest prefix that every group can serve, if there is room to go on.
 
         Nothing of it is settled before its first step: until then the loads may not have arrived.
         """
         if self._still_refused(sequence):
             return None
-        if stretched := 0 < self._stretch_after < len(sequence.tokens):
-            sequence.shift = -(-self._stretch_after // self.block_size) * self.block_size
-        entry = _Entry([block_name(sequence.request.salt, (1,) if stretched else ())])
+        if stretched := 0 < self._longrope_threshold < len(sequence.tokens):
+            sequence.shift = -(-self._longrope_threshold // self.block_size) * self.block_size
+        entry = _Entry([block_hash(sequence.request.salt, (1,) if stretched else ())])
         self._extend_chain(entry, sequence.tokens)
         names = entry.chain[1 : 1 + sequence.reusable // self.block_size] if self._reuse else []
         slots = [self._pin_absent(index, names) for index in range(len(self.groups))]
         blocks = self._longest_hit(names, slots, self.groups)
         branch = blocks if self._paged == self.groups else self._longest_hit(names, slots, self._paged)
         found = self._hold_present(names[:blocks])
-        loads: list[Load] = []
+        loads: list[BlockLoad] = []
         fits = all(
             group.pool.make_room(self._pages_to_go_on(group, sequence, blocks, chunk) - len(pages))
             for group, pages in zip(self.groups, found, strict=True)
         )
         if fits:
             for index, group in enumerate(self.groups):
-                table = Table(self._first_needed(group, blocks * self.block_size), [])
+                table = BlockTable(self._first_needed(group, blocks * self.block_size), [])
                 for name in names[table.first : blocks]:
                     if name not in found[index]:
                         found[index][name] = group.pool.take()
-                        loads.append(Load(index, slots[index].pop(name), found[index][name]))
+                        loads.append(BlockLoad(index, slots[index].pop(name), found[index][name]))
                     table.pages.append(found[index][name])
                 entry.tables.append(table)
-            sequence.computed = blocks * self.block_size
+            sequence.num_scheduled = blocks * self.block_size
             if self.groups[-1].recurrent:
-                self._open_trail(sequence, entry, branch)
+                self._open_state_pages(sequence, entry, branch)
             else:
                 loads += self._open_tail(sequence, entry)
             self._entries[sequence], self._refused = entry, None
@@ -178,28 +180,28 @@ class Cache:
         """Give a sequence pages for ``length`` tokens, which the step being planned will compute."""
         entry = self._entries[sequence]
         table, size = entry.tables[0], self.block_size
-        if entry.trail is not None and not entry.trail.make_room():
+        if entry.state_pages is not None and not entry.state_pages.make_room():
             return False
         if (lacking := -(-length // size) - table.first - len(table.pages)) > 0:
             if not all(group.pool.make_room(lacking) for group in self._paged):
                 return False
             for group, table in zip(self._paged, entry.tables, strict=True):
                 table.pages += [group.pool.take() for _ in range(lacking)]
-        if entry.trail is not None:
-            entry.trail.advance(length)
+        if entry.state_pages is not None:
+            entry.state_pages.advance(length)
         # Each layer writes a whole step's keys before it attends, so this very step may share them. But
         # where steps run ahead of the host, the latest token's place may hold a wrong draft.
-        if length // size > entry.named and self._reuse and sequence.computed < len(sequence.tokens):
+        if length // size > entry.named and self._reuse and sequence.num_scheduled < len(sequence.tokens):
             self._name(entry, sequence.tokens, min(length, len(sequence.tokens)))
         return True
 
     def settle(self, sequence: Sequence) -> None:
         """Offer the blocks that are now whole to the host, and let go of those behind the window."""
         entry = self._entries[sequence]
-        self._name(entry, sequence.tokens, sequence.settled)
-        for block in range(entry.offered, sequence.settled // self.block_size):
+        self._name(entry, sequence.tokens, sequence.num_committed)
+        for block in range(entry.offered, sequence.num_committed // self.block_size):
             self._offer(sequence, entry, block)
-        entry.offered = sequence.settled // self.block_size
+        entry.offered = sequence.num_committed // self.block_size
         self._share_states(sequence, entry, closing=False)
         for group, table in zip(self._paged, entry.tables, strict=True):
             while table.first < self._first_needed(group, entry.offered * self.block_size):
@@ -209,27 +211,27 @@ class Cache:
     def close(self, sequence: Sequence) -> None:
         """Offer a sequence's last, short block to the host, and take back its pages."""
         entry = self._entries.pop(sequence)
-        if entry.trail is not None:  # with no state to match, a short block is of no use
+        if entry.state_pages is not None:  # with no state to match, a short block is of no use
             self._share_states(sequence, entry, closing=True)
-            for page in entry.trail.holds():
+            for page in entry.state_pages.holds():
                 self.groups[-1].pool.release(page)
-        elif sequence.settled % self.block_size:
-            self._offer(sequence, entry, sequence.settled // self.block_size)
+        elif sequence.num_committed % self.block_size:
+            self._offer(sequence, entry, sequence.num_committed // self.block_size)
         for group, table in zip(self._paged, entry.tables, strict=True):
             for page in reversed(table.pages):  # a prefix should outlive what follows it
                 group.pool.release(page)
-        sequence.computed = sequence.settled = 0
+        sequence.num_scheduled = sequence.num_committed = 0
 
-    def loaded(self, loads: Iterable[Load]) -> None:
+    def loaded(self, loads: Iterable[BlockLoad]) -> None:
         for load in loads:
             assert self._host is not None
             self._host.unpin(load.group, [load.slot])
 
-    def take_saves(self) -> list[Save]:
+    def take_saves(self) -> list[BlockSave]:
         saves, self._saves = self._saves, []
         return saves
 
-    def saved(self, saves: Iterable[Save]) -> None:
+    def saved(self, saves: Iterable[BlockSave]) -> None:
         """Note that these saves are over, whether they were written or dropped."""
         for block, page in saves:
             self.groups[block.group].pool.release(page)
@@ -242,7 +244,9 @@ class Cache:
         for index, group in enumerate(self.groups):
             users: Counter[int] = Counter()
             for sequence, entry in self._entries.items():
-                users.update(self.trail(sequence).holds() if group.recurrent else entry.tables[index].pages)
+                users.update(
+                    self.state_pages(sequence).holds() if group.recurrent else entry.tables[index].pages
+                )
             users.update({page: count for (owner, page), count in self._saving.items() if owner == index})
             group.pool.check(dict(users))
 
@@ -252,28 +256,30 @@ class Cache:
             return False
         return all(g.pool.used >= used for g, used in zip(self.groups, self._refused[1], strict=True))
 
-    def _first_needed(self, group: Group, position: int) -> int:
+    def _first_needed(self, group: CacheGroup, position: int) -> int:
         """The first block that the token at ``position`` attends to, or whose state it starts from."""
         if group.recurrent:
             return max(0, position // self.block_size - 1)
         return max(0, position - group.window + 1) // self.block_size if group.window else 0
 
-    def _pages_to_go_on(self, group: Group, sequence: Sequence, hit: int, chunk: int) -> int:
+    def _pages_to_go_on(self, group: CacheGroup, sequence: Sequence, hit: int, chunk: int) -> int:
         if group.recurrent:
-            return STATE_PAGES + sum(self.trail(other).owed for other in self._entries)
+            return STATE_PAGES + sum(self.state_pages(other).owed for other in self._entries)
         behind = self._first_needed(group, hit * self.block_size) * self.block_size
         return pages_needed(len(sequence.tokens) - behind, group.window, chunk, self.block_size)
 
     def _extend_chain(self, entry: _Entry, tokens: list[int]) -> None:
         size = self.block_size
         for start in range((len(entry.chain) - 1) * size, len(tokens) - size + 1, size):
-            entry.chain.append(block_name(entry.chain[-1], tokens[start : start + size]))
+            entry.chain.append(block_hash(entry.chain[-1], tokens[start : start + size]))
 
     def _pin_absent(self, index: int, names: list[bytes]) -> dict[bytes, int]:
         absent = [name for name in names if self.groups[index].pool.find(name) is None]
         return self._host.pin(index, absent) if self._host is not None and absent else {}
 
-    def _longest_hit(self, names: list[bytes], slots: list[dict[bytes, int]], groups: list[Group]) -> int:
+    def _longest_hit(
+        self, names: list[bytes], slots: list[dict[bytes, int]], groups: list[CacheGroup]
+    ) -> int:
         longest, gaps = 0, [-1] * len(groups)  # the latest block that each group lacks
         for block, name in enumerate(names):
             for index, group in enumerate(groups):
@@ -293,9 +299,9 @@ class Cache:
                 group.pool.hold(page)
         return found
 
-    def _open_tail(self, sequence: Sequence, entry: _Entry) -> list[Load]:
+    def _open_tail(self, sequence: Sequence, entry: _Entry) -> list[BlockLoad]:
         """Go on past the last whole block, with a private copy of a host block that starts the same way."""
-        start = sequence.computed
+        start = sequence.num_scheduled
         tokens = sequence.tokens[start : min(sequence.reusable, start + self.block_size - 1)]
         if self._host is None or not tokens:
             return []
@@ -305,31 +311,33 @@ class Cache:
         for index, hit in enumerate(hits):
             if hit and shared:
                 entry.tables[index].pages.append(self.groups[index].pool.take())
-                loads.append(Load(index, hit[0], entry.tables[index].pages[-1]))
+                loads.append(BlockLoad(index, hit[0], entry.tables[index].pages[-1]))
             elif hit:
                 self._host.unpin(index, [hit[0]])
-        sequence.computed += shared
+        sequence.num_scheduled += shared
         return loads
 
-    def _open_trail(self, sequence: Sequence, entry: _Entry, branch: int) -> None:
+    def _open_state_pages(self, sequence: Sequence, entry: _Entry, branch: int) -> None:
         pages = entry.tables.pop().pages
-        start = Snapshot(sequence.computed, pages[0]) if pages else None
-        entry.trail = Trail(self.groups[-1].pool, self.block_size, start, self._reuse)
-        entry.trail.mark(sequence.request.prompt_length, branch * self.block_size)
+        start = Snapshot(sequence.num_scheduled, pages[0]) if pages else None
+        entry.state_pages = StatePages(self.groups[-1].pool, self.block_size, start, self._reuse)
+        entry.state_pages.mark(sequence.request.prompt_length, branch * self.block_size)
 
     def _share_states(self, sequence: Sequence, entry: _Entry, closing: bool) -> None:
-        for position, page in entry.trail.share(sequence.settled, closing) if entry.trail else ():
+        for position, page in (
+            entry.state_pages.share(sequence.num_committed, closing) if entry.state_pages else ()
+        ):
             block, index = position // self.block_size, len(self._paged)
             parent, name = entry.chain[block - 1 : block + 1]
             self.groups[index].pool.name(page, name)
             if self._host is not None:
                 tokens = tuple(sequence.tokens[position - self.block_size : position])
-                self._save(Block(index, name, parent, tokens, sequence.stamp + block), page)
+                self._save(Block(index, name, parent, tokens, sequence.priority + block), page)
 
     def _save(self, block: Block, page: int) -> None:
         self.groups[block.group].pool.hold(page)
         self._saving[block.group, page] += 1
-        self._saves.append(Save(block, page))
+        self._saves.append(BlockSave(block, page))
 
     def _name(self, entry: _Entry, tokens: list[int], length: int) -> None:
         blocks = length // self.block_size
@@ -340,21 +348,21 @@ class Cache:
                     group.pool.name(table.pages[block - table.first], entry.chain[block + 1])
             entry.named = blocks
 
-    def _rank(self, group: Group, block: int, prompt_length: int) -> int:
+    def _rank(self, group: CacheGroup, block: int, prompt_length: int) -> int:
         """Which of a sequence's blocks the host should keep longest."""
         if not group.window:  # a block is useless without those before it
             return -block
         # The next turn may drop the answer's reasoning, and then needs the window at the prompt's end.
-        first = self._first_needed(group, turning_point(prompt_length, self.block_size))
+        first = self._first_needed(group, next_turn_boundary(prompt_length, self.block_size))
         return block + _TURN_RANK * (first <= block <= prompt_length // self.block_size)
 
     def _offer(self, sequence: Sequence, entry: _Entry, block: int) -> None:
         if self._host is None:
             return
         start, parent = block * self.block_size, entry.chain[block]
-        tokens = tuple(sequence.tokens[start : min(start + self.block_size, sequence.settled)])
-        name = block_name(parent, tokens)
+        tokens = tuple(sequence.tokens[start : min(start + self.block_size, sequence.num_committed)])
+        name = block_hash(parent, tokens)
         for index, (group, table) in enumerate(zip(self._paged, entry.tables, strict=True)):
             if block >= table.first:
-                stamp = sequence.stamp + self._rank(group, block, sequence.request.prompt_length)
-                self._save(Block(index, name, parent, tokens, stamp), table.pages[block - table.first])
+                priority = sequence.priority + self._rank(group, block, sequence.request.prompt_length)
+                self._save(Block(index, name, parent, tokens, priority), table.pages[block - table.first])

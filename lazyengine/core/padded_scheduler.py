@@ -14,7 +14,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from lazyengine.core.kv_cache import Cache
+from lazyengine.core.kv_cache import KvCache
 from lazyengine.core.scheduler import Scheduler, Step
 from lazyengine.core.sequence import Sequence
 
@@ -32,7 +32,7 @@ class Batching(enum.Enum):
 
 
 @dataclass(eq=False)
-class Cohort:
+class PaddedBatch:
     """``width`` counts the tokens of each row, padding included. ``state`` is the model's."""
 
     rows: list[Sequence | None]
@@ -41,7 +41,7 @@ class Cohort:
 
 
 @dataclass(frozen=True)
-class Terms:
+class BatchLimits:
     """
     Attributes:
         step_tokens: How many tokens a step should prefill at most. A longer prompt goes alone, and whole.
@@ -54,34 +54,34 @@ class Terms:
     pass_tokens: int
 
 
-class CohortScheduler(Scheduler):
-    """A step holds every running sequence, in the order of ``cohorts``, and each span draws.
+class PaddedScheduler(Scheduler):
+    """A step holds every running sequence, in the order of ``batches``, and each span draws.
 
     The cache only counts: it decides how many tokens run at once. Each step must be committed before the
     next is planned.
     """
 
-    def __init__(self, cache: Cache, slots: int, terms: Terms) -> None:
+    def __init__(self, cache: KvCache, slots: int, limits: BatchLimits) -> None:
         super().__init__(cache, slots, chunk=sys.maxsize)
-        self.cohorts: list[Cohort] = []
-        self._terms = terms
-        self._homes: dict[Sequence, Cohort] = {}
+        self.batches: list[PaddedBatch] = []
+        self._limits = limits
+        self._batch_of: dict[Sequence, PaddedBatch] = {}
         self._allowed = 0
         self._wasted = 0
 
     def plan(self, budget: int | None = None) -> Step | None:
         self._regroup(budget or sys.maxsize)
-        self._allowed = min(self._terms.step_tokens, budget or sys.maxsize)
+        self._allowed = min(self._limits.step_tokens, budget or sys.maxsize)
         if (step := super().plan()) is None:
             return None
         spans = {span.sequence: span for span in step.spans}
         self._preempt_all([sequence for sequence in self.running if sequence not in spans])
-        for cohort in self.cohorts:
-            cohort.width += 1
+        for batch in self.batches:
+            batch.width += 1
         for rows in self._group(step.admitted):
-            self.cohorts.append(cohort := Cohort(list(rows), len(rows[0].tokens)))
-            self._homes.update(dict.fromkeys(rows, cohort))
-        step.spans = [spans[row] for cohort in self.cohorts for row in cohort.rows if row is not None]
+            self.batches.append(batch := PaddedBatch(list(rows), len(rows[0].tokens)))
+            self._batch_of.update(dict.fromkeys(rows, batch))
+        step.spans = [spans[row] for batch in self.batches for row in batch.rows if row is not None]
         return step
 
     def _admit(self, step: Step) -> Sequence | None:
@@ -92,24 +92,24 @@ class CohortScheduler(Scheduler):
 
     def _stop_running(self, sequence: Sequence) -> None:
         super()._stop_running(sequence)
-        cohort = self._homes.pop(sequence)
-        cohort.rows[cohort.rows.index(sequence)] = None
-        if not any(cohort.rows):
-            self.cohorts.remove(cohort)
-            cohort.state = None
+        batch = self._batch_of.pop(sequence)
+        batch.rows[batch.rows.index(sequence)] = None
+        if not any(batch.rows):
+            self.batches.remove(batch)
+            batch.state = None
 
     def _regroup(self, budget: int) -> None:
         """Start afresh once that would have paid for itself, or when padding has outgrown its bounds."""
-        terms, pool = self._terms, self.cache.groups[0].pool
-        for cohort in [cohort for cohort in self.cohorts if cohort.width + 1 >= terms.max_length]:
-            self._preempt_all(filter(None, cohort.rows))
-        rows = sum(len(cohort.rows) for cohort in self.cohorts)
+        limits, pool = self._limits, self.cache.groups[0].pool
+        for batch in [batch for batch in self.batches if batch.width + 1 >= limits.max_length]:
+            self._preempt_all(filter(None, batch.rows))
+        rows = sum(len(batch.rows) for batch in self.batches)
         # Regrouping in several steps can leave each of the fewest possible cohorts split in two.
-        passes = len(self.cohorts) > 1 and len(self.cohorts) + 1 - 2 * len(self._group(self.running))
-        waste = max(0, passes) * terms.pass_tokens + rows - len(self.running)
+        passes = len(self.batches) > 1 and len(self.batches) + 1 - 2 * len(self._group(self.running))
+        waste = max(0, passes) * limits.pass_tokens + rows - len(self.running)
         self._wasted = self._wasted + waste if waste else 0
         tokens = sum(sequence.length for sequence in self.running)
-        cells = sum(len(cohort.rows) * cohort.width for cohort in self.cohorts)
+        cells = sum(len(batch.rows) * batch.width for batch in self.batches)
         if tokens < min(self._wasted, budget) or cells > SLACK * pool.capacity * self.cache.block_size:
             self._preempt_all(self.running)
             self._wasted = 0
@@ -135,12 +135,12 @@ class CohortScheduler(Scheduler):
 
     def _fits(self, rows: int, width: int, tokens: int) -> bool:
         least = rows * self.cache.block_size  # each is charged a block anyway
-        return tokens <= self._terms.step_tokens and rows * width <= 2 * max(tokens, least)
+        return tokens <= self._limits.step_tokens and rows * width <= 2 * max(tokens, least)
 
     def _kind(self, sequence: Sequence) -> object:
         """Equal for sequences that may share a cohort."""
-        batching, request = self._terms.batching, sequence.request
-        if batching is Batching.NONE or request.media is not None or sequence.wants_prompt_scores:
+        batching, request = self._limits.batching, sequence.request
+        if batching is Batching.NONE or request.media is not None or sequence.wants_prompt_logprobs:
             return sequence
         if batching is Batching.ANY_LENGTH:
             return None

@@ -18,7 +18,7 @@ _PROMPT_TAIL = 16
 _STRIDE = 64
 
 
-def turning_point(prompt_length: int, block_size: int) -> int:
+def next_turn_boundary(prompt_length: int, block_size: int) -> int:
     """The last boundary of a block that the next turn will share, whatever becomes of the answer."""
     return max(0, prompt_length - _PROMPT_TAIL) // block_size * block_size
 
@@ -28,7 +28,7 @@ class Snapshot(NamedTuple):
     page: int
 
 
-class Trail:
+class StatePages:
     """The pages of one sequence in the recurrent group. Each snapshot holds its page, and so does ``page``.
 
     Attributes:
@@ -59,7 +59,7 @@ class Trail:
         where the prompt branches off from earlier ones, as after a system prompt that they share.
         """
         if self._reuse:
-            self._marks |= {turning_point(prompt_length, self._size), branch}
+            self._marks |= {next_turn_boundary(prompt_length, self._size), branch}
 
     def limit(self, start: int, stop: int, length: int) -> int:
         """Where a step from ``start`` must end, at ``stop`` or before, so as to pass no snapshot by."""
@@ -87,9 +87,9 @@ class Trail:
         if self._reuse and stop % self._size == 0:
             self._keep(stop)
 
-    def share(self, settled: int, closing: bool) -> list[Snapshot]:
+    def share(self, num_committed: int, closing: bool) -> list[Snapshot]:
         """The finished snapshots that others should now find: those asked for, and at the end the latest."""
-        finished = [each for each in self.snapshots if self._shared < each.position <= settled]
+        finished = [each for each in self.snapshots if self._shared < each.position <= num_committed]
         wanted = [
             each
             for each in finished

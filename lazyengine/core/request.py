@@ -6,14 +6,14 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 # (token, log-probability, rank): first the token that stands there, then the likeliest ones.
-Scores = tuple[tuple[int, float, int], ...]
+TokenLogprobs = tuple[tuple[int, float, int], ...]
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingSettings:
     """How tokens are drawn, with nothing left unset.
 
-    ``barred`` pairs a token with the position before which it may not be drawn. ``logprobs`` is how
+    ``banned_until`` pairs a token with the position before which it may not be drawn. ``logprobs`` is how
     many of the likeliest tokens to report beside the drawn one.
     """
 
@@ -25,22 +25,22 @@ class Sampling:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     bias: tuple[tuple[int, float], ...] = ()
-    barred: tuple[tuple[int, int], ...] = ()
+    banned_until: tuple[tuple[int, int], ...] = ()
     logprobs: int | None = None
 
     @property
     def needs_history(self) -> bool:
         penalised = self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty
-        return bool(penalised or self.bias or self.barred)
+        return bool(penalised or self.bias or self.banned_until)
 
 
 @dataclass(frozen=True)
-class Stops:
-    """What ends an answer. ``silent`` tokens are the model's own ends, which name no stop reason."""
+class StopCriteria:
+    """What ends an answer. ``eos_token_ids`` tokens are the model's own ends, which name no stop reason."""
 
     max_length: int  # prompt included
     tokens: frozenset[int] = frozenset()
-    silent: frozenset[int] = frozenset()
+    eos_token_ids: frozenset[int] = frozenset()
     strings: tuple[str, ...] = field(default=(), repr=False)
     min_tokens: int = 0
     skip_special_tokens: bool = True
@@ -49,7 +49,7 @@ class Stops:
 
 
 @dataclass(frozen=True)
-class Thinking:
+class ReasoningMarkers:
     """The markers around a model's reasoning, and the line breaks after. A prompt may have ``begun`` it."""
 
     opening: str
@@ -63,7 +63,7 @@ class Guidance:
     """An answer may reason for ``budget`` tokens, if ``thinking`` is set. Then it follows ``grammar``."""
 
     grammar: str | None = field(repr=False)
-    thinking: Thinking | None = None
+    thinking: ReasoningMarkers | None = None
     budget: int | None = None
 
 
@@ -92,8 +92,8 @@ class Update(NamedTuple):
 
     id: int
     tokens: list[int]
-    scores: list[Scores]
-    prompt_scores: list[Scores]
+    logprobs: list[TokenLogprobs]
+    prompt_logprobs: list[TokenLogprobs]
     cached: int
     finish: Finish | None
 
@@ -106,7 +106,7 @@ class Request:
         tokens: The prompt, then whatever has been delivered.
         seed: 63 bits that decide every draw, together with its position.
         salt: Only requests with equal salts share blocks.
-        prompt_logprobs: Like ``Sampling.logprobs``, for each prompt token after the first.
+        prompt_logprobs: Like ``SamplingSettings.logprobs``, for each prompt token after the first.
         scored: For how many prompt tokens those have been delivered.
         apart: An encoder reads the prompt, so the answer is a text of its own.
     """
@@ -114,20 +114,20 @@ class Request:
     id: int
     tokens: tuple[int, ...] = field(repr=False)
     prompt_length: int
-    stops: Stops
-    sampling: Sampling = Sampling()
+    stops: StopCriteria
+    sampling: SamplingSettings = SamplingSettings()
     seed: int = 0
     salt: bytes = field(default=b"", repr=False)
     prompt_logprobs: int | None = None
     scored: int = 0
     guidance: Guidance | None = None
     media: Media | None = None
-    apart: bool = False
+    encoder_decoder: bool = False
 
     @property
     def context(self) -> tuple[int, ...]:
         """The tokens that the answer continues."""
-        return () if self.apart else self.tokens[: self.prompt_length]
+        return () if self.encoder_decoder else self.tokens[: self.prompt_length]
 
     def resumed(self, generated: list[int], scored: int, elapsed: float) -> Request:
         """This request after ``generated`` was delivered, in ``elapsed`` seconds on a device."""

@@ -7,19 +7,19 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from lazyengine.core.kv_cache import Cache, Load
-from lazyengine.core.request import Finish, Scores
+from lazyengine.core.kv_cache import BlockLoad, KvCache
+from lazyengine.core.request import Finish, TokenLogprobs
 from lazyengine.core.sequence import Sequence
-from lazyengine.core.speculation import LONG_COPY, Drafter, Guess, Lookup
+from lazyengine.core.speculation import LONG_MATCH, Drafter, PromptLookup, Proposal
 
 
 class Span(NamedTuple):
-    """Tokens ``start`` to ``stop`` of a sequence. It ``draws`` the next token if they are its last."""
+    """Tokens ``start`` to ``stop`` of a sequence. It ``samples`` the next token if they are its last."""
 
     sequence: Sequence
     start: int
     stop: int
-    draws: bool
+    samples: bool
 
 
 @dataclass
@@ -33,21 +33,21 @@ class Step:
 
     spans: list[Span] = field(default_factory=list)
     admitted: list[Sequence] = field(default_factory=list)
-    loads: list[Load] = field(default_factory=list)
+    loads: list[BlockLoad] = field(default_factory=list)
     drafts: dict[int, int] = field(default_factory=dict)  # their tokens, by index of span
 
     @cached_property
     def is_decode(self) -> bool:
-        return all(draws and stop - start == 1 for _, start, stop, draws in self.spans)
+        return all(samples and stop - start == 1 for _, start, stop, samples in self.spans)
 
 
 @dataclass(frozen=True)
-class Outcome:
+class StepOutput:
     """A token, and perhaps scores, for each span that draws; prompt scores by index of span."""
 
     tokens: list[int]
-    scores: dict[int, Scores] = field(default_factory=dict)
-    prompt_scores: dict[int, list[Scores]] = field(default_factory=dict)
+    logprobs: dict[int, TokenLogprobs] = field(default_factory=dict)
+    prompt_logprobs: dict[int, list[TokenLogprobs]] = field(default_factory=dict)
 
 
 class Scheduler:
@@ -56,7 +56,7 @@ class Scheduler:
     Steps may be planned before earlier ones are committed, as long as they run and commit in order.
     """
 
-    def __init__(self, cache: Cache, slots: int, chunk: int, drafter: Drafter | None = None) -> None:
+    def __init__(self, cache: KvCache, slots: int, chunk: int, drafter: Drafter | None = None) -> None:
         self.cache = cache
         self.chunk = chunk
         self.drafter = drafter
@@ -86,16 +86,16 @@ class Scheduler:
     def _plan(self, allowed: int) -> Step:
         step, left, crowded = Step(), allowed, False
         for sequence in list(self.running):
-            length = len(sequence.tokens) + sequence.pending
+            length = len(sequence.tokens) + sequence.num_pending_tokens
             if sequence.slot is None or length >= sequence.request.stops.max_length or not left:
                 continue
-            if sequence.guide is not None and sequence.pending and sequence.guide.active:
+            if sequence.guide is not None and sequence.num_pending_tokens and sequence.guide.active:
                 continue
             if self.cache.is_stale(sequence, length):
                 self._preempt(sequence)
                 continue
-            stop = length if length - sequence.computed <= left else sequence.computed + left
-            if stop - sequence.computed > 1:
+            stop = length if length - sequence.num_scheduled <= left else sequence.num_scheduled + left
+            if stop - sequence.num_scheduled > 1:
                 stop = self.cache.limit(sequence, stop)
             while not (fits := self.cache.extend(sequence, stop)):
                 crowded = True
@@ -104,7 +104,7 @@ class Scheduler:
             if fits:
                 left -= self._run(step, sequence, stop, stop == length)
         while left and not crowded and (newcomer := self._admit(step)) is not None:
-            stop = self.cache.limit(newcomer, min(newcomer.length, newcomer.computed + left))
+            stop = self.cache.limit(newcomer, min(newcomer.length, newcomer.num_scheduled + left))
             fits = self.cache.extend(newcomer, stop)
             assert fits, "opening a sequence makes room for its first chunk"
             left -= self._run(step, newcomer, stop, stop == newcomer.length)
@@ -114,31 +114,31 @@ class Scheduler:
             self._draft(self.drafter, step, left)
         return step
 
-    def commit(self, step: Step, outcome: Outcome) -> None:
+    def commit(self, step: Step, outcome: StepOutput) -> None:
         self._verifying -= bool(step.drafts)
         self.cache.loaded(step.loads)
         tokens, size = iter(outcome.tokens), self.cache.block_size
-        for index, (sequence, start, stop, draws) in enumerate(step.spans):
-            token = next(tokens) if draws else None
-            sequence.pending -= draws
-            sequence.flights -= 1
+        for index, (sequence, start, stop, samples) in enumerate(step.spans):
+            token = next(tokens) if samples else None
+            sequence.num_pending_tokens -= samples
+            sequence.num_steps_in_flight -= 1
             if sequence.ended:
                 continue
             if index in step.drafts and not self._accept(step, index):
                 continue
-            if index in outcome.prompt_scores:
-                sequence.score_prompt(start, outcome.prompt_scores[index])
+            if index in outcome.prompt_logprobs:
+                sequence.add_prompt_logprobs(start, outcome.prompt_logprobs[index])
             if sequence.slot is not None:
-                before, sequence.settled = sequence.settled, stop
+                before, sequence.num_committed = sequence.num_committed, stop
                 if stop // size > before // size:
                     self.cache.settle(sequence)
-            if token is not None and (finish := sequence.append(token, outcome.scores.get(index))):
+            if token is not None and (finish := sequence.append(token, outcome.logprobs.get(index))):
                 self.end(sequence, finish)
 
     def _draft(self, drafter: Drafter, step: Step, left: int) -> None:
         """Add drafts to a step that only decodes. They take what is spare, and preempt nobody."""
         plain = step.spans
-        if not 0 < len(plain) <= drafter.rows // 2 or not all(span.draws for span in plain):
+        if not 0 < len(plain) <= drafter.rows // 2 or not all(span.samples for span in plain):
             return
         guesses = [self._guess(drafter, span.sequence, drafter.speculation.drafts) for span in plain]
         if not any(guesses):
@@ -158,53 +158,53 @@ class Scheduler:
         if drafter is None or self.waiting or len(self.running) != 1:
             return step
         (sequence,) = self.running
-        # A rejected draft sets ``computed`` back. Penalties would count the draws of a step that is lost.
-        if sequence.computed >= len(sequence.tokens) and not sequence.request.sampling.needs_history:
+        # A rejected draft sets ``num_scheduled`` back. Penalties would count the draws of a step that is lost.
+        if sequence.num_scheduled >= len(sequence.tokens) and not sequence.request.sampling.needs_history:
             guesses = self._guess(drafter, sequence, min(allowed, 1 + drafter.speculation.drafts))
-            if len(guesses) > 1 and sequence.lookup is not None and sequence.lookup.matched >= LONG_COPY:
+            if len(guesses) > 1 and sequence.lookup is not None and sequence.lookup.matched >= LONG_MATCH:
                 self._run_drafts(step, sequence, [guess.token for guess in guesses])
         return step
 
     def _run_drafts(self, step: Step, sequence: Sequence, drafts: list[int]) -> None:
-        if drafts and self.cache.extend(sequence, sequence.computed + len(drafts)):
+        if drafts and self.cache.extend(sequence, sequence.num_scheduled + len(drafts)):
             for token in drafts:
                 step.drafts[len(step.spans)] = token
-                self._run(step, sequence, sequence.computed + 1, draws=True)
+                self._run(step, sequence, sequence.num_scheduled + 1, samples=True)
 
-    def _guess(self, drafter: Drafter, sequence: Sequence, most: int) -> list[Guess]:
+    def _guess(self, drafter: Drafter, sequence: Sequence, most: int) -> list[Proposal]:
         """What may follow the tokens that are planned. Those still in flight are guessed too, and skipped."""
         tokens, guide = sequence.tokens, sequence.guide
         # A lease's first token waits for no search, and a mask needs the token before it.
         if len(tokens) == len(sequence.request.tokens) or (guide is not None and guide.active):
             return []
         if sequence.lookup is None:
-            sequence.lookup = Lookup(drafter.speculation)
-        unseen = sequence.computed - len(tokens)
-        count = min(most, self.cache.reach(sequence) - sequence.computed)
+            sequence.lookup = PromptLookup(drafter.speculation)
+        unseen = sequence.num_scheduled - len(tokens)
+        count = min(most, self.cache.reach(sequence) - sequence.num_scheduled)
         return sequence.lookup.guess(tokens, unseen + count)[unseen:]
 
     def _accept(self, step: Step, index: int) -> bool:
-        """Whether a draft was right. A wrong one's keys lie past ``computed``, where others replace them."""
+        """Whether a draft was right. A wrong one's keys lie past ``num_scheduled``, where others replace them."""
         sequence, position, _, _ = step.spans[index]
         right = sequence.tokens[position:] == [step.drafts[index]]
         if index:  # a first span saves no step
             sequence.drafted += 1
             sequence.accepted += right
         if not right:
-            sequence.computed = sequence.settled
+            sequence.num_scheduled = sequence.num_committed
         return right
 
-    def _run(self, step: Step, sequence: Sequence, stop: int, draws: bool) -> int:
-        start, sequence.computed = sequence.computed, stop
-        step.spans.append(Span(sequence, start, stop, draws))
-        sequence.pending += draws
-        sequence.flights += 1
+    def _run(self, step: Step, sequence: Sequence, stop: int, samples: bool) -> int:
+        start, sequence.num_scheduled = sequence.num_scheduled, stop
+        step.spans.append(Span(sequence, start, stop, samples))
+        sequence.num_pending_tokens += samples
+        sequence.num_steps_in_flight += 1
         return stop - start
 
     def _admit(self, step: Step) -> Sequence | None:
         sequence = next(iter(self.waiting), None)
         # One that was preempted must first learn the tokens that are still on their way.
-        if sequence is None or not self._free_slots or sequence.flights:
+        if sequence is None or not self._free_slots or sequence.num_steps_in_flight:
             return None
         loads = self.cache.open(sequence, self.chunk)
         if loads is None:
@@ -213,7 +213,7 @@ class Scheduler:
         self.running[sequence] = None
         sequence.slot = self._free_slots.pop()
         if sequence.cached is None:
-            sequence.cached = min(sequence.computed, sequence.request.prompt_length)
+            sequence.cached = min(sequence.num_scheduled, sequence.request.prompt_length)
         step.admitted.append(sequence)
         step.loads += loads
         return sequence

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Protocol
 
-from lazyengine.core.request import Finish, Request, Scores, Update
-from lazyengine.core.speculation import Lookup
+from lazyengine.core.request import Finish, Request, TokenLogprobs, Update
+from lazyengine.core.speculation import PromptLookup
 
 
 class Guide(Protocol):
@@ -28,10 +28,10 @@ class Guide(Protocol):
 
 
 class Sequence:
-    """There is no prefill or decode phase: ``computed`` chases ``length``.
+    """There is no prefill or decode phase: ``num_scheduled`` chases ``length``.
 
-    Steps run ahead of the host, so ``computed`` and ``length`` count what has been planned, while
-    ``settled`` and ``tokens`` hold what has come back.
+    Steps run ahead of the host, so ``num_scheduled`` and ``length`` count what has been planned, while
+    ``num_committed`` and ``tokens`` hold what has come back.
 
     Attributes:
         stamp: Blocks with higher stamps displace others from the host store.
@@ -47,58 +47,58 @@ class Sequence:
     def __init__(
         self,
         request: Request,
-        stamp: int = 0,
+        priority: int = 0,
         find_stop: Callable[[int], str | None] | None = None,
         guide: Guide | None = None,
     ) -> None:
         self.request = request
-        self.stamp = stamp
+        self.priority = priority
         self.find_stop = find_stop
         self.guide = guide
         self.tokens = list(request.tokens)
-        self.pending = 0
-        self.flights = 0
-        self.computed = 0
-        self.settled = 0
+        self.num_pending_tokens = 0
+        self.num_steps_in_flight = 0
+        self.num_scheduled = 0
+        self.num_committed = 0
         self.scored = request.scored
         self.slot: int | None = None
         self.shift = 0
         self.cached: int | None = None
         self.finish: Finish | None = None
         self.ended = False  # finished or withdrawn
-        self.lookup: Lookup | None = None
+        self.lookup: PromptLookup | None = None
         self.drafted = self.accepted = 0
         self._reported = len(self.tokens)
         self._finish_reported = False
-        self._scores: list[Scores] = []
-        self._prompt_scores: list[Scores] = []
+        self._logprobs: list[TokenLogprobs] = []
+        self._prompt_logprobs: list[TokenLogprobs] = []
 
     @property
     def length(self) -> int:
-        return len(self.tokens) + self.pending
+        return len(self.tokens) + self.num_pending_tokens
 
     @property
-    def wants_prompt_scores(self) -> bool:
+    def wants_prompt_logprobs(self) -> bool:
         return self.request.prompt_logprobs is not None and self.scored < self.request.prompt_length - 1
 
     @property
     def reusable(self) -> int:
         """How many tokens may come from a cache: those whose logits nobody needs."""
-        return self.scored if self.wants_prompt_scores else len(self.tokens) - 1
+        return self.scored if self.wants_prompt_logprobs else len(self.tokens) - 1
 
-    def score_prompt(self, first: int, scores: list[Scores]) -> None:
+    def add_prompt_logprobs(self, first: int, logprobs: list[TokenLogprobs]) -> None:
         """Take the scores that the logits of positions ``first`` onward gave."""
-        fresh = scores[self.scored - first :]
-        self._prompt_scores += fresh
+        fresh = logprobs[self.scored - first :]
+        self._prompt_logprobs += fresh
         self.scored += len(fresh)
 
-    def append(self, token: int, scores: Scores | None) -> Finish | None:
+    def append(self, token: int, logprobs: TokenLogprobs | None) -> Finish | None:
         """Take a drawn token, and say whether it ends the answer."""
         self.tokens.append(token)
-        if scores is not None:
-            self._scores.append(scores)
+        if logprobs is not None:
+            self._logprobs.append(logprobs)
         stops = self.request.stops
-        if token in stops.silent:
+        if token in stops.eos_token_ids:
             return Finish("stop")
         if token in stops.tokens:
             return Finish("stop", token)
@@ -111,11 +111,11 @@ class Sequence:
     def take_update(self) -> Update | None:
         """What has happened since the last update, if anything has."""
         tokens = self.tokens[self._reported :]
-        if not tokens and not self._prompt_scores and (self.finish is None or self._finish_reported):
+        if not tokens and not self._prompt_logprobs and (self.finish is None or self._finish_reported):
             return None
         update = Update(
-            self.request.id, tokens, self._scores, self._prompt_scores, self.cached or 0, self.finish
+            self.request.id, tokens, self._logprobs, self._prompt_logprobs, self.cached or 0, self.finish
         )
         self._reported, self._finish_reported = len(self.tokens), self.finish is not None
-        self._scores, self._prompt_scores = [], []
+        self._logprobs, self._prompt_logprobs = [], []
         return update

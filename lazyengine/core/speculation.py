@@ -10,12 +10,12 @@ import sys
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from lazyengine.core.cost_model import Cost
+from lazyengine.core.cost_model import CostModel
 
 # The most rows of a step with drafts. Up to here, a matrix product takes little longer than for one.
-MOST_ROWS = 64
+MAX_SPECULATIVE_ROWS = 64
 # After a copy of so many tokens, its steps have waited for the host about as long as one step takes.
-LONG_COPY = 64
+LONG_MATCH = 64
 # The weight of the latest guess in a sequence's record. Of 0.1 to 0.5, it did best on SmolLM2's answers.
 _RECENCY = 0.2
 
@@ -29,14 +29,14 @@ class Speculation:
     longest: int = 5
 
 
-class Guess(NamedTuple):
+class Proposal(NamedTuple):
     """A token, and the chance that it and every guess before it are right."""
 
     token: int
     chance: float
 
 
-class Lookup:
+class PromptLookup:
     """Follows one sequence, whose tokens only grow.
 
     It keeps no index. The tokens are the characters of a string, and one search of that takes far less
@@ -50,14 +50,14 @@ class Lookup:
         self.matched = 0  # how many of the last tokens stand before the source too
         self._record = 0.0  # the share of recent guesses that were right
 
-    def guess(self, tokens: list[int], count: int) -> list[Guess]:
+    def guess(self, tokens: list[int], count: int) -> list[Proposal]:
         """The next ``count`` tokens, or none if nothing matches."""
         if len(tokens) > len(self._text):
             self._follow(tokens)
         if not (source := self._source):
             return []
         period = len(tokens) - source  # a copy that reaches the end goes on with what it has copied
-        return [Guess(tokens[source + i % period], self._record ** (i + 1)) for i in range(count)]
+        return [Proposal(tokens[source + i % period], self._record ** (i + 1)) for i in range(count)]
 
     def _follow(self, tokens: list[int]) -> None:
         fresh = tokens[len(self._text) :]
@@ -84,10 +84,10 @@ class Lookup:
 class Drafter:
     """Weighs the tokens that drafts may save against what their rows add to a step."""
 
-    def __init__(self, speculation: Speculation, cost: Cost, rows: int) -> None:
+    def __init__(self, speculation: Speculation, cost: CostModel, rows: int) -> None:
         self.speculation, self.rows, self._cost = speculation, rows, cost
 
-    def choose(self, lengths: list[int], guesses: list[list[Guess]], room: int) -> list[list[int]]:
+    def choose(self, lengths: list[int], guesses: list[list[Proposal]], room: int) -> list[list[int]]:
         """The drafts of each sequence of a step, ``room`` at most in all."""
         count, context, steps = len(lengths), sum(lengths), self._cost.steps
         plain, offers = steps(1, count, context), []
@@ -100,7 +100,7 @@ class Drafter:
         # The sort is stable and chances fall, so each sequence's drafts stay in order, with none missing.
         taken = sorted((offer for offer in offers if offer[0] > 0), key=lambda offer: -offer[0])[:room]
         drafts: list[list[int]] = [[] for _ in lengths]
-        if sum(gain for gain, _, _ in taken) > self._cost.machine.draft_toll:
+        if sum(gain for gain, _, _ in taken) > self._cost.hardware.draft_overhead:
             for _, index, token in taken:
                 drafts[index].append(token)
         return drafts

@@ -12,13 +12,13 @@ from torch import Tensor
 
 from lazyengine.errors import OutOfMemory
 from lazyengine.host.arena import Arena
-from lazyengine.host.heartbeat import Pulse
+from lazyengine.host.heartbeat import Heartbeat
 from lazyengine.host.memory import available_bytes
 from lazyengine.weights.layout import HostWeights
 from lazyengine_kernels.runtime.launcher import Launcher
 
 
-class Mark:
+class DeviceEvent:
     """A point in the device's work."""
 
     def set(self) -> None:
@@ -59,7 +59,7 @@ class Device:
         self.launcher = launcher
         self.allocated = 0
         self.cap: int | None = None
-        self.pulse = Pulse()
+        self.heartbeat = Heartbeat()
 
     def enter(self) -> None:
         """Let the calling thread use the device."""
@@ -99,14 +99,14 @@ class Device:
     def upload(self, weights: HostWeights) -> Upload:
         return Upload(torch.from_numpy(weights.arena.bytes))
 
-    def mark(self) -> Mark:
-        return Mark()
+    def mark(self) -> DeviceEvent:
+        return DeviceEvent()
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         """A function that queues what ``work`` would, on the same memory."""
         return work
 
-    def expose(self, arena: Arena, start: int, stop: int) -> None:
+    def pin_host(self, arena: Arena, start: int, stop: int) -> None:
         """Get a range of host memory ready for copies."""
 
     def copy_in(self, page: int, host: int, size: int) -> None:

@@ -8,7 +8,7 @@ _NON_BLOCKING = 1
 _NO_TIMING = 2
 
 
-class Context:
+class CudaContext:
     """Owns what it creates until ``close``. Any thread may use it after ``enter``."""
 
     def __init__(self, index: int) -> None:

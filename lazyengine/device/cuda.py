@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from lazyengine.backends.native.sizes import Model
-from lazyengine.device.base import Device, Mark, Upload
-from lazyengine.device.context import Context
+from lazyengine.device.base import Device, DeviceEvent, Upload
+from lazyengine.device.context import CudaContext
 from lazyengine.device.upload import CudaUpload
 from lazyengine.errors import LazyEngineError
 from lazyengine.host.arena import Arena
@@ -25,8 +25,8 @@ logger = logging.getLogger("lazyengine")
 _MULTIPROCESSORS, _MAJOR, _MINOR = 16, 75, 76  # CUdevice_attribute
 
 
-class CudaMark(Mark):
-    def __init__(self, context: Context, stream: int) -> None:
+class CudaEvent(DeviceEvent):
+    def __init__(self, context: CudaContext, stream: int) -> None:
         self._driver, self._stream, self._event = context.driver, stream, context.event()
 
     def set(self) -> None:
@@ -50,11 +50,11 @@ class CudaDevice(Device):
                 f"torch cannot start CUDA ({error}). Install a build of torch that suits the driver, "
                 "or set LAZYENGINE_DEVICE=cpu."
             ) from error
-        self._context = Context(self._index)
+        self._context = CudaContext(self._index)
         self._driver = self._context.driver
         self._stream, self._side = self._context.stream(), self._context.stream()
         self._upload: CudaUpload | None = None
-        self._exposing = threading.Lock()
+        self._pinning = threading.Lock()
         self._model = model
         self.enter()
 
@@ -94,19 +94,19 @@ class CudaDevice(Device):
 
     def upload(self, weights: HostWeights) -> Upload:
         memory = self.allocate((len(weights.arena),), torch.uint8)
-        self._upload = CudaUpload(self._context, self._stream, weights, memory, self.pulse)
+        self._upload = CudaUpload(self._context, self._stream, weights, memory, self.heartbeat)
         self._start_launcher()
         return self._upload
 
-    def mark(self) -> Mark:
-        return CudaMark(self._context, self._stream)
+    def mark(self) -> DeviceEvent:
+        return CudaEvent(self._context, self._stream)
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         assert self.launcher is not None
         return self.launcher.capture(work)
 
-    def expose(self, arena: Arena, start: int, stop: int) -> None:
-        with self._exposing:
+    def pin_host(self, arena: Arena, start: int, stop: int) -> None:
+        with self._pinning:
             if not self._context.tried_to_lock(arena.address + start):
                 arena.commit(start, stop)
                 self._context.lock(arena.address + start, stop - start)  # if refused, copies are only slower

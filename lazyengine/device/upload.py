@@ -15,8 +15,8 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from lazyengine.device.base import Upload
-from lazyengine.device.context import Context
-from lazyengine.host.heartbeat import Pulse
+from lazyengine.device.context import CudaContext
+from lazyengine.host.heartbeat import Heartbeat
 from lazyengine.host.memory import usable_cores
 from lazyengine.weights.layout import HostWeights
 
@@ -30,11 +30,11 @@ _RING_THREADS = 8
 
 class CudaUpload(Upload):
     def __init__(
-        self, context: Context, stream: int, weights: HostWeights, memory: Tensor, pulse: Pulse
+        self, context: CudaContext, stream: int, weights: HostWeights, memory: Tensor, heartbeat: Heartbeat
     ) -> None:
         super().__init__(memory)
         self.finished = None
-        self._context, self._stream, self._weights, self._pulse = context, stream, weights, pulse
+        self._context, self._stream, self._weights, self._heartbeat = context, stream, weights, heartbeat
         self._piece = _LOCKED_PIECE if weights.on_huge_pages else _RING_PIECE
         count = -(-len(memory) // self._piece)
         self._unsent = iter(range(count))
@@ -92,7 +92,7 @@ class CudaUpload(Upload):
                 self._events[piece] = context.event()
                 driver.cuEventRecord(self._events[piece], stream)
                 self._queued[piece].set()
-                self._pulse.uploaded(start / len(arena))
+                self._heartbeat.uploaded(start / len(arena))
             driver.cuStreamSynchronize(stream)
         except BaseException as error:
             self._error = error
@@ -100,7 +100,7 @@ class CudaUpload(Upload):
                 queued.set()
         if next(self._running) == 0:
             self.finished = time.monotonic()
-            self._pulse.uploaded(1)
+            self._heartbeat.uploaded(1)
 
     def _ring(self, stream: int) -> Iterator[int]:
         """Two pinned slots in turn, each once the copy that was queued from it is over."""

@@ -6,15 +6,15 @@ import time
 from collections import defaultdict, deque
 
 from lazyengine.backends.native.kv_pool import KvPool
-from lazyengine.backends.native.runner import Flight, Runner
+from lazyengine.backends.native.runner import InFlightStep, Runner
 from lazyengine.backends.native.sizes import Model
 from lazyengine.core.cost_model import Timing
-from lazyengine.core.kv_cache import Cache
+from lazyengine.core.kv_cache import KvCache
 from lazyengine.core.scheduler import Scheduler, Step
 from lazyengine.core.sequence import Sequence
 from lazyengine.device.base import Device
 from lazyengine.device.cuda import CudaDevice
-from lazyengine.engine.kv_offload import Mover
+from lazyengine.engine.kv_offload import KvOffloader
 from lazyengine.errors import OutOfMemory
 from lazyengine.host.kv_store import StoreClient
 from lazyengine_kernels.attention.paging import PAGE
@@ -30,7 +30,7 @@ def open_device(model: Model) -> Device:
     return Device(None if model.plan.target is None else Interpreter(model.plan.target))
 
 
-class Stuck(Exception):
+class SequenceDoesNotFit(Exception):
     """A sequence cannot go on even with the device to itself."""
 
     def __init__(self, sequence: Sequence, error: OutOfMemory) -> None:
@@ -53,7 +53,7 @@ class Engine:
             device.cap = plan.cap(device.memory()[1])
         self.upload = device.upload(model.weights)
         self._assemble(model)
-        self._flights: deque[Flight] = deque()
+        self._flights: deque[InFlightStep] = deque()
         self.seconds: defaultdict[str, float] = defaultdict(float)
         self.timings = [Timing(), Timing()]
         self.last_step_s = 0.0
@@ -63,8 +63,10 @@ class Engine:
         plan, device = model.plan, self.device
         self._pool = KvPool(plan, device)
         self._client = None if model.store is None else StoreClient(model.store)
-        self.mover = None if self._client is None else Mover(device, self._pool.pages, self._client)
-        self._cache = Cache(self._pool.groups, PAGE, self._client, plan.reuse_blocks, plan.spec.stretch_after)
+        self.offloader = None if self._client is None else KvOffloader(device, self._pool.pages, self._client)
+        self._cache = KvCache(
+            self._pool.groups, PAGE, self._client, plan.reuse_blocks, plan.spec.longrope_threshold
+        )
         self.scheduler = Scheduler(self._cache, plan.slots, plan.chunk, plan.drafter())
         self._runner = Runner(model, device, self.upload, self._pool.pages, self._cache)
         self._pool.budget(self._runner.program.deferred_bytes)
@@ -89,8 +91,8 @@ class Engine:
             self._lap("save")
         elif sequence := next(iter(self.scheduler.running or self.scheduler.waiting), None):
             if not self._pool.allows(sequence.length) or time.monotonic() - self._lap_start > MEMORY_WAIT_S:
-                raise Stuck(sequence, self._pool.too_small(sequence.length))
-            self.device.pulse.beat()
+                raise SequenceDoesNotFit(sequence, self._pool.too_small(sequence.length))
+            self.device.heartbeat.beat()
             time.sleep(0.02)
         return []
 
@@ -99,11 +101,11 @@ class Engine:
         return [sequence for _ in range(len(self._flights)) for sequence in self._commit()]
 
     def move_saves(self, timeout: float = 0) -> None:
-        if self.mover is not None:
-            self.mover.save(self._cache.take_saves())
-            if saves := self.mover.collect(timeout):
+        if self.offloader is not None:
+            self.offloader.save(self._cache.take_saves())
+            if saves := self.offloader.collect(timeout):
                 self._cache.saved(saves)
-                self.device.pulse.beat("save" if timeout else None)
+                self.device.heartbeat.beat("save" if timeout else None)
 
     def shrink(self) -> None:
         """Call it when idle. The blocks in a pool that is given back can still be found on the host."""
@@ -117,8 +119,8 @@ class Engine:
     def close(self) -> None:
         """Stop touching the device and the store. Drop the engine afterwards, to free its memory."""
         try:
-            if self.mover is not None:
-                self.mover.stop()
+            if self.offloader is not None:
+                self.offloader.stop()
             self.device.close()
         finally:
             self._pool.close()
@@ -127,12 +129,12 @@ class Engine:
 
     def _launch(self, step: Step) -> None:
         if step.loads:
-            self.device.pulse.beat("restore")
-            assert self.mover is not None
-            self.mover.load(step.loads)
+            self.device.heartbeat.beat("restore")
+            assert self.offloader is not None
+            self.offloader.load(step.loads)
             if not self._flights:
                 self._lap("restore")
-        self.device.pulse.beat("decode" if step.is_decode else "prefill")
+        self.device.heartbeat.beat("decode" if step.is_decode else "prefill")
         self._flights.append(self._runner.launch(step))
 
     def _commit(self) -> list[Sequence]:

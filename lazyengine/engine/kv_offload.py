@@ -5,28 +5,28 @@ from __future__ import annotations
 import queue
 import threading
 
-from lazyengine.core.kv_cache import Load, Save
+from lazyengine.core.kv_cache import BlockLoad, BlockSave
 from lazyengine.device.base import Device
 from lazyengine.host.kv_store import StoreClient
 from lazyengine_kernels.attention.paging import Pages
 
 
-class Mover:
+class KvOffloader:
     """``offered`` and ``collected`` count saves, which finish in order."""
 
     def __init__(self, device: Device, pages: list[Pages], client: StoreClient) -> None:
         self.offered = self.collected = 0
         self._device, self._pages, self._client, self._store = device, pages, client, client.store
-        self._waiting: queue.SimpleQueue[Save | None] = queue.SimpleQueue()
-        self._finished: queue.SimpleQueue[Save | BaseException] = queue.SimpleQueue()
+        self._waiting: queue.SimpleQueue[BlockSave | None] = queue.SimpleQueue()
+        self._finished: queue.SimpleQueue[BlockSave | BaseException] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
 
-    def load(self, loads: list[Load]) -> None:
+    def load(self, loads: list[BlockLoad]) -> None:
         for group, slot, page in loads:
             size = self._store.block_bytes[group]
-            self._device.copy_in(self._pages[group].pointer(page), self._expose(group, slot), size)
+            self._device.copy_in(self._pages[group].pointer(page), self._pin(group, slot), size)
 
-    def save(self, saves: list[Save]) -> None:
+    def save(self, saves: list[BlockSave]) -> None:
         """Offer blocks that the device has finished computing. One that finds no slot is dropped."""
         if saves and self._thread is None:
             self._thread = threading.Thread(target=self._run, name="lazyengine-saver", daemon=True)
@@ -35,9 +35,9 @@ class Mover:
             self._waiting.put(save)
         self.offered += len(saves)
 
-    def collect(self, timeout: float = 0) -> list[Save]:
+    def collect(self, timeout: float = 0) -> list[BlockSave]:
         """The saves that have finished, waiting that long for the first."""
-        saves: list[Save] = []
+        saves: list[BlockSave] = []
         while self.collected < self.offered and (timeout or not self._finished.empty()):
             try:
                 result = self._finished.get(timeout=timeout or None)
@@ -56,8 +56,8 @@ class Mover:
             self._thread.join()
             self._thread = None
 
-    def _expose(self, group: int, slot: int) -> int:
-        self._device.expose(self._store.arena, *self._store.segment(group, slot))
+    def _pin(self, group: int, slot: int) -> int:
+        self._device.pin_host(self._store.arena, *self._store.segment(group, slot))
         return self._store.arena.address + self._store.offset(group, slot)
 
     def _run(self) -> None:
@@ -70,7 +70,7 @@ class Mover:
                         self._pages[block.group].pointer(page),
                         self._store.block_bytes[block.group],
                     )
-                    self._device.copy_out(self._expose(block.group, slot), source, size)
+                    self._device.copy_out(self._pin(block.group, slot), source, size)
                     self._client.publish(block, slot)
                 self._finished.put(save)
         except BaseException as error:

@@ -8,7 +8,7 @@ import threading
 from collections.abc import AsyncGenerator, Callable, Generator
 from typing import TypeVar
 
-from lazyengine.lease.cancel_scope import Reader
+from lazyengine.lease.cancel_scope import CancelScope
 
 T = TypeVar("T")
 
@@ -18,11 +18,11 @@ def in_thread(open_stream: Callable[[], Generator[T, None, None]]) -> AsyncGener
 
     Cancelling or closing the result returns at once, and ends the stream's lease.
     """
-    return _receive(open_stream, Reader())
+    return _receive(open_stream, CancelScope())
 
 
 async def _receive(
-    open_stream: Callable[[], Generator[T, None, None]], reader: Reader
+    open_stream: Callable[[], Generator[T, None, None]], scope: CancelScope
 ) -> AsyncGenerator[T, None]:
     loop = asyncio.get_running_loop()
     inbox: asyncio.Queue[T | BaseException | None] = asyncio.Queue()
@@ -31,12 +31,12 @@ async def _receive(
         try:
             loop.call_soon_threadsafe(inbox.put_nowait, item)
         except RuntimeError:  # the loop has been closed
-            reader.gone = True
+            scope.cancelled = True
 
     def pump() -> None:
         try:
             with contextlib.closing(open_stream()) as stream:
-                for item in () if reader.gone else stream:
+                for item in () if scope.cancelled else stream:
                     post(item)
         except BaseException as error:
             post(error)
@@ -44,11 +44,11 @@ async def _receive(
             post(None)
 
     # Not a pool's thread: a stream holds it for minutes, and would starve the pool's other users.
-    threading.Thread(target=reader.context.run, args=(pump,), name="astream", daemon=True).start()
+    threading.Thread(target=scope.context.run, args=(pump,), name="astream", daemon=True).start()
     try:
         while (item := await inbox.get()) is not None:
             if isinstance(item, BaseException):
                 raise item
             yield item
     finally:
-        reader.gone = True
+        scope.cancelled = True

@@ -19,7 +19,7 @@ from lazyengine.backends.native.sizes import Plan
 from lazyengine.errors import InvalidRequest
 from lazyengine.host.gpu import on_zerogpu
 from lazyengine.host.ray_share import ray_gpu_share
-from lazyengine.lease.manager import Terms
+from lazyengine.lease.manager import LeaseConfig
 from lazyengine.validation import as_float, as_int, brief
 from lazyengine_kernels.runtime.language import HAVE_TRITON
 from lazyengine_kernels.runtime.launcher import Target
@@ -153,20 +153,20 @@ def choose_lease(lease: object, gpu: int | None) -> str:
     return "zerogpu" if on_zerogpu() else "inline" if gpu is None else "process"
 
 
-def choose_terms(
+def choose_lease_config(
     lease: object,
     max_duration: object,
     max_leases: object,
     size: object,
     idle_timeout: object,
     gpu: int | None,
-) -> Terms:
+) -> LeaseConfig:
     never = idle_timeout is None or idle_timeout == math.inf
     # One step of a large model can take a CPU minutes.
     patience: str | float = os.environ.get("LAZYENGINE_STALL_TIMEOUT") or (600 if gpu is None else 60)
     with contextlib.suppress(ValueError):
         patience = float(patience)
-    return Terms(
+    return LeaseConfig(
         kind=choose_lease(lease, gpu),
         max_duration=as_float("max_duration", max_duration, low=2, high=86_000),
         max_leases=as_int("max_leases", max_leases, low=1),

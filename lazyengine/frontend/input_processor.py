@@ -12,7 +12,7 @@ from typing import Any
 
 from lazyengine import limits
 from lazyengine.backends.native.sizes import Model
-from lazyengine.core.request import Guidance, Media, Request, Sampling, Stops
+from lazyengine.core.request import Guidance, Media, Request, SamplingSettings, StopCriteria
 from lazyengine.errors import InvalidRequest
 from lazyengine.media.images import replace_images
 from lazyengine.media.processor import VisionPrompter
@@ -59,7 +59,7 @@ class Prompt:
 
 
 @dataclass(frozen=True)
-class Order:
+class RequestGroup:
     """A prompt, and a request for each of its answers."""
 
     text: str | None
@@ -69,7 +69,7 @@ class Order:
 
 
 @dataclass(frozen=True)
-class Defaults:
+class GenerationDefaults:
     """What a model's generation_config.json asks for."""
 
     sampling: dict[str, Any]
@@ -80,7 +80,7 @@ class Defaults:
     @classmethod
     def read(
         cls, generation: dict[str, Any], config: dict[str, Any], tokenizer: Any, vocabulary: int
-    ) -> Defaults:
+    ) -> GenerationDefaults:
         def tokens(*values: Any) -> frozenset[int]:
             flat = [token for value in values for token in (value if isinstance(value, list) else [value])]
             return frozenset(token for token in flat if isinstance(token, int) and 0 <= token < vocabulary)
@@ -181,11 +181,11 @@ def match_params(params: Any, count: int) -> list[SamplingParams]:
     return matched
 
 
-class Intake:
+class InputProcessor:
     def __init__(
         self,
         model: Model,
-        defaults: Defaults,
+        defaults: GenerationDefaults,
         seed: int | None,
         prompter: Prompter | None,
         vocabulary: Vocabulary,
@@ -193,9 +193,9 @@ class Intake:
         self._prompter, self._vocabulary = prompter, vocabulary
         self._plan, self._shared, self._defaults, self._seed = model.plan, model.shared, defaults, seed
         self._origin = model.origin
-        self._apart = getattr(model.plan.spec, "has_encoder", False)
+        self._encoder_decoder = getattr(model.plan.spec, "has_encoder", False)
 
-    def orders(self, prompts: Iterable[Prompt], params: list[SamplingParams]) -> list[Order]:
+    def orders(self, prompts: Iterable[Prompt], params: list[SamplingParams]) -> list[RequestGroup]:
         """Takes one prompt at a time, so that none is tokenised after the first that is refused."""
         orders, count, media_bytes = [], 0, 0
         for prompt, settings in zip(prompts, params, strict=True):
@@ -215,7 +215,7 @@ class Intake:
                 )
                 for i in range(settings.n)
             ]
-            orders.append(Order(prompt.text, settings, requests, prompt.turn))
+            orders.append(RequestGroup(prompt.text, settings, requests, prompt.turn))
             count += settings.n
         return orders
 
@@ -232,10 +232,10 @@ class Intake:
         self._check_tokens("logit_bias", list(params.logit_bias or ()))
         if not isinstance(prompt.salt, str | None):
             raise InvalidRequest(f"cache_salt is {brief(prompt.salt)}. Pass a string.")
-        stops = Stops(
+        stops = StopCriteria(
             max_length=min(limit, len(tokens) + (params.max_tokens or limit)),
             tokens=frozenset(params.stop_token_ids),
-            silent=frozenset() if params.ignore_eos else self._defaults.end_tokens,
+            eos_token_ids=frozenset() if params.ignore_eos else self._defaults.end_tokens,
             strings=tuple(params.stop),
             min_tokens=params.min_tokens,
             skip_special_tokens=params.skip_special_tokens,
@@ -245,7 +245,7 @@ class Intake:
         salt = hashlib.sha256(ascii((self._origin, self._shared.epoch, prompt.salt)).encode()).digest()
         sampling = self._sampling(params, stops, len(tokens))
         scores, guidance = self._at_most(params.prompt_logprobs), self._guidance(prompt.turn, tokens, params)
-        more: dict[str, Any] = {"guidance": guidance, "media": prompt.media, "apart": self._apart}
+        more: dict[str, Any] = {"guidance": guidance, "media": prompt.media, "encoder_decoder": self._encoder_decoder}
         return Request(0, tuple(tokens), len(tokens), stops, sampling, 0, salt, scores, **more)
 
     def _guidance(self, turn: Turn | None, tokens: list[int], params: SamplingParams) -> Guidance | None:
@@ -278,21 +278,23 @@ class Intake:
             wrong = next(token for token in tokens if not 0 <= token < size)
             raise InvalidRequest(f"{what} holds the token id {brief(wrong)}. Use ids from 0 to {size - 1}.")
 
-    def _sampling(self, params: SamplingParams, stops: Stops, length: int) -> Sampling:
+    def _sampling(self, params: SamplingParams, stops: StopCriteria, length: int) -> SamplingSettings:
         defaults = self._defaults
         values = {n: d if (v := getattr(params, n)) is None else v for n, d in defaults.sampling.items()}
         if values["temperature"] < 1e-5 or values["top_k"] == 1:
             values.update(temperature=0.0, top_k=0, top_p=1.0, min_p=0.0)
         if values["top_k"] >= self._plan.spec.vocabulary:
             values["top_k"] = 0
-        barred = [(t, _FOREVER) for t in defaults.suppressed] + [
+        banned_until = [(t, _FOREVER) for t in defaults.suppressed] + [
             (t, length + 1) for t in defaults.suppressed_first
         ]
         if params.min_tokens:
             until = min(length + params.min_tokens, _FOREVER)
-            barred += [(t, until) for t in stops.tokens | defaults.end_tokens]
+            banned_until += [(t, until) for t in stops.tokens | defaults.end_tokens]
         bias = tuple((params.logit_bias or {}).items())
-        return Sampling(**values, bias=bias, barred=tuple(barred), logprobs=self._at_most(params.logprobs))
+        return SamplingSettings(
+            **values, bias=bias, banned_until=tuple(banned_until), logprobs=self._at_most(params.logprobs)
+        )
 
     def _at_most(self, logprobs: int | None) -> int | None:
         return logprobs and min(logprobs, self._plan.spec.vocabulary)

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from lazyengine.core.request import Request, Scores, Update
-from lazyengine.frontend.input_processor import Order
+from lazyengine.core.request import Request, TokenLogprobs, Update
+from lazyengine.frontend.input_processor import RequestGroup
 from lazyengine.outputs import Chunk, CompletionOutput, LeaseReport, Logprob, RequestOutput
-from lazyengine.text.detokenizer import TextStream
-from lazyengine.text.reply_parser import Said, open_reply
+from lazyengine.text.detokenizer import Detokenizer
+from lazyengine.text.reply_parser import TextDelta, open_reply
 from lazyengine.text.turns import Turn
 
 
@@ -34,7 +34,7 @@ class _Answer:
         self._stops = stops
         self._text = None
         if tokenizer is not None:
-            self._text = TextStream(
+            self._text = Detokenizer(
                 tokenizer,
                 request.context,
                 stop=stops.strings,
@@ -44,31 +44,33 @@ class _Answer:
             )
         self._reply = open_reply(turn, request.guidance, tokenizer) if turn and self._text else None
 
-    def add(self, update: Update) -> Said:
+    def add(self, update: Update) -> TextDelta:
         output, text, ending = self.output, "", ""
         if self._text is not None:
-            shown = [t for t in update.tokens if t not in self._stops.silent and t not in self._stops.tokens]
+            shown = [
+                t for t in update.tokens if t not in self._stops.eos_token_ids and t not in self._stops.tokens
+            ]
             if len(shown) < len(update.tokens) and update.tokens[-1] in self._stops.markers:
                 ending = self._spell(update.tokens[-1]) or ""
             text = "".join(map(self._text.push, shown)) + (self._text.flush() if update.finish else "")
         output.token_ids += update.tokens
         if output.logprobs is not None:
-            output.logprobs += map(self.logprobs, update.scores)
+            output.logprobs += map(self.logprobs, update.logprobs)
             output.cumulative_logprob = sum(
-                (s[0][1] for s in update.scores), output.cumulative_logprob or 0.0
+                (s[0][1] for s in update.logprobs), output.cumulative_logprob or 0.0
             )
         if update.finish is not None:
             output.finish_reason, output.stop_reason = update.finish
         return self._say(text, update.finish is not None, ending)
 
-    def cut_off(self) -> Said:
+    def cut_off(self) -> TextDelta:
         if self._text is None or self.output.finish_reason:
-            return Said("", "")
+            return TextDelta("", "")
         return self._say(self._text.flush(), last=True)
 
-    def _say(self, text: str, last: bool, ending: str = "") -> Said:
+    def _say(self, text: str, last: bool, ending: str = "") -> TextDelta:
         output = self.output
-        said = Said("", text) if self._reply is None else self._reply.push(text, last, ending)
+        said = TextDelta("", text) if self._reply is None else self._reply.push(text, last, ending)
         output.text += said.text
         if said.reasoning:
             output.reasoning = (output.reasoning or "") + said.reasoning
@@ -76,14 +78,14 @@ class _Answer:
             output.tool_calls = self._reply.calls
         return said
 
-    def logprobs(self, scores: Scores) -> dict[int, Logprob]:
-        return {token: Logprob(value, rank, self._spell(token)) for token, value, rank in scores}
+    def logprobs(self, logprobs: TokenLogprobs) -> dict[int, Logprob]:
+        return {token: Logprob(value, rank, self._spell(token)) for token, value, rank in logprobs}
 
 
-class Answers:
+class OutputProcessor:
     """``outputs`` always holds what has arrived. They share one list of lease reports."""
 
-    def __init__(self, orders: list[Order], tokenizer: Any) -> None:
+    def __init__(self, orders: list[RequestGroup], tokenizer: Any) -> None:
         self.reports: list[LeaseReport] = []
         self.outputs: list[RequestOutput] = []
         self._answers: list[_Answer] = []
@@ -98,10 +100,10 @@ class Answers:
                 for index, request in enumerate(order.requests)
             ]
             self._answers += answers
-            scores: list[Any] | None = None if order.params.prompt_logprobs is None else [None]
+            logprobs: list[Any] | None = None if order.params.prompt_logprobs is None else [None]
             tokens, completions = list(order.requests[0].tokens), [answer.output for answer in answers]
             self.outputs.append(
-                RequestOutput(order.text, tokens, scores, completions, False, 0, self.reports)
+                RequestOutput(order.text, tokens, logprobs, completions, False, 0, self.reports)
             )
 
     def cut_off(self) -> list[Chunk]:
@@ -119,7 +121,7 @@ class Answers:
         if index == 0 and not answer.output.token_ids and len(output.prompt_logprobs or ()) <= 1:
             output.num_cached_tokens = update.cached
         if output.prompt_logprobs is not None:
-            output.prompt_logprobs += map(answer.logprobs, update.prompt_scores)
+            output.prompt_logprobs += map(answer.logprobs, update.prompt_logprobs)
         (reasoning, text), whole = answer.add(update), None
         if update.finish is not None and all(completion.finish_reason for completion in output.outputs):
             output.finished, whole = True, output

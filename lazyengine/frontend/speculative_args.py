@@ -13,14 +13,14 @@ from lazyengine.core.speculation import Speculation
 from lazyengine.errors import InvalidRequest
 from lazyengine.models.spec import ModelSpec
 from lazyengine.validation import as_int, brief
-from lazyengine_kernels.sampling.count_accepted import MOST_DRAFTS
+from lazyengine_kernels.sampling.count_accepted import MAX_DRAFTS
 
-_LONGEST_MATCH = 64
+_MAX_MATCH = 64
 # The most that each number may be.
 _NUMBERS = {
-    "num_speculative_tokens": MOST_DRAFTS,
-    "prompt_lookup_min": _LONGEST_MATCH,
-    "prompt_lookup_max": _LONGEST_MATCH,
+    "num_speculative_tokens": MAX_DRAFTS,
+    "prompt_lookup_min": _MAX_MATCH,
+    "prompt_lookup_max": _MAX_MATCH,
 }
 _EXAMPLE = '{"method": "ngram"}'
 

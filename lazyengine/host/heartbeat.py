@@ -7,7 +7,7 @@ import mmap
 PHASES = ("attach", "upload", "restore", "prefill", "decode", "save", "detach")
 
 
-class Pulse:
+class Heartbeat:
     """``beats`` changes whenever the worker gets somewhere. Any of its threads may beat."""
 
     def __init__(self) -> None:

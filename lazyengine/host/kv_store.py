@@ -52,7 +52,7 @@ class BlockStore:
         self.locks = ProcessLocks()
         row = np.dtype(
             [
-                ("stamp", np.int64),  # when ORPHANED, the time at which that was noticed
+                ("priority", np.int64),  # when ORPHANED, the time at which that was noticed
                 ("name", np.uint64, 4),
                 ("parent", np.uint64, 4),
                 ("tokens", np.int32, block_size),
@@ -85,7 +85,7 @@ class BlockStore:
 
     def clear(self) -> None:
         """Mark every block as the first to go. The caller sees to it that no name matches again."""
-        self.rows["stamp"][self.rows["state"] == READY] = 0
+        self.rows["priority"][self.rows["state"] == READY] = 0
 
     def release(self) -> None:
         self._table.release()
@@ -125,18 +125,18 @@ class StoreClient:
         with self._table(block.group) as rows:
             now = time.monotonic_ns()
             for slot in _find(rows, [block.name]).values():
-                rows["stamp"][slot] = max(rows["stamp"][slot], block.stamp)
+                rows["priority"][slot] = max(rows["priority"][slot], block.priority)
                 return None
             self._mark_orphans(block.group, rows, now)
-            states, stamps = rows["state"], rows["stamp"]
-            ranks = np.where(states == READY, stamps, block.stamp)
-            ranks[(states == ORPHANED) & (stamps < now - GRACE_NS)] = -1
+            states, priorities = rows["state"], rows["priority"]
+            ranks = np.where(states == READY, priorities, block.priority)
+            ranks[(states == ORPHANED) & (priorities < now - GRACE_NS)] = -1
             ranks[states == FREE] = -2
-            while len(ranks) and ranks[slot := int(ranks.argmin())] < block.stamp:
+            while len(ranks) and ranks[slot := int(ranks.argmin())] < block.priority:
                 if (block.group, slot) not in self._held and self._hold(block.group, slot, False):
                     rows["state"][slot] = WRITING
                     return slot
-                ranks[slot] = block.stamp
+                ranks[slot] = block.priority
         return None
 
     def publish(self, block: Block, slot: int) -> None:
@@ -149,7 +149,7 @@ class StoreClient:
                 rows["parent"][slot] = np.frombuffer(block.parent, np.uint64)
                 rows["tokens"][slot, : len(block.tokens)] = block.tokens
                 rows["count"][slot] = len(block.tokens)
-                rows["stamp"][slot] = block.stamp
+                rows["priority"][slot] = block.priority
                 rows["state"][slot] = READY
             self._let_go(block.group, slot)
 
@@ -171,7 +171,7 @@ class StoreClient:
     def _mark_orphans(self, group: int, rows: np.ndarray, now: int) -> None:
         for slot in np.flatnonzero(rows["state"] == WRITING).tolist():
             if (group, slot) not in self._held and self._hold(group, slot, False):
-                rows["stamp"][slot] = now
+                rows["priority"][slot] = now
                 rows["state"][slot] = ORPHANED
                 self._let_go(group, slot)
 

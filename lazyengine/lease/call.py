@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from lazyengine.core.cost_model import Pace, expected_tokens
+from lazyengine.core.cost_model import SpeedEstimate, expected_tokens
 from lazyengine.core.request import Finish, Request, Update
 from lazyengine.outputs import LeaseReport
 
 # A lease that has no time for this many tokens is not worth what is left of a visitor's quota.
-_FEWEST_TOKENS = 64
+_MIN_TOKENS = 64
 
 
 @dataclass
@@ -19,7 +19,7 @@ class _Delivered:
     scored: int = 0
 
 
-class Call:
+class CallProgress:
     """One call's unfinished requests, and the leases that it has had so far."""
 
     def __init__(self, requests: list[Request], reports: list[LeaseReport]) -> None:
@@ -40,7 +40,7 @@ class Call:
         for update in updates:
             delivered = self._open[update.id]
             delivered.tokens += update.tokens
-            delivered.scored += len(update.prompt_scores)
+            delivered.scored += len(update.prompt_logprobs)
             self._advanced = True
             if update.finish is not None:
                 del self._open[update.id]
@@ -63,19 +63,19 @@ class Call:
             del self._open[update.id]
         return updates
 
-    def seconds(self, pace: Pace, slots: int, leases: int) -> tuple[float, float]:
+    def seconds(self, speed: SpeedEstimate, slots: int, leases: int) -> tuple[float, float]:
         """What to ask for in the next of at most ``leases`` leases, and the least that is of any use."""
         requests, work = self.rest(), []
         for request in requests:
             length, stops = len(request.tokens), request.stops
             allowed = stops.max_length - length
-            can_end = stops.silent or stops.tokens or stops.strings
+            can_end = stops.eos_token_ids or stops.tokens or stops.strings
             required = request.prompt_length + stops.min_tokens - length if can_end else allowed
             length += 0 if request.media is None else request.media.tokens
             work.append((length, expected_tokens(allowed, required, len(self._reports), leases)))
         limits = [request.stops.max_time for request in requests]
         max_time = None if None in limits else max(limit or 0 for limit in limits)
-        least = [(length, min(more, _FEWEST_TOKENS)) for length, more in work[:slots]]
+        least = [(length, min(more, _MIN_TOKENS)) for length, more in work[:slots]]
         # A worker that is killed at its deadline measures nothing, so the estimate would stay as wrong.
-        wanted = max(pace.lease_seconds(work, slots, max_time), 2 * self._too_short_s)
-        return wanted, pace.lease_seconds(least, slots, max_time)
+        wanted = max(speed.lease_seconds(work, slots, max_time), 2 * self._too_short_s)
+        return wanted, speed.lease_seconds(least, slots, max_time)

@@ -8,30 +8,30 @@ from typing import Any
 
 from gradio.context import LocalContext
 
-_reader: contextvars.ContextVar[Reader] = contextvars.ContextVar("lazyengine_reader")
+_scope: contextvars.ContextVar[CancelScope] = contextvars.ContextVar("lazyengine_reader")
 
 
-class Reader:
-    """A stream that is opened in ``context`` ends soon after any thread sets ``gone``.
+class CancelScope:
+    """A stream that is opened in ``context`` ends soon after any thread sets ``cancelled``.
 
     The context is a copy of the one in which this was built, and so holds the visitor's token.
     """
 
     def __init__(self) -> None:
-        self.gone = False
+        self.cancelled = False
         self.context = contextvars.copy_context()
         self.context.run(self._enter)
 
     def _enter(self) -> None:
-        _reader.set(self)
+        _scope.set(self)
         app: Any = _WatchedApp(self, LocalContext.blocks.get(None), LocalContext.event_id.get(None))
         LocalContext.blocks.set(app)
         LocalContext.event_id.set(app._id)
 
 
 def is_abandoned(context: contextvars.Context) -> bool:
-    reader = context.get(_reader)
-    return reader is not None and reader.gone
+    scope = context.get(_scope)
+    return scope is not None and scope.cancelled
 
 
 class _WatchedApp:
@@ -40,8 +40,8 @@ class _WatchedApp:
     ``spaces`` leaves ZeroGPU's queue only when that event is no longer alive, and a route has no event.
     """
 
-    def __init__(self, reader: Reader, blocks: Any, event_id: str | None) -> None:
-        self._reader, self._id = reader, event_id or "lazyengine"
+    def __init__(self, scope: CancelScope, blocks: Any, event_id: str | None) -> None:
+        self._scope, self._id = scope, event_id or "lazyengine"
         self._real_queue = blocks._queue if blocks is not None and event_id is not None else None
         self._queue, self.active_jobs = self, [[self]]
         # A fresh worker closes its copies of the sockets on this port.
@@ -51,7 +51,7 @@ class _WatchedApp:
     def alive(self) -> bool:
         jobs = self._real_queue.active_jobs if self._real_queue is not None else ()
         events = (event for job in jobs for event in job or () if event._id == self._id)
-        return not self._reader.gone and all(event.alive for event in events)
+        return not self._scope.cancelled and all(event.alive for event in events)
 
     def log_message(self, *args: Any, **kwargs: Any) -> None:
         if self._real_queue is not None:

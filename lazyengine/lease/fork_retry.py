@@ -11,7 +11,7 @@ T = TypeVar("T")
 _TRIES = 20
 
 
-def in_turn(forks: Callable[[], T], undo: Callable[[RuntimeError], object] = lambda error: None) -> T:
+def retry_fork(forks: Callable[[], T], undo: Callable[[RuntimeError], object] = lambda error: None) -> T:
     """Call a function that forks, again if it came at the same moment as another thread's fork."""
     for _ in range(_TRIES - 1):
         try:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from lazyengine.errors import InvalidRequest
 
 # A finaliser runs in any thread, and may have interrupted the very work that it would wait for.
-_LONGEST_WAIT_S = 10.0
+_MAX_WAIT_S = 10.0
 
 
 class Lifetime:
@@ -53,7 +53,7 @@ class Lifetime:
         if self.owned:
             self._closed = True
             if self._free_if_unused() and not in_engine_thread():
-                self._settled.wait(_LONGEST_WAIT_S)
+                self._settled.wait(_MAX_WAIT_S)
 
     def _free_if_unused(self) -> bool:
         # Before Python 3.12, starting a thread while the interpreter is torn down never returns.

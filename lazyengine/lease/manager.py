@@ -16,15 +16,15 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from lazyengine.backends.native.sizes import Model
-from lazyengine.core.cost_model import Pace
+from lazyengine.core.cost_model import SpeedEstimate
 from lazyengine.core.request import Request, Update
 from lazyengine.errors import InvalidRequest, LeaseLost, LeaseRefused
 from lazyengine.host.gpu import cuda_started, in_zerogpu_worker, on_zerogpu
-from lazyengine.host.heartbeat import Pulse
+from lazyengine.host.heartbeat import Heartbeat
 from lazyengine.host.locks import ProcessLocks
-from lazyengine.lease.call import Call
+from lazyengine.lease.call import CallProgress
 from lazyengine.lease.lifetime import Lifetime
-from lazyengine.lease.process.supervisor import Processes, WorkerProcess
+from lazyengine.lease.process.supervisor import WorkerProcess, WorkerProcesses
 from lazyengine.outputs import LeaseReport
 from lazyengine.text.grammars import Vocabulary
 from lazyengine.worker.protocol import Done, Failed, Job, Message, Progress, Started, WorkerDied
@@ -39,7 +39,7 @@ Batches = Generator[tuple[Update, ...], None, None]
 
 
 @dataclass(frozen=True)
-class Terms:
+class LeaseConfig:
     """How an engine gets its device.
 
     Attributes:
@@ -55,31 +55,31 @@ class Terms:
     patience_s: float
 
 
-class Leases:
+class LeaseManager:
     """Owns a model, and gives its memory back when ``lifetime`` ends."""
 
-    def __init__(self, model: Model, vocabulary: Vocabulary, terms: Terms) -> None:
-        self.model, self._vocabulary, self._terms = model, vocabulary, terms
+    def __init__(self, model: Model, vocabulary: Vocabulary, config: LeaseConfig) -> None:
+        self.model, self._vocabulary, self._config = model, vocabulary, config
         self.lifetime = Lifetime(self._free)
-        self._pace = Pace(model.plan.cost())
+        self._speed = SpeedEstimate(model.plan.cost())
         self._locks = ProcessLocks()
         self._workers: dict[int, Worker] = {}
-        self._processes: dict[int, Processes] = {}
+        self._processes: dict[int, WorkerProcesses] = {}
         self._holders: set[object] = set()
         self._zerogpu: ZeroGpu | None = None
-        if terms.kind == "zerogpu":
+        if config.kind == "zerogpu":
             from lazyengine.lease.zerogpu.lease import ZeroGpu
 
-            self._zerogpu = ZeroGpu(self.worker, terms.size, terms.max_duration)
+            self._zerogpu = ZeroGpu(self.worker, config.size, config.max_duration)
 
     def worker(self) -> Worker:
         """This process's worker. A fork gets its own, and must not trust the one that it inherited."""
         pid = os.getpid()
-        return self._workers.get(pid) or self._workers.setdefault(pid, self._new_worker(Pulse()))
+        return self._workers.get(pid) or self._workers.setdefault(pid, self._new_worker(Heartbeat()))
 
-    def processes(self) -> Processes:
+    def processes(self) -> WorkerProcesses:
         pid = os.getpid()
-        return self._processes.get(pid) or self._processes.setdefault(pid, Processes(self._new_process))
+        return self._processes.get(pid) or self._processes.setdefault(pid, WorkerProcesses(self._new_process))
 
     def detach(self) -> None:
         """Let this process's running jobs end, and free its device memory."""
@@ -89,14 +89,14 @@ class Leases:
 
     def check_callable(self) -> None:
         if self._zerogpu is None:
-            self._refuse_in_main_process(f'lease="{self._terms.kind}"')
+            self._refuse_in_main_process(f'lease="{self._config.kind}"')
 
     @contextlib.contextmanager
     def hold(self) -> Iterator[None]:
         self._refuse_in_main_process("llm.lease()")
         self._holders.add(holder := self.lifetime.retain())
         try:
-            for _ in self._run_here(Call([], [])):
+            for _ in self._run_here(CallProgress([], [])):
                 pass
             yield
         finally:
@@ -111,16 +111,16 @@ class Leases:
         self, requests: list[Request], reports: list[LeaseReport], context: contextvars.Context
     ) -> Batches:
         """Yield updates, often none, until every request has finished. Each lease adds to ``reports``."""
-        call = Call(requests, reports)
+        call = CallProgress(requests, reports)
         if self._zerogpu is None or in_zerogpu_worker():
             return self._run_here(call)
         return self._renewing(partial(self._lease, self._zerogpu, call, context), call)
 
-    def _run_here(self, call: Call) -> Batches:
+    def _run_here(self, call: CallProgress) -> Batches:
         def lease() -> Batches:
-            job, messages = Job(call.rest(), self._pace), None
+            job, messages = Job(call.rest(), self._speed), None
             self._commit_ahead(job.requests)
-            if self._terms.kind == "process" and not in_zerogpu_worker():
+            if self._config.kind == "process" and not in_zerogpu_worker():
                 messages = self.processes().submit(job)
             # An author's lease may end as soon as the stream is closed, and nothing may outlast it.
             messages = messages or self.worker().run(job, linger=in_zerogpu_worker())
@@ -130,25 +130,25 @@ class Leases:
 
         return self._renewing(lease, call)
 
-    def _new_worker(self, pulse: Pulse) -> Worker:
-        return Worker(self.model, self._vocabulary, self._locks, self._terms.patience_s, pulse)
+    def _new_worker(self, heartbeat: Heartbeat) -> Worker:
+        return Worker(self.model, self._vocabulary, self._locks, self._config.patience_s, heartbeat)
 
     def _new_process(self) -> WorkerProcess | None:
         def idle_s() -> float:
-            return math.inf if self._holders else self._terms.idle_timeout
+            return math.inf if self._holders else self._config.idle_timeout
 
         if self.model.plan.gpu is None or not cuda_started():
-            return WorkerProcess(self._new_worker, idle_s, self._terms.patience_s)
-        if self._terms.kind == "process":
-            self._terms = replace(self._terms, kind="inline")
+            return WorkerProcess(self._new_worker, idle_s, self._config.patience_s)
+        if self._config.kind == "process":
+            self._config = replace(self._config, kind="inline")
             logger.warning(
                 "CUDA has been started in this process, so no fork can use it. The engine runs inline, and "
                 "keeps its GPU memory while idle. torch.cuda.is_available() is enough to start CUDA."
             )
         return None
 
-    def _renewing(self, lease: Callable[[], Batches], call: Call) -> Batches:
-        for number in range(self._terms.max_leases):
+    def _renewing(self, lease: Callable[[], Batches], call: CallProgress) -> Batches:
+        for number in range(self._config.max_leases):
             why, remedy = "its time ran out", "Ask for less, or raise max_leases or max_duration."
             try:
                 yield from lease()
@@ -162,25 +162,25 @@ class Leases:
             if call.finished:
                 return
         raise LeaseLost(
-            f"The call used all its GPU leases (max_leases={self._terms.max_leases}), "
+            f"The call used all its GPU leases (max_leases={self._config.max_leases}), "
             f"and in the last {why}. {remedy}"
         )
 
-    def _lease(self, remote: ZeroGpu, call: Call, context: contextvars.Context) -> Batches:
+    def _lease(self, remote: ZeroGpu, call: CallProgress, context: contextvars.Context) -> Batches:
         """One lease, as long as the work should take or else as long as the visitor's quota allows."""
-        wanted, least = call.seconds(self._pace, self.model.plan.slots, self._terms.max_leases)
+        wanted, least = call.seconds(self._speed, self.model.plan.slots, self._config.max_leases)
         requests, seconds = call.rest(), remote.covering(wanted)
         self._commit_ahead(requests)
         try:
-            yield from self._receive(remote.run(Job(requests, self._pace, seconds), context), seconds, call)
+            yield from self._receive(remote.run(Job(requests, self._speed, seconds), context), seconds, call)
         except LeaseRefused as refusal:
             shorter = remote.affordable(refusal, seconds)
             if not least <= shorter < seconds:
                 raise
-            yield from self._receive(remote.run(Job(requests, self._pace, shorter), context), shorter, call)
+            yield from self._receive(remote.run(Job(requests, self._speed, shorter), context), shorter, call)
 
     def _receive(
-        self, messages: Generator[Message, None, None], seconds: float | None, call: Call
+        self, messages: Generator[Message, None, None], seconds: float | None, call: CallProgress
     ) -> Batches:
         """One lease's updates. A lease that was granted leaves a report, however it ends."""
         cold, waited_s, granted, report = True, 0.0, None, None
@@ -195,7 +195,7 @@ class Leases:
                     raise message.error()
                 elif isinstance(message, Done):
                     report = message.report
-                    self._pace = self._pace.learn(message.ready_s, message.prefill, message.decode)
+                    self._speed = self._speed.learn(message.ready_s, message.prefill, message.decode)
         except WorkerDied as death:
             report = report or LeaseReport(cold, seconds, death.held_s, {}, 0)
             raise

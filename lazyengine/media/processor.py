@@ -28,7 +28,7 @@ logger = logging.getLogger("lazyengine")
 _PATCH_VALUES = 3 * 14 * 14
 
 
-class Processor:
+class MultimodalProcessor:
     """A model's processor, or the reason why it cannot be loaded. Text works without one.
 
     ``patch_tokens`` is how many tokens of a prompt cost as much as a patch of an image.
@@ -111,7 +111,7 @@ class Processor:
 class VisionPrompter(Prompter):
     """An image goes through ``prepare_chat`` as a secret word, which becomes a part just before rendering."""
 
-    def __init__(self, tokenizer: Any, chat_template: str | None, processor: Processor) -> None:
+    def __init__(self, tokenizer: Any, chat_template: str | None, processor: MultimodalProcessor) -> None:
         if processor.chat_template:  # it knows images, where the tokenizer's may not
             tokenizer.chat_template = processor.chat_template
         super().__init__(tokenizer, chat_template)

@@ -8,21 +8,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lazyengine.models.layer_specs import Attention, Gated
+from lazyengine.models.layer_specs import AttentionSpec, MlpSpec
 from lazyengine.models.mixers import AttentionMixer, DeltaMixer, Mixer
 from lazyengine.models.mlp import (
-    GatedFeedForward,
-    LayerInput,
-    PairedFeedForward,
-    RoutedFeedForward,
-    SharedFeedForward,
+    GatedMlp,
+    Moe,
+    ParallelMoe,
+    PerLayerInput,
+    SharedExpertMoe,
 )
 from lazyengine.models.spec import ModelSpec
-from lazyengine.models.workspace import Allocate, Batch, Weights, Workspace
+from lazyengine.models.workspace import Allocate, ForwardBatch, NamedWeights, Workspace
 from lazyengine_kernels.attention.paging import Pages
 from lazyengine_kernels.ops import Ops
-
-__all__ = ["Allocate", "Batch", "Decoder"]
 
 
 class _Block(NamedTuple):
@@ -44,7 +42,7 @@ class Decoder:
         tokens: int,
         dtype: torch.dtype,
     ) -> None:
-        self._spec, self._weights, self._ops = spec, Weights(weights, spec.packings, spec.eps), ops
+        self._spec, self._weights, self._ops = spec, NamedWeights(weights, spec.packings, spec.eps), ops
         self._work = work = Workspace(ops, spec.hidden, dtype)
         self._residual = work.reserve("residual", spec.hidden)
         if width := spec.layer_inputs * len(spec.layers):
@@ -52,7 +50,7 @@ class Decoder:
         last_weights = {name.partition(".")[0]: name for name in weights}  # they are listed as they arrive
         self._blocks = []
         for index in range(len(spec.layers)):
-            own = Weights(weights, spec.packings, spec.eps, f"{index}.")
+            own = NamedWeights(weights, spec.packings, spec.eps, f"{index}.")
             mixer, rest = self._mixer(index, own, pages), self._rest(index, own)
             self._blocks.append(_Block(mixer, rest, last_weights[str(index)]))
         for order in spec.orders.values():
@@ -61,7 +59,7 @@ class Decoder:
         sizes = (len(weights[name]) * spec.packings[name].inputs for name in dense)
         work.allocate(allocate, tokens, max(sizes, default=0))
 
-    def forward(self, batch: Batch, await_weight: Callable[[str], None]) -> Tensor:
+    def forward(self, batch: ForwardBatch, await_weight: Callable[[str], None]) -> Tensor:
         """Write the tokens' keys, values and states to the cache, and return their hidden states."""
         self._work.begin(len(batch.positions))
         residual = self._work[self._residual]
@@ -71,7 +69,7 @@ class Decoder:
         if self._spec.layer_inputs:
             self._embed_for_layers(residual, batch)
         if self._spec.embedding_scale != 1:
-            self._ops.rescale(residual, residual, self._spec.embedding_scale)
+            self._ops.scale_softcap(residual, residual, self._spec.embedding_scale)
         for mixer, rest, last_weight in self._blocks:
             await_weight(last_weight)
             mixer(residual, batch)
@@ -82,42 +80,42 @@ class Decoder:
     def logits(self, out: Tensor, hidden: Tensor) -> None:
         head = self._weights.linear("embedding" if self._spec.tied else "head")
         self._work.project(out, hidden, self._weights.norm("norm"), head)
-        if self._spec.logit_cap:
-            self._ops.rescale(out, out, cap=self._spec.logit_cap)
+        if self._spec.logit_softcap:
+            self._ops.scale_softcap(out, out, softcap=self._spec.logit_softcap)
 
-    def _embed_for_layers(self, unscaled: Tensor, batch: Batch) -> None:
+    def _embed_for_layers(self, unscaled: Tensor, batch: ForwardBatch) -> None:
         """A row of a second table and a normed projection of the first one's, summed and over sqrt(2)."""
         ops, work, size = self._ops, self._work, self._spec.layer_inputs
         inputs, projected, embedded = work[self._inputs], work[self._projected], work[work.normed]
         ops.gather(inputs, self._weights["layer_embedding"], batch.sources, batch.tape)
-        ops.rescale(inputs, inputs, size**0.5)
-        ops.rescale(embedded, unscaled)
+        ops.scale_softcap(inputs, inputs, size**0.5)
+        ops.scale_softcap(embedded, unscaled)
         work.multiply(projected, embedded, self._weights.linear("layer_projection"))
         ops.add_norm(inputs.view(-1, size), projected.view(-1, size), self._weights.norm("layer_norm"))
-        ops.rescale(inputs, inputs, 0.5**0.5)
+        ops.scale_softcap(inputs, inputs, 0.5**0.5)
 
-    def _mixer(self, index: int, weights: Weights, pages: list[Pages]) -> Mixer:
+    def _mixer(self, index: int, weights: NamedWeights, pages: list[Pages]) -> Mixer:
         spec = self._spec.layers[index].mixer
-        owner = spec.source if isinstance(spec, Attention) and spec.source is not None else index
+        owner = spec.source if isinstance(spec, AttentionSpec) and spec.source is not None else index
         group, place = next(
             (g, group.layers.index(owner))
             for g, group in enumerate(self._spec.groups)
             if owner in group.layers
         )
-        if not isinstance(spec, Attention):
+        if not isinstance(spec, AttentionSpec):
             return DeltaMixer(spec, weights, self._work, group, pages[group], place)
-        angles = self._weights[f"angles{self._spec.ropes.index(spec.rope)}"] if spec.rope else None
-        return AttentionMixer(spec, weights, self._work, group, pages[group], place, angles)
+        cos_sin = self._weights[f"angles{self._spec.ropes.index(spec.rope)}"] if spec.rope else None
+        return AttentionMixer(spec, weights, self._work, group, pages[group], place, cos_sin)
 
-    def _rest(self, index: int, weights: Weights) -> list[Callable[[Tensor], None]]:
-        spec, work, scalar = self._spec.layers[index].feed_forward, self._work, weights.get("scalar")
+    def _rest(self, index: int, weights: NamedWeights) -> list[Callable[[Tensor], None]]:
+        spec, work, scalar = self._spec.layers[index].mlp, self._work, weights.get("scalar")
         last: list[Callable[[Tensor], None]] = []
         if self._spec.layer_inputs:
-            activation = (spec if isinstance(spec, Gated) else spec.expert).activation
-            last, scalar = [LayerInput(index, self._inputs, activation, weights, work, scalar)], None
-        if isinstance(spec, Gated):
-            return [GatedFeedForward(spec, weights, work, scalar), *last]
-        if spec.beside:
-            return [PairedFeedForward(spec, weights, work, scalar), *last]
-        routed = SharedFeedForward if self._spec.layers[index].shared_apart else RoutedFeedForward
+            activation = (spec if isinstance(spec, MlpSpec) else spec.expert).activation
+            last, scalar = [PerLayerInput(index, self._inputs, activation, weights, work, scalar)], None
+        if isinstance(spec, MlpSpec):
+            return [GatedMlp(spec, weights, work, scalar), *last]
+        if spec.parallel_dense:
+            return [ParallelMoe(spec, weights, work, scalar), *last]
+        routed = SharedExpertMoe if self._spec.layers[index].shared_apart else Moe
         return [routed(spec, weights, work), *last]

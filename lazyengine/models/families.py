@@ -6,11 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from lazyengine.models.layer_specs import Attention, Gated, LayerSpec, Mixture
+from lazyengine.models.layer_specs import AttentionSpec, LayerSpec, MlpSpec, MoeSpec
 from lazyengine.models.rope import Rope
 from lazyengine_kernels.deltanet.common import DeltaShape
-from lazyengine_kernels.deltanet.conv1d import MOST_TAPS
-from lazyengine_kernels.deltanet.prefill import MOST_KEY_SIZE
+from lazyengine_kernels.deltanet.conv1d import MAX_TAPS
+from lazyengine_kernels.deltanet.prefill import MAX_KEY_SIZE
 from lazyengine_kernels.pointwise.activation import GELU, SILU
 
 ACTIVATIONS = {"silu": SILU, "swish": SILU, "gelu_pytorch_tanh": GELU}
@@ -40,16 +40,16 @@ class Family:
     layered_ropes: bool = False
 
 
-def _attention(config: Any, layer_type: str | None = None, **mixer: Any) -> Attention:
+def _attention(config: Any, layer_type: str | None = None, **mixer: Any) -> AttentionSpec:
     heads = config.num_attention_heads
     size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    return Attention(
+    return AttentionSpec(
         heads, config.num_key_value_heads or heads, size, Rope.of(config, size, layer_type), **mixer
     )
 
 
-def _gated(config: Any, bias: bool = False, size: int = 0) -> Gated:
-    return Gated(size or config.intermediate_size, bias, ACTIVATIONS[config.hidden_act])
+def _gated(config: Any, bias: bool = False, size: int = 0) -> MlpSpec:
+    return MlpSpec(size or config.intermediate_size, bias, ACTIVATIONS[config.hidden_act])
 
 
 def _biases(config: Any) -> dict[str, Any]:
@@ -96,11 +96,11 @@ def _qwen3_moe(config: Any, index: int) -> LayerSpec:
         return LayerSpec(mixer, _gated(config))
     expert = _gated(config, size=config.moe_intermediate_size)
     return LayerSpec(
-        mixer, Mixture(expert, config.num_experts, config.num_experts_per_tok, config.norm_topk_prob)
+        mixer, MoeSpec(expert, config.num_experts, config.num_experts_per_tok, config.norm_topk_prob)
     )
 
 
-def _qwen3_5_mixer(config: Any, index: int) -> Attention | DeltaShape:
+def _qwen3_5_mixer(config: Any, index: int) -> AttentionSpec | DeltaShape:
     if config.layer_types[index] != "linear_attention":
         # Its rope has three axes, which all hold the same position for text.
         return _attention(config, head_norm=True, gated=True, **_biases(config))
@@ -119,8 +119,8 @@ def _qwen3_5(config: Any, index: int) -> LayerSpec:
 
 def _qwen3_5_moe(config: Any, index: int) -> LayerSpec:
     expert = _gated(config, size=config.moe_intermediate_size)
-    mixture = Mixture(expert, config.num_experts, config.num_experts_per_tok, shared=True)
-    return LayerSpec(_qwen3_5_mixer(config, index), mixture)
+    moe = MoeSpec(expert, config.num_experts, config.num_experts_per_tok, shared=True)
+    return LayerSpec(_qwen3_5_mixer(config, index), moe)
 
 
 def _qwen3_5_lacks(config: Any) -> dict[str, Any]:
@@ -130,8 +130,8 @@ def _qwen3_5_lacks(config: Any) -> dict[str, Any]:
         "attn_output_gate=False": not getattr(config, "attn_output_gate", True),
         "an output_gate_type other than swish": getattr(config, "output_gate_type", None)
         not in (None, "silu", "swish"),
-        f"linear_conv_kernel_dim={taps}": not 2 <= taps <= MOST_TAPS,
-        f"linear_key_head_dim={size}": size > MOST_KEY_SIZE,
+        f"linear_conv_kernel_dim={taps}": not 2 <= taps <= MAX_TAPS,
+        f"linear_key_head_dim={size}": size > MAX_KEY_SIZE,
         "only linear attention": set(config.layer_types) == {"linear_attention"},
     }
 
@@ -145,13 +145,13 @@ def _qwen3_5_moe_lacks(config: Any) -> dict[str, Any]:
     }
 
 
-def _gemma_gated(config: Any, size: int) -> Gated:
-    return Gated(size, activation=ACTIVATIONS[config.hidden_activation])
+def _gemma_gated(config: Any, size: int) -> MlpSpec:
+    return MlpSpec(size, activation=ACTIVATIONS[config.hidden_activation])
 
 
 def _gemma2(config: Any, index: int) -> LayerSpec:
-    scale, cap = config.query_pre_attn_scalar**-0.5, float(config.attn_logit_softcapping or 0)
-    mixer = _attention(config, window=_window(config, index), scale=scale, cap=cap, **_biases(config))
+    scale, softcap = config.query_pre_attn_scalar**-0.5, float(config.attn_logit_softcapping or 0)
+    mixer = _attention(config, window=_window(config, index), scale=scale, softcap=softcap, **_biases(config))
     return LayerSpec(mixer, _gemma_gated(config, config.intermediate_size))
 
 
@@ -186,12 +186,17 @@ def _gemma4(config: Any, index: int) -> LayerSpec:
     if not getattr(config, "enable_moe_block", False):
         return LayerSpec(mixer, dense)
     expert = _gemma_gated(config, config.moe_intermediate_size)
-    return LayerSpec(mixer, Mixture(expert, config.num_experts, config.top_k_experts, beside=dense))
+    return LayerSpec(mixer, MoeSpec(expert, config.num_experts, config.top_k_experts, parallel_dense=dense))
 
 
 def _gemma_model(config: Any) -> dict[str, Any]:
-    cap = float(config.final_logit_softcapping or 0)
-    return {"embedding_scale": config.hidden_size**0.5, "norm_shift": 1.0, "sandwich": True, "logit_cap": cap}
+    softcap = float(config.final_logit_softcapping or 0)
+    return {
+        "embedding_scale": config.hidden_size**0.5,
+        "norm_shift": 1.0,
+        "sandwich": True,
+        "logit_cap": softcap,
+    }
 
 
 def _gemma4_model(config: Any) -> dict[str, Any]:

@@ -10,12 +10,12 @@ from transformers import AutoConfig
 
 from lazyengine.errors import InvalidRequest
 from lazyengine.models.families import ACTIVATIONS, FAMILIES, Family
-from lazyengine.models.layer_specs import Attention, LayerSpec, Mixture
+from lazyengine.models.layer_specs import AttentionSpec, LayerSpec, MoeSpec
 from lazyengine.models.spec import ModelSpec
 
 # A multimodal checkpoint's model_type is its text model's without the ending.
 MODEL_TYPES = tuple(dict.fromkeys(name.removesuffix("_text") for name in FAMILIES))
-_MOST_HEAD_SIZE = 512
+_MAX_HEAD_SIZE = 512
 _SIZES = (
     "head_dim",
     "hidden_size",
@@ -43,7 +43,7 @@ _FOREIGN_OPTIONS = (
 )
 
 
-class Unsupported(InvalidRequest):
+class UnsupportedModel(InvalidRequest):
     """The config is sound, but our decoder does not implement it."""
 
 
@@ -51,13 +51,15 @@ def describe(name: str, settings: dict[str, Any]) -> ModelSpec:
     """The text model that the ``settings`` of a config.json define, unquantised. ``name`` is for errors."""
     kind = settings.get("model_type")
     if not isinstance(kind, str) or kind not in (*FAMILIES, *MODEL_TYPES):
-        raise Unsupported(f"{name} has the model_type {kind!r}. Use a model of {', '.join(MODEL_TYPES)}.")
+        raise UnsupportedModel(
+            f"{name} has the model_type {kind!r}. Use a model of {', '.join(MODEL_TYPES)}."
+        )
     try:
         result = _describe(kind, settings)
     except Exception as error:  # transformers' validators raise many types, and miss some values
         raise InvalidRequest(f"The config.json of {name} is not valid ({error}). Mend it.") from error
     if isinstance(result, str):
-        raise Unsupported(f"{name} uses {result}, which lazyengine lacks. Use a model without it.")
+        raise UnsupportedModel(f"{name} uses {result}, which lazyengine lacks. Use a model without it.")
     return result
 
 
@@ -102,11 +104,11 @@ def _check_sizes(config: Any) -> None:
 
 
 def _check_layer(layer: LayerSpec) -> None:
-    mixer, mixture = layer.mixer, layer.feed_forward
-    if not isinstance(mixer, Attention) and mixer.value_heads % mixer.key_heads:
+    mixer, moe = layer.mixer, layer.mlp
+    if not isinstance(mixer, AttentionSpec) and mixer.value_heads % mixer.key_heads:
         raise ValueError("linear_num_value_heads is no multiple of linear_num_key_heads")
-    if isinstance(mixture, Mixture) and not 1 <= mixture.chosen <= mixture.experts:
-        raise ValueError(f"a token takes {mixture.chosen} of {mixture.experts} experts")
+    if isinstance(moe, MoeSpec) and not 1 <= moe.top_k <= moe.experts:
+        raise ValueError(f"a token takes {moe.top_k} of {moe.experts} experts")
 
 
 def _foreign(family: Family, settings: dict[str, Any], text: dict[str, Any]) -> Iterator[str]:
@@ -140,11 +142,11 @@ def _lacking_options(family: Family, config: Any) -> Iterator[str]:
 def _lacking_layers(config: Any, text: dict[str, Any], layers: tuple[LayerSpec, ...]) -> Iterator[str]:
     kinds = []
     for mixer in (layer.mixer for layer in layers):
-        if not isinstance(mixer, Attention):
+        if not isinstance(mixer, AttentionSpec):
             kinds.append("linear_attention")
             continue
         kinds.append("sliding_attention" if mixer.window else "full_attention")
-        if mixer.head_size % 2 or mixer.head_size > _MOST_HEAD_SIZE:
+        if mixer.head_size % 2 or mixer.head_size > _MAX_HEAD_SIZE:
             yield f"a head size of {mixer.head_size}"
     if (text.get("layer_types") or kinds) != kinds:
         yield f"layer_types that a {config.model_type} does not have"

@@ -10,7 +10,7 @@ from lazyengine_kernels.pointwise.activation import SILU
 
 
 @dataclass(frozen=True)
-class Attention:
+class AttentionSpec:
     """Each token sees the ``window`` latest, or all if that is 0.
 
     Attributes:
@@ -29,7 +29,7 @@ class Attention:
     rope: Rope | None
     window: int = 0
     scale: float | None = None
-    cap: float = 0.0
+    softcap: float = 0.0
     qkv_bias: bool = False
     out_bias: bool = False
     head_norm: bool = False
@@ -40,7 +40,7 @@ class Attention:
 
 
 @dataclass(frozen=True)
-class Gated:
+class MlpSpec:
     """down(activation(gate(x)) * up(x))."""
 
     size: int
@@ -49,8 +49,8 @@ class Gated:
 
 
 @dataclass(frozen=True)
-class Mixture:
-    """Gated feed-forwards of which a router picks ``chosen`` for each token.
+class MoeSpec:
+    """Gated feed-forwards of which a router picks ``top_k`` for each token.
 
     Attributes:
         normalised: The shares of the chosen ones add up to one.
@@ -58,12 +58,12 @@ class Mixture:
         beside: Gemma's form. This one runs too, both results are normed, and the router has its own scales.
     """
 
-    expert: Gated
+    expert: MlpSpec
     experts: int
-    chosen: int
+    top_k: int
     normalised: bool = True
     shared: bool = False
-    beside: Gated | None = None
+    parallel_dense: MlpSpec | None = None
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class LayerSpec:
         shared_apart: The shared expert is a feed-forward of its own, not the last of the experts.
     """
 
-    mixer: Attention | DeltaShape
-    feed_forward: Gated | Mixture
+    mixer: AttentionSpec | DeltaShape
+    mlp: MlpSpec | MoeSpec
     rates_apart: bool = False
     shared_apart: bool = False

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from lazyengine.models.layer_specs import Attention
-from lazyengine.models.workspace import Batch, Exit, Weights, Workspace
-from lazyengine_kernels.attention.paging import Layer, Pages
-from lazyengine_kernels.attention.rope_and_store import Form
+from lazyengine.models.layer_specs import AttentionSpec
+from lazyengine.models.workspace import ForwardBatch, NamedWeights, OutputProjection, Workspace
+from lazyengine_kernels.attention.paging import LayerCache, Pages
+from lazyengine_kernels.attention.rope_and_store import HeadLayout
 from lazyengine_kernels.deltanet.common import DeltaShape, Recurrence
 from lazyengine_kernels.pointwise.activation import SIGMOID, SILU
 from lazyengine_kernels.pointwise.rms_norm import Norm
@@ -16,15 +16,15 @@ from lazyengine_kernels.pointwise.rms_norm import Norm
 class Mixer:
     """A projection, a mix with what the cache group ``group`` holds, and a projection back."""
 
-    def __init__(self, weights: Weights, work: Workspace, group: int) -> None:
+    def __init__(self, weights: NamedWeights, work: Workspace, group: int) -> None:
         self._work, self._group = work, group
         self._norm, self._linear = weights.norm("mixer_norm"), weights.linear("qkv")
         self._end = None if weights.get("qkv_end") is None else weights.linear("qkv_end")
         self._qkv = work.reserve("qkv", len(weights["qkv"]) + (len(self._end.weight) if self._end else 0))
         self._mixed = work.reserve("mixed", weights.linear("out").inputs, work.dtype)
-        self._exit = Exit(work, weights.linear("out"), weights.optional_norm("after_mixer"))
+        self._exit = OutputProjection(work, weights.linear("out"), weights.optional_norm("after_mixer"))
 
-    def __call__(self, residual: Tensor, batch: Batch) -> None:
+    def __call__(self, residual: Tensor, batch: ForwardBatch) -> None:
         qkv, mixed = self._work[self._qkv], self._work[self._mixed]
         if self._end is None:
             self._work.project(qkv, residual, self._norm, self._linear)
@@ -35,33 +35,33 @@ class Mixer:
         self._mix(mixed, qkv, batch)
         self._exit(residual, mixed)
 
-    def _mix(self, mixed: Tensor, qkv: Tensor, batch: Batch) -> None:
+    def _mix(self, mixed: Tensor, qkv: Tensor, batch: ForwardBatch) -> None:
         raise NotImplementedError
 
 
 class AttentionMixer(Mixer):
     def __init__(
         self,
-        spec: Attention,
-        weights: Weights,
+        spec: AttentionSpec,
+        weights: NamedWeights,
         work: Workspace,
         group: int,
         pages: Pages,
         place: int,
-        angles: Tensor | None,
+        cos_sin: Tensor | None,
     ) -> None:
         super().__init__(weights, work, group)
-        self._cache, self._angles = Layer(pages, place, spec.window, spec.scale, spec.cap), angles
-        self._form = Form(
+        self._cache, self._cos_sin = LayerCache(pages, place, spec.window, spec.scale, spec.softcap), cos_sin
+        self._form = HeadLayout(
             spec.rope.span if spec.rope else 0, spec.value_norm, spec.source is not None, spec.gated
         )
         self._head_norm = (
             Norm(weights["head_norm"].view(-1, spec.head_size), weights.eps) if spec.head_norm else None
         )
 
-    def _mix(self, mixed: Tensor, qkv: Tensor, batch: Batch) -> None:
+    def _mix(self, mixed: Tensor, qkv: Tensor, batch: ForwardBatch) -> None:
         ops, pages, sequences = self._work.ops, batch.pages[self._group], batch.sequences[self._group]
-        ops.rope(qkv, self._cache, batch.positions, pages, self._angles, self._head_norm, self._form)
+        ops.rope(qkv, self._cache, batch.positions, pages, self._cos_sin, self._head_norm, self._form)
         if sequences.decodes:
             ops.decode_attention(mixed, qkv, self._cache, sequences)
         if sequences.longest > 1:
@@ -72,7 +72,7 @@ class AttentionMixer(Mixer):
 
 class DeltaMixer(Mixer):
     def __init__(
-        self, shape: DeltaShape, weights: Weights, work: Workspace, group: int, pages: Pages, place: int
+        self, shape: DeltaShape, weights: NamedWeights, work: Workspace, group: int, pages: Pages, place: int
     ) -> None:
         super().__init__(weights, work, group)
         self._layer = Recurrence(shape, pages, place, weights["filters"].flatten(1), weights["rates"])
@@ -80,10 +80,10 @@ class DeltaMixer(Mixer):
         self._convolved = work.reserve("convolved", shape.channels)
         self._recalled = work.reserve("recalled", shape.values)
 
-    def _mix(self, mixed: Tensor, qkv: Tensor, batch: Batch) -> None:
+    def _mix(self, mixed: Tensor, qkv: Tensor, batch: ForwardBatch) -> None:
         ops, pages, sequences = self._work.ops, batch.pages[self._group], batch.sequences[self._group]
         convolved, recalled = self._work[self._convolved], self._work[self._recalled]
-        ops.convolve(convolved, qkv, self._layer, sequences, pages)
+        ops.conv1d(convolved, qkv, self._layer, sequences, pages)
         if sequences.decodes:
             ops.decode_delta(recalled, convolved, qkv, self._layer, sequences, pages)
         if sequences.longest > 1:

@@ -10,19 +10,21 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from lazyengine.models.layer_specs import Gated, Mixture
-from lazyengine.models.workspace import Buffer, Exit, Weights, Workspace
-from lazyengine_kernels.moe.matmul import Experts, Room
-from lazyengine_kernels.moe.route import Router, Routes
+from lazyengine.models.layer_specs import MlpSpec, MoeSpec
+from lazyengine.models.workspace import Buffer, NamedWeights, OutputProjection, Workspace
+from lazyengine_kernels.moe.matmul import Experts, MoeScratch
+from lazyengine_kernels.moe.route import MoeRouter, Routes
 from lazyengine_kernels.pointwise.activation import SIGMOID
 
 
-class GatedFeedForward:
-    def __init__(self, spec: Gated, weights: Weights, work: Workspace, scalar: Tensor | None) -> None:
+class GatedMlp:
+    def __init__(self, spec: MlpSpec, weights: NamedWeights, work: Workspace, scalar: Tensor | None) -> None:
         self._work, self._norm = work, weights.norm("feed_forward_norm")
         self._gate_up = weights.linear("gate_up", spec.activation)
         self._inner = work.reserve("inner", spec.size, work.dtype)
-        self._exit = Exit(work, weights.linear("down"), weights.optional_norm("after_feed_forward"), scalar)
+        self._exit = OutputProjection(
+            work, weights.linear("down"), weights.optional_norm("after_feed_forward"), scalar
+        )
 
     def __call__(self, residual: Tensor) -> None:
         self._exit(residual, self.expand(residual))
@@ -33,25 +35,25 @@ class GatedFeedForward:
         return inner
 
 
-class RoutedFeedForward:
+class Moe:
     """The device chooses the experts, so a graph replays it whatever they are."""
 
-    def __init__(self, spec: Mixture, weights: Weights, work: Workspace) -> None:
+    def __init__(self, spec: MoeSpec, weights: NamedWeights, work: Workspace) -> None:
         self._work, self._logits = work, work.reserve("router", len(weights["router"]))
         self._norm = weights.optional_norm("experts_norm") or weights.norm("feed_forward_norm")
         self._router_norm = weights.optional_norm("router_norm") or self._norm
         self._linear = weights.linear("router")
-        self._router = Router(spec.experts, spec.normalised, spec.shared, weights.get("router_scales"))
-        count, chosen, hidden = spec.experts + spec.shared, spec.chosen + spec.shared, work.normed.width
+        self._router = MoeRouter(spec.experts, spec.normalised, spec.shared, weights.get("router_scales"))
+        count, top_k, hidden = spec.experts + spec.shared, spec.top_k + spec.shared, work.normed.width
         both = weights.linear("experts_gate_up", spec.expert.activation), weights.linear("experts_down")
         self._experts = Experts(
             *(each._replace(weight=each.weight.unflatten(0, (count, -1))) for each in both)
         )
-        self._routes = work.reserve("choices", chosen, torch.int32), work.reserve("shares", chosen)
+        self._routes = work.reserve("choices", top_k, torch.int32), work.reserve("shares", top_k)
         self._room = (
             work.reserve("lists", 2 * count, torch.int32),
-            work.reserve("inner", chosen * spec.expert.size, work.dtype),
-            work.reserve("outer", chosen * hidden, work.dtype),
+            work.reserve("inner", top_k * spec.expert.size, work.dtype),
+            work.reserve("outer", top_k * hidden, work.dtype),
         )
 
     def __call__(self, residual: Tensor) -> None:
@@ -61,22 +63,22 @@ class RoutedFeedForward:
         work, ops = self._work, self._work.ops
         routes, room = (
             Routes(*[work[each] for each in self._routes]),
-            Room(*[work[each] for each in self._room]),
+            MoeScratch(*[work[each] for each in self._room]),
         )
         work.project(work[self._logits], x, self._router_norm, self._linear)
         ops.route(routes, work[self._logits], self._router)
         if x.shape[0] == 1:
-            ops.experts_matvec(out, x, self._norm, self._experts, routes, room, accumulate)
+            ops.moe_matvec(out, x, self._norm, self._experts, routes, room, accumulate)
             return
         if self._norm is not self._router_norm:  # otherwise the projection has left it there
             ops.norm(work[work.normed], x, self._norm)
-        ops.experts_matmul(out, work[work.normed], self._experts, routes, room, accumulate)
+        ops.moe_matmul(out, work[work.normed], self._experts, routes, room, accumulate)
 
 
-class SharedFeedForward(RoutedFeedForward):
+class SharedExpertMoe(Moe):
     """Routed experts, and a shared one that is held apart. The router's last outputs are its gate."""
 
-    def __init__(self, spec: Mixture, weights: Weights, work: Workspace) -> None:
+    def __init__(self, spec: MoeSpec, weights: NamedWeights, work: Workspace) -> None:
         super().__init__(replace(spec, shared=False), weights, work)
         self._gate_up, self._down = weights.linear("gate_up", spec.expert.activation), weights.linear("down")
         self._shared = work.reserve("shared", spec.expert.size, work.dtype)
@@ -89,14 +91,14 @@ class SharedFeedForward(RoutedFeedForward):
         work.multiply(residual, inner, self._down, accumulate=True)
 
 
-class PairedFeedForward:
+class ParallelMoe:
     """A gated feed-forward and a routed one side by side. Each is normed, and then their sum is."""
 
-    def __init__(self, spec: Mixture, weights: Weights, work: Workspace, scalar: Tensor | None) -> None:
-        assert spec.beside is not None
+    def __init__(self, spec: MoeSpec, weights: NamedWeights, work: Workspace, scalar: Tensor | None) -> None:
+        assert spec.parallel_dense is not None
         self._work, self._scalar, self._down = work, scalar, weights.linear("down")
-        self._gated = GatedFeedForward(spec.beside, weights, work, None)
-        self._routed = RoutedFeedForward(spec, weights, work)
+        self._gated = GatedMlp(spec.parallel_dense, weights, work, None)
+        self._routed = Moe(spec, weights, work)
         self._norms = [weights.norm(f"after_{name}") for name in ("beside", "experts", "feed_forward")]
         self._branch, self._sum = (work.reserve(name, work.normed.width) for name in ("branch", "sum"))
 
@@ -114,7 +116,7 @@ class PairedFeedForward:
         ops.add_norm(residual, total, after_both, self._scalar)
 
 
-class LayerInput:
+class PerLayerInput:
     """Lets in the token's embedding for layer ``index``, through a gate that the residual stream opens."""
 
     def __init__(
@@ -122,7 +124,7 @@ class LayerInput:
         index: int,
         inputs: Buffer,
         activation: int,
-        weights: Weights,
+        weights: NamedWeights,
         work: Workspace,
         scalar: Tensor | None,
     ) -> None:
@@ -130,13 +132,13 @@ class LayerInput:
         self._linear, size = weights.linear("input_gate"), len(weights["input_gate"])
         self._column = index * size
         self._gates, self._inner = work.reserve("qkv", size), work.reserve("inner", size, work.dtype)
-        self._exit = Exit(work, weights.linear("input_out"), weights.norm("after_input"), scalar)
+        self._exit = OutputProjection(work, weights.linear("input_out"), weights.norm("after_input"), scalar)
 
     def __call__(self, residual: Tensor) -> None:
         work, x = self._work, residual
         if residual.shape[0] > 1:  # a product of many rows takes them in the weights' type
             x = work[work.normed]
-            work.ops.rescale(x, residual)
+            work.ops.scale_softcap(x, residual)
         work.multiply(work[self._gates], x, self._linear)
         work.ops.gate(
             work[self._inner], work[self._inputs], work[self._gates], self._activation, self._column

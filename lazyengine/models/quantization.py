@@ -11,27 +11,27 @@ from typing import NamedTuple
 import torch
 
 from lazyengine.errors import InvalidRequest
-from lazyengine.models.layer_specs import Attention, Mixture
+from lazyengine.models.layer_specs import AttentionSpec, MoeSpec
 from lazyengine.models.spec import ModelSpec
-from lazyengine.weights.checkpoint import Stored
-from lazyengine.weights.layout import Weight
-from lazyengine.weights.quant.qweight import GRAIN, Quantised, Scheme
-from lazyengine_kernels.quant.layout import Packing
+from lazyengine.weights.checkpoint import TensorOnDisk
+from lazyengine.weights.layout import WeightSpec
+from lazyengine.weights.quant.qweight import GRAIN, QuantizedTensor, QuantScheme
+from lazyengine_kernels.quant.layout import PackedLayout
 
 logger = logging.getLogger("lazyengine")
 
-_FP8, _INT4 = Scheme(8, 0), Scheme(4, 32)  # a group of 0 is a whole row
+_FP8, _INT4 = QuantScheme(8, 0), QuantScheme(4, 32)  # a group of 0 is a whole row
 _TABLES = ("embedding", "head")
 _PROJECTIONS = ("qkv", "out", "gate_up", "down", "experts_gate_up", "experts_down")
 # Queries, keys and values are a ninth of a layer, and in 4 bits cause a quarter of SmolLM2's loss.
-RECIPES = {
+PRESETS = {
     "fp8": dict.fromkeys((*_TABLES, *_PROJECTIONS), _FP8),
     "int4": dict.fromkeys(_PROJECTIONS, _INT4) | dict.fromkeys((*_TABLES, "qkv"), _FP8),
 }
 
 
-def by_recipe(spec: ModelSpec, name: str) -> ModelSpec:
-    if not (spec := _pack(spec, RECIPES[name].get)).packings:
+def by_preset(spec: ModelSpec, name: str) -> ModelSpec:
+    if not (spec := _pack(spec, PRESETS[name].get)).packings:
         raise InvalidRequest(
             f"quantization is {name!r}, but no matrix of this model has rows of a multiple of {GRAIN} "
             "weights. Leave it out."
@@ -39,12 +39,12 @@ def by_recipe(spec: ModelSpec, name: str) -> ModelSpec:
     return spec
 
 
-def assuming(spec: ModelSpec, scheme: Scheme) -> ModelSpec:
+def assuming(spec: ModelSpec, scheme: QuantScheme) -> ModelSpec:
     """As most checkpoints of a scheme are, for when its tensors are not at hand."""
     return _pack(spec, dict.fromkeys(_PROJECTIONS, scheme).get)
 
 
-def as_stored(spec: ModelSpec, stored: dict[str, Stored]) -> ModelSpec:
+def as_stored(spec: ModelSpec, stored: dict[str, TensorOnDisk]) -> ModelSpec:
     """Keep the checkpoint's own codes wherever one kernel can read all of a matrix's parts."""
     spec, packings, orders, widened = _set_apart(spec, stored), {}, {}, []
     for weight in _matrices(spec, (*_PROJECTIONS, "head")):
@@ -73,15 +73,15 @@ def as_stored(spec: ModelSpec, stored: dict[str, Stored]) -> ModelSpec:
 
 
 class _Form(NamedTuple):
-    scheme: Scheme
+    scheme: QuantScheme
     order: bytes  # of int64, and empty for the plain one
 
 
-def _forms(weight: Weight, stored: dict[str, Stored]) -> set[_Form | None]:
+def _forms(weight: WeightSpec, stored: dict[str, TensorOnDisk]) -> set[_Form | None]:
     """Those of a weight's parts, with None for an unquantised one."""
 
-    def form(part: Stored | None) -> _Form | None:
-        if not isinstance(part, Quantised):
+    def form(part: TensorOnDisk | None) -> _Form | None:
+        if not isinstance(part, QuantizedTensor):
             return None
         order = part.read_order()
         return _Form(part.scheme, b"" if order is None else order.long().numpy().tobytes())
@@ -89,7 +89,7 @@ def _forms(weight: Weight, stored: dict[str, Stored]) -> set[_Form | None]:
     return {form(stored.get(name)) for name, _ in weight.parts}
 
 
-def _set_apart(spec: ModelSpec, stored: dict[str, Stored]) -> ModelSpec:
+def _set_apart(spec: ModelSpec, stored: dict[str, TensorOnDisk]) -> ModelSpec:
     weights = {weight.name: weight for weight in _matrices(spec, _PROJECTIONS)}
 
     def is_mixed(index: int, *roles: str) -> bool:
@@ -97,31 +97,31 @@ def _set_apart(spec: ModelSpec, stored: dict[str, Stored]) -> ModelSpec:
 
     layers = []
     for index, layer in enumerate(spec.layers):
-        mixer, feed_forward = layer.mixer, layer.feed_forward
+        mixer, mlp = layer.mixer, layer.mlp
         # The second product's result has to start on a 16-byte boundary.
-        if not isinstance(mixer, Attention) and (mixer.channels + mixer.values) % 4 == 0:
+        if not isinstance(mixer, AttentionSpec) and (mixer.channels + mixer.values) % 4 == 0:
             layer = replace(layer, rates_apart=is_mixed(index, "qkv"))
-        if isinstance(feed_forward, Mixture) and feed_forward.shared:
+        if isinstance(mlp, MoeSpec) and mlp.shared:
             layer = replace(layer, shared_apart=is_mixed(index, "experts_gate_up", "experts_down"))
         layers.append(layer)
     return replace(spec, layers=tuple(layers))
 
 
-def _pack(spec: ModelSpec, scheme_of: Callable[[str], Scheme | None]) -> ModelSpec:
+def _pack(spec: ModelSpec, scheme_of: Callable[[str], QuantScheme | None]) -> ModelSpec:
     schemes = ((weight, scheme_of(_role(weight))) for weight in _matrices(spec, _TABLES + _PROJECTIONS))
     packings = ((weight.name, scheme and _packing(weight, scheme)) for weight, scheme in schemes)
     return replace(spec, packings={name: packing for name, packing in packings if packing})
 
 
-def _matrices(spec: ModelSpec, roles: tuple[str, ...]) -> Iterator[Weight]:
+def _matrices(spec: ModelSpec, roles: tuple[str, ...]) -> Iterator[WeightSpec]:
     plain = replace(spec, packings={}, orders={})
     return (weight for weight in plain.weights(torch.float32, 0) if _role(weight) in roles)
 
 
-def _role(weight: Weight) -> str:
+def _role(weight: WeightSpec) -> str:
     return weight.name.rpartition(".")[2]
 
 
-def _packing(weight: Weight, scheme: Scheme) -> Packing | None:
+def _packing(weight: WeightSpec, scheme: QuantScheme) -> PackedLayout | None:
     inputs = weight.shape[1]
-    return None if inputs % GRAIN else Packing(scheme.bits, inputs, min(scheme.group or inputs, inputs))
+    return None if inputs % GRAIN else PackedLayout(scheme.bits, inputs, min(scheme.group or inputs, inputs))

@@ -16,14 +16,14 @@ from lazyengine_kernels.runtime.language import cdiv
 class Rope:
     """Turns dimension i of a head with dimension i + span / 2, for as many i as it has frequencies.
 
-    Longrope turns every token of a sequence longer than ``stretch_after`` by the ``stretched`` frequencies.
+    Longrope turns every token of a sequence longer than ``longrope_threshold`` by the ``stretched`` frequencies.
     Their rows follow the others in the table.
     """
 
     span: int
     frequencies: tuple[float, ...]
     gain: float = 1.0
-    stretch_after: int = 0
+    longrope_threshold: int = 0
     stretched: tuple[float, ...] = ()
 
     @classmethod
@@ -49,10 +49,10 @@ class Rope:
     @property
     def shift(self) -> int:
         """The row of a stretched sequence's first token. A row's place in a page is its position's."""
-        return cdiv(self.stretch_after, PAGE) * PAGE
+        return cdiv(self.longrope_threshold, PAGE) * PAGE
 
     def shape(self, positions: int) -> tuple[int, int]:
-        return positions + self.shift * (positions > self.stretch_after), 2 * len(self.frequencies)
+        return positions + self.shift * (positions > self.longrope_threshold), 2 * len(self.frequencies)
 
     def fill(self, out: torch.Tensor, first: int) -> None:
         """Write the rows of the table from ``first`` on."""

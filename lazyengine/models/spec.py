@@ -10,15 +10,15 @@ from typing import NamedTuple
 
 import torch
 
-from lazyengine.models import weight_map as tensors
-from lazyengine.models.layer_specs import Attention, LayerSpec, Mixture
+from lazyengine.models import weight_map
+from lazyengine.models.layer_specs import AttentionSpec, LayerSpec, MoeSpec
 from lazyengine.models.rope import Rope
-from lazyengine.weights.checkpoint import Stored
-from lazyengine.weights.layout import Weight
-from lazyengine_kernels.quant.layout import Packing
+from lazyengine.weights.checkpoint import TensorOnDisk
+from lazyengine.weights.layout import WeightSpec
+from lazyengine_kernels.quant.layout import PackedLayout
 
 
-class CacheGroup(NamedTuple):
+class CacheGroupSpec(NamedTuple):
     """Layers that share pages. If they are recurrent, a page holds a state of ``floats`` for each."""
 
     window: int
@@ -66,38 +66,38 @@ class ModelSpec:
     sandwich: bool = False
     layer_scalars: bool = False
     layer_inputs: int = 0
-    logit_cap: float = 0.0
-    packings: Mapping[str, Packing] = field(default_factory=dict, hash=False)
+    logit_softcap: float = 0.0
+    packings: Mapping[str, PackedLayout] = field(default_factory=dict, hash=False)
     orders: Mapping[str, torch.Tensor] = field(default_factory=dict, compare=False)
 
     @cached_property
-    def attentions(self) -> list[Attention]:
-        return [layer.mixer for layer in self.layers if isinstance(layer.mixer, Attention)]
+    def attentions(self) -> list[AttentionSpec]:
+        return [layer.mixer for layer in self.layers if isinstance(layer.mixer, AttentionSpec)]
 
     @cached_property
-    def mixtures(self) -> list[Mixture]:
-        return [layer.feed_forward for layer in self.layers if isinstance(layer.feed_forward, Mixture)]
+    def moes(self) -> list[MoeSpec]:
+        return [layer.mlp for layer in self.layers if isinstance(layer.mlp, MoeSpec)]
 
     @cached_property
     def ropes(self) -> list[Rope]:
         return list(dict.fromkeys(mixer.rope for mixer in self.attentions if mixer.rope))
 
     @property
-    def stretch_after(self) -> int:
+    def longrope_threshold(self) -> int:
         """The length past which a sequence needs all its keys anew, or 0 if there is none."""
-        return max((rope.stretch_after for rope in self.ropes), default=0)
+        return max((rope.longrope_threshold for rope in self.ropes), default=0)
 
     @cached_property
-    def groups(self) -> tuple[CacheGroup, ...]:
+    def groups(self) -> tuple[CacheGroupSpec, ...]:
         """The recurrent one, if any, is the last."""
-        members: dict[CacheGroup, list[int]] = {}
+        members: dict[CacheGroupSpec, list[int]] = {}
         for index, mixer in enumerate(layer.mixer for layer in self.layers):
-            if not isinstance(mixer, Attention):
-                members.setdefault(CacheGroup(0, 0, 0, (), mixer.floats), []).append(index)
+            if not isinstance(mixer, AttentionSpec):
+                members.setdefault(CacheGroupSpec(0, 0, 0, (), mixer.floats), []).append(index)
             elif mixer.source is None:
-                members.setdefault(CacheGroup(mixer.window, mixer.kv_heads, mixer.head_size, ()), []).append(
-                    index
-                )
+                members.setdefault(
+                    CacheGroupSpec(mixer.window, mixer.kv_heads, mixer.head_size, ()), []
+                ).append(index)
         groups = (kind._replace(layers=tuple(layers)) for kind, layers in members.items())
         return tuple(sorted(groups, key=lambda group: group.recurrent))
 
@@ -110,20 +110,20 @@ class ModelSpec:
         """What the weights take, and how much of that one token reads."""
         return self._count(dtype, lambda weight: weight.size)
 
-    def _count(self, dtype: torch.dtype, measure: Callable[[Weight], int]) -> tuple[int, int]:
+    def _count(self, dtype: torch.dtype, measure: Callable[[WeightSpec], int]) -> tuple[int, int]:
         sizes = {weight.name: measure(weight) for weight in self.weights(dtype, 0)}
         idle = sizes.get("layer_embedding", 0) + (0 if self.tied else sizes["embedding"])
         for index, layer in enumerate(self.layers):
-            if isinstance(mixture := layer.feed_forward, Mixture):
+            if isinstance(moe := layer.mlp, MoeSpec):
                 experts = sizes[f"{index}.experts_gate_up"] + sizes[f"{index}.experts_down"]
-                count = mixture.experts + (mixture.shared and not layer.shared_apart)
-                idle += experts // count * (mixture.experts - mixture.chosen)
+                count = moe.experts + (moe.shared and not layer.shared_apart)
+                idle += experts // count * (moe.experts - moe.top_k)
         return sum(sizes.values()), sum(sizes.values()) - idle
 
-    def weights(self, dtype: torch.dtype, positions: int) -> list[Weight]:
+    def weights(self, dtype: torch.dtype, positions: int) -> list[WeightSpec]:
         """Every tensor, in the order of first use, so that a device can start before the last arrives."""
-        return tensors.list_weights(self, dtype, positions)
+        return weight_map.list_weights(self, dtype, positions)
 
-    def select(self, stored: dict[str, Stored]) -> dict[str, Stored]:
+    def select(self, stored: dict[str, TensorOnDisk]) -> dict[str, TensorOnDisk]:
         """A checkpoint's tensors under the names that ``weights`` gives as parts."""
-        return tensors.standardise(self, stored)
+        return weight_map.standardise(self, stored)

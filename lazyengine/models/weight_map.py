@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from lazyengine.models.layer_specs import Attention, Gated, LayerSpec, Mixture
-from lazyengine.weights.checkpoint import Stored
-from lazyengine.weights.layout import Weight, check_shape
+from lazyengine.models.layer_specs import AttentionSpec, LayerSpec, MlpSpec, MoeSpec
+from lazyengine.weights.checkpoint import TensorOnDisk
+from lazyengine.weights.layout import WeightSpec, check_shape
 from lazyengine_kernels.deltanet.common import DeltaShape
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ class _Listing:
     """Collects weights whose names start with ``ours``, from tensors whose names start with ``theirs``."""
 
     def __init__(self, spec: ModelSpec, dtype: torch.dtype, ours: str = "", theirs: str = "model.") -> None:
-        self.weights: list[Weight] = []
+        self.weights: list[WeightSpec] = []
         self._spec, self._dtype, self._ours, self._theirs = spec, dtype, ours, theirs
 
     def matrix(self, name: str, parts: Parts, *width: int, bias: bool = False) -> None:
@@ -62,19 +62,19 @@ class _Listing:
         shape = (sum(rows for _, rows in parts), *width)
         sources = tuple((self._theirs + part, rows) for part, rows in parts)
         self.weights.append(
-            Weight(self._ours + name, shape, dtype, sources, "gate_up" in name, convert=convert)
+            WeightSpec(self._ours + name, shape, dtype, sources, "gate_up" in name, convert=convert)
         )
 
 
-def list_weights(spec: ModelSpec, dtype: torch.dtype, positions: int) -> list[Weight]:
+def list_weights(spec: ModelSpec, dtype: torch.dtype, positions: int) -> list[WeightSpec]:
     model, table = _Listing(spec, dtype), (spec.vocabulary, spec.hidden)
     rows = (("model.embed_tokens.weight", spec.vocabulary),)
     model.weights.append(
-        Weight("embedding", table, dtype, rows, twin="lm_head.weight" if spec.tied else None)
+        WeightSpec("embedding", table, dtype, rows, twin="lm_head.weight" if spec.tied else None)
     )
     for number, rope in enumerate(spec.ropes):
         model.weights.append(
-            Weight(f"angles{number}", rope.shape(positions), torch.float32, compute=rope.fill)
+            WeightSpec(f"angles{number}", rope.shape(positions), torch.float32, compute=rope.fill)
         )
     if width := spec.layer_inputs * len(spec.layers):
         model.matrix("layer_embedding", [("embed_tokens_per_layer", spec.vocabulary)], width)
@@ -85,13 +85,13 @@ def list_weights(spec: ModelSpec, dtype: torch.dtype, positions: int) -> list[We
         _list_layer(listing, spec, layer)
         model.weights += listing.weights
     model.norm("norm", "norm")
-    head = [] if spec.tied else [Weight("head", table, dtype, (("lm_head.weight", spec.vocabulary),))]
+    head = [] if spec.tied else [WeightSpec("head", table, dtype, (("lm_head.weight", spec.vocabulary),))]
     return [held for weight in model.weights + head for held in _as_held(spec, weight)]
 
 
-def _as_held(spec: ModelSpec, weight: Weight) -> Iterator[Weight]:
+def _as_held(spec: ModelSpec, weight: WeightSpec) -> Iterator[WeightSpec]:
     if (order := spec.orders.get(weight.name)) is not None:
-        yield Weight(
+        yield WeightSpec(
             f"{weight.name}.order",
             (len(order),),
             torch.int32,
@@ -106,7 +106,7 @@ def _as_held(spec: ModelSpec, weight: Weight) -> Iterator[Weight]:
 
 def _list_layer(add: _Listing, spec: ModelSpec, layer: LayerSpec) -> None:
     add.norm("mixer_norm", "input_layernorm")
-    if isinstance(layer.mixer, Attention):
+    if isinstance(layer.mixer, AttentionSpec):
         _list_attention(add, layer.mixer, spec.hidden)
     else:
         _list_delta(add, layer.mixer, spec.hidden, layer.rates_apart)
@@ -115,10 +115,10 @@ def _list_layer(add: _Listing, spec: ModelSpec, layer: LayerSpec) -> None:
     add.norm(
         "feed_forward_norm", "pre_feedforward_layernorm" if spec.sandwich else "post_attention_layernorm"
     )
-    if isinstance(layer.feed_forward, Gated):
-        _list_gated(add, layer.feed_forward, spec.hidden)
+    if isinstance(layer.mlp, MlpSpec):
+        _list_gated(add, layer.mlp, spec.hidden)
     else:
-        _list_mixture(add, layer.feed_forward, spec.hidden, layer.shared_apart)
+        _list_moe(add, layer.mlp, spec.hidden, layer.shared_apart)
     if spec.sandwich:
         add.norm("after_feed_forward", "post_feedforward_layernorm")
     if spec.layer_inputs:
@@ -129,7 +129,7 @@ def _list_layer(add: _Listing, spec: ModelSpec, layer: LayerSpec) -> None:
         add.vector("scalar", [("layer_scalar", 1)])
 
 
-def _list_attention(add: _Listing, mixer: Attention, hidden: int) -> None:
+def _list_attention(add: _Listing, mixer: AttentionSpec, hidden: int) -> None:
     size, keys = mixer.head_size, mixer.kv_heads * mixer.head_size
     queries, gates, norms = [("self_attn.q_proj", mixer.heads * size)], [], ["self_attn.q_norm"]
     if mixer.gated:
@@ -161,44 +161,42 @@ def _list_delta(add: _Listing, mixer: DeltaShape, hidden: int, apart: bool) -> N
     add.matrix("out", [("linear_attn.out_proj", hidden)], mixer.values)
 
 
-def _list_gated(add: _Listing, gated: Gated, hidden: int, module: str = "mlp") -> None:
+def _list_gated(add: _Listing, gated: MlpSpec, hidden: int, module: str = "mlp") -> None:
     add.matrix("gate_up", _gates_and_ups([module], gated), hidden, bias=gated.bias)
     add.matrix("down", [(f"{module}.down_proj", hidden)], gated.size, bias=gated.bias)
 
 
-def _list_mixture(add: _Listing, mixture: Mixture, hidden: int, apart: bool) -> None:
+def _list_moe(add: _Listing, moe: MoeSpec, hidden: int, apart: bool) -> None:
     if apart:
-        _list_gated(add, mixture.expert, hidden, "mlp.shared_expert")
-    if mixture.beside:
-        _list_gated(add, mixture.beside, hidden)
+        _list_gated(add, moe.expert, hidden, "mlp.shared_expert")
+    if moe.parallel_dense:
+        _list_gated(add, moe.parallel_dense, hidden)
         add.norm("after_beside", "post_feedforward_layernorm_1")
         add.vector("router_norm", [("router.scale", hidden)], partial(Tensor.mul_, other=hidden**-0.5))
-        add.matrix("router", [("router.proj", mixture.experts)], hidden)
-        add.vector("router_scales", [("router.per_expert_scale", mixture.experts)])
+        add.matrix("router", [("router.proj", moe.experts)], hidden)
+        add.vector("router_scales", [("router.per_expert_scale", moe.experts)])
         add.norm("experts_norm", "pre_feedforward_layernorm_2")
         add.norm("after_experts", "post_feedforward_layernorm_2")
     else:
-        copies = mixture.shared * (_ROUTER_ALIGNMENT - mixture.experts % _ROUTER_ALIGNMENT)
-        copies = mixture.expert.size if apart else copies  # one for each value that it gates
-        add.matrix(
-            "router", [("mlp.gate", mixture.experts), *[("mlp.shared_expert_gate", 1)] * copies], hidden
-        )
-    experts = _experts(mixture)[1] + ["mlp.shared_expert"] * (mixture.shared and not apart)
-    add.matrix("experts_gate_up", _gates_and_ups(experts, mixture.expert), hidden)
-    add.matrix("experts_down", [(f"{expert}.down_proj", hidden) for expert in experts], mixture.expert.size)
+        copies = moe.shared * (_ROUTER_ALIGNMENT - moe.experts % _ROUTER_ALIGNMENT)
+        copies = moe.expert.size if apart else copies  # one for each value that it gates
+        add.matrix("router", [("mlp.gate", moe.experts), *[("mlp.shared_expert_gate", 1)] * copies], hidden)
+    experts = _experts(moe)[1] + ["mlp.shared_expert"] * (moe.shared and not apart)
+    add.matrix("experts_gate_up", _gates_and_ups(experts, moe.expert), hidden)
+    add.matrix("experts_down", [(f"{expert}.down_proj", hidden) for expert in experts], moe.expert.size)
 
 
-def _queries_and_gates(mixer: Attention) -> Parts:
+def _queries_and_gates(mixer: AttentionSpec) -> Parts:
     return [(f"self_attn.q_proj[{run}]", mixer.head_size) for run in range(2 * mixer.heads)]
 
 
-def _gates_and_ups(modules: list[str], gated: Gated) -> Parts:
+def _gates_and_ups(modules: list[str], gated: MlpSpec) -> Parts:
     return [(f"{module}.{half}_proj", gated.size) for module in modules for half in ("gate", "up")]
 
 
-def _experts(mixture: Mixture) -> tuple[str, list[str]]:
-    module = "experts" if mixture.beside else "mlp.experts"
-    return module, [f"{module}.{number}" for number in range(mixture.experts)]
+def _experts(moe: MoeSpec) -> tuple[str, list[str]]:
+    module = "experts" if moe.parallel_dense else "mlp.experts"
+    return module, [f"{module}.{number}" for number in range(moe.experts)]
 
 
 def plain_name(name: str) -> str:
@@ -206,7 +204,7 @@ def plain_name(name: str) -> str:
     return _TEXT_MODEL.sub("model.", name).replace("model.lm_head.", "lm_head.")
 
 
-def standardise(spec: ModelSpec, stored: dict[str, Stored]) -> dict[str, Stored]:
+def standardise(spec: ModelSpec, stored: dict[str, TensorOnDisk]) -> dict[str, TensorOnDisk]:
     """Lift the text model out of a multimodal checkpoint, and take fused tensors apart. Nothing is read."""
     stored = {plain_name(name): tensor for name, tensor in stored.items()}
     for index, layer in enumerate(spec.layers):
@@ -220,7 +218,7 @@ def standardise(spec: ModelSpec, stored: dict[str, Stored]) -> dict[str, Stored]
                     stored[prefix + part + kind] = whole.rows(first, (rows, *width))
                     first += rows
                 del stored[prefix + name]
-        if isinstance(layer.mixer, Attention) and layer.mixer.source is not None:
+        if isinstance(layer.mixer, AttentionSpec) and layer.mixer.source is not None:
             # Published checkpoints hold these although the layer has no use for them.
             for name in ("k_proj.weight", "v_proj.weight", "k_norm.weight"):
                 stored.pop(f"{prefix}self_attn.{name}", None)
@@ -229,22 +227,22 @@ def standardise(spec: ModelSpec, stored: dict[str, Stored]) -> dict[str, Stored]
 
 def _fusions(layer: LayerSpec, hidden: int) -> Iterator[tuple[str, tuple[int, ...], Parts]]:
     """The tensors that a checkpoint may hold in place of several: name, shape, and the parts in order."""
-    mixer, feed_forward = layer.mixer, layer.feed_forward
-    if isinstance(mixer, Attention):
+    mixer, mlp = layer.mixer, layer.mlp
+    if isinstance(mixer, AttentionSpec):
         queries, keys = mixer.heads * mixer.head_size, mixer.kv_heads * mixer.head_size
         if mixer.gated:
             yield "self_attn.q_proj.weight", (2 * queries, hidden), _queries_and_gates(mixer)
             yield "self_attn.q_proj.bias", (2 * queries,), _queries_and_gates(mixer)
         parts = [("self_attn.q_proj", queries), ("self_attn.k_proj", keys), ("self_attn.v_proj", keys)]
         yield "self_attn.qkv_proj.weight", (queries + 2 * keys, hidden), parts
-    if isinstance(feed_forward, Gated):
+    if isinstance(mlp, MlpSpec):
         yield (
             "mlp.gate_up_proj.weight",
-            (2 * feed_forward.size, hidden),
-            _gates_and_ups(["mlp"], feed_forward),
+            (2 * mlp.size, hidden),
+            _gates_and_ups(["mlp"], mlp),
         )
     else:
-        (module, experts), expert = _experts(feed_forward), feed_forward.expert
+        (module, experts), expert = _experts(mlp), mlp.expert
         yield (
             f"{module}.gate_up_proj",
             (len(experts), 2 * expert.size, hidden),

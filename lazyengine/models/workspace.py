@@ -9,33 +9,33 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lazyengine_kernels.attention.paging import Sequences
+from lazyengine_kernels.attention.paging import SequenceBatch
 from lazyengine_kernels.linear.matmul import Linear
 from lazyengine_kernels.ops import Ops
 from lazyengine_kernels.pointwise.rms_norm import Norm
-from lazyengine_kernels.quant.layout import Packing
-from lazyengine_kernels.quant.matmul import MOST_ROWS
+from lazyengine_kernels.quant.layout import PackedLayout
+from lazyengine_kernels.quant.matmul import MAX_FUSED_DEQUANT_ROWS
 
 Allocate = Callable[[tuple[int, ...], torch.dtype], Tensor]
 
 
 @dataclass(frozen=True)
-class Batch:
+class ForwardBatch:
     """A step's tokens. Token t is ``tape[sources[t]]``; the lists have an entry for each cache group."""
 
     tape: Tensor
     sources: Tensor
     positions: Tensor  # rows of rope's table
     pages: list[Tensor]  # the address of each token's page
-    sequences: list[Sequences]
+    sequences: list[SequenceBatch]
 
 
 @dataclass(frozen=True)
-class Weights:
+class NamedWeights:
     """Those of a model's weights whose names start with ``prefix``."""
 
     tensors: dict[str, Tensor]
-    packings: Mapping[str, Packing]
+    packings: Mapping[str, PackedLayout]
     eps: float
     prefix: str = ""
 
@@ -82,7 +82,7 @@ class Workspace:
 
     def allocate(self, allocate: Allocate, tokens: int, unpacked: int) -> None:
         """``unpacked`` is how many quantised weights there should be room for in 16 bits."""
-        if unpacked and tokens > MOST_ROWS:
+        if unpacked and tokens > MAX_FUSED_DEQUANT_ROWS:
             self._unpacked = allocate((unpacked,), self.dtype)
         for name, width, dtype in sorted(self._reserved, key=lambda buffer: (-buffer.width, buffer.name)):
             if (name, dtype) not in self._memory:
@@ -112,11 +112,11 @@ class Workspace:
         ops, rows = self.ops, x.shape[0]
         if linear.order is not None:
             x, unordered = self._rows[Buffer("reordered", linear.inputs, self.dtype)][:rows], x
-            ops.reorder(x, unordered, linear.order)
-        if rows > MOST_ROWS:
+            ops.act_order_gather(x, unordered, linear.order)
+        if rows > MAX_FUSED_DEQUANT_ROWS:
             linear = self._unpack(linear)
         if linear.packing is not None:
-            (ops.packed_matvec if rows == 1 else ops.packed_matmul)(out, x, linear, accumulate)
+            (ops.quant_matvec if rows == 1 else ops.quant_matmul)(out, x, linear, accumulate)
         elif rows == 1:
             ops.matvec(out, x, linear, accumulate=accumulate)
         else:
@@ -132,7 +132,7 @@ class Workspace:
         return linear._replace(weight=weight, packing=None)
 
 
-class Exit:
+class OutputProjection:
     """A branch's last product, and how it joins the residual stream: as it is, or normed."""
 
     def __init__(

@@ -22,7 +22,7 @@ from lazyengine.llm import LLM
 from lazyengine.serve.chat.interface import chat_interface
 from lazyengine.serve.mcp_tool import add_chat_tool, choosing_tools
 from lazyengine.serve.openai.app import build_api, refusal_for
-from lazyengine.serve.openai.errors import Refusal
+from lazyengine.serve.openai.errors import HttpError
 from lazyengine.serve.openai.identity import AsVisitor
 from lazyengine.serve.openai.middleware import LimitBody
 from lazyengine.validation import brief
@@ -99,7 +99,7 @@ class _Front:
 
     async def _serve(self, app: FastAPI, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["path"] not in ("/health", "/version") and not await _is_logged_in(scope):
-            refusal = Refusal(401, "This server needs a login.").response()
+            refusal = HttpError(401, "This server needs a login.").response()
             return await (refusal if scope["type"] == "http" else WebSocketClose())(scope, receive, send)
         # `spaces` finds the server's sockets through this, and closes them in a fresh worker.
         before = LocalContext.blocks.set(self._demo)

@@ -10,14 +10,14 @@ from gradio.context import LocalContext
 from lazyengine.errors import LazyEngineError, LeaseLost
 from lazyengine.serve.chat.history import with_notices
 from lazyengine.serve.chat.page import check_data_quietly
-from lazyengine.serve.openai.app import Service
-from lazyengine.serve.openai.errors import Refusal
+from lazyengine.serve.openai.app import ServedModels
+from lazyengine.serve.openai.errors import HttpError
 from lazyengine.serve.openai.identity import cache_salt
 
 _ENDPOINT = "mcp_chat"
 
 
-def add_chat_tool(demo: gr.Blocks, service: Service) -> None:
+def add_chat_tool(demo: gr.Blocks, service: ServedModels) -> None:
     async def chat(message: str, model: str = "") -> str:
         """Ask a language model. It remembers nothing between calls.
 
@@ -32,7 +32,7 @@ def add_chat_tool(demo: gr.Blocks, service: Service) -> None:
                 async with contextlib.aclosing(stream):
                     async for chunk in stream:
                         text += chunk.text
-        except Refusal as refusal:
+        except HttpError as refusal:
             raise LazyEngineError(str(refusal)) from None
         except LeaseLost as lost:
             return with_notices(text, [f"The answer stopped early. {lost}"])

@@ -21,7 +21,7 @@ _TARGET_REQUESTS = 32
 _ROUTER_REQUESTS = 16 * MAX_OPEN_REQUESTS
 
 
-class Model(BaseModel):
+class ModelDeployment(BaseModel):
     model_config = ConfigDict(extra="forbid", hide_input_in_errors=True)
 
     model: str = Field(min_length=1)
@@ -32,7 +32,7 @@ class Model(BaseModel):
     engine: dict[str, Any] = {}
 
     @model_validator(mode="after")
-    def _settle(self) -> "Model":
+    def _settle(self) -> "ModelDeployment":
         if self.min_replicas is not None and self.min_replicas > self.replicas:
             raise ValueError("min_replicas is more than replicas, which is the most that may run")
         self.name = self.name.strip() or self.model
@@ -42,13 +42,13 @@ class Model(BaseModel):
 class Arguments(BaseModel):
     model_config = ConfigDict(extra="forbid", hide_input_in_errors=True)
 
-    models: Annotated[list[Model], Field(min_length=1)]
+    models: Annotated[list[ModelDeployment], Field(min_length=1)]
     # Not the keys themselves: Ray logs a builder's arguments.
     api_key_env: str | None = Field(None, pattern=r"^\w+$")
 
     @field_validator("models")
     @classmethod
-    def _differ(cls, models: list[Model]) -> list[Model]:
+    def _differ(cls, models: list[ModelDeployment]) -> list[ModelDeployment]:
         if len({_deployment_name(model) for model in models}) < len(models):
             raise ValueError("two models have the same name, or names that differ only in punctuation")
         return models
@@ -71,7 +71,7 @@ def application(arguments: Arguments, keys: Sequence[str] = ()) -> serve.Applica
     return router.bind(models, lengths, keys, arguments.api_key_env)
 
 
-def _deployment(model: Model) -> serve.Application:
+def _deployment(model: ModelDeployment) -> serve.Application:
     scaling: dict[str, Any] = {"num_replicas": model.replicas}
     if model.min_replicas is not None:
         bounds = {"min_replicas": model.min_replicas, "max_replicas": model.replicas}
@@ -88,11 +88,11 @@ def _deployment(model: Model) -> serve.Application:
     return deployment.bind(model.name, model.model, model.engine)
 
 
-def _deployment_name(model: Model) -> str:
+def _deployment_name(model: ModelDeployment) -> str:
     """Ray puts it in the names of actors and of log files."""
     return "model-" + re.sub(r"[^\w.]+", "-", model.name).strip("-")
 
 
-def _stated_length(model: Model) -> int | None:
+def _stated_length(model: ModelDeployment) -> int | None:
     length = model.engine.get("max_model_len")
     return length if isinstance(length, int) and length > 0 else None

@@ -6,17 +6,17 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Card:
+class SimulatedCard:
     uuid: str
     name: str
     capability: tuple[int, int]
 
 
 # What the main process is told when there is no real card: today's ZeroGPU hardware.
-ABSENT = Card("", "NVIDIA RTX PRO 6000 Blackwell Server Edition", (12, 0))
+ABSENT = SimulatedCard("", "NVIDIA RTX PRO 6000 Blackwell Server Edition", (12, 0))
 
 
-def find_card() -> Card | None:
+def find_card() -> SimulatedCard | None:
     """The first card that CUDA_VISIBLE_DEVICES allows."""
     wanted = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0].strip()
     if not wanted or os.environ.get("LAZYENGINE_DEVICE") == "cpu":
@@ -30,7 +30,7 @@ def find_card() -> Card | None:
         uuid, name, capability = (field.strip() for field in line.split(","))
         major, minor = map(int, capability.split("."))
         if wanted.startswith("MIG-"):  # slices are not listed, and share their card's capability
-            return Card(wanted, name, (major, minor))
+            return SimulatedCard(wanted, name, (major, minor))
         if wanted == str(index) or uuid.startswith(wanted):
-            return Card(uuid, name, (major, minor))
+            return SimulatedCard(uuid, name, (major, minor))
     return None

@@ -53,14 +53,14 @@ def kill_group(leader: int) -> None:
 
 
 @dataclass(frozen=True)
-class Worker:
+class WatchedWorker:
     """A process that is not our child. Its start time tells it from a later one with the same pid."""
 
     pid: int
     started: bytes | None
 
     @classmethod
-    def find(cls, pid: int) -> "Worker":
+    def find(cls, pid: int) -> "WatchedWorker":
         return cls(pid, _start_time(pid))
 
     def alive(self) -> bool:

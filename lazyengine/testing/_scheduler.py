@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from lazyengine.testing import _tokens
-from lazyengine.testing._processes import Worker
+from lazyengine.testing._processes import WatchedWorker
 from lazyengine.testing._records import Lease, Outcome, Policy
 
 # Quotas never refill here, but `spaces` reads a wait of 0 or less as another kind of refusal.
@@ -25,7 +25,7 @@ class Refused(Exception):
 
 
 @dataclass(eq=False)
-class Call:
+class SimulatedCall:
     """An admitted call. It waits in the queue until it has a ``grant``."""
 
     task: str
@@ -42,15 +42,15 @@ class Call:
 
 @dataclass(eq=False)
 class Grant:
-    call: Call
+    call: SimulatedCall
     number: int  # its place in the ledger
     slot: int
-    worker: Worker | None  # at first the idle worker to reuse, if there is one
+    worker: WatchedWorker | None  # at first the idle worker to reuse, if there is one
     timer: threading.Timer
     started: float = field(default_factory=time.monotonic)
 
 
-class Scheduler:
+class ZeroGpuScheduler:
     """Every public method is safe to call from any thread, and only ``close`` waits for anything."""
 
     def __init__(self, policy: Policy, log: Callable[[str], None]) -> None:
@@ -58,27 +58,27 @@ class Scheduler:
         self._log = log
         self._lock = threading.Lock()
         self._ledger: list[Lease] = []
-        self._queue: list[Call] = []
+        self._queue: list[SimulatedCall] = []
         self._held: dict[int, Grant] = {}  # by slot
         self._unreleased: dict[int, Grant] = {}  # by number; outlasts `_held` when a worker is killed
-        self._idle: dict[int, tuple[str, Worker]] = {}  # by slot: a task and its worker
-        self._dying: list[Worker] = []
+        self._idle: dict[int, tuple[str, WatchedWorker]] = {}  # by slot: a task and its worker
+        self._dying: list[WatchedWorker] = []
         self._spent: dict[str | None, float] = defaultdict(float)
         self._tokens_valid_from = -math.inf
         self._closed = False
 
-    def admit(self, task: str, token: str | None, requested_s: float, size: str) -> Call:
+    def admit(self, task: str, token: str | None, requested_s: float, size: str) -> SimulatedCall:
         """Grant the call a slot or queue it. Raises ``Refused``."""
         with self._lock:
             if self._closed:
                 raise Refused(503)
-            call = Call(task, self._visitor(token), requested_s, size)
+            call = SimulatedCall(task, self._visitor(token), requested_s, size)
             self._check_quota(call)
             self._queue.append(call)
             self._serve_queue()
             return call
 
-    def withdraw(self, call: Call) -> None:
+    def withdraw(self, call: SimulatedCall) -> None:
         """Forget a call whose caller will never hear of a grant."""
         with self._lock:
             if call in self._queue:
@@ -91,7 +91,7 @@ class Scheduler:
     def allow(self, number: int, pid: int) -> None:
         """A fresh worker reports for a lease."""
         with self._lock:
-            worker, grant = Worker.find(pid), self._unreleased.get(number)
+            worker, grant = WatchedWorker.find(pid), self._unreleased.get(number)
             self._ledger[number] = replace(self._ledger[number], cold=True, pid=pid)
             if grant is None or not self._holds(grant):
                 self._kill(worker)  # its lease ended before we knew whom to kill
@@ -153,7 +153,7 @@ class Scheduler:
             raise Refused(401)
         return visitor
 
-    def _check_quota(self, call: Call) -> None:
+    def _check_quota(self, call: SimulatedCall) -> None:
         if self._policy.quota is None:
             return
         pending = [*self._queue, *(grant.call for grant in self._held.values())]
@@ -168,7 +168,7 @@ class Scheduler:
         while self._queue and len(self._held) < (self._policy.slots or math.inf):
             self._grant(self._queue.pop(0))
 
-    def _grant(self, call: Call) -> None:
+    def _grant(self, call: SimulatedCall) -> None:
         slot, worker = self._take_slot(call.task)
         seconds = call.requested_s
         outcome: Outcome = "timeout"
@@ -188,7 +188,7 @@ class Scheduler:
         timer.start()
         call.answered.set()
 
-    def _take_slot(self, task: str) -> tuple[int, Worker | None]:
+    def _take_slot(self, task: str) -> tuple[int, WatchedWorker | None]:
         """A slot where this task has an idle worker, else the first free one, cleared of its worker."""
         for slot, (owner, worker) in sorted(self._idle.items()):
             if owner == task and worker.alive():
@@ -220,9 +220,9 @@ class Scheduler:
     def _keeps_worker(self, slot: int) -> bool:
         return not self._policy.cold and slot < (self._policy.slots or math.inf)
 
-    def _kill(self, worker: Worker | None) -> None:
+    def _kill(self, worker: WatchedWorker | None) -> None:
         if worker is not None:
-            self._dying = [*filter(Worker.alive, self._dying), worker]
+            self._dying = [*filter(WatchedWorker.alive, self._dying), worker]
             worker.kill()
 
 

@@ -17,7 +17,7 @@ from urllib.parse import parse_qsl, urlsplit
 
 from lazyengine.testing._processes import kill_group
 from lazyengine.testing._records import Policy
-from lazyengine.testing._scheduler import Call, Grant, Refused, Scheduler
+from lazyengine.testing._scheduler import Grant, Refused, SimulatedCall, ZeroGpuScheduler
 
 QUEUE_TIMEOUT_S = 60  # the figure in the message that `spaces` shows
 PING_INTERVAL_S = 0.25  # `spaces` notices that a queued visitor has left only when an event arrives
@@ -27,7 +27,7 @@ OWNER_POLL_S = 0.05
 class Server(ThreadingTCPServer):
     daemon_threads = True
 
-    def __init__(self, listener: int, secret: str, scheduler: Scheduler) -> None:
+    def __init__(self, listener: int, secret: str, scheduler: ZeroGpuScheduler) -> None:
         super().__init__(("127.0.0.1", 0), Handler, bind_and_activate=False)
         self.socket.close()
         self.socket = socket.socket(fileno=listener)
@@ -95,7 +95,7 @@ class Handler(BaseHTTPRequestHandler):
         except ConnectionError:
             scheduler.withdraw(call)
 
-    def _wait_in_queue(self, call: Call) -> None:
+    def _wait_in_queue(self, call: SimulatedCall) -> None:
         self.wfile.write(_head(200, "text/event-stream", "Transfer-Encoding: chunked"))
         while not call.answered.is_set() and time.monotonic() - call.arrived < QUEUE_TIMEOUT_S:
             self.wfile.write(_event("ping"))
@@ -146,7 +146,7 @@ def main(listener: int, secret: str, owner: int, folder: str, policy: dict[str, 
             with contextlib.suppress(OSError):
                 os.write(1, f"[zerogpu] {line}\n".encode(errors="replace"))
 
-    server = Server(listener, secret, Scheduler(Policy(**policy), log))
+    server = Server(listener, secret, ZeroGpuScheduler(Policy(**policy), log))
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
     threading.Thread(target=server.serve_forever, daemon=True).start()
     while os.getppid() == owner and signal.sigtimedwait({signal.SIGTERM}, OWNER_POLL_S) is None:

@@ -9,13 +9,13 @@ from collections.abc import Iterator
 from multiprocessing.context import ForkProcess
 from typing import Any
 
-from lazyengine.testing._card import ABSENT, Card, find_card
+from lazyengine.testing._card import ABSENT, SimulatedCard, find_card
 from lazyengine.testing._control import LOOPBACK, Link
 from lazyengine.testing._processes import die_with_scheduler
 
 DURATION_FACTOR = 1.5  # as on today's `large` GPU
 
-_card: Card | None = None  # set once `spaces` has been imported by us
+_card: SimulatedCard | None = None  # set once `spaces` has been imported by us
 
 
 def check_possible() -> None:
@@ -64,7 +64,7 @@ def _bypass_proxies() -> None:
         os.environ.update(dict.fromkeys(("no_proxy", "NO_PROXY"), f"{exempt},{LOOPBACK}".lstrip(",")))
 
 
-def _import_spaces() -> Card:
+def _import_spaces() -> SimulatedCard:
     import torch
 
     built_for = torch.version.cuda
@@ -92,7 +92,7 @@ def _import_spaces() -> Card:
     return card
 
 
-def _report(card: Card) -> None:
+def _report(card: SimulatedCard) -> None:
     """Kernels are compiled in the main process, for the capability that `spaces` reports there."""
     from spaces.zero.torch import patching
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from lazyengine.text.incremental_decoder import PieceDecoder
+from lazyengine.text.incremental_decoder import IncrementalDecoder
 
 
-class TextStream:
+class Detokenizer:
     """Turns one answer's tokens into text that is safe to show.
 
     The result depends only on the arguments and the tokens pushed. It takes no lock and starts no thread,
@@ -30,7 +30,7 @@ class TextStream:
         markers: frozenset[int] = frozenset(),
     ) -> None:
         self.stopped: str | None = None
-        self._pieces = PieceDecoder(tokenizer, prompt_token_ids, skip_special_tokens, markers)
+        self._pieces = IncrementalDecoder(tokenizer, prompt_token_ids, skip_special_tokens, markers)
         self._stop = tuple(stop)
         self._min_tokens = min_tokens
         self._count = 0

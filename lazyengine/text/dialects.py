@@ -10,16 +10,16 @@ from typing import Any
 
 import jinja2
 
-from lazyengine.core.request import Thinking
+from lazyengine.core.request import ReasoningMarkers
 from lazyengine.text.tool_parser import GEMMA, HERMES, LLAMA, QWEN_TAGS, CallFormat
 
 REASONING_FIELDS = ("reasoning", "reasoning_content", "thinking")
 
 _THINKING = (
-    Thinking("<think>", "</think>", "\n\n"),
-    Thinking("<|channel>thought", "<channel|>"),
-    Thinking("[THINK]", "[/THINK]"),
-    Thinking("<seed:think>", "</seed:think>"),
+    ReasoningMarkers("<think>", "</think>", "\n\n"),
+    ReasoningMarkers("<|channel>thought", "<channel|>"),
+    ReasoningMarkers("[THINK]", "[/THINK]"),
+    ReasoningMarkers("<seed:think>", "</seed:think>"),
 )
 
 
@@ -35,7 +35,7 @@ class Dialect:
         markers: The special tokens that a parser must see.
     """
 
-    thinking: Thinking
+    thinking: ReasoningMarkers
     reasons: bool
     calls: CallFormat | None
     takes_tools: bool
@@ -78,9 +78,9 @@ def _call_format(template: str) -> CallFormat | None:
     return None
 
 
-def _described_thinking(described: Mapping[str, Any] | None) -> Thinking | None:
+def _described_thinking(described: Mapping[str, Any] | None) -> ReasoningMarkers | None:
     fields = described.get("fields", {}) if described else {}
     for field in (fields[name] for name in REASONING_FIELDS if name in fields):
         if isinstance(field.get("open"), str) and isinstance(field.get("close"), str):
-            return Thinking(field["open"].strip(), field["close"].strip())
+            return ReasoningMarkers(field["open"].strip(), field["close"].strip())
     return None

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from llguidance import LLMatcher, LLTokenizer
 
-from lazyengine.core.request import Guidance, Thinking
+from lazyengine.core.request import Guidance, ReasoningMarkers
 
 
 class _Stage(enum.Enum):
@@ -27,7 +27,7 @@ class AnswerGuide:
         self, guidance: Guidance, index: LLTokenizer, matcher: LLMatcher | None, drawn: Iterable[int] = ()
     ) -> None:
         self._index, self._matcher, self._left = index, matcher, guidance.budget
-        self._thinking = thinking = guidance.thinking or Thinking("", "")
+        self._thinking = thinking = guidance.thinking or ReasoningMarkers("", "")
         self._stage = _Stage.UNDECIDED if guidance.thinking else _Stage.ANSWER
         self._opening, self._closing = thinking.opening.encode(), thinking.closing.encode()
         self._seen = b""

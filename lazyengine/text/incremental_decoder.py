@@ -36,7 +36,7 @@ class _Traits:
 _TRAITS: weakref.WeakKeyDictionary[Any, _Traits] = weakref.WeakKeyDictionary()
 
 
-class PieceDecoder:
+class IncrementalDecoder:
     """Decodes the tokens that follow a prompt, one at a time, and returns only whole characters.
 
     The pieces join to what ``tokenizer.decode`` adds to the prompt's text, without its clean-up of

@@ -12,7 +12,7 @@ from lazyengine import limits
 from lazyengine.errors import InvalidRequest
 from lazyengine.text.dialects import Dialect, read_dialect
 from lazyengine.text.messages import Message, normalize_messages
-from lazyengine.text.safe_encoder import Encoder, well_formed
+from lazyengine.text.safe_encoder import SafeEncoder, well_formed
 from lazyengine.text.tools import as_tools, parameters_by_name, read_choice, spell_out
 from lazyengine.text.turns import Turn, thinking_after
 from lazyengine.validation import brief
@@ -77,7 +77,7 @@ class Prompter:
         self._named: dict[str, str] = own if isinstance(own, dict) else {}
         self._template = None if chat_template is None else self._source(chat_template)
         templates = [self._template, own, *self._named.values()]
-        self._encoder = Encoder(tokenizer, [source for source in templates if isinstance(source, str)])
+        self._encoder = SafeEncoder(tokenizer, [source for source in templates if isinstance(source, str)])
         special = {
             key: token.content for key, token in tokenizer.added_tokens_decoder.items() if token.special
         }

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
-from lazyengine.core.request import Guidance, Thinking
+from lazyengine.core.request import Guidance, ReasoningMarkers
 from lazyengine.text.detokenizer import unfinished_match
 from lazyengine.text.dialects import REASONING_FIELDS
 from lazyengine.text.tool_parser import CallFormat, ToolCall, Tools, read_calls, tool_call
@@ -16,7 +16,7 @@ _PARSER_ERRORS = (ValueError, LookupError, TypeError, RecursionError)
 _BOUNDS = ("open", "open_pattern", "close", "close_pattern")
 
 
-class Said(NamedTuple):
+class TextDelta(NamedTuple):
     reasoning: str
     text: str
 
@@ -26,7 +26,7 @@ class Reply(Protocol):
 
     calls: list[ToolCall]
 
-    def push(self, text: str, last: bool, ending: str = "") -> Said:
+    def push(self, text: str, last: bool, ending: str = "") -> TextDelta:
         """What is now sure to be reasoning or answer. `ending` spells the token that ended the reply."""
 
 
@@ -43,30 +43,30 @@ def open_reply(turn: Turn, guidance: Guidance | None, tokenizer: Any) -> Reply:
 class _MarkedReply:
     """With `exact` a grammar wrote the answer, which must keep every character and may quote any marker."""
 
-    def __init__(self, turn: Turn, thinking: Thinking | None, exact: bool) -> None:
+    def __init__(self, turn: Turn, thinking: ReasoningMarkers | None, exact: bool) -> None:
         self.calls: list[ToolCall] = []
         self._reasoning = _ReasoningSplitter(thinking)
         self._catcher = None if turn.calls is None else _CallCatcher(turn.calls, turn.tools, exact)
 
-    def push(self, text: str, last: bool, ending: str = "") -> Said:
+    def push(self, text: str, last: bool, ending: str = "") -> TextDelta:
         reasoning, text = self._reasoning.push(text, last)
         if self._catcher is not None:
             text, self.calls = self._catcher.push(text, last)
-        return Said(reasoning, text)
+        return TextDelta(reasoning, text)
 
 
 class _ReasoningSplitter:
     """Reasoning can only open a reply. A marker further on is something that the answer talks about."""
 
-    def __init__(self, thinking: Thinking | None) -> None:
-        self._markers = thinking or Thinking("", "")
+    def __init__(self, thinking: ReasoningMarkers | None) -> None:
+        self._markers = thinking or ReasoningMarkers("", "")
         self._undecided = thinking is not None and not thinking.begun
         self._inside = thinking is not None and thinking.begun
         self._trimmer = _Trimmer()
         self._gap = 0
         self._held = ""
 
-    def push(self, text: str, last: bool) -> Said:
+    def push(self, text: str, last: bool) -> TextDelta:
         text, self._held, reasoning = self._held + text, "", ""
         opening, closing = self._markers.opening, self._markers.closing
         if self._undecided:
@@ -74,7 +74,7 @@ class _ReasoningSplitter:
                 text, self._inside = text.lstrip().removeprefix(opening), True
             elif opening.startswith(text.lstrip()) and not last:
                 self._held = text
-                return Said("", "")
+                return TextDelta("", "")
             self._undecided = False
         if self._inside:
             reasoning, closed, text = text.partition(closing)
@@ -85,7 +85,7 @@ class _ReasoningSplitter:
                 reasoning, self._held = reasoning[:cut], reasoning[cut:]
         while self._gap and text:
             text, self._gap = (text[1:], self._gap - 1) if text[0] == "\n" else (text, 0)
-        return Said(self._trimmer.push(reasoning), text)
+        return TextDelta(self._trimmer.push(reasoning), text)
 
 
 class _Trimmer:
@@ -153,14 +153,14 @@ class _DescribedReply:
         self._shown = (0, 0)  # characters of reasoning and of text
         self._start(turn.tools)
 
-    def push(self, text: str, last: bool, ending: str = "") -> Said:
+    def push(self, text: str, last: bool, ending: str = "") -> TextDelta:
         self._heard.append(text)
         try:
             said = self._read(text, last, ending)
         except _PARSER_ERRORS:
             self._start({})
             reasoning, answer = self._read("".join(self._heard), last, ending)
-            said = Said(reasoning[self._shown[0] :], answer[self._shown[1] :])
+            said = TextDelta(reasoning[self._shown[0] :], answer[self._shown[1] :])
         self._shown = (self._shown[0] + len(said.reasoning), self._shown[1] + len(said.text))
         return said
 
@@ -180,7 +180,7 @@ class _DescribedReply:
         self._reasoning, self._text = _Trimmer(), _Trimmer(begun="content" in begun)
         self._held: list[dict[str, Any]] = []
 
-    def _read(self, text: str, last: bool, ending: str) -> Said:
+    def _read(self, text: str, last: bool, ending: str) -> TextDelta:
         # Llama's calls are closed by the end token.
         self._held += self._parser.feed(text + ending) + (self._parser.finalize()[1] if last else [])
         fields = (event["field"] for event in self._held)
@@ -192,7 +192,7 @@ class _DescribedReply:
         answer = "".join(event["text"] for event in chunks if event["field"] == "content")
         values = [e["value"] for e in events if e["type"] == "region_close" and e["field"] == "tool_calls"]
         self.calls = [_described_call(c) for v in values for c in (v if isinstance(v, list) else [v])]
-        return Said(
+        return TextDelta(
             self._reasoning.push(reasoning.removesuffix(ending)), self._text.push(answer.removesuffix(ending))
         )
 

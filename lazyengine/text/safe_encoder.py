@@ -1,7 +1,7 @@
 """Text to token ids, with a way to say that some control tokens in the text are only text.
 
 A chat template mixes a visitor's words with real control tokens in one string. To tell them apart
-afterwards, `Encoder.mask` swaps the first character of each typed control token for a lone surrogate,
+afterwards, `SafeEncoder.mask` swaps the first character of each typed control token for a lone surrogate,
 which no well-formed text holds.
 """
 
@@ -26,7 +26,7 @@ def well_formed(text: str) -> str:
     return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
 
 
-class Encoder:
+class SafeEncoder:
     """Encodes as a transformers tokenizer does, from any number of threads.
 
     Control tokens are the special tokens, and the other added tokens that one of `templates` writes:

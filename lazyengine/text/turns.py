@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 
-from lazyengine.core.request import Guidance, Thinking
+from lazyengine.core.request import Guidance, ReasoningMarkers
 from lazyengine.structured_outputs import StructuredOutputsParams, as_schema
 from lazyengine.text.dialects import Dialect
 from lazyengine.text.grammars import Part, Vocabulary, answer_part, json_part
@@ -23,7 +23,7 @@ class Turn:
     """
 
     dialect: Dialect
-    thinking: Thinking | None
+    thinking: ReasoningMarkers | None
     prompt: str = field(default="", repr=False)
     muted: bool = False
     tools: Tools = field(default_factory=dict, repr=False)
@@ -39,7 +39,7 @@ class Turn:
         return (self.dialect.calls or (LLAMA if self.forced else None)) if self.tools else None
 
 
-def thinking_after(prompt: str, markers: Thinking, written: str = "") -> Thinking | None:
+def thinking_after(prompt: str, markers: ReasoningMarkers, written: str = "") -> ReasoningMarkers | None:
     """Where the reasoning stands after `prompt`, which ends with the `written` part of the message."""
     last = written.rpartition(markers.closing)[2]
     if markers.opening in last or prompt.rstrip().endswith(markers.opening):

@@ -38,7 +38,7 @@ TEXT_TENSOR = re.compile(r"(?:model\.|language_model\.)*(?:layers\.(\d+)\.|embed
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelSource:
     """A Hub id or a folder."""
 
     name: str
@@ -48,7 +48,7 @@ class Source:
     @classmethod
     def of(
         cls, model: object, revision: str | None, token: str | bool | None, argument: str = "model"
-    ) -> Source:
+    ) -> ModelSource:
         if not isinstance(model, str | os.PathLike):
             raise InvalidRequest(
                 f"{argument} is a {type(model).__name__}. Pass a Hub id or a folder instead; a loaded model "
@@ -112,7 +112,7 @@ class _NoBar(tqdm):
 
 
 @dataclass(frozen=True)
-class Stored:
+class TensorOnDisk:
     """Where a tensor lies on disk."""
 
     path: Path
@@ -125,7 +125,7 @@ class Stored:
         """Whether its values are weights as they stand. Integers and FP8 mean nothing without a scale."""
         return self.dtype in _FLOATS.values()
 
-    def rows(self, first: int, shape: tuple[int, ...]) -> Stored:
+    def rows(self, first: int, shape: tuple[int, ...]) -> TensorOnDisk:
         """The rows from ``first`` on, of this vector or of this matrix with its leading dimensions joined."""
         width = self.shape[-1] if len(self.shape) > 1 else 1
         return replace(self, offset=self.offset + first * width * self.dtype.itemsize, shape=shape)
@@ -162,17 +162,17 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def quantisation_settings(config: dict[str, Any]) -> list[Any]:
+def quantization_settings(config: dict[str, Any]) -> list[Any]:
     """Whatever a config.json says about quantised weights, in each of the places where makers put it."""
     levels = [level for level in (config, config.get("text_config")) if isinstance(level, dict)]
     keys = ("quantization_config", "compression_config", "quantization")
     return [level[key] for level in levels for key in keys if level.get(key)]
 
 
-def list_tensors(source: Source) -> dict[str, Stored]:
+def list_tensors(source: ModelSource) -> dict[str, TensorOnDisk]:
     """Download the weights if need be, and check that every file is whole.
 
-    Integers and FP8 are listed only if config.json states a quantisation, whose ``Format`` must fold them.
+    Integers and FP8 are listed only if config.json states a quantisation, whose ``CheckpointFormat`` must fold them.
     """
     folder, tensors = source.describe(), {}
     # Saving a model in one file can leave the index of an earlier save beside it.
@@ -188,13 +188,13 @@ def list_tensors(source: Source) -> dict[str, Stored]:
             )
         held = read_header(folder / file, codes=True)
         tensors.update({name: place for name, place in held.items() if homes.get(name, file) == file})
-    if quantisation_settings(read_json(folder / "config.json")):
+    if quantization_settings(read_json(folder / "config.json")):
         return tensors
     _refuse_codes(source, tensors)
     return {name: tensor for name, tensor in tensors.items() if tensor.is_float}
 
 
-def _refuse_codes(source: Source, tensors: dict[str, Stored]) -> None:
+def _refuse_codes(source: ModelSource, tensors: dict[str, TensorOnDisk]) -> None:
     for name, tensor in tensors.items():
         is_weight = name.endswith((".weight", ".qweight", ".weight_packed", "_proj"))
         if is_weight and not tensor.is_float and TEXT_TENSOR.match(name):
@@ -222,7 +222,7 @@ def _read_index(path: Path) -> dict[str, str]:
     return homes
 
 
-def read_header(path: Path, codes: bool = False) -> dict[str, Stored]:
+def read_header(path: Path, codes: bool = False) -> dict[str, TensorOnDisk]:
     """A file's floating-point tensors, and with ``codes`` its integers and FP8 too."""
     try:
         with safetensors.safe_open(path, "numpy"):  # checks the header against the file's length
@@ -238,7 +238,7 @@ def read_header(path: Path, codes: bool = False) -> dict[str, Stored]:
     header.pop("__metadata__", None)
     dtypes = _FLOATS | _CODES if codes else _FLOATS
     return {
-        name: Stored(
+        name: TensorOnDisk(
             path, 8 + length + entry["data_offsets"][0], dtypes[entry["dtype"]], tuple(entry["shape"])
         )
         for name, entry in header.items()

@@ -18,9 +18,9 @@ from tqdm.auto import tqdm
 from lazyengine.errors import InvalidRequest
 from lazyengine.host.arena import HUGE_PAGE, Arena
 from lazyengine.host.memory import usable_cores
-from lazyengine.weights.checkpoint import Stored
-from lazyengine.weights.quant.qweight import Quantised, Scheme
-from lazyengine.weights.quant.rtn import quantise
+from lazyengine.weights.checkpoint import TensorOnDisk
+from lazyengine.weights.quant.qweight import QuantizedTensor, QuantScheme
+from lazyengine.weights.quant.rtn import quantize
 
 _ALIGNMENT = 256
 # What one thread converts at a time. It bounds the memory that loading needs beyond the arena.
@@ -28,7 +28,7 @@ _PIECE_BYTES = 8 << 20
 _UNWRITTEN_PIECES = 32
 
 
-class Packing(Protocol):
+class PackedLayout(Protocol):
     """How the kernels want rows of codes."""
 
     @property
@@ -41,7 +41,7 @@ class Packing(Protocol):
 
 
 @dataclass(frozen=True)
-class Weight:
+class WeightSpec:
     """A tensor of the layout.
 
     Attributes:
@@ -61,7 +61,7 @@ class Weight:
     compute: Callable[[Tensor, int], object] | None = None
     twin: str | None = None
     convert: Callable[[Tensor], object] | None = None
-    packing: Packing | None = None
+    packing: PackedLayout | None = None
 
     @property
     def unpacked_shape(self) -> tuple[int, ...]:
@@ -72,10 +72,10 @@ class Weight:
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-class Layout:
+class WeightLayout:
     """Where each weight lies in a run of bytes, on the host and on a device alike."""
 
-    def __init__(self, weights: list[Weight]) -> None:
+    def __init__(self, weights: list[WeightSpec]) -> None:
         self.weights = {weight.name: weight for weight in weights}
         self.ends: dict[str, int] = {}
         self.size = 0
@@ -94,7 +94,7 @@ class Layout:
 
 @dataclass(frozen=True)
 class HostWeights:
-    layout: Layout
+    layout: WeightLayout
     arena: Arena
     on_huge_pages: bool
 
@@ -110,7 +110,7 @@ class _Piece(NamedTuple):
 
 
 def load(
-    layout: Layout, stored: dict[str, Stored] | None, huge_pages: bool, folder: Path | None = None
+    layout: WeightLayout, stored: dict[str, TensorOnDisk] | None, huge_pages: bool, folder: Path | None = None
 ) -> HostWeights:
     """Read a checkpoint into a new arena, or fill it with random values if ``stored`` is None.
 
@@ -140,7 +140,7 @@ def load(
     return HostWeights(layout, arena, huge_pages)
 
 
-def _join_twins(layout: Layout, stored: dict[str, Stored]) -> dict[str, Stored]:
+def _join_twins(layout: WeightLayout, stored: dict[str, TensorOnDisk]) -> dict[str, TensorOnDisk]:
     stored = dict(stored)
     for weight in layout.weights.values():
         if weight.twin in stored:
@@ -153,7 +153,7 @@ def _join_twins(layout: Layout, stored: dict[str, Stored]) -> dict[str, Stored]:
     return stored
 
 
-def _sample(tensor: Stored) -> Tensor:
+def _sample(tensor: TensorOnDisk) -> Tensor:
     """Rows from end to end. Training one of two tables changes nearly all, and reading both is slow."""
     rows = torch.empty(64, 1, *tensor.shape[1:], dtype=torch.bfloat16)
     for number, row in enumerate(rows):
@@ -161,7 +161,7 @@ def _sample(tensor: Stored) -> Tensor:
     return rows
 
 
-def _refuse_strays(layout: Layout, stored: dict[str, Stored]) -> None:
+def _refuse_strays(layout: WeightLayout, stored: dict[str, TensorOnDisk]) -> None:
     """Whole layers and heads may be left over, but a layer that we run must have no part that we skip."""
 
     def layer(name: str) -> tuple[str, ...]:
@@ -177,13 +177,13 @@ def _refuse_strays(layout: Layout, stored: dict[str, Stored]) -> None:
             )
 
 
-def _is_harmless(name: str, tensor: Stored) -> bool:
+def _is_harmless(name: str, tensor: TensorOnDisk) -> bool:
     """Older checkpoints hold rope's tables, and AutoGPTQ gave every layer a bias of zeros."""
     return ".rotary_emb." in name or (name.endswith(".bias") and not tensor.read().any())
 
 
 def _pieces(
-    weight: Weight, view: Tensor, stored: dict[str, Stored] | None, noise: _Noise | None
+    weight: WeightSpec, view: Tensor, stored: dict[str, TensorOnDisk] | None, noise: _Noise | None
 ) -> Iterator[_Piece]:
     top = 0
     for number, (name, rows) in enumerate(weight.parts or [(weight.name, len(view))]):
@@ -204,23 +204,23 @@ def _pieces(
             yield _Piece(fill, part[first : first + step], first)
 
 
-def _read(tensor: Stored, weight: Weight, out: Tensor, first: int) -> None:
+def _read(tensor: TensorOnDisk, weight: WeightSpec, out: Tensor, first: int) -> None:
     if (packing := weight.packing) is None:
         tensor.read_into(out, first)
         if weight.convert is not None:
             weight.convert(out)
-    elif isinstance(tensor, Quantised):
+    elif isinstance(tensor, QuantizedTensor):
         packing.pack(out, *tensor.read_codes(first, len(out)))
     else:
         tensor.read_into(rows := torch.empty(len(out), packing.inputs), first)
-        _quantise(packing, out, rows)
+        _quantize(packing, out, rows)
 
 
-def _quantise(packing: Packing, out: Tensor, rows: Tensor) -> None:
-    packing.pack(out, *quantise(rows, Scheme(packing.bits, packing.group)))
+def _quantize(packing: PackedLayout, out: Tensor, rows: Tensor) -> None:
+    packing.pack(out, *quantize(rows, QuantScheme(packing.bits, packing.group)))
 
 
-def check_shape(stored: dict[str, Stored], name: str, shape: tuple[int, ...]) -> Stored:
+def check_shape(stored: dict[str, TensorOnDisk], name: str, shape: tuple[int, ...]) -> TensorOnDisk:
     if name not in stored:
         raise InvalidRequest(
             f"The checkpoint has no tensor {name}, which its config.json calls for. "
@@ -237,13 +237,13 @@ def check_shape(stored: dict[str, Stored], name: str, shape: tuple[int, ...]) ->
 class _Noise:
     """Random rows, twice as many as a piece has. Each form is made once, so that loading is a copy."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: WeightLayout) -> None:
         largest = max(math.prod(weight.unpacked_shape) for weight in layout.weights.values() if weight.parts)
         count = 2 * min(largest, _PIECE_BYTES)
         self._values = torch.randn(count, generator=torch.Generator().manual_seed(0)) * 0.02
         self._forms: dict[object, Tensor] = {}
 
-    def like(self, weight: Weight) -> Tensor:
+    def like(self, weight: WeightSpec) -> Tensor:
         packing = weight.packing
         if (form := packing or weight.dtype) not in self._forms:
             if packing is None:
@@ -251,7 +251,7 @@ class _Noise:
             else:
                 count = min(len(self._values), _PIECE_BYTES // 2) // packing.inputs
                 self._forms[form] = torch.zeros(count, weight.shape[1], dtype=weight.dtype)
-                _quantise(
+                _quantize(
                     packing, self._forms[form], self._values[: count * packing.inputs].view(count, -1).clone()
                 )
         return self._forms[form]

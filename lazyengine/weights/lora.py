@@ -19,9 +19,9 @@ from lazyengine.errors import InvalidRequest
 from lazyengine.validation import as_float, brief
 from lazyengine.weights.checkpoint import (
     ADAPTER_CONFIG,
-    Source,
-    Stored,
-    quantisation_settings,
+    ModelSource,
+    TensorOnDisk,
+    quantization_settings,
     read_header,
     read_json,
 )
@@ -56,7 +56,7 @@ _REMEDY = "Merge it with PEFT's merge_and_unload(), save that, and pass the fold
 
 
 @dataclass(frozen=True, eq=False)
-class _Merged(Stored):
+class _Merged(TensorOnDisk):
     """Rows of a matrix that starts at ``origin``, plus ``up @ down``. DoRA then sets each row's length.
 
     ``rows`` moves the offset alone, so its distance from ``origin`` says which rows of ``up`` apply.
@@ -77,7 +77,7 @@ class _Merged(Stored):
 
 
 class Adapter:
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: ModelSource) -> None:
         self.source = source
         path = source.fetch([ADAPTER_CONFIG]) / ADAPTER_CONFIG
         if not path.is_file():
@@ -90,19 +90,19 @@ class Adapter:
             raise self.refusal(f"sets {lacking[-1]} to {brief(config.get(lacking[-1]))}")
 
     @property
-    def base(self) -> Source:
+    def base(self) -> ModelSource:
         if not (name := self._config.get("base_model_name_or_path")):
             raise InvalidRequest(f"{self.source.name} names no base model. Pass that, and this as adapter=.")
         # It is often a quantised copy, or a folder on the machine that did the training.
         remedy = f"pass the original model, with adapter={self.source.name!r}."
         try:
-            base = Source.of(name, self._config.get("revision"), self.source.token)
+            base = ModelSource.of(name, self._config.get("revision"), self.source.token)
             config = read_json(base.describe() / "config.json")
         except InvalidRequest as error:
             raise InvalidRequest(
                 f"The base of the adapter {self.source.name} cannot be read. {error} Or {remedy}"
             ) from error
-        if quantisation_settings(config):
+        if quantization_settings(config):
             raise InvalidRequest(f"{self.source.name} adapts {name}, which is quantised. Instead, {remedy}")
         return base
 
@@ -125,11 +125,13 @@ class Adapter:
             raise InvalidRequest(f"{self.source.name} lacks {_WEIGHTS}. Save it again with a recent PEFT.")
         return path
 
-    def apply(self, stored: dict[str, Stored], plain: Callable[[str], str], tied: bool) -> dict[str, Stored]:
+    def apply(
+        self, stored: dict[str, TensorOnDisk], plain: Callable[[str], str], tied: bool
+    ) -> dict[str, TensorOnDisk]:
         """A checkpoint's tensors with the adapter in them. ``plain`` spells equivalent names alike."""
         path = self._weights
         stored = {plain(name): tensor for name, tensor in stored.items()}
-        factors: defaultdict[str, dict[str, Stored]] = defaultdict(dict)
+        factors: defaultdict[str, dict[str, TensorOnDisk]] = defaultdict(dict)
         held = {name: tensor for name, tensor in read_header(path).items() if not _MEDIA.search(name)}
         # Sharded training can save a file without tensors, or tensors without values.
         if not held or any(0 in tensor.shape for tensor in held.values()):
@@ -151,7 +153,7 @@ class Adapter:
             stored[name] = self._merge(module, stored.get(name), parts)
         return stored
 
-    def _merge(self, module: str, base: Stored | None, parts: dict[str, Stored]) -> Stored:
+    def _merge(self, module: str, base: TensorOnDisk | None, parts: dict[str, TensorOnDisk]) -> TensorOnDisk:
         is_dora = bool(self._config.get("use_dora"))
         if parts.keys() == {"lora_embedding_A", "lora_embedding_B"}:
             up, down = parts["lora_embedding_A"].read().float().T, parts["lora_embedding_B"].read().float().T
@@ -171,7 +173,7 @@ class Adapter:
         own = (alpha for pattern, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", module))
         return as_float("lora_alpha", next(own, self._config.get("lora_alpha", 8)))
 
-    def _check_fit(self, name: str, base: Stored | None, shape: tuple[int, ...]) -> None:
+    def _check_fit(self, name: str, base: TensorOnDisk | None, shape: tuple[int, ...]) -> None:
         if base is None or base.shape != shape:
             found = "has no such tensor" if base is None else f"has {base.shape}"
             raise InvalidRequest(
@@ -185,10 +187,10 @@ class Adapter:
         )
 
 
-def find_adapter(model: Source, adapter: object) -> tuple[Source, Adapter | None]:
+def find_adapter(model: ModelSource, adapter: object) -> tuple[ModelSource, Adapter | None]:
     """The base model and its adapter, if ``adapter`` is given or ``model`` is one."""
     if adapter is not None:
-        return model, Adapter(Source.of(adapter, None, model.token, "adapter"))
+        return model, Adapter(ModelSource.of(adapter, None, model.token, "adapter"))
     if model.is_adapter:
         return (found := Adapter(model)).base, found
     return model, None

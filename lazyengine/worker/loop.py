@@ -8,20 +8,20 @@ from collections import defaultdict
 from lazyengine.core.cost_model import RESERVE_S
 from lazyengine.core.request import Finish, Update
 from lazyengine.core.sequence import Sequence
-from lazyengine.engine.engine import Engine, Stuck
+from lazyengine.engine.engine import Engine, SequenceDoesNotFit
 from lazyengine.worker.protocol import Failed, Progress
-from lazyengine.worker.running_job import Ticket
+from lazyengine.worker.running_job import RunningJob
 
 # Tokens after the first travel in batches: one message costs as much as a step of a small model.
 FLUSH_S = 0.02
-_LEAST_BUDGET = 16
+_MIN_BUDGET = 16
 
 
 class Loop:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
-        self.tickets: list[Ticket] = []
-        self._owners: dict[Sequence, Ticket] = {}
+        self.tickets: list[RunningJob] = []
+        self._owners: dict[Sequence, RunningJob] = {}
         self._changed: dict[Sequence, None] = {}
         self._flushed = 0.0
 
@@ -29,7 +29,7 @@ class Loop:
     def busy(self) -> bool:
         return bool(self.tickets) or self.engine.busy
 
-    def add(self, ticket: Ticket, cold: bool) -> None:
+    def add(self, ticket: RunningJob, cold: bool) -> None:
         if not self.busy:
             self.engine.wake()
         ticket.begin(self.engine, cold)
@@ -46,7 +46,7 @@ class Loop:
             self._enforce_limits(ticket, now)
         try:
             self._note(self.engine.step(self._budget(now)))
-        except Stuck as stuck:
+        except SequenceDoesNotFit as stuck:
             ticket = self._owners[stuck.sequence]
             self._withdraw(ticket)
             self._flush()
@@ -63,7 +63,7 @@ class Loop:
     def _note(self, sequences: list[Sequence]) -> None:
         self._changed.update(dict.fromkeys(sequences))
 
-    def _enforce_limits(self, ticket: Ticket, now: float) -> None:
+    def _enforce_limits(self, ticket: RunningJob, now: float) -> None:
         if ticket.ended:
             return
         if (
@@ -75,7 +75,7 @@ class Loop:
             self.engine.scheduler.end(sequence, Finish("length", "max_time"))
             self._note([sequence])
 
-    def _withdraw(self, ticket: Ticket) -> None:
+    def _withdraw(self, ticket: RunningJob) -> None:
         self._note(self.engine.drain())  # what is in flight has been paid for
         for sequence in ticket.sequences:
             self.engine.scheduler.end(sequence)
@@ -86,14 +86,14 @@ class Loop:
         if ticket is None or ticket.next_stop == float("inf"):
             return None
         running = self.engine.scheduler.running
-        context = next(reversed(running)).computed if running else 0
+        context = next(reversed(running)).num_scheduled if running else 0
         # Short enough that `_enforce_limits` still sees room for more after those in flight.
         seconds = (ticket.next_stop - now) / (4 * self.engine.device.depth)
-        tokens = ticket.job.pace.tokens_within(seconds, context)
-        return max(tokens, len(running) + _LEAST_BUDGET)
+        tokens = ticket.job.speed.tokens_within(seconds, context)
+        return max(tokens, len(running) + _MIN_BUDGET)
 
     def _flush(self) -> None:
-        updates: defaultdict[Ticket, list[Update]] = defaultdict(list)
+        updates: defaultdict[RunningJob, list[Update]] = defaultdict(list)
         for sequence in self._changed:
             if (update := sequence.take_update()) is not None:
                 updates[self._owners[sequence]].append(update)
@@ -103,16 +103,16 @@ class Loop:
         self._changed.clear()
         self._flushed = time.monotonic()
 
-    def _is_saved(self, ticket: Ticket, now: float) -> bool:
-        mover = self.engine.mover
-        if mover is None or now > ticket.deadline + RESERVE_S / 2:
+    def _is_saved(self, ticket: RunningJob, now: float) -> bool:
+        offloader = self.engine.offloader
+        if offloader is None or now > ticket.deadline + RESERVE_S / 2:
             return True
         if ticket.saves is None:
             self.engine.move_saves()
-            ticket.saves = mover.offered
-        return mover.collected >= ticket.saves
+            ticket.saves = offloader.offered
+        return offloader.collected >= ticket.saves
 
-    def _dismiss(self, ticket: Ticket) -> None:
+    def _dismiss(self, ticket: RunningJob) -> None:
         self.tickets.remove(ticket)
         for sequence in ticket.sequences:
             del self._owners[sequence]

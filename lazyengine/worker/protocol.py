@@ -10,7 +10,7 @@ import traceback
 from dataclasses import dataclass, field
 from typing import Any
 
-from lazyengine.core.cost_model import Pace, Timing
+from lazyengine.core.cost_model import SpeedEstimate, Timing
 from lazyengine.core.request import Request, Update
 from lazyengine.errors import LazyEngineError
 from lazyengine.outputs import LeaseReport
@@ -25,7 +25,7 @@ class Job:
     """The work of one lease. The worker stops in time to be done ``seconds`` after the grant."""
 
     requests: tuple[Request, ...] = field(repr=False)
-    pace: Pace
+    speed: SpeedEstimate
     seconds: float | None = None
 
 
@@ -109,7 +109,7 @@ def split(message: object) -> list[bytes]:
     return [bytes([start != starts[-1]]) + data[start : start + FRAME_BYTES] for start in starts]
 
 
-class Joiner:
+class Reassembler:
     """Puts frames together again. A message whose sender died is never completed, and never seen."""
 
     def __init__(self) -> None:

@@ -14,7 +14,7 @@ from lazyengine.core.request import Request
 from lazyengine.core.sequence import Sequence
 from lazyengine.engine.engine import Engine
 from lazyengine.outputs import LeaseReport
-from lazyengine.text.detokenizer import TextStream
+from lazyengine.text.detokenizer import Detokenizer
 from lazyengine.text.grammars import Vocabulary
 from lazyengine.text.guide import AnswerGuide
 from lazyengine.worker.protocol import Done, Job, Message
@@ -22,7 +22,7 @@ from lazyengine.worker.protocol import Done, Job, Message
 PHASES = ("upload", "restore", "prefill", "decode", "save")
 
 
-class Ticket:
+class RunningJob:
     """Times are ``time.monotonic()``. Only ``cancelled`` is touched by the caller's thread.
 
     Attributes:
@@ -39,7 +39,7 @@ class Ticket:
         vocabulary: Vocabulary,
         took_one: Callable[[], None],
     ) -> None:
-        now, stamp = time.monotonic(), time.monotonic_ns()
+        now, priority = time.monotonic(), time.monotonic_ns()
         self.job, self.granted, self.send = job, granted, send
         self.deadline = float("inf") if job.seconds is None else granted + job.seconds - RESERVE_S
         self.cancelled = False
@@ -49,7 +49,7 @@ class Ticket:
         self.sequences: list[Sequence] = []
         for r in job.requests:
             finder, guide = _stop_finder(r, vocabulary.tokenizer), _guide(r, vocabulary, compiled)
-            self.sequences.append(Sequence(r, stamp, finder, guide))
+            self.sequences.append(Sequence(r, priority, finder, guide))
             took_one()
         self._live = list(self.sequences)
         timed = [(now + t, s) for s in self.sequences if (t := s.request.stops.max_time) is not None]
@@ -106,7 +106,7 @@ def _stop_finder(request: Request, tokenizer: Any) -> Callable[[int], str | None
     stops = request.stops
     if not stops.strings:
         return None
-    text = TextStream(
+    text = Detokenizer(
         tokenizer,
         request.context,
         stop=stops.strings,

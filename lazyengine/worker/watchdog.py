@@ -6,38 +6,38 @@ import logging
 import time
 
 from lazyengine.errors import LazyEngineError
-from lazyengine.host.heartbeat import Pulse
+from lazyengine.host.heartbeat import Heartbeat
 
 logger = logging.getLogger("lazyengine")
 _REPORT_S = 10.0
 # A longer gap between two looks is the watcher's own: it was not read, or was suspended with its worker.
-_LONGEST_GAP_S = 1.0
+_MAX_GAP_S = 1.0
 
 
 class Watchdog:
     """One watcher's view of a pulse. Ask it several times a second, while the worker has work."""
 
-    def __init__(self, pulse: Pulse, patience_s: float) -> None:
-        self._pulse, self._patience_s = pulse, patience_s
-        self._beats, self._looked = pulse.beats, time.monotonic()
+    def __init__(self, heartbeat: Heartbeat, patience_s: float) -> None:
+        self._heartbeat, self._patience_s = heartbeat, patience_s
+        self._beats, self._looked = heartbeat.beats, time.monotonic()
         self._silent_s = self._starting_s = 0.0
 
     def stalled(self) -> bool:
-        now, beats = time.monotonic(), self._pulse.beats
-        gap, self._looked = min(now - self._looked, _LONGEST_GAP_S), now
+        now, beats = time.monotonic(), self._heartbeat.beats
+        gap, self._looked = min(now - self._looked, _MAX_GAP_S), now
         self._silent_s, self._beats = (self._silent_s + gap if beats == self._beats else 0.0), beats
-        self._starting_s = self._starting_s + gap if self._pulse.phase in ("attach", "upload") else 0.0
+        self._starting_s = self._starting_s + gap if self._heartbeat.phase in ("attach", "upload") else 0.0
         if self._starting_s > _REPORT_S:
             self._starting_s = 0.0
             logger.warning(
                 "Still starting: %s phase, %d%% of the weights on the device.",
-                *(self._pulse.phase, self._pulse.percent_uploaded),
+                *(self._heartbeat.phase, self._heartbeat.percent_uploaded),
             )
         return self._silent_s > self._patience_s
 
     def error(self, outcome: str, stack: str) -> LazyEngineError:
         return LazyEngineError(
-            f"The worker made no progress for {self._patience_s:g} s in its {self._pulse.phase} phase. "
+            f"The worker made no progress for {self._patience_s:g} s in its {self._heartbeat.phase} phase. "
             f"{outcome} If the machine is merely slow, raise LAZYENGINE_STALL_TIMEOUT. It stood here:\n"
             f"{stack.rstrip() or '(it was frozen, and could not say)'}"
         )

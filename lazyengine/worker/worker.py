@@ -22,13 +22,13 @@ from lazyengine.device.base import Device
 from lazyengine.engine.engine import open_device
 from lazyengine.errors import LazyEngineError, OutOfMemory
 from lazyengine.host.gpu import in_zerogpu_worker
-from lazyengine.host.heartbeat import Pulse
+from lazyengine.host.heartbeat import Heartbeat
 from lazyengine.host.locks import ProcessLocks
 from lazyengine.lease.lifetime import in_engine_thread
 from lazyengine.text.grammars import Vocabulary
 from lazyengine.worker.loop import Loop
 from lazyengine.worker.protocol import Done, Failed, Job, Message, Progress, Started
-from lazyengine.worker.running_job import Ticket
+from lazyengine.worker.running_job import RunningJob
 from lazyengine.worker.watchdog import Watchdog
 
 # How soon a caller that relays for another process gets the chance to notice a cancel.
@@ -48,18 +48,23 @@ class Worker:
     """
 
     def __init__(
-        self, model: Model, vocabulary: Vocabulary, locks: ProcessLocks, patience_s: float, pulse: Pulse
+        self,
+        model: Model,
+        vocabulary: Vocabulary,
+        locks: ProcessLocks,
+        patience_s: float,
+        heartbeat: Heartbeat,
     ) -> None:
         self._model, self._vocabulary, self._locks = model, vocabulary, locks
-        self._patience_s, self._pulse = patience_s, pulse
+        self._patience_s, self._heartbeat = patience_s, heartbeat
         self._stalled_at: int | None = None
         self._pid = os.getpid()
-        self._inbox: queue.SimpleQueue[Ticket | threading.Event] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[RunningJob | threading.Event] = queue.SimpleQueue()
         self._starting = threading.RLock()  # collecting an abandoned `llm.lease()` calls `detach`
         self._thread: threading.Thread | None = None
         self._device: Device | None = None
         self._loop: Loop | None = None
-        self._arriving: Ticket | None = None
+        self._arriving: RunningJob | None = None
         self._stopped = False
         atexit.register(_stop_at_exit, weakref.ref(self))
 
@@ -88,13 +93,13 @@ class Worker:
                 for _ in messages:
                     pass
 
-    def ticket(self, job: Job, granted: float, send: Callable[[Message], None]) -> Ticket:
-        return Ticket(job, granted, send, self._vocabulary, self._beat_if_idle)
+    def ticket(self, job: Job, granted: float, send: Callable[[Message], None]) -> RunningJob:
+        return RunningJob(job, granted, send, self._vocabulary, self._beat_if_idle)
 
     def _beat_if_idle(self) -> None:
         """A batch's grammars can take minutes to compile. New jobs must not hide a stalled one."""
         if self._arriving is None and self._inbox.empty() and not ((loop := self._loop) and loop.tickets):
-            self._pulse.beat()
+            self._heartbeat.beat()
 
     def detach(self) -> None:
         """Let running jobs end, and free all device memory."""
@@ -111,7 +116,7 @@ class Worker:
         self._await(self._ask_to_detach())
 
     def _read(self, outbox: queue.SimpleQueue[Message]) -> Iterator[Message]:
-        watchdog, message = Watchdog(self._pulse, self._patience_s), None
+        watchdog, message = Watchdog(self._heartbeat, self._patience_s), None
         while not isinstance(message, Done | Failed):
             try:
                 message = outbox.get(timeout=HEARTBEAT_S)
@@ -120,7 +125,7 @@ class Worker:
             yield message
 
     def _give_up(self, watchdog: Watchdog) -> Failed:
-        self._stalled_at, thread = self._pulse.beats, self._thread
+        self._stalled_at, thread = self._heartbeat.beats, self._thread
         frame = sys._current_frames().get(thread and thread.ident)  # type: ignore[arg-type]
         outcome = (
             "It was dropped."
@@ -131,8 +136,8 @@ class Worker:
         return Failed.of(watchdog.error(outcome, stack), fatal=True)
 
     def _await(self, event: threading.Event) -> None:
-        watchdog = Watchdog(self._pulse, self._patience_s)
-        while not event.wait(0.25) and self._stalled_at != self._pulse.beats and not watchdog.stalled():
+        watchdog = Watchdog(self._heartbeat, self._patience_s)
+        while not event.wait(0.25) and self._stalled_at != self._heartbeat.beats and not watchdog.stalled():
             pass
 
     def _ask_to_detach(self) -> threading.Event:
@@ -143,7 +148,7 @@ class Worker:
             self.post(detached)
         return detached
 
-    def post(self, item: Ticket | threading.Event) -> None:
+    def post(self, item: RunningJob | threading.Event) -> None:
         with self._starting:
             if self._thread is None:
                 self._thread = threading.Thread(target=self._serve, name="lazyengine-worker", daemon=True)
@@ -189,19 +194,19 @@ class Worker:
                 item = self._inbox.get(timeout=_LINGER_S)
             except queue.Empty:
                 return self._rest()
-            if isinstance(item, Ticket):
+            if isinstance(item, RunningJob):
                 self._admit(item)
             else:
                 detaching.append(item)
 
-    def _admit(self, ticket: Ticket) -> None:
+    def _admit(self, ticket: RunningJob) -> None:
         self._arriving, cold = ticket, self.cold
         if not self._locks.try_acquire(IN_USE, shared=True) or not self._model.shared.epoch:
             raise LazyEngineError("This engine was closed in the main process. Build a new LLM there.")
         if self._loop is None:
-            self._pulse.beat("attach")
+            self._heartbeat.beat("attach")
             self._device = open_device(self._model)
-            self._device.pulse = self._pulse
+            self._device.heartbeat = self._heartbeat
             self._loop = Loop(build_engine(self._model, self._device))
         self._loop.add(ticket, cold)
         self._arriving = None
@@ -212,8 +217,8 @@ class Worker:
         if self._loop is not None:
             engine = self._loop.engine
             engine.upload.join()
-            if engine.mover is not None:
-                engine.mover.stop()
+            if engine.offloader is not None:
+                engine.offloader.stop()
             engine.shrink()
             while self._inbox.empty() and engine.device.rest():
                 pass
@@ -236,7 +241,7 @@ class Worker:
     def _free(self) -> None:
         device, self._device = self._device, None
         if device is not None:
-            self._pulse.beat("detach")
+            self._heartbeat.beat("detach")
             # After a fault the driver refuses every call, and the error that matters is already on its way.
             with contextlib.suppress(Exception):
                 (device if self._loop is None else self._loop.engine).close()

@@ -7,10 +7,9 @@ import torch
 from scipy.stats import chisquare
 
 from lazyengine import LLM, InvalidRequest, SamplingParams, StructuredOutputsParams
-from lazyengine.core import cost_model as pace
-from lazyengine.core import scheduler
+from lazyengine.core import cost_model, scheduler
 from lazyengine.core.scheduler import Scheduler
-from lazyengine.core.speculation import LONG_COPY, Guess, Lookup, Speculation
+from lazyengine.core.speculation import LONG_MATCH, PromptLookup, Proposal, Speculation
 from lazyengine.device.base import Device
 from tests.api.test_sampling import FILTERS, PROMPT, TEXT, greedy, penalised
 from tests.support.drafting import NGRAM, guess_from, tally
@@ -21,7 +20,9 @@ from tests.support.tiny_families import FAMILIES
 
 @pytest.fixture(autouse=True)
 def as_on_a_gpu(monkeypatch):
-    monkeypatch.setattr(pace, "CPU", pace.CPU._replace(draft_toll=pace.GPU.draft_toll))
+    monkeypatch.setattr(
+        cost_model, "CPU", cost_model.CPU._replace(draft_overhead=cost_model.GPU.draft_overhead)
+    )
     monkeypatch.setattr(Device, "depth", 2)
 
 
@@ -68,14 +69,14 @@ def test_a_long_copy_does_not_wait_for_the_host(tmp_path, steps):
     assert output.outputs[0].text == "On" + " and on" * 99 + " and"
     assert tally(output) == (200 - len(steps), 0)
     later = [(step.spans[0].start, flights) for step, flights in steps if step.drafts][1:]
-    assert all(flights == 0 for start, flights in later if start < LONG_COPY)
-    assert all(flights == 5 for start, flights in later if start > LONG_COPY + 10) and later[-1][0] > 190
+    assert all(flights == 0 for start, flights in later if start < LONG_MATCH)
+    assert all(flights == 5 for start, flights in later if start > LONG_MATCH + 10) and later[-1][0] > 190
 
 
 @pytest.mark.parametrize("settings", [{"logprobs": 2}, {"frequency_penalty": 0.5}], ids=str)
 @pytest.mark.parametrize("wrong_every", [11, 12, 13, 14, 15])
 def test_a_long_copy_may_end_at_any_row(llm, build, model, monkeypatch, steps, settings, wrong_every):
-    monkeypatch.setattr(scheduler, "LONG_COPY", 0)
+    monkeypatch.setattr(scheduler, "LONG_MATCH", 0)
     params = SamplingParams(seed=1, max_tokens=70, **settings)
     expected, speculating = llm.generate(PROMPT, params), build(speculative_config=NGRAM)
     guess_from(monkeypatch, expected, wrong_every)
@@ -90,7 +91,7 @@ def test_a_long_copy_may_end_at_any_row(llm, build, model, monkeypatch, steps, s
 
 
 def test_wrong_guesses_never_reach_the_device_or_hold_it_up(build, steps, monkeypatch):
-    guess, lengths = Lookup.guess, []
+    guess, lengths = PromptLookup.guess, []
 
     def note(self, tokens, count):
         lengths.append(len(tokens))
@@ -98,7 +99,7 @@ def test_wrong_guesses_never_reach_the_device_or_hold_it_up(build, steps, monkey
         assert guesses
         return guesses
 
-    monkeypatch.setattr(Lookup, "guess", note)
+    monkeypatch.setattr(PromptLookup, "guess", note)
     params = SamplingParams(temperature=100, seed=0, max_tokens=60)
     (output,) = build(speculative_config=NGRAM).generate(list(range(300)), params)
     assert tally(output) == (0, 0)
@@ -113,7 +114,9 @@ def test_draws_follow_the_filtered_distribution(build, model, monkeypatch, setti
     pairs = torch.tensor([[*PROMPT[:3], token] for token in range(300)])
     likeliest = model(pairs).logits[:, -1].argmax(-1).tolist()
     monkeypatch.setattr(Device, "depth", 1)
-    monkeypatch.setattr(Lookup, "guess", lambda _, tokens, count: [Guess(likeliest[tokens[3]], 1.0)][:count])
+    monkeypatch.setattr(
+        PromptLookup, "guess", lambda _, tokens, count: [Proposal(likeliest[tokens[3]], 1.0)][:count]
+    )
     params = [SamplingParams(n=250, max_tokens=3, seed=seed, **settings) for seed in range(4)]
     outputs = build(speculative_config=NGRAM, max_num_seqs=25).generate([PROMPT[:3]] * 4, params)
     texts = torch.tensor([PROMPT[:3] + c.token_ids for output in outputs for c in output.outputs])

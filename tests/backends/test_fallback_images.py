@@ -14,7 +14,7 @@ from gradio_client.exceptions import AppError
 from PIL import Image
 
 from lazyengine import LLM, InvalidRequest, SamplingParams, chat_fn, launch, limits
-from lazyengine.core.padded_scheduler import CohortScheduler
+from lazyengine.core.padded_scheduler import PaddedScheduler
 from lazyengine.media.images import open_images
 from tests.support.tiny import save_tiny
 from tests.support.tiny_vision import asking, data_url, file_bytes, oracle_reply, picture, save_tiny_vision
@@ -57,14 +57,14 @@ def test_an_interrupted_batch_with_images_matches_transformers(llm, saved, monke
         asking("Hello"),
         asking("Compare", picture(2, (20, 90)), "with", picture(3)) + said + asking("And", picture(4)),
     ]
-    plan, steps = CohortScheduler.plan, iter(range(1000))
+    plan, steps = PaddedScheduler.plan, iter(range(1000))
 
     def interrupted(self, budget=None):
         if next(steps) == 3:
             self._preempt_all(self.running)
         return plan(self, budget)
 
-    monkeypatch.setattr(CohortScheduler, "plan", interrupted)
+    monkeypatch.setattr(PaddedScheduler, "plan", interrupted)
     outputs = [tokens(output) for output in llm.chat(chats, GREEDY, use_tqdm=False)]
     assert outputs == [oracle_reply(*saved[1:], chat, 6) for chat in chats]
     assert outputs[0][0] == outputs[1][0] and outputs[0][1] != outputs[1][1]

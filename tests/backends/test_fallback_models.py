@@ -11,8 +11,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
 from lazyengine import LLM, InvalidRequest, OutOfMemory, SamplingParams, StructuredOutputsParams
-from lazyengine.backends.fallback.batch import Batch
-from lazyengine.core.padded_scheduler import SLACK, CohortScheduler
+from lazyengine.backends.fallback.batch import ModuleBatch
+from lazyengine.core.padded_scheduler import SLACK, PaddedScheduler
 from lazyengine.device.base import Device
 from lazyengine_kernels.attention.paging import PAGE
 from tests.support.fallback_models import GPT2, MODELS, PROMPTS, ask, check, greedy, save
@@ -28,23 +28,25 @@ def gpt2(tmp_path_factory):
 @pytest.fixture
 def prefills(monkeypatch):
     """The number of sequences in each batch that has started."""
-    sizes, prefill = [], Batch.prefill
+    sizes, prefill = [], ModuleBatch.prefill
     monkeypatch.setattr(
-        Batch, "prefill", lambda self, rows, **more: sizes.append(len(rows)) or prefill(self, rows, **more)
+        ModuleBatch,
+        "prefill",
+        lambda self, rows, **more: sizes.append(len(rows)) or prefill(self, rows, **more),
     )
     return sizes
 
 
 @pytest.mark.parametrize("family", MODELS)
 def test_a_mixed_batch_that_is_interrupted_matches_transformers(family, tmp_path, monkeypatch):
-    model, plan, steps = save(tmp_path, family), CohortScheduler.plan, iter(range(1000))
+    model, plan, steps = save(tmp_path, family), PaddedScheduler.plan, iter(range(1000))
 
     def interrupted(self, budget=None):
         if next(steps) == 4:
             self._preempt_all(list(self.running)[:2])
         return plan(self, budget)
 
-    monkeypatch.setattr(CohortScheduler, "plan", interrupted)
+    monkeypatch.setattr(PaddedScheduler, "plan", interrupted)
     llm = LLM(tmp_path, skip_tokenizer_init=True, max_num_seqs=4)
     assert llm.model_impl == "transformers"
     outputs = ask(llm, PROMPTS, [9, 8, 2, 8, 6], logprobs=0)
@@ -91,7 +93,7 @@ def test_prompts_of_a_call_share_passes_and_padding_never_passes_the_context(gpt
 
 def test_a_caller_who_joins_later_comes_to_share_the_passes(gpt2, prefills, monkeypatch):
     model, folder = gpt2
-    llm, outputs, decode = LLM(folder, skip_tokenizer_init=True), [], Batch.decode
+    llm, outputs, decode = LLM(folder, skip_tokenizer_init=True), [], ModuleBatch.decode
     second = threading.Thread(target=lambda: outputs.extend(ask(llm, PROMPTS[1:2], [20], logprobs=0)))
 
     def invite(self, tokens):
@@ -101,7 +103,7 @@ def test_a_caller_who_joins_later_comes_to_share_the_passes(gpt2, prefills, monk
             inbox.put(inbox.get())
         return decode(self, tokens)
 
-    monkeypatch.setattr(Batch, "decode", invite)
+    monkeypatch.setattr(ModuleBatch, "decode", invite)
     outputs += ask(llm, PROMPTS[:1], [20], logprobs=0)
     second.join()
     assert prefills[:3] == [1, 1, 2]
@@ -123,7 +125,7 @@ def test_with_little_memory_sequences_wait_and_one_that_cannot_fit_fails(tmp_pat
         raise torch.OutOfMemoryError
 
     with monkeypatch.context() as patch, pytest.raises(OutOfMemory, match="Lower max_num_seqs"):
-        patch.setattr(Batch, "decode", exhausted)
+        patch.setattr(ModuleBatch, "decode", exhausted)
         ask(llm, PROMPTS[:1], [2])
     check(model, ask(llm, PROMPTS[:1], [2], logprobs=0))
 

@@ -5,10 +5,10 @@ import random
 import pytest
 
 from lazyengine.core.blocks import PagePool
-from lazyengine.core.kv_cache import Cache, Group
-from lazyengine.core.padded_scheduler import SLACK, Batching, CohortScheduler, Terms
-from lazyengine.core.request import Request, Stops
-from lazyengine.core.scheduler import Outcome
+from lazyengine.core.kv_cache import CacheGroup, KvCache
+from lazyengine.core.padded_scheduler import SLACK, Batching, BatchLimits, PaddedScheduler
+from lazyengine.core.request import Request, StopCriteria
+from lazyengine.core.scheduler import StepOutput
 from lazyengine.core.sequence import Sequence
 
 BLOCK, PAGES, CONTEXT = 4, 60, 100
@@ -16,12 +16,12 @@ BLOCK, PAGES, CONTEXT = 4, 60, 100
 
 def build(batching, slots=8):
     pool = PagePool(lambda n: list(range(pool.capacity, pool.capacity + n)) * (pool.capacity + n <= PAGES))
-    cache = Cache([Group(pool)], BLOCK, None, reuse=False)
-    return CohortScheduler(cache, slots, Terms(batching, CONTEXT, step_tokens=128, pass_tokens=20))
+    cache = KvCache([CacheGroup(pool)], BLOCK, None, reuse=False)
+    return PaddedScheduler(cache, slots, BatchLimits(batching, CONTEXT, step_tokens=128, pass_tokens=20))
 
 
 def sequence(prompt, answer):
-    return Sequence(Request(0, (1,) * prompt, prompt, Stops(min(CONTEXT, prompt + answer))))
+    return Sequence(Request(0, (1,) * prompt, prompt, StopCriteria(min(CONTEXT, prompt + answer))))
 
 
 @pytest.mark.parametrize("batching", Batching)
@@ -39,23 +39,23 @@ def test_each_row_has_read_exactly_its_sequence(batching, seed):
         if (step := scheduler.plan(draw.choice((None, 30)))) is None:
             assert not scheduler.running and not scheduler.waiting
             continue
-        rows = [row for cohort in scheduler.cohorts for row in cohort.rows if row]
+        rows = [row for batch in scheduler.batches for row in batch.rows if row]
         assert [span.sequence for span in step.spans] == rows and set(rows) == set(scheduler.running)
-        assert all(span.draws for span in step.spans)
-        for cohort in scheduler.cohorts:
-            if cohort.state is None:
-                cohort.state = [len(row.tokens) for row in cohort.rows]
-                answers = {len(row.tokens) - row.request.prompt_length for row in cohort.rows}
+        assert all(span.samples for span in step.spans)
+        for batch in scheduler.batches:
+            if batch.state is None:
+                batch.state = [len(row.tokens) for row in batch.rows]
+                answers = {len(row.tokens) - row.request.prompt_length for row in batch.rows}
                 assert batching is not Batching.SAME_ANSWER_LENGTH or len(answers) == 1
-                assert batching is not Batching.SAME_LENGTH or len(set(cohort.state)) == 1
-                assert batching is not Batching.NONE or len(cohort.rows) == 1
+                assert batching is not Batching.SAME_LENGTH or len(set(batch.state)) == 1
+                assert batching is not Batching.NONE or len(batch.rows) == 1
             else:
-                cohort.state = [read + 1 for read in cohort.state]
-            assert cohort.width == max(cohort.state) < CONTEXT
-            assert all(not r or len(r.tokens) == n for r, n in zip(cohort.rows, cohort.state, strict=True))
-        kept = [cohort for cohort in scheduler.cohorts if not set(cohort.rows) & set(step.admitted)]
-        assert sum(len(cohort.rows) * (cohort.width - 1) for cohort in kept) <= SLACK * PAGES * BLOCK
-        scheduler.commit(step, Outcome([2] * len(rows)))
+                batch.state = [read + 1 for read in batch.state]
+            assert batch.width == max(batch.state) < CONTEXT
+            assert all(not r or len(r.tokens) == n for r, n in zip(batch.rows, batch.state, strict=True))
+        kept = [batch for batch in scheduler.batches if not set(batch.rows) & set(step.admitted)]
+        assert sum(len(batch.rows) * (batch.width - 1) for batch in kept) <= SLACK * PAGES * BLOCK
+        scheduler.commit(step, StepOutput([2] * len(rows)))
         scheduler.cache.check()
     assert all(len(s.tokens) == s.request.stops.max_length for s in everyone if s not in withdrawn)
 
@@ -66,6 +66,6 @@ def test_a_trickle_of_callers_comes_to_share_one_pass():
         if number < 5:
             scheduler.add(sequence(3, 40))
         step = scheduler.plan()
-        passes.append(len(scheduler.cohorts))
-        scheduler.commit(step, Outcome([2] * len(step.spans)))
+        passes.append(len(scheduler.batches))
+        scheduler.commit(step, StepOutput([2] * len(step.spans)))
     assert passes[1] == 2 and passes[10:] == [1] * 20

@@ -14,14 +14,13 @@ from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from lazyengine.core import cost_model as pace
-from lazyengine.core import recurrent_state as states
+from lazyengine.core import cost_model, recurrent_state
 from lazyengine.core.blocks import PagePool
-from lazyengine.core.kv_cache import Cache, Group, pages_needed
-from lazyengine.core.request import Finish, Request, Stops
-from lazyengine.core.scheduler import Outcome, Scheduler
+from lazyengine.core.kv_cache import CacheGroup, KvCache, pages_needed
+from lazyengine.core.request import Finish, Request, StopCriteria
+from lazyengine.core.scheduler import Scheduler, StepOutput
 from lazyengine.core.sequence import Sequence
-from lazyengine.core.speculation import LONG_COPY, Drafter, Guess, Speculation
+from lazyengine.core.speculation import LONG_MATCH, Drafter, Proposal, Speculation
 from lazyengine.host.kv_store import BlockStore, StoreClient
 
 LONGEST = 24
@@ -32,8 +31,8 @@ WRONG = ("the keys of a wrong draft, or of one after it",)
 
 @pytest.fixture(autouse=True)
 def snapshots_within_reach(monkeypatch):
-    monkeypatch.setattr(states, "_PROMPT_TAIL", 2)
-    monkeypatch.setattr(states, "_STRIDE", 3)
+    monkeypatch.setattr(recurrent_state, "_PROMPT_TAIL", 2)
+    monkeypatch.setattr(recurrent_state, "_STRIDE", 3)
 
 
 def draw(seed, key):
@@ -50,10 +49,10 @@ class Call:
 
     request: Request
     tokens: list = field(default_factory=list)
-    prompt_scores: list = field(default_factory=list)
+    prompt_logprobs: list = field(default_factory=list)
     finish: Finish | None = None
     cancelled: bool = False
-    matched: int = LONG_COPY
+    matched: int = LONG_MATCH
 
     def __post_init__(self):
         self.alone = list(self.request.tokens)
@@ -67,18 +66,18 @@ class Call:
     def guess(self, tokens, count):
         """Stands in for a lookup: it is sure of itself, and three guesses in four are right."""
         places = range(len(tokens), len(tokens) + count)
-        return [Guess(self.alone[at] + (draw(len(tokens), self.key(at)) < 2), 1.0) for at in places]
+        return [Proposal(self.alone[at] + (draw(len(tokens), self.key(at)) < 2), 1.0) for at in places]
 
     def check(self):
         request, answer = self.request, self.alone[self.request.prompt_length :]
-        stopped = bool(request.stops.silent) and END in answer
+        stopped = bool(request.stops.eos_token_ids) and END in answer
         answer = answer[: answer.index(END) + 1] if stopped else answer
         scored = 0 if request.prompt_logprobs is None else request.prompt_length - 1
-        scores = [score(self.key(position)) for position in range(scored)]
+        logprobs = [score(self.key(position)) for position in range(scored)]
         assert self.tokens == answer[: len(self.tokens)]
-        assert self.prompt_scores == scores[: len(self.prompt_scores)]
+        assert self.prompt_logprobs == logprobs[: len(self.prompt_logprobs)]
         if self.finish is not None:
-            assert (self.tokens, self.prompt_scores) == (answer, scores)
+            assert (self.tokens, self.prompt_logprobs) == (answer, logprobs)
             assert self.finish == Finish("stop" if stopped else "length")
 
 
@@ -95,8 +94,8 @@ class Place:
 class Device:
     """Runs a step some time after it was queued, from what the host knew when it queued it."""
 
-    def __init__(self, cache, host_keys, stretch_after):
-        self.stretch_after = stretch_after
+    def __init__(self, cache, host_keys, longrope_threshold):
+        self.longrope_threshold = longrope_threshold
         self.cache, self.host_keys, self.size = cache, host_keys, cache.block_size
         self.pages = defaultdict(lambda: [None] * self.size)
         self.latest, self.astray = {}, {}
@@ -108,11 +107,13 @@ class Device:
             sequence = span.sequence
             tables = [dict(enumerate(table.pages, table.first)) for table in self.cache.tables(sequence)]
             known = [step.drafts[index]] if index in step.drafts else sequence.tokens[span.start : span.stop]
-            trail = self.cache.groups[-1].recurrent and self.cache.trail(sequence)
-            if span.draws:
-                assert bool(sequence.shift) == (0 < self.stretch_after < span.stop)
-            place = Place(tables, bool(sequence.shift), *((trail.source, trail.page) if trail else ()))
-            rows.append((span, calls[sequence], place, known, sequence.slot, sequence.wants_prompt_scores))
+            state_pages = self.cache.groups[-1].recurrent and self.cache.state_pages(sequence)
+            if span.samples:
+                assert bool(sequence.shift) == (0 < self.longrope_threshold < span.stop)
+            place = Place(
+                tables, bool(sequence.shift), *((state_pages.source, state_pages.page) if state_pages else ())
+            )
+            rows.append((span, calls[sequence], place, known, sequence.slot, sequence.wants_prompt_logprobs))
         assert len({row[4] for row in rows}) == max(1, len(rows) - len(step.drafts))
         self.queued.append((step, rows))
 
@@ -132,15 +133,15 @@ class Device:
                 self.pages[group, table[position // self.size]][position % self.size] = key
         if self.cache.groups[-1].recurrent:
             self.recur(rows)
-        outcome = Outcome([])
-        for index, ((_, start, stop, draws), call, place, _, slot, scoring) in enumerate(rows):
+        outcome = StepOutput([])
+        for index, ((_, start, stop, samples), call, place, _, slot, scoring) in enumerate(rows):
             if index in wrong:  # it draws what the next draft guessed, which must not make that one right
                 outcome.tokens.append(step.drafts.get(index + 1, END))
                 continue
             keys = [self.attend(call, place, position) for position in range(start, stop)]
             if scoring and start < call.request.prompt_length - 1:
-                outcome.prompt_scores[index] = [*map(score, keys[: call.request.prompt_length - 1 - start])]
-            if draws:
+                outcome.prompt_logprobs[index] = [*map(score, keys[: call.request.prompt_length - 1 - start])]
+            if samples:
                 self.latest[slot] = draw(call.request.seed, keys[-1])
                 outcome.tokens.append(self.latest[slot])
         for index in step.drafts:  # any of a slot's rows may be the last to write
@@ -175,13 +176,15 @@ class Engine(RuleBasedStateMachine):
         spare=st.sampled_from([0, 1, 3, 12]),
         host_slots=st.sampled_from([40, 8, 3, 0]),
         reuse=st.sampled_from([True, True, True, False]),
-        stretch_after=st.sampled_from([0, 0, 9]),
+        longrope_threshold=st.sampled_from([0, 0, 9]),
         drafts=st.sampled_from([0, 2, 5]),
     )
-    def build(self, size, windows, chunk, slots, depth, spare, host_slots, reuse, stretch_after=0, drafts=0):
-        cost = pace.Cost(pace.GPU, 10**9, 10**9, 1, 1)
+    def build(
+        self, size, windows, chunk, slots, depth, spare, host_slots, reuse, longrope_threshold=0, drafts=0
+    ):
+        cost = cost_model.CostModel(cost_model.GPU, 10**9, 10**9, 1, 1)
         self.drafter = Drafter(Speculation(drafts), cost, 8) if drafts and RECURRENT not in windows else None
-        self.stretch_after = 0 if RECURRENT in windows else stretch_after
+        self.longrope_threshold = 0 if RECURRENT in windows else longrope_threshold
         self.size, self.windows, self.chunk, self.slots = size, windows, chunk, slots
         self.depth, self.spare, self.reuse = depth, spare, reuse
         store = BlockStore(host_slots * mmap.PAGESIZE * len(windows), [1] * len(windows), size)
@@ -192,25 +195,25 @@ class Engine(RuleBasedStateMachine):
 
     def attach(self):
         groups = [
-            Group(PagePool(partial(self.grow, i)), max(0, window), window == RECURRENT)
+            CacheGroup(PagePool(partial(self.grow, i)), max(0, window), window == RECURRENT)
             for i, window in enumerate(self.windows)
         ]
-        self.cache = Cache(groups, self.size, self.client, self.reuse, self.stretch_after)
+        self.cache = KvCache(groups, self.size, self.client, self.reuse, self.longrope_threshold)
         self.scheduler = Scheduler(self.cache, self.slots, self.chunk, self.drafter)
-        self.device = Device(self.cache, self.host_keys, self.stretch_after)
+        self.device = Device(self.cache, self.host_keys, self.longrope_threshold)
         self.calls, self.saves = {}, deque()
 
     def grow(self, index, lacking):
         """A pool holds the longest sequence and little more."""
         group = self.cache.groups[index]
         limit = pages_needed(LONGEST, group.window, self.chunk, self.cache.block_size) + self.spare
-        limit = states.STATE_PAGES + self.spare if group.recurrent else limit
+        limit = recurrent_state.STATE_PAGES + self.spare if group.recurrent else limit
         if self.refusing or group.pool.capacity + lacking > limit:
             return []
         return list(range(group.pool.capacity, min(limit, group.pool.capacity + lacking + 1)))
 
     def submit(self, call):
-        sequence = Sequence(call.request.resumed(call.tokens, len(call.prompt_scores), 0), next(self.clock))
+        sequence = Sequence(call.request.resumed(call.tokens, len(call.prompt_logprobs), 0), next(self.clock))
         self.calls[sequence] = sequence.lookup = call
         self.scheduler.add(sequence)
 
@@ -231,7 +234,9 @@ class Engine(RuleBasedStateMachine):
     def add(self, earlier, shared, own, answer, salt, can_end, scored, copies):
         prefix = self.history[-1 - earlier % len(self.history)].alone[:shared] if self.history else []
         prompt = tuple(prefix + own)[: LONGEST - 1]
-        stops = Stops(min(LONGEST, len(prompt) + answer), silent=frozenset([END] if can_end else []))
+        stops = StopCriteria(
+            min(LONGEST, len(prompt) + answer), eos_token_ids=frozenset([END] if can_end else [])
+        )
         for seed in range(copies):
             request = Request(0, prompt, len(prompt), stops, seed=seed, salt=salt, prompt_logprobs=scored)
             self.history.append(Call(request))
@@ -266,7 +271,7 @@ class Engine(RuleBasedStateMachine):
                 call = self.calls[span.sequence]
                 assert call.finish is None and not call.cancelled
                 call.tokens += update.tokens
-                call.prompt_scores += update.prompt_scores
+                call.prompt_logprobs += update.prompt_logprobs
                 call.finish = update.finish
                 call.check()
 
@@ -361,7 +366,12 @@ class Engine(RuleBasedStateMachine):
             return
         self.refusing = False
         for _ in range(4 * LONGEST * len(self.calls) + 4):
-            if self.flights or self.scheduler.running or self.scheduler.waiting or self.cache.saving:
+            if (
+                self.flights
+                or self.scheduler.running
+                or self.scheduler.waiting
+                or self.cache.saving
+            ):
                 self.work(1, saving=True)
         assert all(call.finish or call.cancelled for call in self.history)
         assert not self.flights and not self.cache.saving
@@ -399,7 +409,7 @@ def test_a_preempted_sequence_waits_for_its_tokens_in_flight():
 def test_drafts_are_accepted_and_rejected_in_a_full_pool(windows):
     engine, sequences = Engine(), set()
     engine.build(
-        3, windows, 12, slots=3, depth=2, spare=1, host_slots=8, reuse=True, stretch_after=9, drafts=3
+        3, windows, 12, slots=3, depth=2, spare=1, host_slots=8, reuse=True, longrope_threshold=9, drafts=3
     )
     for seed in range(5):
         engine.churn(seed)

@@ -5,15 +5,17 @@ from dataclasses import replace
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lazyengine.core import cost_model as pace
-from lazyengine.core.speculation import Drafter, Guess, Lookup, Speculation
+from lazyengine.core import cost_model
+from lazyengine.core.speculation import Drafter, PromptLookup, Proposal, Speculation
 
-COST = pace.Cost(pace.GPU, weight_bytes=15 * 10**9, token_flops=14 * 10**9, cache_bytes=2**17, pair_flops=1)
-SURE = [Guess(token, 0.95**token) for token in (1, 2, 3, 4)]
+COST = cost_model.CostModel(
+    cost_model.GPU, weight_bytes=15 * 10**9, token_flops=14 * 10**9, cache_bytes=2**17, pair_flops=1
+)
+SURE = [Proposal(token, 0.95**token) for token in (1, 2, 3, 4)]
 
 
 def guessed(tokens, count=4, **limits):
-    return [guess.token for guess in Lookup(Speculation(**limits)).guess(tokens, count)]
+    return [guess.token for guess in PromptLookup(Speculation(**limits)).guess(tokens, count)]
 
 
 def test_the_latest_of_the_longest_matches_is_copied():
@@ -26,7 +28,7 @@ def test_the_latest_of_the_longest_matches_is_copied():
 @settings(derandomize=True, database=None, deadline=None)
 @given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=5), max_size=20), st.integers(1, 3))
 def test_a_growing_sequence_always_copies_from_a_longest_match(pieces, shortest):
-    lookup, tokens = Lookup(Speculation(4, shortest, 4)), []
+    lookup, tokens = PromptLookup(Speculation(4, shortest, 4)), []
     for piece in pieces:
         tokens += piece
         followers = (
@@ -38,7 +40,7 @@ def test_a_growing_sequence_always_copies_from_a_longest_match(pieces, shortest)
 
 
 def test_drafting_starts_with_a_copy_stops_after_it_and_starts_again():
-    lookup, drafter, tokens = Lookup(Speculation()), Drafter(Speculation(), COST, 64), list(range(100))
+    lookup, drafter, tokens = PromptLookup(Speculation()), Drafter(Speculation(), COST, 64), list(range(100))
 
     def drafts_along(answer):
         counts = []
@@ -58,7 +60,7 @@ def test_only_drafts_that_pay_are_chosen():
     def choose(guesses, cost=COST, length=500, room=63):
         return Drafter(Speculation(), cost, 64).choose([length] * len(guesses), guesses, room)
 
-    unsure = [Guess(token, 0.4**token) for token in (1, 2, 3, 4)]
+    unsure = [Proposal(token, 0.4**token) for token in (1, 2, 3, 4)]
     assert choose([SURE, [], unsure], room=5) == [[1, 2, 3, 4], [], [1]]
     assert choose([SURE] * 16, room=48) == [[1, 2, 3]] * 16
     assert not any(choose([SURE] + [[]] * 15))  # fifteen would wait for the sake of one

@@ -6,7 +6,7 @@ import pytest
 
 from lazyengine import LLM
 from lazyengine.core import scheduler
-from lazyengine.core.speculation import LONG_COPY, Lookup
+from lazyengine.core.speculation import LONG_MATCH, PromptLookup
 from tests.gpu.test_accuracy import generate
 from tests.gpu.test_quantized import afresh, rounded
 from tests.support.accuracy import answer_of
@@ -30,13 +30,13 @@ def test_drafts_are_as_accurate_as_transformers(subject, recipe, monkeypatch):
     tokens = subject.tokens
     batch = [tokens[600 + 9 * i : 601 + 9 * i + i * 37 % 190] for i in range(14)]
     with llm.lease():
-        for label, prompts, lengths, long_copy, wrong_every in (
-            ("alone", [tokens[:500]], [150], LONG_COPY, 7),
+        for label, prompts, lengths, long_match, wrong_every in (
+            ("alone", [tokens[:500]], [150], LONG_MATCH, 7),
             ("ahead of the host", [tokens[:400]], [150], 0, 23),
-            ("batch", batch, range(10, 80, 5), LONG_COPY, 7),
+            ("batch", batch, range(10, 80, 5), LONG_MATCH, 7),
         ):
-            monkeypatch.setattr(scheduler, "LONG_COPY", long_copy)
-            monkeypatch.setattr(Lookup, "guess", lambda *arguments: [])
+            monkeypatch.setattr(scheduler, "LONG_MATCH", long_match)
+            monkeypatch.setattr(PromptLookup, "guess", lambda *arguments: [])
             expected = generate(llm, prompts, lengths, **FORETOLD)
             guess_from(monkeypatch, expected, wrong_every)
             llm.reset_prefix_cache()
@@ -54,13 +54,13 @@ def test_drafts_are_as_accurate_as_transformers(subject, recipe, monkeypatch):
 @pytest.mark.parametrize("subject", ["smollm2"], indirect=True)
 def test_penalties_count_each_accepted_draft_once(subject, monkeypatch):
     """With the real lookup, on three tokens that take turns, since each falls behind when it is drawn."""
-    guess = Lookup.guess
+    guess = PromptLookup.guess
 
     def spoil(self, tokens, count):
         guesses = enumerate(guess(self, tokens, count), len(tokens))
         return [each._replace(token=303) if at % 11 == 0 else each for at, each in guesses]
 
-    monkeypatch.setattr(Lookup, "guess", spoil)
+    monkeypatch.setattr(PromptLookup, "guess", spoil)
     llm = LLM(subject.folder, skip_tokenizer_init=True, lease="inline", speculative_config=NGRAM)
     settings = {"logit_bias": dict.fromkeys((300, 301, 302), 100), "frequency_penalty": 2}
     with llm.lease():

@@ -14,17 +14,17 @@ from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from lazyengine.core.blocks import Block, block_name
+from lazyengine.core.blocks import Block, block_hash
 from lazyengine.host import kv_store as module
 from lazyengine.host.kv_store import FREE, ORPHANED, READY, BlockStore, StoreClient
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 
 GROUPS, SLOTS, WORKERS = 2, 3, 3
-PARENT = block_name(b"", ())
+PARENT = block_hash(b"", ())
 RUNS = [(1,), (1, 1), (1, 2, 1), (1, 2, 2), (2, 1, 1)]
 BLOCKS = [
-    Block(group, block_name(PARENT, tokens), PARENT, tokens, 0) for group in range(GROUPS) for tokens in RUNS
+    Block(group, block_hash(PARENT, tokens), PARENT, tokens, 0) for group in range(GROUPS) for tokens in RUNS
 ]
 GRACE_NS = 10**18  # no test lasts that long, so time passes only when one says so
 
@@ -106,8 +106,8 @@ def write(store, client, block):
 def outlast_the_dead(store, client):
     """A claim notices dead writers even if it gets no slot, and their grace starts then."""
     for group in range(GROUPS):
-        assert client.claim(Block(group, block_name(b"lowest", ()), b"", (), -2)) is None
-    store.rows["stamp"][store.rows["state"] == ORPHANED] = -2 * GRACE_NS
+        assert client.claim(Block(group, block_hash(b"lowest", ()), b"", (), -2)) is None
+    store.rows["priority"][store.rows["state"] == ORPHANED] = -2 * GRACE_NS
 
 
 workers = st.integers(0, WORKERS - 1)
@@ -138,11 +138,11 @@ class Store(RuleBasedStateMachine):
             self.kill(who)
             return False, None
 
-    @rule(who=workers, block=blocks, stamp=st.integers(1, 5), fatal_line=fatal_lines, finish=st.booleans())
-    def claim(self, who, block, stamp, fatal_line, finish):
-        block, ready = replace(block, stamp=stamp), self.ready(block.group)
+    @rule(who=workers, block=blocks, priority=st.integers(1, 5), fatal_line=fatal_lines, finish=st.booleans())
+    def claim(self, who, block, priority, fatal_line, finish):
+        block, ready = replace(block, priority=priority), self.ready(block.group)
         present = any(row["name"].tobytes() == block.name for row in ready.values())
-        lower = {slot for slot, row in ready.items() if row["stamp"] < stamp}
+        lower = {slot for slot, row in ready.items() if row["priority"] < priority}
         unused = set(np.flatnonzero(self.store.rows[block.group]["state"] == FREE).tolist())
         busy = {slot for group, slot in self.held() | self.abandoned if group == block.group}
         lived, slot = self.call(who, "claim", block, fatal_line=fatal_line)
@@ -201,7 +201,7 @@ class Store(RuleBasedStateMachine):
     @rule()
     def let_the_grace_pass(self):
         rows = self.store.rows
-        rows["stamp"][rows["state"] == ORPHANED] = -2 * GRACE_NS
+        rows["priority"][rows["state"] == ORPHANED] = -2 * GRACE_NS
         self.abandoned = {place for place in self.abandoned if rows["state"][place] != ORPHANED}
 
     @invariant()
@@ -209,7 +209,7 @@ class Store(RuleBasedStateMachine):
         for group in range(GROUPS):
             names = []
             for slot, row in self.ready(group).items():
-                names.append(block_name(row["parent"].tobytes(), row["tokens"][: row["count"]].tolist()))
+                names.append(block_hash(row["parent"].tobytes(), row["tokens"][: row["count"]].tolist()))
                 assert row["name"].tobytes() == names[-1]
                 assert memory(self.store, group, slot).tobytes() == contents(group, names[-1])
             assert len(set(names)) == len(names)
@@ -223,7 +223,7 @@ class Store(RuleBasedStateMachine):
         client = StoreClient(self.store)
         outlast_the_dead(self.store, client)
         for group in range(GROUPS):
-            fresh = [Block(group, block_name(b"new", (i,)), b"new", (i,), 9) for i in range(SLOTS)]
+            fresh = [Block(group, block_hash(b"new", (i,)), b"new", (i,), 9) for i in range(SLOTS)]
             assert {client.claim(block) for block in fresh} == set(range(SLOTS))
 
 
@@ -241,7 +241,7 @@ TestStore.settings = settings(
 
 @pytest.mark.parametrize("method", ["claim", "publish"])
 def test_a_writer_may_die_at_every_line_of_an_eviction(method):
-    old, new, newest = (replace(block, stamp=stamp) for stamp, block in enumerate(BLOCKS[:3], 1))
+    old, new, newest = (replace(block, priority=priority) for priority, block in enumerate(BLOCKS[:3], 1))
     for line in itertools.count(1):
         store = new_store(slots=1)
         client, worker, lived = StoreClient(store), Worker(store), True
@@ -266,12 +266,12 @@ def test_a_writer_may_die_at_every_line_of_an_eviction(method):
 def test_a_short_block_offers_nothing_of_the_one_that_it_replaced():
     store = new_store(slots=1)
     client = StoreClient(store)
-    write(store, client, replace(BLOCKS[RUNS.index((1, 2, 1))], stamp=1))
-    write(store, client, replace(BLOCKS[RUNS.index((1,))], stamp=2))
+    write(store, client, replace(BLOCKS[RUNS.index((1, 2, 1))], priority=1))
+    write(store, client, replace(BLOCKS[RUNS.index((1,))], priority=2))
     assert client.pin_closest(0, PARENT, [1, 2]) == (0, 1)
 
 
 def test_a_store_without_a_slot_drops_every_block():
     client = StoreClient(new_store(slots=0))
-    assert client.claim(replace(BLOCKS[0], stamp=1)) is None
+    assert client.claim(replace(BLOCKS[0], priority=1)) is None
     assert client.pin(0, [BLOCKS[0].name]) == {} and client.pin_closest(0, PARENT, [1]) is None

@@ -14,7 +14,7 @@ from lazyengine.backends.native.precompile import find_variants
 from lazyengine.backends.native.sizes import Plan
 from lazyengine.core.speculation import Speculation
 from lazyengine.models.hf_config import describe
-from lazyengine.models.quantization import RECIPES, by_recipe
+from lazyengine.models.quantization import PRESETS, by_preset
 from lazyengine_kernels.runtime.compiler import compile_variant
 from lazyengine_kernels.runtime.launcher import Target
 from tests.support.published_shapes import PUBLISHED, shorten
@@ -49,20 +49,20 @@ def distinct(variants):
     return chosen.values()
 
 
-def variants_of(config, target, quantise=lambda spec: spec, **settings):
-    spec = quantise(describe("a model", config))
+def variants_of(config, target, quantize=lambda spec: spec, **settings):
+    spec = quantize(describe("a model", config))
     return find_variants(Plan(spec, torch.bfloat16, 8192, target.capability, target, **settings), target)
 
 
 def act_order(spec):
-    return replace(by_recipe(spec, "int4"), orders={"0.out": torch.arange(spec.hidden)})
+    return replace(by_preset(spec, "int4"), orders={"0.out": torch.arange(spec.hidden)})
 
 
 def packed(target):
     """The kernels that read codes: of each, the largest tile for either kind of code."""
     found = variants_of(CONFIG, target, act_order)
-    for recipe in RECIPES:
-        found |= variants_of(shorten(OTHERS[1], 1000), target, partial(by_recipe, name=recipe))
+    for recipe in PRESETS:
+        found |= variants_of(shorten(OTHERS[1], 1000), target, partial(by_preset, name=recipe))
     chosen = {}
     for variant in sorted(found, key=tile_size):
         form = dict(variant.constants).get("FORM")
@@ -83,7 +83,7 @@ def choose(target):
     With LAZYENGINE_TEST_FAMILIES, every variant of every published shape, which takes minutes.
     """
     if "LAZYENGINE_TEST_FAMILIES" in os.environ:
-        forms = [lambda spec: spec, *(partial(by_recipe, name=recipe) for recipe in RECIPES)]
+        forms = [lambda spec: spec, *(partial(by_preset, name=recipe) for recipe in PRESETS)]
         found = [variants_of(config, target, form) for config in PUBLISHED.values() for form in forms]
         return variants_of(CONFIG, target, act_order, speculation=Speculation()).union(*found)
     chosen = list(distinct(variants_of(CONFIG, target, speculation=Speculation())))

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from lazyengine_kernels.attention.paging import PAGE, Layer, Pages, Sequences
-from lazyengine_kernels.attention.rope_and_store import Form
+from lazyengine_kernels.attention.paging import PAGE, LayerCache, Pages, SequenceBatch
+from lazyengine_kernels.attention.rope_and_store import HeadLayout
 from lazyengine_kernels.pointwise.rms_norm import Norm
 
 SHAPES = [(3, 1, 64), (4, 2, 24), (2, 2, 128)]  # query heads, key heads, head size
@@ -26,14 +26,14 @@ def scattered_pages(bench, kv_heads, size, count):
 def test_rope(bench, heads, kv_heads, size, normed):
     positions = [70, 5, 62, 63, 64, 65]
     qkv = bench.randn(len(positions), (heads + 2 * kv_heads) * size, dtype=torch.float32)
-    angles = bench.randn(100, size, dtype=torch.float32)
+    cos_sin = bench.randn(100, size, dtype=torch.float32)
     norm = Norm(bench.randn(2, size), 0.01) if normed else None
     results = []
     for ops in (bench.kernels, bench.reference):
         pages, addresses = scattered_pages(bench, kv_heads, size, 4)
         homes = [addresses[i] for i in (0, 1, 2, 2, 3, 3)]
         turned = qkv.clone()
-        ops.rope(turned, Layer(pages, 1, 0), bench.tensor(positions), bench.tensor(homes), angles, norm)
+        ops.rope(turned, LayerCache(pages, 1, 0), bench.tensor(positions), bench.tensor(homes), cos_sin, norm)
         written = [pages.view(home, 1)[:, :, p % PAGE] for home, p in zip(homes, positions, strict=True)]
         results.append(torch.cat([turned[:, : heads * size], torch.stack(written).flatten(1)], dim=1))
         touched = sum(int((~pages.view(a, layer).isnan()).sum()) for a in addresses for layer in (0, 1))
@@ -54,7 +54,7 @@ def filled_batch(bench, kv_heads, size, window, spans):
             )
     lengths, news = zip(*spans, strict=True)
     tensors = map(bench.tensor, (lengths, [0, *itertools.accumulate(news)], tables, addresses))
-    return Layer(pages, 1, window), Sequences(*tensors, decodes=news.count(1), longest=max(news))
+    return LayerCache(pages, 1, window), SequenceBatch(*tensors, decodes=news.count(1), longest=max(news))
 
 
 @pytest.mark.parametrize(
@@ -66,7 +66,7 @@ def test_a_lone_sequences_drafts_share_its_keys(bench, heads, kv_heads, size, wi
     layer.pages.origin.zero_()
     addresses = torch.cat([bench.tensor([0]), batch.addresses])
     fields = [*range(length - 3, length + 1), 1], [*range(6)], [1, 1, 1, 1, 0]  # the last row is padding
-    batch = Sequences(*map(bench.tensor, fields), addresses, decodes=5, longest=1, alone=True)
+    batch = SequenceBatch(*map(bench.tensor, fields), addresses, decodes=5, longest=1, alone=True)
     qkv = bench.randn(5, (heads + 2 * kv_heads) * size, dtype=torch.float32) * 2
     out, expected = bench.poisoned(6, heads * size), bench.poisoned(5, heads * size)
     bench.kernels.decode_attention(out[:5], qkv, layer, batch)
@@ -95,11 +95,11 @@ def test_attention(bench, heads, kv_heads, size, window, spans):
 
 
 @pytest.mark.parametrize(
-    ("size", "scale", "cap", "row"), [(24, 0.3, 2.0, 4), (256, None, 0.0, 6), (512, 0.03, 0.0, 2)]
+    ("size", "scale", "softcap", "row"), [(24, 0.3, 2.0, 4), (256, None, 0.0, 6), (512, 0.03, 0.0, 2)]
 )
-def test_attention_with_other_scores_and_rows(bench, size, scale, cap, row):
+def test_attention_with_other_scores_and_rows(bench, size, scale, softcap, row):
     layer, batch = filled_batch(bench, 1, size, 50, [(100, 1), (70, 37)])
-    layer = replace(layer, scale=scale, cap=cap)
+    layer = replace(layer, scale=scale, softcap=softcap)
     qkv = bench.randn(38, row * size, dtype=torch.float32) * 2
     out, expected = bench.poisoned(38, 2 * size), bench.poisoned(38, 2 * size)
     for ops, result in ((bench.kernels, out), (bench.reference, expected)):
@@ -111,22 +111,22 @@ def test_attention_with_other_scores_and_rows(bench, size, scale, cap, row):
 @pytest.mark.parametrize(
     ("size", "turned", "form"),
     [
-        (24, 0, Form()),
-        (24, 18, Form(span=18)),
-        (256, 64, Form(span=64, gates=True)),
-        (512, 128, Form(value_norm=True)),
-        (16, 4, Form(value_norm=True, queries_only=True)),
+        (24, 0, HeadLayout()),
+        (24, 18, HeadLayout(span=18)),
+        (256, 64, HeadLayout(span=64, gates=True)),
+        (512, 128, HeadLayout(value_norm=True)),
+        (16, 4, HeadLayout(value_norm=True, queries_only=True)),
     ],
 )
 def test_rope_in_other_forms(bench, size, turned, form):
     row = 3 * (1 + form.gates) + 4 * (not form.queries_only)
     qkv, norm = bench.randn(2, row * size, dtype=torch.float32), Norm(bench.randn(2, size), 0.01)
-    angles = bench.randn(100, turned, dtype=torch.float32) if turned else None
+    cos_sin = bench.randn(100, turned, dtype=torch.float32) if turned else None
     results = []
     for ops in (bench.kernels, bench.reference):
         pages, (home, *_) = scattered_pages(bench, 2, size, 1)
         rows, where = qkv.clone(), (bench.tensor([70, 71]), bench.tensor([home] * 2))
-        ops.rope(rows, Layer(pages, 1, 0), *where, angles, norm, form)
+        ops.rope(rows, LayerCache(pages, 1, 0), *where, cos_sin, norm, form)
         written = pages.view(home, 1)[~pages.view(home, 1).isnan()]
         assert len(written) == (0 if form.queries_only else 2 * 4 * size)
         results.append(torch.cat([rows[:, : 3 * size].flatten(), rows[:, 7 * size :].flatten(), written]))

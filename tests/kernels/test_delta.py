@@ -3,7 +3,7 @@ import itertools
 import pytest
 import torch
 
-from lazyengine_kernels.attention.paging import Pages, Sequences
+from lazyengine_kernels.attention.paging import Pages, SequenceBatch
 from lazyengine_kernels.deltanet.common import DeltaShape, Recurrence
 
 # A sequence's length, its new tokens, and whether it writes the page that it reads.
@@ -50,10 +50,10 @@ def test_a_deltanet_layer(bench, shape, alike):
             addresses[2 * s + (not same)] for s, (_, new, same) in enumerate(SPANS) for _ in range(new)
         ]
         tensors = lengths, [0, *itertools.accumulate(news)], [*range(0, len(addresses), 2)], addresses
-        step = Sequences(*map(bench.tensor, tensors), news.count(1), max(news)), bench.tensor(targets)
+        step = SequenceBatch(*map(bench.tensor, tensors), news.count(1), max(news)), bench.tensor(targets)
         layer = Recurrence(shape, pages, 1, filters, rates)
         mixed, out = (bench.poisoned(tokens, width, dtype=single) for width in (shape.channels, shape.values))
-        ops.convolve(mixed, projected, layer, *step)
+        ops.conv1d(mixed, projected, layer, *step)
         ops.decode_delta(out, mixed, projected, layer, *step)
         ops.prefill_delta(out, mixed, projected, layer, *step)
         written = slab[~slab[:, :, 0].isnan()]

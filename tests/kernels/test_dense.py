@@ -80,15 +80,15 @@ def test_a_product_gated_by_gelu(bench, rows):
     bench.assert_close(out, expected)
 
 
-@pytest.mark.parametrize("cap", [0.0, 2.5])
-def test_rescale(bench, cap):
+@pytest.mark.parametrize("softcap", [0.0, 2.5])
+def test_rescale(bench, softcap):
     x, out, expected = (
         bench.randn(3, 1100, dtype=torch.float32),
         bench.poisoned(3, 1100),
         bench.poisoned(3, 1100),
     )
-    bench.kernels.rescale(out, x, 3, cap)
-    bench.reference.rescale(expected, x, 3, cap)
+    bench.kernels.scale_softcap(out, x, 3, softcap)
+    bench.reference.scale_softcap(expected, x, 3, softcap)
     bench.assert_close(out, expected)
 
 

@@ -3,8 +3,8 @@
 import torch
 
 from lazyengine import LLM, SamplingParams
-from lazyengine_kernels.sampling.count_accepted import Drafts
-from lazyengine_kernels.sampling.sample import Draws
+from lazyengine_kernels.sampling.count_accepted import DraftRows
+from lazyengine_kernels.sampling.sample import SampleBatch
 from tests.support.drafting import NGRAM, guess_from, tally
 from tests.support.launches import foreseen, interpret, interpreted
 from tests.support.tiny import oracle_logprobs, random_tokens, save_tiny
@@ -15,7 +15,7 @@ TOKENS, DRAWN = [9, 5, 5, 6, 2099, 4, 3, 8], [5, 5, 7, 2099, 1, 3, 8, 2099]
 
 
 def test_a_row_is_penalised_for_the_drafts_up_to_its_own(bench):
-    logits, drafts = torch.zeros(8, 2100, device=bench.device), Drafts(*bench.tensor([TOKENS, NUMBERS]))
+    logits, drafts = torch.zeros(8, 2100, device=bench.device), DraftRows(*bench.tensor([TOKENS, NUMBERS]))
     history = torch.zeros(3, 3, 2100, dtype=torch.int32, device=bench.device)
     settings = bench.tensor([[1, 1, 0.5, 1]] * 8, torch.float64)
     five, six = {5: -2.5}, {5: -2.5, 6: -1.5}
@@ -28,8 +28,11 @@ def test_a_row_is_penalised_for_the_drafts_up_to_its_own(bench):
 
 def test_a_history_counts_only_the_draws_that_stand(bench):
     logits, zeros = torch.nn.functional.one_hot(bench.tensor(DRAWN), 2100).float(), bench.tensor([0] * 8)
-    greedy, drafts = bench.tensor([[0, 0, 1, 0]] * 8, torch.float64), Drafts(*bench.tensor([TOKENS, NUMBERS]))
-    draws = Draws(greedy, zeros, zeros, bench.tensor(SLOTS), False, False, drafts)
+    greedy, drafts = (
+        bench.tensor([[0, 0, 1, 0]] * 8, torch.float64),
+        DraftRows(*bench.tensor([TOKENS, NUMBERS])),
+    )
+    draws = SampleBatch(greedy, zeros, zeros, bench.tensor(SLOTS), False, False, drafts)
     for ops in (bench.kernels, bench.reference):
         history, out = torch.zeros(3, 3, 2100, dtype=torch.int32, device=bench.device), zeros.clone()
         ops.sample(out, logits, draws, zeros.clone(), history)

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from lazyengine_kernels.linear.matmul import Linear
-from lazyengine_kernels.moe.matmul import Experts, Room
-from lazyengine_kernels.moe.route import Router, Routes
+from lazyengine_kernels.moe.matmul import Experts, MoeScratch
+from lazyengine_kernels.moe.route import MoeRouter, Routes
 from lazyengine_kernels.pointwise.activation import GELU, SILU
 from lazyengine_kernels.pointwise.rms_norm import Norm
 
@@ -18,7 +18,7 @@ def no_routes(bench, tokens, chosen):
 )
 def test_route(bench, experts, chosen, kind):
     scales = bench.randn(experts, dtype=torch.float32) if kind == "scaled" else None
-    router = Router(experts, kind != "raw", kind == "shared", scales)
+    router = MoeRouter(experts, kind != "raw", kind == "shared", scales)
     logits = bench.randn(3, experts + 3, dtype=torch.float32)
     routes, expected = no_routes(bench, 3, chosen), no_routes(bench, 3, chosen)
     bench.kernels.route(routes, logits, router)
@@ -29,7 +29,7 @@ def test_route(bench, experts, chosen, kind):
 
 def test_broken_logits_still_choose_experts_that_exist(bench):
     logits = bench.tensor([[torch.nan] * 5, [-torch.inf] * 5, [0, torch.nan, 0, 0, 0]], torch.float32)
-    bench.kernels.route(routes := no_routes(bench, 3, 3), logits, Router(5))
+    bench.kernels.route(routes := no_routes(bench, 3, 3), logits, MoeRouter(5))
     assert routes.experts.tolist() == [[0, 1, 2], [0, 1, 2], [0, 2, 3]]
 
 
@@ -55,12 +55,12 @@ def test_experts(bench, tokens, count, chosen, hidden, size, activation, accumul
     liking[:, 1], liking[:, -1] = -9, 9  # one expert gets no token, and one gets all
     routes = Routes(liking.topk(chosen).indices.int(), bench.randn(tokens, chosen, dtype=single))
     lists = torch.full((tokens, 2 * count), -1, dtype=torch.int32, device=bench.device)
-    room = Room(lists, bench.poisoned(tokens, chosen * size), bench.poisoned(tokens, chosen * hidden))
+    room = MoeScratch(lists, bench.poisoned(tokens, chosen * size), bench.poisoned(tokens, chosen * hidden))
     out = (bench.randn if accumulate else bench.poisoned)(tokens, hidden, dtype=single)
     x, norm, expected = bench.randn(tokens, hidden), Norm(bench.randn(hidden), 0.1), out.clone()
     for ops, result in ((bench.kernels, out), (bench.reference, expected)):
         if tokens == 1:
-            ops.experts_matvec(result, x.float(), norm, experts, routes, room, accumulate)
+            ops.moe_matvec(result, x.float(), norm, experts, routes, room, accumulate)
         else:
-            ops.experts_matmul(result, x, experts, routes, room, accumulate)
+            ops.moe_matmul(result, x, experts, routes, room, accumulate)
     bench.assert_close(out, expected)

@@ -3,27 +3,27 @@
 import pytest
 import torch
 
-from lazyengine.weights.quant.qweight import Codes
+from lazyengine.weights.quant.qweight import QuantizedRows
 from lazyengine_kernels.linear.matmul import Linear
-from lazyengine_kernels.moe.matmul import Experts, Room
+from lazyengine_kernels.moe.matmul import Experts, MoeScratch
 from lazyengine_kernels.moe.route import Routes
 from lazyengine_kernels.pointwise.activation import SILU
 from lazyengine_kernels.pointwise.rms_norm import Norm
-from lazyengine_kernels.quant import matmul_few_rows as packed_skinny
-from lazyengine_kernels.quant.layout import Packing
+from lazyengine_kernels.quant import matmul_few_rows
+from lazyengine_kernels.quant.layout import PackedLayout
 
 # Whole and ragged tiles, a ragged last group, and groups that are narrower and wider than a tile.
 PACKINGS = [
-    Packing(4, 96, 32),
-    Packing(4, 1120, 128),
-    Packing(4, 512, 512),
-    Packing(8, 608, 608),
-    Packing(8, 352, 32),
-    Packing(8, 512, 128),
+    PackedLayout(4, 96, 32),
+    PackedLayout(4, 1120, 128),
+    PackedLayout(4, 512, 512),
+    PackedLayout(8, 608, 608),
+    PackedLayout(8, 352, 32),
+    PackedLayout(8, 512, 128),
 ]
-LONG = [Packing(4, 8736, 32), Packing(4, 8192, 4096), Packing(8, 4640, 128)]
+LONG = [PackedLayout(4, 8736, 32), PackedLayout(4, 8192, 4096), PackedLayout(8, 4640, 128)]
 KINDS = ["plain", "gated", "accumulate"]
-SKINNY = [(bits, tile) for bits, tiles in packed_skinny.TILES.items() for tile in tiles]
+SKINNY = [(bits, tile) for bits, tiles in matmul_few_rows.TILES.items() for tile in tiles]
 
 
 def matrix(bench, outputs, packing):
@@ -32,12 +32,12 @@ def matrix(bench, outputs, packing):
     size = (torch.rand(groups) + 0.5) * packing.inputs**-0.5
     if packing.bits == 4:
         values = torch.randint(16, shape, dtype=torch.uint8)
-        codes = Codes(values, (size / 4).half().float(), (torch.rand(groups) * 7 + 4).half().float())
+        codes = QuantizedRows(values, (size / 4).half().float(), (torch.rand(groups) * 7 + 4).half().float())
     else:
         values = torch.randint(127, shape, dtype=torch.uint8) + 128 * torch.randint(
             2, shape, dtype=torch.uint8
         )
-        codes = Codes(values.view(torch.float8_e4m3fn), size / 100)
+        codes = QuantizedRows(values.view(torch.float8_e4m3fn), size / 100)
     rows = torch.full((outputs, packing.row_bytes), 255, dtype=torch.uint8)
     packing.pack(rows, *codes)
     return rows.to(bench.device), codes.weights(packing.group).to(bench.device)
@@ -69,8 +69,8 @@ def test_unpack_and_gather_give_the_weights(bench, packing):
 def test_matvec(bench, packing, kind):
     linear, plain, out = product(bench, 1, 22, packing, kind)
     x, expected, same = bench.randn(1, packing.inputs), out.clone(), out.clone()
-    bench.kernels.packed_matvec(out, x, linear, kind == "accumulate")
-    bench.reference.packed_matvec(same, x, linear, kind == "accumulate")
+    bench.kernels.quant_matvec(out, x, linear, kind == "accumulate")
+    bench.reference.quant_matvec(same, x, linear, kind == "accumulate")
     bench.reference.matmul(expected, x, plain, kind == "accumulate")
     bench.assert_close(out, expected)
     bench.assert_close(same, expected)
@@ -83,7 +83,7 @@ def test_matmul(bench, packing, kind, rows, outputs):
     expected = out.clone()
     for _ in range(2):  # the second product finds the counters as the first left them
         x = bench.randn(rows, packing.inputs)
-        bench.kernels.packed_matmul(out, x, linear, kind == "accumulate")
+        bench.kernels.quant_matmul(out, x, linear, kind == "accumulate")
         bench.reference.matmul(expected, x, plain, kind == "accumulate")
         bench.assert_close(out, expected)
 
@@ -92,16 +92,16 @@ def test_matmul(bench, packing, kind, rows, outputs):
     ("bits", "tile", "kind"), [(*case, KINDS[index % 3]) for index, case in enumerate(SKINNY)], ids=str
 )
 def test_a_few_rows_over_several_steps_of_each_tile(bench, bits, tile, kind, monkeypatch):
-    monkeypatch.setattr(packed_skinny, "choose_tile", lambda *_: tile)
-    packing = Packing(bits, 1024 * tile.warps * tile.depth // bits + 96, 64)
+    monkeypatch.setattr(matmul_few_rows, "choose_tile", lambda *_: tile)
+    packing = PackedLayout(bits, 1024 * tile.warps * tile.depth // bits + 96, 64)
     linear, plain, out = product(bench, 8, tile.n + 6, packing, kind)
     x, expected = bench.randn(8, packing.inputs), out.clone()
-    bench.kernels.packed_matmul(out, x, linear, kind == "accumulate")
+    bench.kernels.quant_matmul(out, x, linear, kind == "accumulate")
     bench.reference.matmul(expected, x, plain, kind == "accumulate")
     bench.assert_close(out, expected)
 
 
-@pytest.mark.parametrize("packing", [Packing(4, 32, 32), Packing(8, 32, 32)], ids=str)
+@pytest.mark.parametrize("packing", [PackedLayout(4, 32, 32), PackedLayout(8, 32, 32)], ids=str)
 def test_a_few_rows_see_each_weight_about_as_its_rounding_leaves_it(bench, packing):
     """A scale that was rounded to 16 bits would make the error half as large again."""
     packed, weights = matrix(bench, 32, packing)
@@ -109,7 +109,7 @@ def test_a_few_rows_see_each_weight_about_as_its_rounding_leaves_it(bench, packi
     for out, x in zip(
         seen.split(8), torch.eye(packing.inputs).to(bench.device, bench.dtype).split(8), strict=True
     ):
-        bench.kernels.packed_matmul(out, x, Linear(packed, packing=packing))
+        bench.kernels.quant_matmul(out, x, Linear(packed, packing=packing))
     rounding = (weights.to(bench.dtype) - weights).norm() + 1e-6 * weights.norm()
     assert (seen.T - weights).norm() < 1.25 * rounding
 
@@ -119,7 +119,7 @@ def test_products_fill_their_own_columns_of_a_wider_result(bench, rows):
     linear, plain, _ = product(bench, rows, 40, PACKINGS[0], "plain")
     x, out, end = bench.randn(rows, 96), bench.poisoned(rows, 48, dtype=torch.float32), bench.randn(8, 96)
     bench.kernels.matmul(out[:, 40:], x, Linear(end))
-    bench.kernels.packed_matmul(out[:, :40], x, linear)
+    bench.kernels.quant_matmul(out[:, :40], x, linear)
     bench.assert_close(out, x.float() @ torch.cat([plain.weight, end.float()]).T)
 
 
@@ -129,24 +129,24 @@ def test_experts(bench, tokens, bits, group):
     count, chosen, hidden, size, single = 4, 3, 160, 96, torch.float32
     packed, plain = [], []
     for outputs, inputs, gated in ((2 * size, hidden, SILU), (hidden, size, 0)):
-        rows, weights = matrix(bench, count * outputs, packing := Packing(bits, inputs, group))
+        rows, weights = matrix(bench, count * outputs, packing := PackedLayout(bits, inputs, group))
         packed.append(Linear(rows.unflatten(0, (count, -1)), None, gated, packing))
         plain.append(Linear(weights.unflatten(0, (count, -1)), None, gated))
     liking = bench.randn(tokens, count, dtype=single)
     routes = Routes(liking.topk(chosen).indices.int(), bench.randn(tokens, chosen, dtype=single))
     lists = torch.full((tokens, 2 * count), -1, dtype=torch.int32, device=bench.device)
-    room = Room(lists, bench.poisoned(tokens, chosen * size), bench.poisoned(tokens, chosen * hidden))
+    room = MoeScratch(lists, bench.poisoned(tokens, chosen * size), bench.poisoned(tokens, chosen * hidden))
     x, norm = bench.randn(tokens, hidden), Norm(bench.randn(hidden), 0.1)
     out, expected = (bench.poisoned(tokens, hidden, dtype=single) for _ in range(2))
     for ops, result, linears in ((bench.kernels, out, packed), (bench.reference, expected, plain)):
         if tokens == 1:
-            ops.experts_matvec(result, x.float() * 1e5, norm, Experts(*linears), routes, room)
+            ops.moe_matvec(result, x.float() * 1e5, norm, Experts(*linears), routes, room)
         else:
-            ops.experts_matmul(result, x, Experts(*linears), routes, room)
+            ops.moe_matmul(result, x, Experts(*linears), routes, room)
     bench.assert_close(out, expected)
 
 
 def test_reorder(bench):
     x, order = bench.randn(3, 700), torch.randperm(700).int().to(bench.device)
-    bench.kernels.reorder(out := bench.poisoned(3, 700), x, order)
+    bench.kernels.act_order_gather(out := bench.poisoned(3, 700), x, order)
     assert torch.equal(out, x[:, order.long()])

@@ -4,8 +4,8 @@ import torch
 from scipy import stats
 
 from lazyengine_kernels.ops import Ops
-from lazyengine_kernels.sampling.logprobs import MOST
-from lazyengine_kernels.sampling.sample import Draws
+from lazyengine_kernels.sampling.logprobs import MAX_LOGPROBS
+from lazyengine_kernels.sampling.sample import SampleBatch
 
 # temperature, top_k, top_p, min_p
 SETTINGS = [
@@ -24,7 +24,7 @@ SETTINGS = [
 def draw(ops, logits, settings, seeds, positions, history=None):
     rows, device = len(logits), logits.device
     out, latest = (torch.full((rows,), -1, device=device) for _ in range(2))
-    draws = Draws(
+    draws = SampleBatch(
         torch.tensor(settings, dtype=torch.float64, device=device),
         torch.tensor(seeds, device=device),
         torch.tensor(positions, device=device),
@@ -106,10 +106,10 @@ def test_penalties(bench):
 
 @pytest.mark.parametrize("vocabulary", [37, 8197])
 def test_logprobs(bench, vocabulary):
-    logits, wanted = bench.randn(3, vocabulary, dtype=torch.float32) * 3, [0, 3, MOST]
+    logits, wanted = bench.randn(3, vocabulary, dtype=torch.float32) * 3, [0, 3, MAX_LOGPROBS]
     results = []
     for ops in (bench.kernels, bench.reference):
-        values = bench.poisoned(3, 1 + MOST, dtype=torch.float64)
+        values = bench.poisoned(3, 1 + MAX_LOGPROBS, dtype=torch.float64)
         ids = torch.zeros_like(values, dtype=torch.int64)
         ops.logprobs(values, ids, logits, bench.tensor([0, vocabulary - 1, 20]), bench.tensor(wanted))
         results.append([(values[row, : 1 + n], ids[row, : 1 + n]) for row, n in enumerate(wanted)])
@@ -121,5 +121,5 @@ def test_restrict(bench):
     masks = torch.from_numpy(np.packbits(allowed.numpy(), axis=1, bitorder="little").view(np.int64))
     for ops in (bench.kernels, bench.reference):
         out = logits.clone()
-        ops.restrict(out, out, masks.to(bench.device))
+        ops.token_mask(out, out, masks.to(bench.device))
         assert torch.equal(out.cpu(), logits.cpu().where(allowed[:, :2100], -torch.inf))

@@ -15,7 +15,7 @@ from lazyengine.backends.native.sizes import Plan
 from lazyengine.core.scheduler import Scheduler
 from lazyengine.device.base import Device
 from lazyengine.engine import engine
-from lazyengine.frontend import engine_args as options
+from lazyengine.frontend import engine_args
 from lazyengine.models.hf_config import describe
 from tests.support.tiny import SHAPE, random_tokens
 
@@ -54,10 +54,10 @@ def start_and_fill(device):
 
 def test_two_engines_at_a_fifth_of_a_card_get_the_same_blocks():
     tenants = []
-    in_turn = [list(start_and_fill(Tenant(tenants)))[-1] for _ in range(2)]
+    retry_fork = [list(start_and_fill(Tenant(tenants)))[-1] for _ in range(2)]
     tenants = []
     *_, together = zip_longest(start_and_fill(Tenant(tenants)), start_and_fill(Tenant(tenants)))
-    assert [*in_turn, *together] == [(CARD // 5 - (128 << 20) - NEED) // BLOCK] * 4
+    assert [*retry_fork, *together] == [(CARD // 5 - (128 << 20) - NEED) // BLOCK] * 4
     assert all(tenant.allocated <= CARD // 5 for tenant in tenants)
 
 
@@ -97,7 +97,7 @@ def card(monkeypatch):
         return max(0, state["pages"] - held) * PAGE_BYTES, 1 << 30
 
     monkeypatch.setattr(pool, "_HEADROOM", 0)
-    monkeypatch.setattr(pool, "_LEAST_SLAB", 0)
+    monkeypatch.setattr(pool, "_MIN_SLAB_BYTES", 0)
     monkeypatch.setattr(pool.KvPool, "_grow", watched)
     monkeypatch.setattr(Device, "memory", memory)
     return state
@@ -174,5 +174,5 @@ def test_leaving_a_lease_drops_every_tensor_without_the_garbage_collector(build,
     ],
 )
 def test_auto_picks_a_dtype_that_the_card_and_the_model_tolerate(gpu, config, dtype, caplog):
-    assert options.choose_dtype("auto", config, gpu) == dtype
-    assert (options.choose_target(gpu, dtype) is None) == (gpu < 80) == (f"is sm_{gpu}" in caplog.text)
+    assert engine_args.choose_dtype("auto", config, gpu) == dtype
+    assert (engine_args.choose_target(gpu, dtype) is None) == (gpu < 80) == (f"is sm_{gpu}" in caplog.text)

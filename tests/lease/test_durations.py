@@ -7,30 +7,32 @@ import pytest
 import torch
 
 from lazyengine.backends.native.sizes import Plan
-from lazyengine.core.cost_model import TYPICAL_ANSWER, Pace, Timing
-from lazyengine.core.request import Request, Stops, Update
-from lazyengine.lease.call import Call
+from lazyengine.core.cost_model import TYPICAL_ANSWER, SpeedEstimate, Timing
+from lazyengine.core.request import Request, StopCriteria, Update
+from lazyengine.lease.call import CallProgress
 from lazyengine.models.hf_config import describe
 from lazyengine.outputs import LeaseReport
 from tests.support.tiny import LLAMA_8B
 
-STANDARD = Request(0, (1,) * 512, 512, Stops(512 + 256, silent=frozenset({2})))
+STANDARD = Request(0, (1,) * 512, 512, StopCriteria(512 + 256, eos_token_ids=frozenset({2})))
 OPEN_ENDED = replace(STANDARD, stops=replace(STANDARD.stops, max_length=131072))
 
 
 @pytest.fixture(scope="module")
 def unmeasured():
-    return Pace(Plan(describe("8B", LLAMA_8B), torch.bfloat16, 131072, gpu=120, target=None).cost())
+    return SpeedEstimate(Plan(describe("8B", LLAMA_8B), torch.bfloat16, 131072, gpu=120, target=None).cost())
 
 
-def measure(pace, tokens_per_s=180, attach_s=0.9):
+def measure(speed, tokens_per_s=180, attach_s=0.9):
     """After one cold standard answer, whose prefill overlapped the upload and so was not timed."""
-    return pace.learn(attach_s, Timing(), Timing(pace.cost.steps(255, 255, 255 * 640), 255 / tokens_per_s))
+    return speed.learn(
+        attach_s, Timing(), Timing(speed.cost.steps(255, 255, 255 * 640), 255 / tokens_per_s)
+    )
 
 
-def asked(pace, *requests, call=None):
+def asked(speed, *requests, call=None):
     """In seconds of quota: whole seconds, times 1.5."""
-    wanted, _ = (call or Call(list(requests), [])).seconds(pace, slots=256, leases=3)
+    wanted, _ = (call or CallProgress(list(requests), [])).seconds(speed, slots=256, leases=3)
     return 1.5 * math.ceil(wanted / 1.5)
 
 
@@ -45,16 +47,16 @@ def test_once_measured_the_standard_answer_asks_for_at_most_10_seconds(unmeasure
 
 
 def test_an_open_ended_answer_asks_for_a_typical_length_and_more_with_each_renewal(unmeasured):
-    pace, call = measure(unmeasured), Call([OPEN_ENDED], [])
+    speed, call = measure(unmeasured), CallProgress([OPEN_ENDED], [])
     typical = replace(STANDARD, stops=replace(STANDARD.stops, max_length=512 + TYPICAL_ANSWER))
-    assert asked(pace, call=call) == asked(pace, typical) <= 15
+    assert asked(speed, call=call) == asked(speed, typical) <= 15
     call.deliver((Update(0, [5] * 1500, [], [], 0, None),))
     call.end_lease(LeaseReport(True, 12, 11.0, {}, 0), 0.3)
-    assert 4 * TYPICAL_ANSWER / 180 < asked(pace, call=call) < 80
+    assert 4 * TYPICAL_ANSWER / 180 < asked(speed, call=call) < 80
 
 
 def test_an_answer_that_cannot_end_early_asks_for_all_of_it(unmeasured):
-    endless = replace(STANDARD, stops=Stops(512 + 5000))
+    endless = replace(STANDARD, stops=StopCriteria(512 + 5000))
     assert asked(measure(unmeasured), endless) > 5000 / 180
 
 
@@ -64,11 +66,11 @@ def test_max_time_bounds_the_request(unmeasured):
 
 
 def test_a_batch_shares_its_steps_and_a_long_prompt_adds_its_prefill(unmeasured):
-    pace = measure(unmeasured)
-    one = asked(pace, STANDARD)
-    assert one < asked(pace, *[replace(STANDARD, id=number) for number in range(32)]) < 4 * one
+    speed = measure(unmeasured)
+    one = asked(speed, STANDARD)
+    assert one < asked(speed, *[replace(STANDARD, id=number) for number in range(32)]) < 4 * one
     long = Request(0, (1,) * 32000, 32000, replace(STANDARD.stops, max_length=32256))
-    assert asked(pace, long) > one + 2
+    assert asked(speed, long) > one + 2
 
 
 def test_a_slow_attach_counts_at_once_and_is_forgotten_slowly(unmeasured):

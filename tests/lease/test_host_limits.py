@@ -87,7 +87,7 @@ def test_the_doctor_needs_only_a_config(
     assert found["Model"].endswith(f"15.0 GiB in {model}") and found["Fits"].startswith(fits)
 
 
-def test_the_doctor_suggests_a_quantisation_and_judges_it(host, tmp_path, monkeypatch):
+def test_the_doctor_suggests_a_quantization_and_judges_it(host, tmp_path, monkeypatch):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B))
     host(64 * GIB)
     monkeypatch.setattr(doctor, "_card", lambda: Card("A card", 89, 12080, 12 * GIB, 12 * GIB))

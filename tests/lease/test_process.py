@@ -19,8 +19,8 @@ import pytest
 
 from lazyengine import LLM, LazyEngineError, LeaseLost, SamplingParams
 from lazyengine.core.scheduler import Scheduler
-from lazyengine.frontend import engine_args as options
-from lazyengine.host.heartbeat import Pulse
+from lazyengine.frontend import engine_args
+from lazyengine.host.heartbeat import Heartbeat
 from lazyengine.lease import lifetime
 from lazyengine.lease import manager as leases
 from lazyengine.lease.process import supervisor as process
@@ -78,7 +78,7 @@ def steps(monkeypatch):
 
 
 def test_it_is_the_default_with_a_gpu_only():
-    assert [options.choose_lease("auto", gpu) for gpu in (90, None)] == ["process", "inline"]
+    assert [engine_args.choose_lease("auto", gpu) for gpu in (90, None)] == ["process", "inline"]
 
 
 def test_an_idle_worker_ends_and_the_next_finds_its_blocks(build, expected):
@@ -305,18 +305,18 @@ def test_a_frozen_worker_is_ended(build, steps, stall):
 
 
 def test_only_silence_is_a_stall(monkeypatch):
-    now, pulse = [0.0], Pulse()
+    now, heartbeat = [0.0], Heartbeat()
     monkeypatch.setattr(watchdog, "time", SimpleNamespace(monotonic=lambda: now[0]))
-    dog = Watchdog(pulse, 5)
+    dog = Watchdog(heartbeat, 5)
 
     def after(seconds):
         now[0] += seconds
         return dog.stalled()
 
     for _ in range(10):
-        pulse.beat("decode")
+        heartbeat.beat("decode")
         assert not any(after(1) for _ in range(5))
-    pulse.beat()
+    heartbeat.beat()
     assert not after(1) and not after(3600)  # suspended together with its worker
     assert [after(1) for _ in range(5)] == [False] * 4 + [True]
 
@@ -342,7 +342,7 @@ def test_a_stream_that_ends_while_python_exits_starts_no_thread(build, monkeypat
 
 def test_taking_in_a_large_batch_is_progress(build, monkeypatch):
     llm, beats = build(lease="inline"), []
-    monkeypatch.setattr(ticket, "_guide", lambda *_: beats.append(llm._leases.worker()._pulse.beats))
+    monkeypatch.setattr(ticket, "_guide", lambda *_: beats.append(llm._leases.worker()._heartbeat.beats))
     llm.generate([[1, 2]] * 3, SamplingParams(max_tokens=1), use_tqdm=False)
     assert beats == [0, 1, 2]
 

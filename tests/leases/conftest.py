@@ -32,6 +32,8 @@ def scenarios(python):
 
     def run(*names):
         files = [HERE / "scenarios" / f"{name}.py" for name in names]
-        python("-m", "pytest", "-q", "--noconftest", "-p", "tests.leases.rig", "-p", "no:cacheprovider", *files)
+        python(
+            "-m", "pytest", "-q", "--noconftest", "-p", "tests.leases.rig", "-p", "no:cacheprovider", *files
+        )
 
     return run

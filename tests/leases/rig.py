@@ -20,7 +20,7 @@ sim = testing.simulate()
 import numpy as np  # noqa: E402
 
 from lazyengine import LLM, SamplingParams  # noqa: E402
-from lazyengine.core import cost_model as pace  # noqa: E402
+from lazyengine.core import cost_model  # noqa: E402
 from lazyengine.core.scheduler import Scheduler  # noqa: E402
 from tests.support.tiny import SMOLLM, save_tiny  # noqa: E402
 from tests.support.waiting import eventually  # noqa: E402
@@ -64,7 +64,7 @@ def leases():
 def long_leases(request, monkeypatch):
     """Every lease is as long as allowed, so that a slow machine meets no deadline by accident."""
     if "real_durations" not in request.fixturenames:
-        monkeypatch.setattr(pace, "_SLACK_S", 80)
+        monkeypatch.setattr(cost_model, "_SLACK_S", 80)
 
 
 @pytest.fixture

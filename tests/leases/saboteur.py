@@ -16,7 +16,7 @@ from lazyengine.device.base import Device
 from lazyengine.host import kv_store as store
 from lazyengine.worker import worker
 from lazyengine.worker.loop import Loop
-from lazyengine.worker.running_job import Ticket
+from lazyengine.worker.running_job import RunningJob
 from tests.leases.rig import sim
 
 # A worker dies on entering one of these, in one of its first so many calls.
@@ -30,7 +30,7 @@ SITES = {
     "before publishing a block": (store.StoreClient, "publish", 3),
     "between two frames": (SimpleQueue, "put", 30),
     "in the final save": (Loop, "_is_saved", 1),
-    "before its report": (Ticket, "done", 1),
+    "before its report": (RunningJob, "done", 1),
 }
 MOMENTS = ["before it exists", "before it is sent its arguments", "before it reads them", *SITES]
 MOMENTS += ["by the clock"] * 4

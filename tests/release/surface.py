@@ -20,8 +20,7 @@ import lazyengine
 import lazyengine.testing
 from lazyengine import LLM, llm, sampling_params
 from lazyengine.cli import main as cli
-from lazyengine.frontend import engine_args as options
-from lazyengine.frontend import speculative_args as speculating
+from lazyengine.frontend import engine_args, speculative_args
 from lazyengine.serve.openai import requests as protocol
 from lazyengine.serve.openai.app import build_api
 from tests.support.tiny import save_tiny
@@ -80,10 +79,10 @@ def import_path_facts():
 def keyword_facts():
     """Keywords that no signature shows, among them those of vLLM's that are let through."""
     tables = {
-        "LLM": {*options._IGNORED, *options._LACKING},
+        "LLM": {*engine_args._IGNORED, *engine_args._LACKING},
         "LLM.stream": llm._TEMPLATE_OPTIONS,
         "SamplingParams": {*sampling_params._IGNORED, *sampling_params._UNSUPPORTED},
-        "speculative_config": speculating._NUMBERS,
+        "speculative_config": speculative_args._NUMBERS,
     }
     for owner, names in tables.items():
         yield from (f"{owner} accepts {name}" for name in names)
@@ -133,7 +132,10 @@ def ray_facts():
     from lazyengine.serve import ray_app
 
     yield from _function_facts("lazyengine.serve.ray_app:build", ray_app.build)
-    for owner, model in {"Ray's args": ray_app.Arguments, "Ray's args.models": ray_app.Model}.items():
+    for owner, model in {
+        "Ray's args": ray_app.Arguments,
+        "Ray's args.models": ray_app.ModelDeployment,
+    }.items():
         yield f"{owner} exists"
         yield from (f"{owner} takes {name}" for name in model.model_fields)
         yield from _required_fields(owner, model)

@@ -14,7 +14,7 @@ import lazyengine
 from lazyengine import InvalidRequest, SamplingParams, chat_fn, chat_interface
 from lazyengine.outputs import LeaseReport
 from lazyengine.serve.chat.history import with_notices
-from lazyengine.serve.chat.lease_panel import Bill, render
+from lazyengine.serve.chat.lease_panel import AnswerUsage, render
 from tests.support.parrot import ANSWER, REASONING, save_parrot
 
 CONTEXT = 256
@@ -283,7 +283,7 @@ def test_a_picker_without_settings_leaves_no_empty_accordion(llm, thinker):
 def test_the_panel_adds_up_an_answers_leases():
     phases = {"attach": 0.25, "upload": 0.5, "restore": 0, "prefill": 0.25, "decode": 2, "save": 0}
     lease = LeaseReport(True, 10, 3.0, phases, 0)
-    page = render(Bill([lease, lease], tokens=402, prompt_tokens=1200, reused=1024, finished=True))
+    page = render(AnswerUsage([lease, lease], tokens=402, prompt_tokens=1200, reused=1024, finished=True))
     assert re.findall(r'title="(\w+)"', page) == ["attach", "upload", "prefill", "decode"] * 2
     assert [re.sub("<.*?>", "", part) for part in re.findall("<span>(.*?)</span>", page)] == [
         "Last answer: 402 tokens, 2 leases",

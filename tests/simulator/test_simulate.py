@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from lazyengine.testing import simulate
-from lazyengine.testing._card import Card, find_card
+from lazyengine.testing._card import SimulatedCard, find_card
 
 SCENARIOS = Path(__file__).with_name("scenarios.py")
 
@@ -77,10 +77,10 @@ def test_bad_settings_are_refused(setting):
 @pytest.mark.parametrize(
     ("env", "expected"),
     [
-        ({}, Card("GPU-aa11", "First", (9, 0))),
-        ({"CUDA_VISIBLE_DEVICES": "1,0"}, Card("GPU-bb22", "Second", (12, 0))),
-        ({"CUDA_VISIBLE_DEVICES": "GPU-bb"}, Card("GPU-bb22", "Second", (12, 0))),
-        ({"CUDA_VISIBLE_DEVICES": "MIG-cc33"}, Card("MIG-cc33", "First", (9, 0))),
+        ({}, SimulatedCard("GPU-aa11", "First", (9, 0))),
+        ({"CUDA_VISIBLE_DEVICES": "1,0"}, SimulatedCard("GPU-bb22", "Second", (12, 0))),
+        ({"CUDA_VISIBLE_DEVICES": "GPU-bb"}, SimulatedCard("GPU-bb22", "Second", (12, 0))),
+        ({"CUDA_VISIBLE_DEVICES": "MIG-cc33"}, SimulatedCard("MIG-cc33", "First", (9, 0))),
         ({"CUDA_VISIBLE_DEVICES": ""}, None),
         ({"CUDA_VISIBLE_DEVICES": "-1"}, None),
         ({"LAZYENGINE_DEVICE": "cpu"}, None),

@@ -1,6 +1,6 @@
 """Random models copy nothing, so tests of what becomes of drafts choose the guesses themselves."""
 
-from lazyengine.core.speculation import Guess, Lookup
+from lazyengine.core.speculation import PromptLookup, Proposal
 
 NGRAM = {"method": "ngram"}
 
@@ -13,9 +13,9 @@ def guess_from(monkeypatch, outputs, wrong_every=7):
         text = next((text for text in texts if text[: len(tokens)] == tokens), [])
         places = range(len(tokens), len(tokens) + count)
         # Past an answer's end there are guesses too, which the engine must cut short by itself.
-        return [Guess(text[at] ^ (at % wrong_every == 0) if at < len(text) else 1, 1.0) for at in places]
+        return [Proposal(text[at] ^ (at % wrong_every == 0) if at < len(text) else 1, 1.0) for at in places]
 
-    monkeypatch.setattr(Lookup, "guess", guess)
+    monkeypatch.setattr(PromptLookup, "guess", guess)
 
 
 def tally(output):

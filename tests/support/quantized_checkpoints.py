@@ -9,9 +9,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from lazyengine.weights.checkpoint import Source, list_tensors, read_json
+from lazyengine.weights.checkpoint import ModelSource, list_tensors, read_json
 from lazyengine.weights.quant.config import recognise
-from lazyengine.weights.quant.qweight import Quantised
+from lazyengine.weights.quant.qweight import QuantizedTensor
 
 CHECKPOINTS = Path(__file__).parents[1] / "weights" / "checkpoints"
 VARIANTS = sorted(config.parent.name for config in CHECKPOINTS.glob("*/config.json"))
@@ -23,16 +23,20 @@ def digest(tensor):
     return hashlib.sha256(f"{list(values.shape)}".encode() + values.numpy().tobytes()).hexdigest()[:16]
 
 
-def fold(folder):
-    return recognise(str(folder), read_json(folder / "config.json")).fold(list_tensors(Source(str(folder))))
+def assemble(folder):
+    return recognise(str(folder), read_json(folder / "config.json")).assemble(
+        list_tensors(ModelSource(str(folder)))
+    )
 
 
 def makers_weights(variant):
     """In fp32. Our reader computes them, and digests show that they are the maker's bit for bit."""
     folder = CHECKPOINTS / variant
-    folded, saved, weights = fold(folder), load_file(folder / "model.safetensors"), {}
+    assembled, saved, weights = assemble(folder), load_file(folder / "model.safetensors"), {}
     for name, expected in read_json(folder / "digests.json").items():
-        weights[name] = folded[name].read() if isinstance(folded[name], Quantised) else saved[name].float()
+        weights[name] = (
+            assembled[name].read() if isinstance(assembled[name], QuantizedTensor) else saved[name].float()
+        )
         assert digest(weights[name]) == expected, f"{name} is not what the maker of {variant} reads"
     return weights
 

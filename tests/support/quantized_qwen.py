@@ -30,5 +30,5 @@ def save_like_qwen(folder, hidden=64):
     return folder
 
 
-def dequantised(folder):
+def dequantized(folder):
     return AutoModelForCausalLM.from_pretrained(folder / "plain", dtype=torch.float32).eval()

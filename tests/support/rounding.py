@@ -4,8 +4,8 @@ import re
 
 import torch
 
-from lazyengine.weights.quant.qweight import GRAIN, Scheme
-from lazyengine.weights.quant.rtn import quantise
+from lazyengine.weights.quant.qweight import GRAIN, QuantScheme
+from lazyengine.weights.quant.rtn import quantize
 
 TABLES = re.compile(r"(embed_tokens|lm_head)\.weight")
 INPUTS = re.compile(r"self_attn\.([qkv]|qkv)_proj\.weight|linear_attn\.in_proj_")
@@ -18,11 +18,11 @@ def round_weights(model, recipe):
         if (inputs := weight.shape[-1]) % GRAIN or re.search("vision|visual", name):
             continue
         if TABLES.search(name) or INPUTS.search(name) or (OTHERS.search(name) and recipe == "fp8"):
-            scheme = Scheme(8, inputs)
+            scheme = QuantScheme(8, inputs)
         elif OTHERS.search(name):
-            scheme = Scheme(4, 32)
+            scheme = QuantScheme(4, 32)
         else:
             continue
         rows = weight.to("cpu", torch.float32, copy=True).view(-1, inputs)
-        weight.copy_(quantise(rows, scheme).weights(scheme.group).view(weight.shape))
+        weight.copy_(quantize(rows, scheme).weights(scheme.group).view(weight.shape))
     return model

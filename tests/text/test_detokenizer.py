@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lazyengine.text.detokenizer import TextStream
+from lazyengine.text.detokenizer import Detokenizer
 
 KINDS = ["smol", "gpt2", "metaspace", "legacy", "unflagged", "unigram", "python"]
 TEXT = st.text(st.sampled_from("ab the\n.é日🙂\ufffd"), max_size=12)
@@ -22,7 +22,7 @@ def decode(tokenizer, ids, skip=True):
 
 
 def run(tokenizer, prompt, answer, **options):
-    stream = TextStream(tokenizer, prompt, **options)
+    stream = Detokenizer(tokenizer, prompt, **options)
     return [stream.push(token_id) for token_id in answer] + [stream.flush()], stream.stopped
 
 
@@ -106,7 +106,7 @@ def test_ids_outside_the_vocabulary_have_no_text(tokenizer_of, kind):
 def test_stop_strings_agree_with_a_search_of_the_whole_text(tokenizer_of, kind, text, stop, min_tokens):
     tokenizer = tokenizer_of(kind)
     prompt, answer = encode(tokenizer, "ab"), encode(tokenizer, text)
-    stream = TextStream(tokenizer, prompt, stop=stop, min_tokens=min_tokens)
+    stream = Detokenizer(tokenizer, prompt, stop=stop, min_tokens=min_tokens)
     shown = seen = ""
     for count, (token_id, new) in enumerate(zip(answer, run(tokenizer, prompt, answer)[0], strict=False), 1):
         shown += stream.push(token_id)

@@ -3,7 +3,7 @@
 import pytest
 
 from lazyengine import InvalidRequest, StructuredOutputsParams
-from lazyengine.text.detokenizer import TextStream
+from lazyengine.text.detokenizer import Detokenizer
 from lazyengine.text.grammars import Vocabulary
 from lazyengine.text.guide import AnswerGuide
 from lazyengine.text.prompts import Prompter
@@ -22,7 +22,7 @@ def drawn_text(tokenizer, shape=None, **options):
         guide = AnswerGuide(guidance, vocabulary.index(), vocabulary.matcher(guidance.grammar), tokens)
         tokens.append(int.from_bytes(guide.mask(), "little").bit_length() - 1)
         done = guide.advance(tokens[-1])
-    text = TextStream(tokenizer, prompt, markers=turn.dialect.markers)
+    text = Detokenizer(tokenizer, prompt, markers=turn.dialect.markers)
     return "".join(map(text.push, tokens)) + text.flush()
 
 

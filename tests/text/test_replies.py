@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lazyengine import SamplingParams
-from lazyengine.core.request import Finish, Request, Stops, Update
-from lazyengine.frontend.input_processor import Order
-from lazyengine.frontend.output_processor import Answers
+from lazyengine.core.request import Finish, Request, StopCriteria, Update
+from lazyengine.frontend.input_processor import RequestGroup
+from lazyengine.frontend.output_processor import OutputProcessor
 from lazyengine.text.dialects import read_dialect
 from lazyengine.text.grammars import Vocabulary
 from lazyengine.text.prompts import Prompter
@@ -86,10 +86,12 @@ def hear(name, reply, by_transformers=False, step=1, **options):
     """The output for a model that writes `reply`, `step` tokens at a time. The chunks must add up to it."""
     tokenizer, prompter = model(name, by_transformers)
     text, prompt, turn = prompter.prepare_chat(QUESTION, **{"tools": TOOLS, **options})
-    stops = Stops(9999, silent=frozenset(tokenizer.convert_tokens_to_ids(ENDS)), markers=turn.dialect.markers)
+    stops = StopCriteria(
+        9999, eos_token_ids=frozenset(tokenizer.convert_tokens_to_ids(ENDS)), markers=turn.dialect.markers
+    )
     request = Request(0, tuple(prompt), len(prompt), stops)
     answers, tokens = (
-        Answers([Order(text, SamplingParams(), [request], turn)], tokenizer),
+        OutputProcessor([RequestGroup(text, SamplingParams(), [request], turn)], tokenizer),
         prompter.encode(reply),
     )
     chunks = [

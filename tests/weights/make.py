@@ -75,14 +75,14 @@ def linears(tensors):
         yield module, layer
 
 
-def keep(variant, tensors, config, sign, dequantise):
-    """``dequantise`` gets the tensors of each module that has one named ``sign``."""
+def keep(variant, tensors, config, sign, dequantize):
+    """``dequantize`` gets the tensors of each module that has one named ``sign``."""
     folder, plain = CHECKPOINTS / variant, dict(tensors)
     modules = [name.removesuffix(sign) for name in tensors if name.endswith(sign)]
     assert modules
     for module in modules:
         parts = {name.removeprefix(module): plain.pop(name) for name in tensors if name.startswith(module)}
-        plain[module + "weight" * module.endswith(".")] = dequantise(parts)  # or it names the weight itself
+        plain[module + "weight" * module.endswith(".")] = dequantize(parts)  # or it names the weight itself
         if "bias" in parts and parts["bias"].any():
             plain[module + "bias"] = parts["bias"]
     plain = {name: tensor for name, tensor in plain.items() if not name.endswith(("k_scale", "v_scale"))}
@@ -128,10 +128,10 @@ def autoawq():
         ("awq-experts", "qwen3_moe", EXPERTS, 32),
     ):
         tensors, config = read(original(family, **settings)[1])
-        quantiser = SimpleNamespace(group_size=group, zero_point=True, w_bit=4)
+        quantizer = SimpleNamespace(group_size=group, zero_point=True, w_bit=4)
         for module, layer in linears(tensors):
             layer.weight.data, scales, zeros = AwqQuantizer.pseudo_quantize_tensor(
-                quantiser, layer.weight.data
+                quantizer, layer.weight.data
             )
             packed = WQLinear_GEMM.from_linear(layer, 4, group, scales=scales.T, zeros=zeros.T)
             tensors |= packed.state_dict(prefix=f"{module}.")
@@ -167,10 +167,10 @@ def autogptq():
         written = GPTQConfig(4, group_size=64, sym=symmetric, desc_act=reordered)
         config["quantization_config"] = written.to_dict()
 
-        def dequantise(parts):
+        def dequantize(parts):
             return through(QuantLinear(4, 64, *sizes(parts), False), parts, sizes(parts)[0])
 
-        keep(variant, tensors, config, "qweight", dequantise)
+        keep(variant, tensors, config, "qweight", dequantize)
 
 
 def gptqmodel():
@@ -200,14 +200,14 @@ def gptqmodel():
         model.quantize([{"input_ids": t, "attention_mask": [1] * 64} for t in texts], backend=BACKEND.TORCH)
         model.save(out := tempfile.mkdtemp())
 
-        def dequantise(parts, layout=layout, group=group, reordered=reordered):
+        def dequantize(parts, layout=layout, group=group, reordered=reordered):
             layer = TorchLinear(4, group, False, reordered, *sizes(parts))
             layer.load_state_dict(parts)
             if layout == "gptq":
                 convert_gptq_v1_to_v2_format_module(layer, 4, torch.int32)
             return layer.float().dequantize_weight().T
 
-        keep(variant, *read(out), "qweight", dequantise)
+        keep(variant, *read(out), "qweight", dequantize)
 
 
 def autoround():
@@ -234,7 +234,7 @@ def autoround():
             str(folder), bits=4, group_size=32, sym=symmetric, layer_config=own, **rounding
         ).quantize_and_save(out := tempfile.mkdtemp(), format=layout)
 
-        def dequantise(parts, maker=maker):
+        def dequantize(parts, maker=maker):
             group = sizes(parts)[0] // len(parts["scales"])
             layer = maker.QuantLinear(4, group, *sizes(parts), False)
             # Its layer mishandles a g_idx where outputs outnumber inputs. These say nothing anyway.
@@ -242,7 +242,7 @@ def autoround():
             assert (parts.pop("g_idx", plain) == plain).all()
             return through(layer, parts, sizes(parts)[0])
 
-        keep(variant, *read(out), "qweight", dequantise if maker else unpack_awq)
+        keep(variant, *read(out), "qweight", dequantize if maker else unpack_awq)
 
 
 def calibrated(model, weights, inputs=None, cache=None):
@@ -301,11 +301,11 @@ def compressed():
         scheme = calibrated(model, weights, *others)
         layout = "pack-quantized" if weights["type"] == "int" else "float-quantized"
 
-        def dequantise(parts, scheme=scheme, layout=layout):
+        def dequantize(parts, scheme=scheme, layout=layout):
             parts["weight_scale"] = parts["weight_scale"].float()
             return BaseCompressor.get_value_from_registry(layout).decompress(parts, scheme)["weight"]
 
-        keep(variant, *compress(model, folder), "weight_scale", dequantise)
+        keep(variant, *compress(model, folder), "weight_scale", dequantize)
 
 
 def compressed_reordered():
@@ -314,11 +314,11 @@ def compressed_reordered():
     model, folder = original(dtype=torch.bfloat16)
     scheme = calibrated(model, {"num_bits": 4, "group_size": 32, "actorder": "group"})
 
-    def dequantise(parts):
+    def dequantize(parts):
         parts["weight_scale"] = parts["weight_scale"].float()
         return PackedQuantizationCompressor().decompress_weight(parts, scheme.weights)
 
-    keep("ct-int4-act-order", *compress(model, folder), "weight_scale", dequantise)
+    keep("ct-int4-act-order", *compress(model, folder), "weight_scale", dequantize)
 
 
 def finegrained():
@@ -326,7 +326,7 @@ def finegrained():
     from transformers.integrations.finegrained_fp8 import Fp8Dequantize
     from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
-    def dequantise(parts):
+    def dequantize(parts):
         codes, scales = (parts[name] for name in sorted(parts))
         return Fp8Dequantize(None)._dequantize_one(codes, scales, torch.float32)
 
@@ -342,7 +342,7 @@ def finegrained():
                 quantization_config=FineGrainedFP8Config(**settings),
             )
         model.save_pretrained(out := tempfile.mkdtemp(), save_original_format=False)  # experts stay stacked
-        keep(variant, *read(out), "_scale_inv", dequantise)
+        keep(variant, *read(out), "_scale_inv", dequantize)
 
 
 if __name__ == "__main__":

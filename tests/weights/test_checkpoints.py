@@ -13,11 +13,11 @@ from tests.support.quantized_checkpoints import (
     CHECKPOINTS,
     VARIANTS,
     VOCABULARY,
-    fold,
+    assemble,
     makers_weights,
     oracle,
 )
-from tests.support.quantized_qwen import dequantised, save_like_qwen
+from tests.support.quantized_qwen import dequantized, save_like_qwen
 from tests.support.tiny import answer, random_tokens
 
 PROMPTS = [random_tokens(count, seed=count, vocabulary=VOCABULARY) for count in (20, 2)]
@@ -50,7 +50,7 @@ def test_its_codes_are_kept_and_give_the_makers_answers(variant, caplog, monkeyp
 
 @interpreted
 def test_the_kernels_run_act_order_and_all_were_foreseen(monkeypatch):
-    monkeypatch.setattr("lazyengine.models.workspace.MOST_ROWS", 16)
+    monkeypatch.setattr("lazyengine.models.workspace.MAX_FUSED_DEQUANT_ROWS", 16)
     launched = interpret(monkeypatch)
     folder, model = oracle("gptq-act-order")
     llm = load(folder)
@@ -69,8 +69,8 @@ def test_a_matrix_of_unlike_parts_keeps_its_values_in_16_bits(tmp_path, caplog):
     assert "1 of the quantised matrices, such as the one with model.layers.0.self_attn.q_proj" in caplog.text
 
 
-def test_what_qwen_leaves_unquantised_is_held_apart(tmp_path, caplog):
-    llm, model = load(save_like_qwen(tmp_path)), dequantised(tmp_path)
+def test_what_qwen_leaves_unquantized_is_held_apart(tmp_path, caplog):
+    llm, model = load(save_like_qwen(tmp_path)), dequantized(tmp_path)
     answer(llm, model, PROMPTS, 3)
     answer(llm, model, PROMPTS[1:], 2)
     assert packed(llm) == {"qkv", "experts_gate_up", "experts_down"} and "in 16 bits" not in caplog.text
@@ -87,7 +87,7 @@ def test_stacked_experts_are_read_like_the_makers_single_matrices(tmp_path):
     }
     save_file(stacks, tmp_path / "model.safetensors")
     up = makers_weights("ct-int4")[f"{mlp}.up_proj.weight"]
-    assert torch.equal(fold(tmp_path)[f"{mlp}.experts.gate_up_proj"].rows(len(up), up.shape).read(), up)
+    assert torch.equal(assemble(tmp_path)[f"{mlp}.experts.gate_up_proj"].rows(len(up), up.shape).read(), up)
 
 
 def test_a_stale_quantization_config_is_named(tmp_path):

@@ -11,10 +11,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from lazyengine import InvalidRequest
-from lazyengine.weights.checkpoint import Source, list_tensors, read_json
+from lazyengine.weights.checkpoint import ModelSource, list_tensors, read_json
 from lazyengine.weights.quant.config import recognise
-from lazyengine.weights.quant.qweight import GRAIN, Quantised, Scheme
-from tests.support.quantized_checkpoints import CHECKPOINTS, VARIANTS, fold, makers_weights, oracle
+from lazyengine.weights.quant.qweight import GRAIN, QuantizedTensor, QuantScheme
+from tests.support.quantized_checkpoints import CHECKPOINTS, VARIANTS, assemble, makers_weights, oracle
 
 LAYER = "model.layers.0"
 UP = f"{LAYER}.mlp.up_proj"
@@ -40,7 +40,7 @@ def saved(variant):
 
 
 def matrices(folder):
-    return {name: tensor for name, tensor in fold(folder).items() if isinstance(tensor, Quantised)}
+    return {name: tensor for name, tensor in assemble(folder).items() if isinstance(tensor, QuantizedTensor)}
 
 
 @pytest.fixture
@@ -60,21 +60,24 @@ def edited(tmp_path):
 
 
 def assert_reads_as(folder, variant):
-    folded, expected = fold(folder), makers_weights(variant)
-    assert folded.keys() == expected.keys()
+    assembled, expected = assemble(folder), makers_weights(variant)
+    assert assembled.keys() == expected.keys()
     for name, weight in expected.items():
-        assert torch.equal(folded[name].read().float(), weight), name
+        assert torch.equal(assembled[name].read().float(), weight), name
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_weights_are_their_makers_bit_for_bit(variant):
     folder, model = oracle(variant)  # which holds each against its maker's digest
-    folded, expected = fold(folder), read_json(folder / "digests.json")
+    assembled, expected = assemble(folder), read_json(folder / "digests.json")
     assert all(
-        isinstance(folded[name], Quantised) == ("_proj" in name and "bias" not in name) for name in expected
+        isinstance(assembled[name], QuantizedTensor) == ("_proj" in name and "bias" not in name)
+        for name in expected
     )
     # AutoGPTQ's biases for layers that have none are all that may be left over.
-    assert all(name.endswith(".bias") and not folded[name].read().any() for name in folded.keys() - expected)
+    assert all(
+        name.endswith(".bias") and not assembled[name].read().any() for name in assembled.keys() - expected
+    )
     # The fixture itself is sound: it is near the spread that the original was drawn with.
     assert model.model.layers[0].self_attn.o_proj.weight.detach().std() == pytest.approx(0.16, abs=0.04)
 
@@ -113,7 +116,7 @@ def test_nothing_stays_mapped(tmp_path):
 
 @pytest.mark.parametrize("variant", ["awq", "gptq", "ct-int4", "fp8-block"])
 def test_a_file_that_is_cut_short_meanwhile_is_named(edited, variant):
-    matrix = fold(folder := edited(variant))[f"{UP}.weight"]
+    matrix = assemble(folder := edited(variant))[f"{UP}.weight"]
     (folder / "model.safetensors").write_bytes(b"short")
     with pytest.raises(InvalidRequest, match="cut short"):
         matrix.read_codes(0, 8)
@@ -129,15 +132,18 @@ def test_a_file_that_is_cut_short_meanwhile_is_named(edited, variant):
     ],
 )
 def test_columns_come_in_a_stable_order_of_their_groups(edited, variant, part, reordered):
-    order, groups = fold(CHECKPOINTS / variant)[f"{UP}.weight"].read_order(), saved(variant)[f"{UP}.{part}"]
+    order, groups = (
+        assemble(CHECKPOINTS / variant)[f"{UP}.weight"].read_order(),
+        saved(variant)[f"{UP}.{part}"],
+    )
     assert order.tolist() == sorted(range(128), key=lambda at: groups[at]) if reordered else order is None
     for damage in (lambda old: old // 2, lambda old: old + 1, lambda old: old - 1):
         with pytest.raises(InvalidRequest, match=f"g_idx of {UP} does not make groups"):
-            fold(edited(variant, {f"{UP}.{part}": damage}))[f"{UP}.weight"].read_codes(0, 1)
+            assemble(edited(variant, {f"{UP}.{part}": damage}))[f"{UP}.weight"].read_codes(0, 1)
 
 
 def test_a_zero_point_of_0_survives_gptqs_first_format():
-    assert (fold(CHECKPOINTS / "gptqmodel-rows")[f"{UP}.weight"].read_codes(0, 96).zeros[2::5] == 0).all()
+    assert (assemble(CHECKPOINTS / "gptqmodel-rows")[f"{UP}.weight"].read_codes(0, 96).zeros[2::5] == 0).all()
 
 
 @pytest.mark.parametrize(
@@ -147,7 +153,7 @@ def test_the_wrong_version_of_gptq_is_noticed(edited, label, raised, right):
     changes = {f"{UP}.qzeros": lambda old: old + raised}
     folder = edited("gptq", changes, format=label, checkpoint_format=label)
     with pytest.raises(InvalidRequest, match=f'Set checkpoint_format to "{right}"'):
-        fold(folder)[f"{UP}.weight"].read()
+        assemble(folder)[f"{UP}.weight"].read()
 
 
 @pytest.mark.parametrize("variant", ["ct-fp8-tensor-phi3", "ct-fp8-channel"])
@@ -165,7 +171,7 @@ def test_stacked_experts_may_have_one_scale_for_each_matrix(edited, halves):
     changes = {name: scales[..., :1, :1].clone() for name, scales in tensors.items() if "scale" in name}
     changes[f"{experts}_scale_inv"] = scales = torch.arange(1.0, 1 + 3 * halves).view(3, halves, 1)
     changes[f"{experts}_activation_scale"] = torch.ones(3)
-    found = fold(edited("fp8-experts", changes, weight_block_size=None))[experts]
+    found = assemble(edited("fp8-experts", changes, weight_block_size=None))[experts]
     assert torch.equal(found.read(), tensors[experts].float() * scales.repeat_interleave(64 // halves, 1))
 
 
@@ -173,11 +179,11 @@ def test_each_stacked_expert_starts_a_block(edited):
     down = f"{LAYER}.mlp.experts.down_proj"
     shorter = {down: lambda old: old[:, :120]}  # seven blocks and a half
     expected = makers_weights("fp8-experts")[down][:, :120]
-    assert torch.equal(fold(edited("fp8-experts", shorter))[down].read(), expected)
+    assert torch.equal(assemble(edited("fp8-experts", shorter))[down].read(), expected)
 
 
 def test_what_early_compressed_tensors_left_in_a_checkpoint_is_understood(edited):
-    zeros = fold(CHECKPOINTS / "ct-int4-channel")[f"{UP}.weight"].read_codes(0, 96).zeros
+    zeros = assemble(CHECKPOINTS / "ct-int4-channel")[f"{UP}.weight"].read_codes(0, 96).zeros
     unpacked = {f"{UP}.weight_zero_point": (zeros - 8).to(torch.int8)}
     assert_reads_as(edited("ct-int4-channel", unpacked), "ct-int4-channel")
     assert_reads_as(edited("ct-int4", {f"{UP}.weight_g_idx": torch.full((128,), -1)}), "ct-int4")
@@ -196,11 +202,11 @@ def test_each_module_is_judged_by_its_own_tensors(edited):
         "few": {"targets": ["re:.*up_proj"], "weights": FLOAT8 | {"strategy": "channel"}},
         "most": {"targets": ["Linear"], "weights": INT4 | {"group_size": 32}},
     }
-    folded = fold(folder := edited("ct-int4", changes, format="mixed-precision", config_groups=groups))
-    assert recognise("it", read_json(folder / "config.json")).scheme == Scheme(4, 32)
-    assert torch.equal(folded[f"{gate}.weight"].read(), plain)
+    assembled = assemble(folder := edited("ct-int4", changes, format="mixed-precision", config_groups=groups))
+    assert recognise("it", read_json(folder / "config.json")).scheme == QuantScheme(4, 32)
+    assert torch.equal(assembled[f"{gate}.weight"].read(), plain)
     for name, variant in ((f"{UP}.weight", "ct-fp8-channel"), (f"{LAYER}.mlp.down_proj.weight", "ct-int4")):
-        assert torch.equal(folded[name].read(), makers_weights(variant)[name])
+        assert torch.equal(assembled[name].read(), makers_weights(variant)[name])
 
 
 def test_modules_that_never_run_and_stray_integers_are_dropped(edited):
@@ -216,12 +222,14 @@ def test_modules_that_never_run_and_stray_integers_are_dropped(edited):
 
 
 def test_a_multimodal_checkpoints_text_model_is_folded():
-    stored = list_tensors(Source(str(CHECKPOINTS / "awq")))
+    stored = list_tensors(ModelSource(str(CHECKPOINTS / "awq")))
     config = {"text_config": read_json(CHECKPOINTS / "awq" / "config.json")}
     for prefix in ("model.language_model.", "language_model.model."):
-        folded = recognise("it", config).fold({k.replace("model.", prefix): v for k, v in stored.items()})
+        assembled = recognise("it", config).assemble(
+            {k.replace("model.", prefix): v for k, v in stored.items()}
+        )
         assert torch.equal(
-            folded[f"{prefix}layers.0.mlp.up_proj.weight"].read(), makers_weights("awq")[f"{UP}.weight"]
+            assembled[f"{prefix}layers.0.mlp.up_proj.weight"].read(), makers_weights("awq")[f"{UP}.weight"]
         )
 
 
@@ -262,12 +270,12 @@ def test_a_multimodal_checkpoints_text_model_is_folded():
 )
 def test_a_tensor_that_is_amiss_is_named(edited, variant, part, change, words):
     with pytest.raises(InvalidRequest, match=f"{UP} has .*{words}.*{REMEDY}"):
-        fold(edited(variant, {f"{UP}.{part}": change}))
+        assemble(edited(variant, {f"{UP}.{part}": change}))
 
 
 def test_scales_that_fit_two_group_sizes_are_refused(edited):
     with pytest.raises(InvalidRequest, match="in more than one way"):
-        fold(edited("gptq", dynamic={"+:.*up_proj": {"group_size": 96}}))
+        assemble(edited("gptq", dynamic={"+:.*up_proj": {"group_size": 96}}))
 
 
 @pytest.mark.parametrize("variant", ["awq", "gptq", "ct-int4", "fp8-block", "fp8-experts"])
@@ -277,7 +285,7 @@ def test_codes_without_a_quantization_config_are_never_weights(edited, variant):
     (folder / "config.json").write_text(json.dumps(config))
     assert recognise("it", config) is None
     with pytest.raises(InvalidRequest, match=f"no quantization_config.*quantize_config.json.*{REMEDY}"):
-        list_tensors(Source(str(folder)))
+        list_tensors(ModelSource(str(folder)))
 
 
 def test_an_ordinary_checkpoints_integers_are_not_listed(tmp_path):
@@ -288,14 +296,14 @@ def test_an_ordinary_checkpoints_integers_are_not_listed(tmp_path):
     }
     save_file(tensors, tmp_path / "model.safetensors")
     (tmp_path / "config.json").write_text('{"quantization_config": null}')
-    assert list(list_tensors(Source(str(tmp_path)))) == [f"{UP}.weight"]
+    assert list(list_tensors(ModelSource(str(tmp_path)))) == [f"{UP}.weight"]
 
 
-def test_rows_of_an_unquantised_tensor(tmp_path):
+def test_rows_of_an_unquantized_tensor(tmp_path):
     tensors = {"vector": torch.randn(9).half(), "matrix": torch.randn(9, 4), "stack": torch.randn(3, 3, 4)}
     save_file(tensors, tmp_path / "model.safetensors")
     (tmp_path / "config.json").write_text("{}")
-    for name, stored in list_tensors(Source(str(tmp_path))).items():
+    for name, stored in list_tensors(ModelSource(str(tmp_path))).items():
         expected = tensors[name].reshape(9, *tensors[name].shape[1:][-1:])[2:7]
         assert torch.equal(stored.rows(2, expected.shape).read(), expected)
 

@@ -8,7 +8,7 @@ from peft import LoraConfig, get_peft_model
 
 from lazyengine import LLM, InvalidRequest, SamplingParams
 from lazyengine.models.hf_config import describe
-from lazyengine.models.quantization import by_recipe
+from lazyengine.models.quantization import by_preset
 from tests.support.rounding import round_weights
 from tests.support.tiny import LLAMA_8B, SMOLLM, answer, random_tokens, save_tiny
 from tests.support.tiny_families import FAMILIES
@@ -68,7 +68,7 @@ def test_the_real_model_still_answers():
 
 @pytest.mark.parametrize(("recipe", "bits"), [("fp8", 8.05), ("int4", 5.71)])
 def test_the_bits_that_the_manual_states(recipe, bits):
-    spec = by_recipe(describe("8b", LLAMA_8B), recipe)
+    spec = by_preset(describe("8b", LLAMA_8B), recipe)
     assert 8 * spec.weight_bytes(torch.bfloat16)[0] / spec.parameters[0] == pytest.approx(bits, abs=0.005)
 
 
@@ -94,7 +94,7 @@ def test_another_name_is_refused_before_weights_are_read(quantization, message, 
         load(tmp_path, quantization=quantization)
 
 
-def test_a_model_with_nothing_to_quantise_says_so(tmp_path):
+def test_a_model_with_nothing_to_quantize_says_so(tmp_path):
     save_tiny(tmp_path)
     with pytest.raises(InvalidRequest, match="multiple of 32"):
         load(tmp_path, quantization="int4")

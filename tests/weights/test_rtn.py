@@ -1,16 +1,16 @@
 import pytest
 import torch
 
-from lazyengine.weights.quant.qweight import Scheme
-from lazyengine.weights.quant.rtn import quantise
-from lazyengine_kernels.quant.layout import Packing
+from lazyengine.weights.quant.qweight import QuantScheme
+from lazyengine.weights.quant.rtn import quantize
+from lazyengine_kernels.quant.layout import PackedLayout
 
 
 def through_memory(rows, scheme):
     """The weights that a kernel would read."""
-    packing = Packing(scheme.bits, rows.shape[1], scheme.group)
+    packing = PackedLayout(scheme.bits, rows.shape[1], scheme.group)
     packed = torch.empty(len(rows), packing.row_bytes, dtype=torch.uint8)
-    packing.pack(packed, *quantise(rows.clone(), scheme))
+    packing.pack(packed, *quantize(rows.clone(), scheme))
     return packing.unpack(packed)
 
 
@@ -20,7 +20,7 @@ def test_the_search_beats_rounding_to_each_groups_range():
     low = groups.amin(1, keepdim=True)
     step = (groups.amax(1, keepdim=True) - low) / 15
     plain = (((groups - low) / step).round() * step + low - groups).square().sum()
-    assert (through_memory(rows, Scheme(4, 32)) - rows).square().sum() < 0.87 * plain
+    assert (through_memory(rows, QuantScheme(4, 32)) - rows).square().sum() < 0.87 * plain
 
 
 def test_fp8_keeps_four_binary_digits_of_each_weight():
@@ -28,10 +28,12 @@ def test_fp8_keeps_four_binary_digits_of_each_weight():
         torch.randn(50, 96, generator=torch.Generator().manual_seed(0)) * torch.logspace(-9, 4, 50)[:, None]
     )
     largest = rows.abs().amax(1, keepdim=True)
-    assert ((through_memory(rows, Scheme(8, 96)) - rows).abs() <= rows.abs() / 16 + largest * 3e-6).all()
+    assert ((through_memory(rows, QuantScheme(8, 96)) - rows).abs() <= rows.abs() / 16 + largest * 3e-6).all()
 
 
-@pytest.mark.parametrize("scheme", [Scheme(4, 32), Scheme(4, 64), Scheme(8, 96), Scheme(8, 64)])
+@pytest.mark.parametrize(
+    "scheme", [QuantScheme(4, 32), QuantScheme(4, 64), QuantScheme(8, 96), QuantScheme(8, 64)]
+)
 def test_degenerate_groups_keep_their_values(scheme):
     ones, wobble = torch.ones(96), torch.linspace(-1e-6, 1e-6, 96)
     spike = torch.zeros(96).index_fill_(0, torch.tensor([5]), -900.0)

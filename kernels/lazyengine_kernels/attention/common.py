@@ -9,12 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lazyengine_kernels.attention.paging import PAGE, UNIT, Layer, Sequences
+from lazyengine_kernels.attention.paging import PAGE, UNIT, LayerCache, SequenceBatch
 from lazyengine_kernels.pointwise.activation import tanh
 from lazyengine_kernels.runtime.language import jit, power_of_two, tl
 
 
-def attend(out: Tensor, qkv: Tensor, layer: Layer, batch: Sequences, sequences: range) -> None:
+def attend(out: Tensor, qkv: Tensor, layer: LayerCache, batch: SequenceBatch, sequences: range) -> None:
     """Causal attention of some sequences' new queries, which lead each row of ``qkv``, over their pages."""
     size, starts, lengths = layer.pages.head_size, batch.starts.tolist(), batch.lengths.tolist()
     for sequence in sequences:
@@ -36,21 +36,23 @@ def attend(out: Tensor, qkv: Tensor, layer: Layer, batch: Sequences, sequences: 
         out[start:stop] = mixed[0].transpose(0, 1).flatten(1)
 
 
-def _weigh(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor | None, layer: Layer) -> Tensor:
+def _weigh(
+    queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor | None, layer: LayerCache
+) -> Tensor:
     group = queries.shape[1] // keys.shape[1]
-    if not layer.cap:
+    if not layer.softcap:
         return F.scaled_dot_product_attention(
             queries, keys, values, visible, scale=layer.scale, enable_gqa=group > 1
         )
     keys, values = (each.repeat_interleave(group, dim=1) for each in (keys, values))
     scores = queries.float() @ keys.float().mT * (layer.scale or keys.shape[-1] ** -0.5)
-    scores = (scores / layer.cap).tanh() * layer.cap
+    scores = (scores / layer.softcap).tanh() * layer.softcap
     if visible is not None:
         scores = scores.masked_fill(~visible, -torch.inf)
     return scores.softmax(-1).to(values.dtype) @ values
 
 
-def shape_constants(out: Tensor, qkv: Tensor, layer: Layer) -> dict[str, Any]:
+def shape_constants(out: Tensor, qkv: Tensor, layer: LayerCache) -> dict[str, Any]:
     size = layer.pages.head_size
     scale = layer.scale or size**-0.5
     return {
@@ -59,8 +61,8 @@ def shape_constants(out: Tensor, qkv: Tensor, layer: Layer) -> dict[str, Any]:
         "ROW": qkv.shape[1] // size,
         "SIZE": size,
         "PADDED": max(16, power_of_two(size)),
-        "SCALE": math.log2(math.e) * (layer.cap or scale),  # scores are exponents of 2
-        "SQUASH": scale / layer.cap if layer.cap else 0.0,
+        "SCALE": math.log2(math.e) * (layer.softcap or scale),  # scores are exponents of 2
+        "SOFTCAP_SCALE": scale / layer.softcap if layer.softcap else 0.0,
         "WINDOW": layer.window,
         "PAGE": PAGE,
         "UNIT": UNIT,
@@ -68,7 +70,7 @@ def shape_constants(out: Tensor, qkv: Tensor, layer: Layer) -> dict[str, Any]:
 
 
 @jit
-def absorb(
+def online_softmax_step(
     state: tl.tuple,
     queries: tl.tensor,
     positions: tl.tensor,
@@ -81,7 +83,7 @@ def absorb(
     SIZE: tl.constexpr,
     PADDED: tl.constexpr,
     SCALE: tl.constexpr,
-    SQUASH: tl.constexpr,
+    SOFTCAP_SCALE: tl.constexpr,
     WINDOW: tl.constexpr,
     PAGE: tl.constexpr,
     UNIT: tl.constexpr,
@@ -104,8 +106,8 @@ def absorb(
         keys = tl.load(tile)
         values = tl.load(tile + KV_HEADS * PAGE * SIZE)
     scores = tl.dot(queries, tl.trans(keys))
-    if SQUASH > 0:
-        scores = tanh(scores * SQUASH)
+    if SOFTCAP_SCALE > 0:
+        scores = tanh(scores * SOFTCAP_SCALE)
     if MASKED:
         distance = positions[:, None] - (start + n)[None, :]
         visible = distance >= 0

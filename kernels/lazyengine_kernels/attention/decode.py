@@ -10,36 +10,36 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from lazyengine_kernels.attention.common import absorb, attend, empty_state, shape_constants
-from lazyengine_kernels.attention.paging import UNIT, Layer, Sequences
-from lazyengine_kernels.runtime.language import cdiv, follow, jit, power_of_two, prefetch, tl
+from lazyengine_kernels.attention.common import attend, empty_state, online_softmax_step, shape_constants
+from lazyengine_kernels.attention.paging import UNIT, LayerCache, SequenceBatch
+from lazyengine_kernels.runtime.language import cdiv, jit, pdl_wait, power_of_two, prefetch, tl
 from lazyengine_kernels.runtime.launcher import SCRATCH_FLOATS, Launcher, Target
 
 _MAX_SPLITS = 32
 
 
-class Tile(NamedTuple):
+class DecodeTile(NamedTuple):
     n: int
     warps: int
     stages: int
     occupancy: int  # programs wanted for each multiprocessor
 
 
-_WIDE = Tile(32, 8, 2, 1)  # heads of up to 512 within 99 KiB of shared memory
+_WIDE = DecodeTile(32, 8, 2, 1)  # heads of up to 512 within 99 KiB of shared memory
 
 
-def reference(out: Tensor, qkv: Tensor, layer: Layer, batch: Sequences) -> None:
+def reference(out: Tensor, qkv: Tensor, layer: LayerCache, batch: SequenceBatch) -> None:
     attend(out, qkv, layer, batch, range(batch.decodes))
 
 
-def choose_tile(target: Target, head_size: int) -> Tile:
+def choose_tile(target: Target, head_size: int) -> DecodeTile:
     """Measured on an H200 by benchmarks/tune.py, up to a head size of 128."""
     if head_size > 128:
-        return Tile(32, 4, 3, 1)
-    return Tile(64, 4 if head_size > 64 else 2, 5, 1)
+        return DecodeTile(32, 4, 3, 1)
+    return DecodeTile(64, 4 if head_size > 64 else 2, 5, 1)
 
 
-def launch(gpu: Launcher, out: Tensor, qkv: Tensor, layer: Layer, batch: Sequences) -> None:
+def launch(gpu: Launcher, out: Tensor, qkv: Tensor, layer: LayerCache, batch: SequenceBatch) -> None:
     shape = shape_constants(out, qkv, layer)
     heads, kv_heads, size, padded = (shape[name] for name in ("HEADS", "KV_HEADS", "SIZE", "PADDED"))
     tile = _WIDE if size > 256 else choose_tile(gpu.target, size)
@@ -86,14 +86,14 @@ def _decode_attention(
     SIZE: tl.constexpr,
     PADDED: tl.constexpr,
     SCALE: tl.constexpr,
-    SQUASH: tl.constexpr,
+    SOFTCAP_SCALE: tl.constexpr,
     WINDOW: tl.constexpr,
     PAGE: tl.constexpr,
     UNIT: tl.constexpr,
     TOGETHER: tl.constexpr,
     M: tl.constexpr,
     N: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     split, splits = tl.program_id(0), tl.num_programs(0)
     kv_head, sequence = tl.program_id(1), tl.program_id(2) * TOGETHER
@@ -118,8 +118,8 @@ def _decode_attention(
     block = begin // PAGE + lane // 2
     wanted = (lane < 2 * ahead) & (block * PAGE < end)
     page = keys + tl.load(table + block, wanted, other=0) * UNIT + lane % 2 * KV_HEADS * PAGE * SIZE
-    prefetch(page, tl.where(wanted, PAGE * SIZE, 0), OVERLAP)
-    follow(OVERLAP)
+    prefetch(page, tl.where(wanted, PAGE * SIZE, 0), PDL)
+    pdl_wait(PDL)
 
     at = tl.arange(0, PADDED)[None, :]
     inside = is_head[:, None] & (at < SIZE)
@@ -129,9 +129,9 @@ def _decode_attention(
 
     state = empty_state(M, PADDED)
     for start in range(begin, end, N):
-        state = absorb(
+        state = online_softmax_step(
             state, queries, positions, keys, table, start, length,
-            True, KV_HEADS, SIZE, PADDED, SCALE, SQUASH, WINDOW, PAGE, UNIT, N,
+            True, KV_HEADS, SIZE, PADDED, SCALE, SOFTCAP_SCALE, WINDOW, PAGE, UNIT, N,
         )  # fmt: skip
     peak, mass, total = state
     if splits == 1:
@@ -152,9 +152,9 @@ def _join(
     SIZE: tl.constexpr,
     PADDED: tl.constexpr,
     SPLITS: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    follow(OVERLAP)
+    pdl_wait(PDL)
     head, split, at = tl.program_id(0), tl.arange(0, SPLITS), tl.arange(0, PADDED)
     part = parts + (head * splits + split) * (PADDED + 4)
     totals = tl.load(part[:, None] + at[None, :], (split < splits)[:, None], other=0.0)

@@ -55,7 +55,7 @@ class Pages:
 
 
 @dataclass(frozen=True)
-class Sequences:
+class SequenceBatch:
     """The sequences of a step, as one cache group sees them. All tensors are int64.
 
     The first ``decodes`` sequences bring one token each, and none brings more than ``longest``. With
@@ -72,24 +72,24 @@ class Sequences:
 
 
 @dataclass(frozen=True)
-class Layer:
+class LayerCache:
     """One layer's view of the cache. A ``window`` of 0 means that every earlier token is visible.
 
-    Scores are multiplied by ``scale``, by default head_size ** -0.5, and bent softly to within any ``cap``.
+    Scores are multiplied by ``scale``, by default head_size ** -0.5, and bent softly to within any ``softcap``.
     """
 
     pages: Pages
     index: int
     window: int
     scale: float | None = None
-    cap: float = 0.0
+    softcap: float = 0.0
 
     @property
     def offset(self) -> int:
         """Elements from the start of a page to this layer's keys."""
         return self.index * self.pages.origin.stride(0)
 
-    def read(self, batch: Sequences, sequence: int, start: int, stop: int) -> Tensor:
+    def read(self, batch: SequenceBatch, sequence: int, start: int, stop: int) -> Tensor:
         """The keys and values of a run of tokens, as [2, heads, stop - start, head_size]."""
         table = int(batch.tables[sequence])
         addresses = batch.addresses[table + start // PAGE : table + (stop - 1) // PAGE + 1].tolist()

@@ -6,34 +6,34 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from lazyengine_kernels.attention.common import absorb, attend, empty_state, shape_constants
-from lazyengine_kernels.attention.paging import UNIT, Layer, Sequences
-from lazyengine_kernels.runtime.language import cdiv, follow, jit, tl
+from lazyengine_kernels.attention.common import attend, empty_state, online_softmax_step, shape_constants
+from lazyengine_kernels.attention.paging import UNIT, LayerCache, SequenceBatch
+from lazyengine_kernels.runtime.language import cdiv, jit, pdl_wait, tl
 from lazyengine_kernels.runtime.launcher import Launcher, Target
 
 
-class Tile(NamedTuple):
+class PrefillTile(NamedTuple):
     m: int
     n: int
     warps: int
     stages: int
 
 
-_WIDE = Tile(32, 16, 8, 2)  # heads of up to 512 within 99 KiB of shared memory
+_WIDE = PrefillTile(32, 16, 8, 2)  # heads of up to 512 within 99 KiB of shared memory
 
 
-def reference(out: Tensor, qkv: Tensor, layer: Layer, batch: Sequences) -> None:
+def reference(out: Tensor, qkv: Tensor, layer: LayerCache, batch: SequenceBatch) -> None:
     attend(out, qkv, layer, batch, range(batch.decodes, len(batch.lengths)))
 
 
-def choose_tile(target: Target, head_size: int) -> Tile:
+def choose_tile(target: Target, head_size: int) -> PrefillTile:
     """Hopper's was measured on an H200 by benchmarks/tune.py. The others fit 99 KiB of shared memory."""
     if head_size > 128:
-        return Tile(64, 32, 4, 2)
-    return Tile(128, 64, 8, 5) if target.hopper_tiles else Tile(64, 64, 4, 3)
+        return PrefillTile(64, 32, 4, 2)
+    return PrefillTile(128, 64, 8, 5) if target.hopper_tiles else PrefillTile(64, 64, 4, 3)
 
 
-def launch(gpu: Launcher, out: Tensor, qkv: Tensor, layer: Layer, batch: Sequences) -> None:
+def launch(gpu: Launcher, out: Tensor, qkv: Tensor, layer: LayerCache, batch: SequenceBatch) -> None:
     shape = shape_constants(out, qkv, layer)
     tile = _WIDE if shape["SIZE"] > 256 else choose_tile(gpu.target, shape["SIZE"])
     gpu(
@@ -66,15 +66,15 @@ def _prefill_attention(
     SIZE: tl.constexpr,
     PADDED: tl.constexpr,
     SCALE: tl.constexpr,
-    SQUASH: tl.constexpr,
+    SOFTCAP_SCALE: tl.constexpr,
     WINDOW: tl.constexpr,
     PAGE: tl.constexpr,
     UNIT: tl.constexpr,
     M: tl.constexpr,
     N: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    follow(OVERLAP)
+    pdl_wait(PDL)
     head, sequence = tl.program_id(0), skipped + tl.program_id(2)
     top = (tl.num_programs(1) - 1 - tl.program_id(1)) * M  # the longest rows go first
     row = tl.load(starts + sequence).to(tl.int32)
@@ -98,14 +98,14 @@ def _prefill_attention(
     else:
         masked_from = (lowest + 1) // N * N
         for start in range(0, masked_from, N):
-            state = absorb(
+            state = online_softmax_step(
                 state, queries, positions, keys, table, start, length,
-                False, KV_HEADS, SIZE, PADDED, SCALE, SQUASH, WINDOW, PAGE, UNIT, N,
+                False, KV_HEADS, SIZE, PADDED, SCALE, SOFTCAP_SCALE, WINDOW, PAGE, UNIT, N,
             )  # fmt: skip
     for start in range(masked_from, tl.minimum(lowest + M, length), N):
-        state = absorb(
+        state = online_softmax_step(
             state, queries, positions, keys, table, start, length,
-            True, KV_HEADS, SIZE, PADDED, SCALE, SQUASH, WINDOW, PAGE, UNIT, N,
+            True, KV_HEADS, SIZE, PADDED, SCALE, SOFTCAP_SCALE, WINDOW, PAGE, UNIT, N,
         )  # fmt: skip
     _, mass, total = state
     mass = tl.where(m < count, mass, 1.0)

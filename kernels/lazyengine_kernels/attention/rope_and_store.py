@@ -1,9 +1,9 @@
 """Norm and rotate queries and keys, and write keys and values to their pages.
 
 A row of ``qkv`` holds one token's query heads, key heads and value heads. It is fp32, so that they
-are rounded once, after turning. Queries are rotated in place. ``angles[position]`` holds the cosines and
+are rounded once, after turning. Queries are rotated in place. ``cos_sin[position]`` holds the cosines and
 then the sines, in fp32; pairs of dimensions beyond those stay as they are, and all do without
-``angles``. ``pages[token]`` is the address of the page that the token belongs in.
+``cos_sin``. ``pages[token]`` is the address of the page that the token belongs in.
 ``norm.weight`` is [2, head_size]: queries, then keys.
 """
 
@@ -13,15 +13,15 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from lazyengine_kernels.attention.paging import PAGE, UNIT, Layer
+from lazyengine_kernels.attention.paging import PAGE, UNIT, LayerCache
 from lazyengine_kernels.pointwise.rms_norm import Norm
-from lazyengine_kernels.runtime.language import cdiv, follow, jit, power_of_two, tl
+from lazyengine_kernels.runtime.language import cdiv, jit, pdl_wait, power_of_two, tl
 from lazyengine_kernels.runtime.launcher import Launcher
 
 _HEADS_PER_PROGRAM = 16
 
 
-class Form(NamedTuple):
+class HeadLayout(NamedTuple):
     """How a layer's heads depart from the usual.
 
     Attributes:
@@ -36,23 +36,23 @@ class Form(NamedTuple):
     queries_only: bool = False
     gates: bool = False
 
-    def heads(self, qkv: Tensor, layer: Layer) -> tuple[int, int]:
+    def heads(self, qkv: Tensor, layer: LayerCache) -> tuple[int, int]:
         """The query heads and the key heads in a row."""
         kv_heads = 0 if self.queries_only else layer.pages.heads
         return (qkv.shape[1] // layer.pages.head_size - 2 * kv_heads) // (1 + self.gates), kv_heads
 
 
-_USUAL = Form()
+_USUAL = HeadLayout()
 
 
 def reference(
     qkv: Tensor,
-    layer: Layer,
+    layer: LayerCache,
     positions: Tensor,
     pages: Tensor,
-    angles: Tensor | None,
+    cos_sin: Tensor | None,
     norm: Norm | None = None,
-    form: Form = _USUAL,
+    form: HeadLayout = _USUAL,
 ) -> None:
     (queries, kv_heads), size = form.heads(qkv, layer), layer.pages.head_size
     heads = qkv.view(len(qkv), -1, size)[:, : queries + 2 * kv_heads]
@@ -62,8 +62,8 @@ def reference(
         turned[:, queries:] = Norm(norm.weight[-1], norm.eps)(turned[:, queries:])
         if form.value_norm:
             values.copy_(Norm(values.new_ones(size), norm.eps)(values))
-    if angles is not None:
-        cos, sin = angles[positions, None].chunk(2, dim=-1)
+    if cos_sin is not None:
+        cos, sin = cos_sin[positions, None].chunk(2, dim=-1)
         low, high = (turned.narrow(2, at, cos.shape[2]) for at in (0, (form.span or size) // 2))
         low[:], high[:] = low * cos - high * sin, high * cos + low * sin
     if form.queries_only:
@@ -81,12 +81,12 @@ def reference(
 def launch(
     gpu: Launcher,
     qkv: Tensor,
-    layer: Layer,
+    layer: LayerCache,
     positions: Tensor,
     pages: Tensor,
-    angles: Tensor | None,
+    cos_sin: Tensor | None,
     norm: Norm | None = None,
-    form: Form = _USUAL,
+    form: HeadLayout = _USUAL,
 ) -> None:
     tokens, width = qkv.shape
     gain, eps = norm or (None, None)
@@ -95,13 +95,13 @@ def launch(
     gpu(
         _rope,
         (tokens, cdiv(heads + 2 * kv_heads, block)),
-        *(qkv, layer.pages.origin, layer.offset // UNIT, positions, pages, angles, gain, eps),
+        *(qkv, layer.pages.origin, layer.offset // UNIT, positions, pages, cos_sin, gain, eps),
         HEADS=heads,
         KV_HEADS=kv_heads,
         ROW=width // size,
         SIZE=size,
         SPAN=form.span or size,
-        ANGLES=0 if angles is None else angles.shape[1],
+        COS_SIN=0 if cos_sin is None else cos_sin.shape[1],
         VALUE_NORM=form.value_norm,
         PAGE=PAGE,
         UNIT=UNIT,
@@ -117,7 +117,7 @@ def _rope(
     layer: tl.tensor,
     positions: tl.tensor,
     pages: tl.tensor,
-    angles: tl.tensor,
+    cos_sin: tl.tensor,
     gain: tl.tensor,
     eps: tl.tensor,
     HEADS: tl.constexpr,
@@ -125,13 +125,13 @@ def _rope(
     ROW: tl.constexpr,
     SIZE: tl.constexpr,
     SPAN: tl.constexpr,
-    ANGLES: tl.constexpr,
+    COS_SIN: tl.constexpr,
     VALUE_NORM: tl.constexpr,
     PAGE: tl.constexpr,
     UNIT: tl.constexpr,
     BLOCK: tl.constexpr,
     HALF: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     token = tl.program_id(0)
     head = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[:, None]
@@ -144,14 +144,14 @@ def _rope(
         apart = tl.where(pair < SPAN // 2, SPAN // 2, (SIZE - SPAN) // 2)
     source = qkv + (token * ROW + head) * SIZE + at
     position, page = tl.load(positions + token), tl.load(pages + token)
-    if angles is None:
+    if cos_sin is None:
         cos, sin = 1.0, 0.0
     else:
-        cos = tl.load(angles + position * ANGLES + pair, pair < ANGLES // 2)
-        sin = tl.load(angles + position * ANGLES + ANGLES // 2 + pair, pair < ANGLES // 2)
-        if ANGLES < SIZE:
-            cos, sin = tl.where(pair < ANGLES // 2, cos, 1.0), tl.where(pair < ANGLES // 2, sin, 0.0)
-    follow(OVERLAP)
+        cos = tl.load(cos_sin + position * COS_SIN + pair, pair < COS_SIN // 2)
+        sin = tl.load(cos_sin + position * COS_SIN + COS_SIN // 2 + pair, pair < COS_SIN // 2)
+        if COS_SIN < SIZE:
+            cos, sin = tl.where(pair < COS_SIN // 2, cos, 1.0), tl.where(pair < COS_SIN // 2, sin, 0.0)
+    pdl_wait(PDL)
     raw_low = tl.load(source, inside, other=0.0).to(tl.float32)
     raw_high = tl.load(source + apart, inside, other=0.0).to(tl.float32)
 

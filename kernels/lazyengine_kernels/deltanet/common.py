@@ -17,7 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lazyengine_kernels.attention.paging import UNIT, Pages, Sequences
+from lazyengine_kernels.attention.paging import UNIT, Pages, SequenceBatch
 from lazyengine_kernels.runtime.language import cdiv, jit, power_of_two, tl
 
 
@@ -61,7 +61,7 @@ class Recurrence(NamedTuple):
     filters: Tensor  # [channels, taps]
     rates: Tensor  # [2 * value_heads] the logarithm of each head's decay rate, then its step's bias
 
-    def states(self, batch: Sequences, pages: Tensor, sequence: int) -> tuple[slice, Tensor, Tensor]:
+    def states(self, batch: SequenceBatch, pages: Tensor, sequence: int) -> tuple[slice, Tensor, Tensor]:
         """A sequence's rows, its state before them, and the place for its state after them."""
         start, stop = batch.starts[sequence : sequence + 2].tolist()
         after = self.pages.view(int(pages[start]), self.number)
@@ -70,7 +70,7 @@ class Recurrence(NamedTuple):
         before = self.pages.view(int(batch.addresses[batch.tables[sequence]]), self.number)
         return slice(start, stop), before, after
 
-    def arguments(self, batch: Sequences, pages: Tensor) -> tuple[Any, ...]:
+    def arguments(self, batch: SequenceBatch, pages: Tensor) -> tuple[Any, ...]:
         """What ``locate`` takes."""
         layer = self.number * self.shape.floats // UNIT
         return self.pages.origin, layer, batch.lengths, batch.starts, batch.tables, batch.addresses, pages
@@ -94,7 +94,7 @@ def recur(
     mixed: Tensor,
     projected: Tensor,
     layer: Recurrence,
-    batch: Sequences,
+    batch: SequenceBatch,
     pages: Tensor,
     sequences: range,
 ) -> None:

@@ -6,17 +6,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lazyengine_kernels.attention.paging import UNIT, Sequences
+from lazyengine_kernels.attention.paging import UNIT, SequenceBatch
 from lazyengine_kernels.deltanet.common import Recurrence, locate
-from lazyengine_kernels.runtime.language import cdiv, follow, jit, power_of_two, tl
+from lazyengine_kernels.runtime.language import cdiv, jit, pdl_wait, power_of_two, tl
 from lazyengine_kernels.runtime.launcher import Launcher
 
 # Also the tokens in a tile. So only a sequence's first tile reads the old inputs, and can replace them.
-MOST_TAPS = 8
+MAX_TAPS = 8
 _CHANNELS = 128
 
 
-def reference(mixed: Tensor, projected: Tensor, layer: Recurrence, batch: Sequences, pages: Tensor) -> None:
+def reference(
+    mixed: Tensor, projected: Tensor, layer: Recurrence, batch: SequenceBatch, pages: Tensor
+) -> None:
     shape = layer.shape
     tail = slice(shape.matrices, shape.matrices + (shape.taps - 1) * shape.channels)
     for sequence in range(len(batch.lengths)):
@@ -27,7 +29,7 @@ def reference(mixed: Tensor, projected: Tensor, layer: Recurrence, batch: Sequen
 
 
 def launch(
-    gpu: Launcher, mixed: Tensor, projected: Tensor, layer: Recurrence, batch: Sequences, pages: Tensor
+    gpu: Launcher, mixed: Tensor, projected: Tensor, layer: Recurrence, batch: SequenceBatch, pages: Tensor
 ) -> None:
     shape, prefills = layer.shape, len(batch.lengths) - batch.decodes
     # Apart, so that many single tokens do not leave a long prompt with few programs.
@@ -39,7 +41,7 @@ def launch(
             continue
         gpu(
             _convolve,
-            (cdiv(shape.channels, _CHANNELS), cdiv(tokens, 4 * MOST_TAPS * sequences), sequences),
+            (cdiv(shape.channels, _CHANNELS), cdiv(tokens, 4 * MAX_TAPS * sequences), sequences),
             *(mixed, projected, layer.filters, *layer.arguments(batch, pages), skipped),
             CHANNELS=shape.channels,
             ROW=shape.projected,
@@ -47,7 +49,7 @@ def launch(
             TAPS=shape.taps,
             TAIL=power_of_two(shape.taps),
             UNIT=UNIT,
-            M=MOST_TAPS,
+            M=MAX_TAPS,
             N=_CHANNELS,
         )
 
@@ -88,7 +90,7 @@ def _convolve(
     UNIT: tl.constexpr,
     M: tl.constexpr,
     N: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     row, count, past, before, after = locate(
         states, layer, lengths, starts, tables, addresses, pages, skipped + tl.program_id(2), UNIT
@@ -96,7 +98,7 @@ def _convolve(
     channel = (tl.program_id(0) * N + tl.arange(0, N))[None, :]
     inside = channel < CHANNELS
     new, old = projected + row * ROW + channel, before + MATRICES + (TAPS - 1) * CHANNELS + channel
-    follow(OVERLAP)
+    pdl_wait(PDL)
     for top in range(tl.program_id(1) * M, count, tl.num_programs(1) * M):
         token = top + tl.arange(0, M)[:, None]
         wanted = (token < count) & inside

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from lazyengine_kernels.attention.paging import Sequences
+from lazyengine_kernels.attention.paging import SequenceBatch
 from lazyengine_kernels.deltanet.common import Recurrence, locate, recur, softplus
-from lazyengine_kernels.runtime.language import cdiv, follow, jit, tl
+from lazyengine_kernels.runtime.language import cdiv, jit, pdl_wait, tl
 from lazyengine_kernels.runtime.launcher import Launcher
 
 _VALUES = 16  # rows of a head's state for each program: they do not depend on one another
 
 
 def reference(
-    out: Tensor, mixed: Tensor, projected: Tensor, layer: Recurrence, batch: Sequences, pages: Tensor
+    out: Tensor, mixed: Tensor, projected: Tensor, layer: Recurrence, batch: SequenceBatch, pages: Tensor
 ) -> None:
     recur(out, mixed, projected, layer, batch, pages, range(batch.decodes))
 
@@ -24,7 +24,7 @@ def launch(
     mixed: Tensor,
     projected: Tensor,
     layer: Recurrence,
-    batch: Sequences,
+    batch: SequenceBatch,
     pages: Tensor,
 ) -> None:
     gpu(
@@ -58,7 +58,7 @@ def _decode_delta(
     PADDED: tl.constexpr,
     UNIT: tl.constexpr,
     V: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     row, _, past, before, after = locate(
         states, layer, lengths, starts, tables, addresses, pages, tl.program_id(2), UNIT
@@ -69,7 +69,7 @@ def _decode_delta(
         before + cell, inside & (v < VALUE * tl.minimum(past, 1))[:, None], other=0.0
     )  # an earlier step wrote it
     rate, bias = tl.exp(tl.load(rates + head)), tl.load(rates + HEADS + head)
-    follow(OVERLAP)
+    pdl_wait(PDL)
 
     # Each row loads the query and the key for itself, so that no sum crosses from warp to warp.
     queries = tl.broadcast_to(mixed + row * CHANNELS + head // (HEADS // KEY_HEADS) * KEY + k, (V, PADDED))

@@ -9,19 +9,19 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from lazyengine_kernels.attention.paging import Sequences
+from lazyengine_kernels.attention.paging import SequenceBatch
 from lazyengine_kernels.deltanet.common import Recurrence, locate, recur, softplus
-from lazyengine_kernels.runtime.language import cdiv, follow, jit, tl
+from lazyengine_kernels.runtime.language import cdiv, jit, pdl_wait, tl
 from lazyengine_kernels.runtime.launcher import Launcher
 
-MOST_KEY_SIZE = 128
+MAX_KEY_SIZE = 128
 # The largest tile that stays in registers at that size.
 _LEVELS = 4  # a chunk has 2 ** _LEVELS tokens
 _VALUES = 16  # rows of a head's state for each program
 
 
 def reference(
-    out: Tensor, mixed: Tensor, projected: Tensor, layer: Recurrence, batch: Sequences, pages: Tensor
+    out: Tensor, mixed: Tensor, projected: Tensor, layer: Recurrence, batch: SequenceBatch, pages: Tensor
 ) -> None:
     recur(out, mixed, projected, layer, batch, pages, range(batch.decodes, len(batch.lengths)))
 
@@ -32,7 +32,7 @@ def launch(
     mixed: Tensor,
     projected: Tensor,
     layer: Recurrence,
-    batch: Sequences,
+    batch: SequenceBatch,
     pages: Tensor,
 ) -> None:
     gpu(
@@ -87,9 +87,9 @@ def _prefill_delta(
     V: tl.constexpr,
     C: tl.constexpr,
     LEVELS: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    follow(OVERLAP)
+    pdl_wait(PDL)
     row, count, past, before, after = locate(
         states, layer, lengths, starts, tables, addresses, pages, skipped + tl.program_id(2), UNIT
     )
@@ -118,9 +118,9 @@ def _prefill_delta(
         whole = tl.min(so_far, 0)
         left = tl.exp(so_far)[None, :]
         fades = tl.exp(tl.minimum(so_far[None, :] - so_far[:, None], 0.0))
-        overlaps = tl.where(c[:, None] < c[None, :], tl.dot(keys, tl.trans(keys)) * fades * strengths, 0.0)
+        has_pdl = tl.where(c[:, None] < c[None, :], tl.dot(keys, tl.trans(keys)) * fades * strengths, 0.0)
         surprises = (values - tl.dot(state, tl.trans(keys)) * left) * strengths
-        writes = tl.dot(surprises, _invert(overlaps, C, LEVELS))
+        writes = tl.dot(surprises, _invert(has_pdl, C, LEVELS))
         scores = tl.where(c[:, None] <= c[None, :], tl.dot(keys, tl.trans(queries)) * fades, 0.0)
         results = tl.dot(writes, scores, tl.dot(state, tl.trans(queries)) * left)
         tl.store(out + token[None, :] * (HEADS * VALUE) + column, results, present)

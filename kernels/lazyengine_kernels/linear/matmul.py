@@ -15,8 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lazyengine_kernels.pointwise.activation import REFERENCES, activate
-from lazyengine_kernels.quant.layout import Packing
-from lazyengine_kernels.runtime.language import cdiv, follow, jit, power_of_two, prefetch, tl
+from lazyengine_kernels.quant.layout import PackedLayout
+from lazyengine_kernels.runtime.language import cdiv, jit, pdl_wait, power_of_two, prefetch, tl
 from lazyengine_kernels.runtime.launcher import COUNTERS, SCRATCH_FLOATS, Launcher, Target
 
 
@@ -31,7 +31,7 @@ class Linear(NamedTuple):
     weight: Tensor
     bias: Tensor | None = None
     gated: int = 0
-    packing: Packing | None = None
+    packing: PackedLayout | None = None
     order: Tensor | None = None
 
     @property
@@ -39,34 +39,37 @@ class Linear(NamedTuple):
         return self.weight.shape[-1] if self.packing is None else self.packing.inputs
 
 
-class Tile(NamedTuple):
+class MatmulTile(NamedTuple):
     m: int
     n: int
     k: int
     warps: int
     stages: int
     occupancy: int = 0  # programs wanted on each multiprocessor, if need be by splitting sums
-    resident: bool = False  # one program a multiprocessor walks the tiles, fed by Hopper's copy engine
+    persistent: bool = False  # one program a multiprocessor walks the tiles, fed by Hopper's copy engine
 
 
-_SQUARE, _BROAD = Tile(128, 128, 64, 8, 5, resident=True), Tile(128, 256, 64, 8, 3, resident=True)
+_SQUARE, _BROAD = (
+    MatmulTile(128, 128, 64, 8, 5, persistent=True),
+    MatmulTile(128, 256, 64, 8, 3, persistent=True),
+)
 # By the most rows served: the tiles for weights with few, some and many outputs (see _OUTPUTS).
 # Measured on an H200 by benchmarks/tune.py, and for 32 rows on an H100 by benchmarks/tune_step.py.
 _HOPPER = {
-    16: (Tile(16, 64, 256, 4, 3, 2), Tile(16, 32, 128, 2, 6, 2), Tile(16, 64, 256, 4, 3)),
-    32: (Tile(32, 32, 128, 2, 6, 2), Tile(32, 32, 128, 2, 6, 2), Tile(32, 128, 128, 4, 4)),
-    64: (Tile(64, 32, 256, 4, 4, 1), Tile(64, 64, 128, 4, 6), Tile(64, 128, 128, 4, 4)),
-    128: (Tile(128, 64, 128, 8, 4, 1), Tile(128, 64, 128, 8, 4), Tile(128, 128, 64, 8, 6)),
-    256: (Tile(64, 128, 128, 4, 4, 1), _SQUARE, _BROAD),
+    16: (MatmulTile(16, 64, 256, 4, 3, 2), MatmulTile(16, 32, 128, 2, 6, 2), MatmulTile(16, 64, 256, 4, 3)),
+    32: (MatmulTile(32, 32, 128, 2, 6, 2), MatmulTile(32, 32, 128, 2, 6, 2), MatmulTile(32, 128, 128, 4, 4)),
+    64: (MatmulTile(64, 32, 256, 4, 4, 1), MatmulTile(64, 64, 128, 4, 6), MatmulTile(64, 128, 128, 4, 4)),
+    128: (MatmulTile(128, 64, 128, 8, 4, 1), MatmulTile(128, 64, 128, 8, 4), MatmulTile(128, 128, 64, 8, 6)),
+    256: (MatmulTile(64, 128, 128, 4, 4, 1), _SQUARE, _BROAD),
     512: (_SQUARE, _SQUARE, _SQUARE),
     math.inf: (_BROAD, _SQUARE, _BROAD),
 }
 # These fit 99 KiB of shared memory. They are reasoned, not tuned.
 _PORTABLE = {
-    16: (Tile(16, 64, 128, 4, 4, 1), Tile(16, 64, 128, 4, 4, 1), Tile(16, 64, 128, 4, 3)),
-    64: (Tile(64, 64, 64, 4, 4, 1), Tile(64, 64, 64, 4, 4, 1), Tile(64, 128, 64, 4, 3)),
-    256: (Tile(128, 64, 64, 4, 3, 1), Tile(128, 64, 64, 4, 3, 1), Tile(128, 128, 64, 8, 3)),
-    math.inf: (Tile(128, 128, 64, 8, 3),) * 3,
+    16: (MatmulTile(16, 64, 128, 4, 4, 1), MatmulTile(16, 64, 128, 4, 4, 1), MatmulTile(16, 64, 128, 4, 3)),
+    64: (MatmulTile(64, 64, 64, 4, 4, 1), MatmulTile(64, 64, 64, 4, 4, 1), MatmulTile(64, 128, 64, 4, 3)),
+    256: (MatmulTile(128, 64, 64, 4, 3, 1), MatmulTile(128, 64, 64, 4, 3, 1), MatmulTile(128, 128, 64, 8, 3)),
+    math.inf: (MatmulTile(128, 128, 64, 8, 3),) * 3,
 }
 _OUTPUTS = (4096, 12288)
 _MAX_SPLITS = 8
@@ -91,17 +94,19 @@ def reference(out: Tensor, x: Tensor, linear: Linear, accumulate: bool = False) 
         out.copy_(y)
 
 
-def choose_tile(target: Target, rows: int, outputs: int, inputs: int) -> Tile:
+def choose_tile(target: Target, rows: int, outputs: int, inputs: int) -> MatmulTile:
     # The copy engine needs rows that start on a 16-byte boundary.
     return look_up(_HOPPER if target.hopper_tiles and inputs % 8 == 0 else _PORTABLE, rows, outputs)
 
 
-def look_up(table: dict[float, tuple[Tile, Tile, Tile]], rows: int, outputs: int) -> Tile:
+def look_up(
+    table: dict[float, tuple[MatmulTile, MatmulTile, MatmulTile]], rows: int, outputs: int
+) -> MatmulTile:
     tiles = next(tiles for most, tiles in table.items() if power_of_two(rows) <= most)
     return tiles[bisect.bisect_left(_OUTPUTS, outputs)]
 
 
-def count_splits(gpu: Launcher, tile: Tile, tiles: int, inputs: int) -> int:
+def count_splits(gpu: Launcher, tile: MatmulTile, tiles: int, inputs: int) -> int:
     """With too few tiles to occupy the GPU, several programs each sum a part of the inputs."""
     splits = max(1, min(_MAX_SPLITS, tile.occupancy * gpu.multiprocessors // tiles, inputs // (2 * tile.k)))
     assert splits == 1 or (tiles <= COUNTERS and splits * tiles * tile.m * tile.n <= SCRATCH_FLOATS)
@@ -134,8 +139,8 @@ def launch(gpu: Launcher, out: Tensor, x: Tensor, linear: Linear, accumulate: bo
         "K": tile.k,
     }
     constants |= {"num_warps": tile.warps, "num_stages": tile.stages}
-    if tile.resident:
-        gpu(_resident_matmul, (min(tiles, gpu.multiprocessors),), *arguments, **constants)
+    if tile.persistent:
+        gpu(_persistent_matmul, (min(tiles, gpu.multiprocessors),), *arguments, **constants)
         return
     splits = count_splits(gpu, tile, tiles, inputs)
     constants |= {"RAGGED": inputs % tile.k != 0, "SPLIT": tile.occupancy > 0}
@@ -192,7 +197,7 @@ def _parts(partials: tl.tensor, M: tl.constexpr, N: tl.constexpr) -> tl.tensor:
 
 
 @jit
-def hand_in(
+def split_k_store(
     total: tl.tensor,
     live: tl.tensor,
     partials: tl.tensor,
@@ -209,7 +214,7 @@ def hand_in(
 
 
 @jit
-def add_up(live: tl.tensor, partials: tl.tensor, M: tl.constexpr, N: tl.constexpr) -> tl.tensor:
+def split_k_reduce(live: tl.tensor, partials: tl.tensor, M: tl.constexpr, N: tl.constexpr) -> tl.tensor:
     """The parts are always added in the same order, so results repeat."""
     total, parts = tl.zeros((M, N), tl.float32), _parts(partials, M, N)
     for split in range(tl.num_programs(1)):
@@ -218,7 +223,7 @@ def add_up(live: tl.tensor, partials: tl.tensor, M: tl.constexpr, N: tl.constexp
 
 
 @jit
-def _resident_matmul(
+def _persistent_matmul(
     out: tl.tensor,
     x: tl.tensor,
     weight: tl.tensor,
@@ -233,10 +238,10 @@ def _resident_matmul(
     M: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     outputs, inputs, width = output_units * ALIGN, input_units * ALIGN, width_units * ALIGN
-    follow(OVERLAP)  # descriptors are written to the launcher's scratch
+    pdl_wait(PDL)  # descriptors are written to the launcher's scratch
     xs = tl.make_tensor_descriptor(x, [rows, inputs], [inputs, 1], [M, K])
     ws = tl.make_tensor_descriptor(weight, [outputs, inputs], [inputs, 1], [N, K])
     tiles = tl.cdiv(rows, M) * tl.cdiv(outputs, N)
@@ -272,7 +277,7 @@ def _matmul(
     M: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     outputs, inputs = output_units * ALIGN, input_units * ALIGN
     tile = tl.program_id(0)
@@ -285,8 +290,8 @@ def _matmul(
     lane = tl.arange(0, 256)
     row = (across * N + lane).to(tl.int64)
     count = tl.minimum(ahead, tl.minimum(share, inputs - first))
-    prefetch(weight + row * inputs + first, tl.where((lane < N) & (row < outputs), count, 0), OVERLAP)
-    follow(OVERLAP)
+    prefetch(weight + row * inputs + first, tl.where((lane < N) & (row < outputs), count, 0), PDL)
+    pdl_wait(PDL)
     total = tl.zeros((M, N), tl.float32)
     for start in range(first, tl.minimum(first + share, inputs), K):
         if RAGGED:
@@ -301,8 +306,8 @@ def _matmul(
 
     if SPLIT:  # noqa: SIM102 (one test is made at compile time, the other at run time)
         if tl.num_programs(1) > 1:
-            if not hand_in(total, m < rows, partials, counters, M, N):
+            if not split_k_store(total, m < rows, partials, counters, M, N):
                 return
-            total = add_up(m < rows, partials, M, N)
+            total = split_k_reduce(m < rows, partials, M, N)
 
     finish(total, down, across, out, bias, rows, outputs, width_units * ALIGN, GATED, ACCUMULATE, M, N)

@@ -10,11 +10,11 @@ from lazyengine_kernels.linear import matmul
 from lazyengine_kernels.linear.matmul import Linear
 from lazyengine_kernels.pointwise.activation import activate
 from lazyengine_kernels.pointwise.rms_norm import Norm
-from lazyengine_kernels.runtime.language import cdiv, follow, jit, power_of_two, tl
+from lazyengine_kernels.runtime.language import cdiv, jit, pdl_wait, power_of_two, tl
 from lazyengine_kernels.runtime.launcher import Launcher
 
 
-class Tile(NamedTuple):
+class MatvecTile(NamedTuple):
     n: int
     k: int
     warps: int
@@ -26,17 +26,17 @@ def reference(
     matmul.reference(out, x if norm is None else norm(x), linear, accumulate)
 
 
-def choose_tile(outputs: int, inputs: int, normed: bool) -> Tile:
+def choose_tile(outputs: int, inputs: int, normed: bool) -> MatvecTile:
     """Measured on an H100 by benchmarks/tune_step.py: a tile's speed depends on the kernels around it."""
     whole = power_of_two(inputs)
     if normed and outputs <= 12288:  # queries, keys and values
-        tile = Tile(4, 512, 4)
+        tile = MatvecTile(4, 512, 4)
     elif not normed and whole <= 4096:  # its rows arrive whole while attention leaves memory idle
-        tile = Tile(4, whole, 8 if whole == 4096 else 4)
+        tile = MatvecTile(4, whole, 8 if whole == 4096 else 4)
     elif whole == 4096:
-        tile = Tile(2, whole, 4)
+        tile = MatvecTile(2, whole, 4)
     else:
-        tile = Tile(2, 1024, 4)
+        tile = MatvecTile(2, 1024, 4)
     return tile._replace(k=min(tile.k, whole))
 
 
@@ -73,13 +73,13 @@ def _matvec(
     ACCUMULATE: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     n, k = tl.program_id(0) * N + tl.arange(0, N), tl.arange(0, K)[None, :]
     ws = weight + tl.minimum(n, OUTPUTS - 1).to(tl.int64)[:, None] * INPUTS + k
     # Weights are loaded a tile ahead, the first while the previous kernel still runs.
     ahead = tl.load(ws, k < INPUTS, other=0.0, eviction_policy="evict_first")
-    follow(OVERLAP)
+    pdl_wait(PDL)
     products = tl.zeros((N, K), tl.float32)
     squares = tl.zeros((1, K), tl.float32)
     for start in range(0, INPUTS, K):

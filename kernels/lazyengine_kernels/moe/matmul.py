@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from lazyengine_kernels.linear import matmul
-from lazyengine_kernels.linear.matmul import Linear, Tile
+from lazyengine_kernels.linear.matmul import Linear, MatmulTile
 from lazyengine_kernels.moe.route import Routes
 from lazyengine_kernels.pointwise.activation import activate
 from lazyengine_kernels.quant.dequant import plane_shifts
 from lazyengine_kernels.quant.matmul import multiply
-from lazyengine_kernels.runtime.language import cdiv, follow, jit, power_of_two, tl
+from lazyengine_kernels.runtime.language import cdiv, jit, pdl_wait, power_of_two, tl
 from lazyengine_kernels.runtime.launcher import Launcher, Target
 
 _BLOCK = 1024
@@ -30,7 +30,7 @@ class Experts(NamedTuple):
     down: Linear  # [experts, hidden, size]
 
 
-class Room(NamedTuple):
+class MoeScratch(NamedTuple):
     """Memory to work in, with a row for each token."""
 
     lists: Tensor  # [tokens, 2 * experts] int32. Flat, it holds the lists' lengths and then the lists.
@@ -51,16 +51,18 @@ def mix(out: Tensor, x: Tensor, experts: Experts, routes: Routes, accumulate: bo
 
 
 def reference(
-    out: Tensor, x: Tensor, experts: Experts, routes: Routes, room: Room, accumulate: bool = False
+    out: Tensor, x: Tensor, experts: Experts, routes: Routes, room: MoeScratch, accumulate: bool = False
 ) -> None:
     mix(out, x, experts, routes, accumulate)
 
 
-def choose_tile(target: Target, rows: float) -> Tile:
+def choose_tile(target: Target, rows: float) -> MatmulTile:
     """By the rows that an expert gets on average. These are reasoned, not tuned."""
     if rows <= 16:
-        return Tile(16, 64, 128, 4, 4)
-    return Tile(128, 128, 64, 8, 4) if target.hopper_tiles and rows > 64 else Tile(64, 128, 64, 4, 3)
+        return MatmulTile(16, 64, 128, 4, 4)
+    return (
+        MatmulTile(128, 128, 64, 8, 4) if target.hopper_tiles and rows > 64 else MatmulTile(64, 128, 64, 4, 3)
+    )
 
 
 def launch(
@@ -69,7 +71,7 @@ def launch(
     x: Tensor,
     experts: Experts,
     routes: Routes,
-    room: Room,
+    room: MoeScratch,
     accumulate: bool = False,
 ) -> None:
     (tokens, chosen), count = routes.experts.shape, len(experts.down.weight)
@@ -109,9 +111,9 @@ def _list_pairs(
     EXPERTS: tl.constexpr,
     CHOSEN: tl.constexpr,
     BLOCK: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    follow(OVERLAP)
+    pdl_wait(PDL)
     expert, length = tl.program_id(0), 0
     for first in range(0, tokens * CHOSEN, BLOCK):
         pair = first + tl.arange(0, BLOCK)
@@ -138,9 +140,9 @@ def _experts_matmul(
     M: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    follow(OVERLAP)
+    pdl_wait(PDL)
     every = tl.arange(0, PADDED)
     tiles = tl.cdiv(tl.load(lists + every, every < EXPERTS, other=0), M)
     earlier = tl.cumsum(tiles, 0) <= tl.program_id(1)
@@ -204,9 +206,9 @@ def _add_pairs(
     CHOSEN: tl.constexpr,
     ACCUMULATE: tl.constexpr,
     BLOCK: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    follow(OVERLAP)
+    pdl_wait(PDL)
     token, at = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)
     for choice in tl.static_range(CHOSEN):

@@ -1,16 +1,16 @@
-"""``experts_matmul`` for a single token, with the norm fused in. It reads only the chosen experts."""
+"""``moe_matmul`` for a single token, with the norm fused in. It reads only the chosen experts."""
 
 from __future__ import annotations
 
 from torch import Tensor
 
-from lazyengine_kernels.moe.matmul import Experts, Room, mix
+from lazyengine_kernels.moe.matmul import Experts, MoeScratch, mix
 from lazyengine_kernels.moe.route import Routes
 from lazyengine_kernels.pointwise.activation import activate
 from lazyengine_kernels.pointwise.rms_norm import Norm
 from lazyengine_kernels.quant.dequant import fetch, sum_runs
 from lazyengine_kernels.quant.matvec import count_warps
-from lazyengine_kernels.runtime.language import cdiv, fence, follow, jit, power_of_two, tl
+from lazyengine_kernels.runtime.language import cdiv, jit, pdl_fence, pdl_wait, power_of_two, tl
 from lazyengine_kernels.runtime.launcher import Launcher
 
 # A program loads all its weights at once, about this many for each of its warps. Reasoned, not tuned.
@@ -18,7 +18,13 @@ _WEIGHTS_A_WARP = 2048
 
 
 def reference(
-    out: Tensor, x: Tensor, norm: Norm, experts: Experts, routes: Routes, room: Room, accumulate: bool = False
+    out: Tensor,
+    x: Tensor,
+    norm: Norm,
+    experts: Experts,
+    routes: Routes,
+    room: MoeScratch,
+    accumulate: bool = False,
 ) -> None:
     mix(out, norm(x), experts, routes, accumulate)
 
@@ -30,7 +36,7 @@ def launch(
     norm: Norm,
     experts: Experts,
     routes: Routes,
-    room: Room,
+    room: MoeScratch,
     accumulate: bool = False,
 ) -> None:
     (up, down), chosen = experts, routes.experts.shape[1]
@@ -82,9 +88,9 @@ def _experts_up(
     ACTIVATION: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    fence(OVERLAP)  # so that the next kernel may read the routes early
+    pdl_fence(PDL)  # so that the next kernel may read the routes early
     choice, n, k = tl.program_id(1), tl.program_id(0) * N + tl.arange(0, N), tl.arange(0, K)[None, :]
     rows = tl.load(choices + choice).to(tl.int64) * (2 * SIZE) + tl.minimum(n, 2 * SIZE - 1)
     if FORM is None:
@@ -117,7 +123,7 @@ def _experts_down(
     ACCUMULATE: tl.constexpr,
     PLACES: tl.constexpr,
     K: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     n, choice, k = tl.program_id(0), tl.arange(0, PLACES)[:, None], tl.arange(0, K)[None, :]
     inside = (choice < CHOSEN) & (k < SIZE)
@@ -125,11 +131,11 @@ def _experts_down(
     share = tl.load(shares + choice, choice < CHOSEN, other=0.0)
     if FORM is None:
         tile = tl.load(weight + rows * SIZE + k, inside, other=0.0, eviction_policy="evict_first")
-        follow(OVERLAP)
+        pdl_wait(PDL)
         sums = tile.to(tl.float32) * tl.load(inner + choice * SIZE + k, inside, other=0.0).to(tl.float32)
     else:
         codes, words = fetch(weight + rows * FORM.stride, 0, FORM, K // FORM.planes, True)
-        follow(OVERLAP)
+        pdl_wait(PDL)
         sums, _ = sum_runs(codes, words, inner + tl.minimum(choice, CHOSEN - 1) * SIZE, None, 0, FORM)
     total = tl.sum(tl.sum(sums * share, 0), 0)
     if ACCUMULATE:

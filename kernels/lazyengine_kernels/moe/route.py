@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lazyengine_kernels.runtime.language import follow, jit, power_of_two, tl
+from lazyengine_kernels.runtime.language import jit, pdl_wait, power_of_two, tl
 from lazyengine_kernels.runtime.launcher import Launcher
 
 
@@ -16,7 +16,7 @@ class Routes(NamedTuple):
     shares: Tensor  # [tokens, chosen] fp32
 
 
-class Router(NamedTuple):
+class MoeRouter(NamedTuple):
     """A softmax over ``experts`` logits, or over the chosen ones if ``normalised``, times their ``scales``.
 
     If there is a ``shared`` expert, it has the next number, is every token's last choice, and is weighed
@@ -29,7 +29,7 @@ class Router(NamedTuple):
     scales: Tensor | None = None
 
 
-def reference(routes: Routes, logits: Tensor, router: Router) -> None:
+def reference(routes: Routes, logits: Tensor, router: MoeRouter) -> None:
     shares, experts = logits[:, : router.experts].softmax(1).topk(routes.experts.shape[1] - router.shared)
     if router.normalised:
         shares = shares / shares.sum(1, keepdim=True)
@@ -42,7 +42,7 @@ def reference(routes: Routes, logits: Tensor, router: Router) -> None:
     routes.shares.copy_(shares)
 
 
-def launch(gpu: Launcher, routes: Routes, logits: Tensor, router: Router) -> None:
+def launch(gpu: Launcher, routes: Routes, logits: Tensor, router: MoeRouter) -> None:
     tokens, chosen = routes.experts.shape
     gpu(
         _route,
@@ -72,10 +72,10 @@ def _route(
     SHARED: tl.constexpr,
     BLOCK: tl.constexpr,
     PLACES: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     token, expert, place = tl.program_id(0), tl.arange(0, BLOCK), tl.arange(0, PLACES)
-    follow(OVERLAP)
+    pdl_wait(PDL)
     logits = tl.load(all_logits + token * ROW + expert, expert < EXPERTS, other=0.0)
     # Even a row of NaN must choose experts that exist, each once: they become addresses.
     logits = tl.where(expert < EXPERTS, tl.where(logits > -1e30, logits, -1e30), -float("inf"))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import Tensor
 
 from lazyengine_kernels.pointwise.rms_norm import Norm
-from lazyengine_kernels.runtime.language import follow, jit, power_of_two, tl
+from lazyengine_kernels.runtime.language import jit, pdl_wait, power_of_two, tl
 from lazyengine_kernels.runtime.launcher import Launcher
 
 
@@ -31,14 +31,14 @@ def _add_norm(
     scalar: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     row, at = tl.program_id(0) * WIDTH, tl.arange(0, BLOCK)
     gain = tl.load(weight + at, at < WIDTH, other=0.0).to(tl.float32)
     factor = 1.0
     if scalar is not None:
         factor = tl.load(scalar).to(tl.float32)
-    follow(OVERLAP)
+    pdl_wait(PDL)
     values = tl.load(x + row + at, at < WIDTH, other=0.0)
     stream = tl.load(out + row + at, at < WIDTH, other=0.0)
     scale = tl.rsqrt(tl.sum(values * values) / WIDTH + eps)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from lazyengine_kernels.runtime.language import cdiv, follow, jit, tl
+from lazyengine_kernels.runtime.language import cdiv, jit, pdl_wait, tl
 from lazyengine_kernels.runtime.launcher import Launcher
 
 _BLOCK = 256
@@ -23,8 +23,8 @@ def launch(gpu: Launcher, out: Tensor, source: Tensor, count: int) -> None:
 
 @jit
 def _copy(
-    out: tl.tensor, source: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr, OVERLAP: tl.constexpr
+    out: tl.tensor, source: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr, PDL: tl.constexpr
 ) -> None:
-    follow(OVERLAP)
+    pdl_wait(PDL)
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     tl.store(out + at, tl.load(source + at, at < count, volatile=True), at < count)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lazyengine_kernels.pointwise.activation import REFERENCES, activate
 from lazyengine_kernels.pointwise.rms_norm import Norm
-from lazyengine_kernels.runtime.language import cdiv, follow, jit, power_of_two, tl
+from lazyengine_kernels.runtime.language import cdiv, jit, pdl_wait, power_of_two, tl
 from lazyengine_kernels.runtime.launcher import Launcher
 
 _BLOCK = 1024
@@ -76,12 +76,12 @@ def _gate(
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     PADDED: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     row, at = tl.program_id(0), tl.arange(0, PADDED)[None, :]
     column = (tl.program_id(1) * HEADS + tl.arange(0, HEADS))[:, None] * SIZE + at
     inside = (at < SIZE) & (column < WIDTH)
-    follow(OVERLAP)
+    pdl_wait(PDL)
     x = tl.load(values + row * VALUES + values_at + column, inside, other=0.0).to(tl.float32)
     opening = tl.load(gates + row * GATES + GATES_AT + column, inside, other=0.0).to(tl.float32)
     if gain is not None:

@@ -8,15 +8,19 @@ from __future__ import annotations
 from torch import Tensor
 
 from lazyengine_kernels.quant.dequant import decode, fetch, plane_shifts
-from lazyengine_kernels.quant.layout import Packing
-from lazyengine_kernels.runtime.language import cdiv, fence, jit, tl
+from lazyengine_kernels.quant.layout import PackedLayout
+from lazyengine_kernels.runtime.language import cdiv, jit, pdl_fence, tl
 from lazyengine_kernels.runtime.launcher import Launcher
 
 _BLOCK = 1024
 
 
 def reference(
-    out: Tensor, table: Tensor, index: Tensor, through: Tensor | None = None, packing: Packing | None = None
+    out: Tensor,
+    table: Tensor,
+    index: Tensor,
+    through: Tensor | None = None,
+    packing: PackedLayout | None = None,
 ) -> None:
     rows = table[index if through is None else through[index]]
     out.copy_(rows if packing is None else packing.unpack(rows))
@@ -28,7 +32,7 @@ def launch(
     table: Tensor,
     index: Tensor,
     through: Tensor | None = None,
-    packing: Packing | None = None,
+    packing: PackedLayout | None = None,
 ) -> None:
     rows, width = out.shape
     constants = {"WIDTH": width, "FORM": packing and packing.form(gpu.target), "BLOCK": _BLOCK}
@@ -44,9 +48,9 @@ def _gather(
     WIDTH: tl.constexpr,
     FORM: tl.constexpr,
     BLOCK: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    fence(OVERLAP)
+    pdl_fence(PDL)
     row = tl.program_id(0)
     source = tl.load(index + row)
     if through is not None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lazyengine_kernels.runtime.language import follow, jit, power_of_two, tl
+from lazyengine_kernels.runtime.language import jit, pdl_wait, power_of_two, tl
 from lazyengine_kernels.runtime.launcher import Launcher
 
 
@@ -39,11 +39,11 @@ def _norm(
     eps: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     at = tl.arange(0, BLOCK)
     gain = tl.load(weight + at, at < WIDTH).to(tl.float32)
-    follow(OVERLAP)
+    pdl_wait(PDL)
     row = tl.program_id(0) * WIDTH
     values = tl.load(x + row + at, at < WIDTH, other=0.0).to(tl.float32)
     scale = tl.rsqrt(tl.sum(values * values) / WIDTH + eps)

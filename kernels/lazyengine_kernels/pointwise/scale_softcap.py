@@ -1,24 +1,33 @@
-"""``x * factor`` in the type of ``out``, bent softly to within any ``cap``. ``out`` may be ``x``."""
+"""``x * factor`` in the type of ``out``, bent softly to within any ``softcap``. ``out`` may be ``x``."""
 
 from __future__ import annotations
 
 from torch import Tensor
 
 from lazyengine_kernels.pointwise.activation import tanh
-from lazyengine_kernels.runtime.language import cdiv, follow, jit, tl
+from lazyengine_kernels.runtime.language import cdiv, jit, pdl_wait, tl
 from lazyengine_kernels.runtime.launcher import Launcher
 
 _BLOCK = 1024
 
 
-def reference(out: Tensor, x: Tensor, factor: float = 1.0, cap: float = 0.0) -> None:
+def reference(out: Tensor, x: Tensor, factor: float = 1.0, softcap: float = 0.0) -> None:
     y = x.float() * factor
-    out.copy_((y / cap).tanh() * cap if cap else y)
+    out.copy_((y / softcap).tanh() * softcap if softcap else y)
 
 
-def launch(gpu: Launcher, out: Tensor, x: Tensor, factor: float = 1.0, cap: float = 0.0) -> None:
+def launch(gpu: Launcher, out: Tensor, x: Tensor, factor: float = 1.0, softcap: float = 0.0) -> None:
     rows, width = x.shape
-    gpu(_rescale, (rows, cdiv(width, _BLOCK)), out, x, float(factor), CAP=cap, WIDTH=width, BLOCK=_BLOCK)
+    gpu(
+        _rescale,
+        (rows, cdiv(width, _BLOCK)),
+        out,
+        x,
+        float(factor),
+        SOFTCAP=softcap,
+        WIDTH=width,
+        BLOCK=_BLOCK,
+    )
 
 
 @jit
@@ -26,14 +35,14 @@ def _rescale(
     out: tl.tensor,
     x: tl.tensor,
     factor: tl.tensor,
-    CAP: tl.constexpr,
+    SOFTCAP: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    follow(OVERLAP)
+    pdl_wait(PDL)
     row, at = tl.program_id(0) * WIDTH, tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     y = tl.load(x + row + at, at < WIDTH, other=0.0).to(tl.float32) * factor
-    if CAP > 0:
-        y = tanh(y / CAP) * CAP
+    if SOFTCAP > 0:
+        y = tanh(y / SOFTCAP) * SOFTCAP
     tl.store(out + row + at, y, at < WIDTH)

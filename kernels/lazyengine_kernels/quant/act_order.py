@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from lazyengine_kernels.runtime.language import cdiv, follow, jit, tl
+from lazyengine_kernels.runtime.language import cdiv, jit, pdl_wait, tl
 from lazyengine_kernels.runtime.launcher import Launcher
 
 _BLOCK = 512
@@ -26,9 +26,9 @@ def _reorder(
     order: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     row, at = tl.program_id(0) * WIDTH, tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     sources = tl.load(order + at, at < WIDTH, other=0)
-    follow(OVERLAP)
+    pdl_wait(PDL)
     tl.store(out + row + at, tl.load(x + row + sources), at < WIDTH)

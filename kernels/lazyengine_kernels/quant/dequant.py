@@ -1,4 +1,4 @@
-"""The pieces with which kernels read a quantised matrix. ``FORM`` is a ``packing.Form``.
+"""The pieces with which kernels read a quantised matrix. ``FORM`` is a ``packing.PackedConstants``.
 
 A kernel that uses them has no third axis in its grid: that program id is a zero that the compiler cannot see.
 """

@@ -23,7 +23,7 @@ _SECTOR = 32
 
 
 @dataclass(frozen=True)
-class Form:
+class PackedConstants:
     """What a kernel is told of a packing at compile time. Triton would take a tuple apart."""
 
     planes: int
@@ -34,7 +34,7 @@ class Form:
     native: bool  # an instruction decodes FP8
 
 
-class Packing(NamedTuple):
+class PackedLayout(NamedTuple):
     """A weight is (code - zero) * scale. ``inputs`` and ``group`` are multiples of 32."""
 
     bits: int
@@ -57,9 +57,11 @@ class Packing(NamedTuple):
     def row_bytes(self) -> int:
         return cdiv(self.code_bytes + 4 * self.groups, _SECTOR) * _SECTOR
 
-    def form(self, target: Target) -> Form:
+    def form(self, target: Target) -> PackedConstants:
         native = target.capability >= 89 and not target.portable
-        return Form(self.planes, self.inputs, self.inputs // self.planes, self.group, self.row_bytes, native)
+        return PackedConstants(
+            self.planes, self.inputs, self.inputs // self.planes, self.group, self.row_bytes, native
+        )
 
     def pack(self, rows: Tensor, values: Tensor, scales: Tensor, zeros: Tensor | None) -> None:
         codes, words = self._parts(rows)

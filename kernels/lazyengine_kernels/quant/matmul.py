@@ -11,61 +11,81 @@ from torch import Tensor
 
 from lazyengine_kernels.linear.matmul import (
     Linear,
-    Tile,
-    add_up,
+    MatmulTile,
     count_splits,
     finish,
-    hand_in,
     look_up,
     place,
     reference,
+    split_k_reduce,
+    split_k_store,
 )
-from lazyengine_kernels.quant import matmul_few_rows as packed_skinny
+from lazyengine_kernels.quant import matmul_few_rows
 from lazyengine_kernels.quant.dequant import decode, fetch, plane_shifts
-from lazyengine_kernels.quant.layout import Packing
-from lazyengine_kernels.runtime.language import cdiv, follow, jit, prefetch, tl
+from lazyengine_kernels.quant.layout import PackedLayout
+from lazyengine_kernels.runtime.language import cdiv, jit, pdl_wait, prefetch, tl
 from lazyengine_kernels.runtime.launcher import Launcher, Target
 
-__all__ = ["MOST_ROWS", "launch", "reference"]
+__all__ = ["MAX_FUSED_DEQUANT_ROWS", "launch", "reference"]
 
 # With more rows than this, it is faster to unpack the weight and use ``matmul``.
-MOST_ROWS = 256
-_NARROW, _SQUARE = Tile(128, 64, 128, 4, 3, 2), Tile(128, 128, 128, 8, 3, 1)
+MAX_FUSED_DEQUANT_ROWS = 256
+_NARROW, _SQUARE = MatmulTile(128, 64, 128, 4, 3, 2), MatmulTile(128, 128, 128, 8, 3, 1)
 # By the bits and the most rows served: the tiles for weights with few, some and many outputs, as in matmul.
 # Measured on an H100 by benchmarks/tune_packed.py.
 _HOPPER = {
     4: {
-        16: (Tile(16, 64, 256, 4, 5, 2),) * 3,
-        32: (Tile(32, 64, 256, 4, 3, 2), Tile(32, 64, 256, 4, 3, 2), Tile(32, 128, 256, 8, 3, 1)),
-        64: (Tile(64, 128, 128, 8, 3, 1), Tile(64, 64, 256, 4, 3, 1), Tile(64, 128, 128, 8, 5, 1)),
+        16: (MatmulTile(16, 64, 256, 4, 5, 2),) * 3,
+        32: (
+            MatmulTile(32, 64, 256, 4, 3, 2),
+            MatmulTile(32, 64, 256, 4, 3, 2),
+            MatmulTile(32, 128, 256, 8, 3, 1),
+        ),
+        64: (
+            MatmulTile(64, 128, 128, 8, 3, 1),
+            MatmulTile(64, 64, 256, 4, 3, 1),
+            MatmulTile(64, 128, 128, 8, 5, 1),
+        ),
         math.inf: (_NARROW, _NARROW, _SQUARE),
     },
     8: {
-        16: (Tile(16, 32, 512, 2, 3, 4), Tile(16, 32, 256, 2, 5, 4), Tile(16, 64, 256, 4, 3, 2)),
-        32: (Tile(32, 64, 256, 4, 3, 2), Tile(32, 64, 256, 4, 3, 2), Tile(32, 64, 256, 2, 3, 2)),
-        64: (Tile(64, 64, 256, 4, 3, 1), Tile(64, 64, 256, 4, 3, 1), Tile(64, 128, 128, 8, 3, 1)),
+        16: (
+            MatmulTile(16, 32, 512, 2, 3, 4),
+            MatmulTile(16, 32, 256, 2, 5, 4),
+            MatmulTile(16, 64, 256, 4, 3, 2),
+        ),
+        32: (
+            MatmulTile(32, 64, 256, 4, 3, 2),
+            MatmulTile(32, 64, 256, 4, 3, 2),
+            MatmulTile(32, 64, 256, 2, 3, 2),
+        ),
+        64: (
+            MatmulTile(64, 64, 256, 4, 3, 1),
+            MatmulTile(64, 64, 256, 4, 3, 1),
+            MatmulTile(64, 128, 128, 8, 3, 1),
+        ),
         math.inf: (_NARROW,) * 3,
     },
 }
 # These fit 99 KiB of shared memory. They are reasoned, not tuned.
 _PORTABLE = {
-    16: (Tile(16, 64, 256, 4, 3, 2),) * 3,
-    32: (Tile(32, 64, 128, 4, 4, 2),) * 3,
-    math.inf: (Tile(64, 128, 128, 8, 3, 1),) * 3,
+    16: (MatmulTile(16, 64, 256, 4, 3, 2),) * 3,
+    32: (MatmulTile(32, 64, 128, 4, 4, 2),) * 3,
+    math.inf: (MatmulTile(64, 128, 128, 8, 3, 1),) * 3,
 }
 # Bytes of each row that a program prefetches. On an H100, 256 to 512 did best, and 1,024 did harm.
 _AHEAD = 384
 
 
-def choose_tile(target: Target, rows: int, outputs: int, packing: Packing) -> Tile:
+def choose_tile(target: Target, rows: int, outputs: int, packing: PackedLayout) -> MatmulTile:
     return look_up(_HOPPER[packing.bits] if target.hopper_tiles else _PORTABLE, rows, outputs)
 
 
 def launch(gpu: Launcher, out: Tensor, x: Tensor, linear: Linear, accumulate: bool = False) -> None:
     assert linear.packing is not None
     rows, outputs = len(x), len(linear.weight)
-    if rows <= packed_skinny.MOST_ROWS and x.element_size() == 2:
-        packed_skinny.launch(gpu, out, x, linear, accumulate)
+    if rows <= matmul_few_rows.MAX_FEW_ROWS and x.element_size() == 2:
+        matmul_few_rows.launch(gpu, out, x, linear, accumulate)
         return
     tile = choose_tile(gpu.target, rows, outputs, linear.packing)
     tiles = cdiv(rows, tile.m) * cdiv(outputs, tile.n)
@@ -132,7 +152,7 @@ def _packed_matmul(
     M: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     INPUTS: tl.constexpr = FORM.inputs
     down, across = place(tl.program_id(0), count, OUTPUTS, M, N)
@@ -143,14 +163,14 @@ def _packed_matmul(
     row = (across * N + lane).to(tl.int64)
     PER_BYTE: tl.constexpr = 2 if FORM.planes == 4 else 1
     halves = tl.where((lane < N) & (row < OUTPUTS), tl.minimum(ahead, (stop - first) // PER_BYTE) // 2, 0)
-    prefetch(weight + row * FORM.stride + first // PER_BYTE, halves, OVERLAP)
-    follow(OVERLAP)
+    prefetch(weight + row * FORM.stride + first // PER_BYTE, halves, PDL)
+    pdl_wait(PDL)
     m, n = down * M + tl.arange(0, M), across * N + tl.arange(0, N)
     rows = weight + tl.minimum(n, OUTPUTS - 1).to(tl.int64) * FORM.stride
     total = multiply(x + m * INPUTS, m < count, rows, plane_shifts(weight), first, stop, FORM, M, N, K)
     if SPLIT:  # noqa: SIM102 (one test is made at compile time, the other at run time)
         if tl.num_programs(1) > 1:
-            if not hand_in(total, m < count, partials, counters, M, N):
+            if not split_k_store(total, m < count, partials, counters, M, N):
                 return
-            total = add_up(m < count, partials, M, N)
+            total = split_k_reduce(m < count, partials, M, N)
     finish(total, down, across, out, bias, count, OUTPUTS, WIDTH, GATED, ACCUMULATE, M, N)

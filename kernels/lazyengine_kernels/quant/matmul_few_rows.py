@@ -1,4 +1,4 @@
-"""``packed_matmul`` for a few rows in 16 bits: a token and its drafts, or a small batch.
+"""``quant_matmul`` for a few rows in 16 bits: a token and its drafts, or a small batch.
 
 It is built like the matvec, and takes about as long. A thread loads *pieces*, of 16 bytes of codes each,
 and decodes them straight into the tensor cores' operands. A sum may take its columns in any order, so the
@@ -13,15 +13,15 @@ from torch import Tensor
 
 from lazyengine_kernels.linear.matmul import Linear, finish
 from lazyengine_kernels.quant.dequant import scales_and_zeros
-from lazyengine_kernels.quant.layout import Packing
+from lazyengine_kernels.quant.layout import PackedLayout
 from lazyengine_kernels.quant.mma import fma, mma, twice, unstack, widen
-from lazyengine_kernels.runtime.language import cdiv, follow, jit, tl
+from lazyengine_kernels.runtime.language import cdiv, jit, pdl_wait, tl
 from lazyengine_kernels.runtime.launcher import Launcher
 
-MOST_ROWS = 8
+MAX_FEW_ROWS = 8
 
 
-class Tile(NamedTuple):
+class FewRowsTile(NamedTuple):
     n: int  # 16 or 32
     warps: int
     depth: int  # the pieces of each of its rows that a thread loads at a time
@@ -35,21 +35,21 @@ class Tile(NamedTuple):
 
 # The first with which every program runs at once, or else a small one, is at or near the best in whole steps
 # on an H100, for models 2,048 to 5,376 wide. benchmarks/tune_packed.py compares them on the 8B and the 1B.
-_SMALL = {4: Tile(16, 4, 1, 96), 8: Tile(16, 4, 2, 96)}
+_SMALL = {4: FewRowsTile(16, 4, 1, 96), 8: FewRowsTile(16, 4, 2, 96)}
 TILES = {
     4: (
-        Tile(16, 8, 2, 255),
-        Tile(16, 4, 3, 255),
-        Tile(16, 4, 2, 168),
+        FewRowsTile(16, 8, 2, 255),
+        FewRowsTile(16, 4, 3, 255),
+        FewRowsTile(16, 4, 2, 168),
         _SMALL[4],
-        Tile(32, 2, 2, 255),
-        Tile(32, 2, 1, 128),
+        FewRowsTile(32, 2, 2, 255),
+        FewRowsTile(32, 2, 1, 128),
     ),
-    8: (Tile(16, 4, 6, 255), Tile(16, 4, 4, 168), _SMALL[8]),
+    8: (FewRowsTile(16, 4, 6, 255), FewRowsTile(16, 4, 4, 168), _SMALL[8]),
 }
 
 
-def choose_tile(outputs: int, packing: Packing) -> Tile:
+def choose_tile(outputs: int, packing: PackedLayout) -> FewRowsTile:
     return next(
         (tile for tile in TILES[packing.bits] if outputs <= tile.outputs_at_once), _SMALL[packing.bits]
     )
@@ -180,7 +180,7 @@ def _packed_skinny(
     N: tl.constexpr,
     WARPS: tl.constexpr,
     DEPTH: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     DTYPE: tl.constexpr = x.dtype.element_ty
     PIECES: tl.constexpr = FORM.inputs // (32 if FORM.planes == 4 else 16)
@@ -199,7 +199,7 @@ def _packed_skinny(
         pieces += ((i * WARPS + thread // 32) * 4 + thread % 4,)
     # Everything is loaded a step ahead, the first weights while the previous kernel still runs.
     next_weights = _fetch_weights(rows, first_words, pieces, 0, FORM)
-    follow(OVERLAP)
+    pdl_wait(PDL)
     row = x.to(tl.pointer_type(tl.uint32)) + quad * (FORM.inputs // 2)
     next_xs = _fetch_inputs(row, quad < count, pieces, 0, FORM)
     zero = tl.zeros(thread.shape, tl.float32)

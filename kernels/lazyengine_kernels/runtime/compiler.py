@@ -42,7 +42,7 @@ def compile_variant(variant: Variant, target: Target) -> Binary:
     import triton
     from triton.backends.compiler import GPUTarget
 
-    constants = dict(variant.constants, OVERLAP=target.overlaps)
+    constants = dict(variant.constants, PDL=target.has_pdl)
     constants.pop("spare_cache", None)
     options: dict[str, object] = {"enable_fp_fusion": True}  # which is not the default from Triton 3.10 on
     options |= {

@@ -119,7 +119,7 @@ class CudaLauncher(Launcher):
             block=(binary.threads, 1, 1),
             shared_bytes=binary.shared_bytes,
             attributes=ctypes.pointer(self._overlap),
-            attribute_count=int(self.target.overlaps),
+            attribute_count=int(self.target.has_pdl),
         )
         # Each argument fills eight bytes. Triton appends a pointer to scratch memory, where it builds tensor
         # descriptors, and from 3.5 on another for its profiler, which stays null.

@@ -17,7 +17,7 @@ except ImportError:
         return function
 
 
-__all__ = ["HAVE_TRITON", "cdiv", "fence", "follow", "jit", "power_of_two", "prefetch", "tl"]
+__all__ = ["HAVE_TRITON", "cdiv", "jit", "pdl_fence", "pdl_wait", "power_of_two", "prefetch", "tl"]
 
 
 # Triton has functions for these two, which in 3.4 do not compile.
@@ -34,33 +34,33 @@ def _start_next() -> None:
 
 
 @jit
-def follow(OVERLAP: tl.constexpr) -> None:
+def pdl_wait(PDL: tl.constexpr) -> None:
     """Wait for the previous kernel, and let the next one start early.
 
-    Every kernel calls this or ``fence`` before it writes or returns, so waiting for one kernel is waiting
+    Every kernel calls this or ``pdl_fence`` before it writes or returns, so waiting for one kernel is waiting
     for all before it. Until then it may read only weights, and what was written before the last fence.
     """
-    if OVERLAP:
+    if PDL:
         _start_next()
         _await_previous()
 
 
 @jit
-def fence(OVERLAP: tl.constexpr) -> None:
-    """Like ``follow``, but no later kernel starts until the earlier ones have ended."""
-    if OVERLAP:
+def pdl_fence(PDL: tl.constexpr) -> None:
+    """Like ``pdl_wait``, but no later kernel starts until the earlier ones have ended."""
+    if PDL:
         _await_previous()
         _start_next()
 
 
 @jit
-def prefetch(pointers: tl.tensor, counts: tl.tensor, OVERLAP: tl.constexpr) -> None:
+def prefetch(pointers: tl.tensor, counts: tl.tensor, PDL: tl.constexpr) -> None:
     """Start so many 16-bit elements from each pointer on their way to the L2 cache.
 
-    Before ``follow``, this keeps memory busy while small kernels run. It is safe for any memory, since L2
+    Before ``pdl_wait``, this keeps memory busy while small kernels run. It is safe for any memory, since L2
     is never stale. Pass a pointer for each thread, or a multiple: threads that share one would repeat it.
     """
-    if OVERLAP:
+    if PDL:
         aligned = pointers.to(tl.int64) % 16 == 0
         tl.inline_asm_elementwise(
             "{ .reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; }",

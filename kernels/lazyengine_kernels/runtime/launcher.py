@@ -35,7 +35,7 @@ class Target:
         return self.capability == 90 and not self.portable
 
     @property
-    def overlaps(self) -> bool:
+    def has_pdl(self) -> bool:
         """Whether a kernel may start before the previous one ends (programmatic dependent launch)."""
         return self.capability >= 90
 
@@ -75,7 +75,7 @@ class Launcher(ABC):
 
     @abstractmethod
     def __call__(self, kernel: Any, grid: tuple[int, ...], *arguments: Argument, **constants: Any) -> None:
-        """Launch ``kernel``, whose last parameter is ``OVERLAP``; the launcher supplies that one.
+        """Launch ``kernel``, whose last parameter is ``PDL``; the launcher supplies that one.
 
         Tensors of bytes and of 16-bit and 32-bit floats must start on a 16-byte boundary. Among the
         constants may be Triton's ``num_warps``, ``num_stages`` and ``maxnreg``, and ``spare_cache``, which
@@ -102,4 +102,4 @@ class Interpreter(Launcher):
         self.counters.zero_()
 
     def __call__(self, kernel: Any, grid: tuple[int, ...], *arguments: Argument, **constants: Any) -> None:
-        kernel[grid](*arguments, **constants, OVERLAP=False)
+        kernel[grid](*arguments, **constants, PDL=False)

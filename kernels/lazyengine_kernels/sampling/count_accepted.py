@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from lazyengine_kernels.runtime.language import follow, jit, tl
+from lazyengine_kernels.runtime.language import jit, pdl_wait, tl
 from lazyengine_kernels.runtime.launcher import Launcher
 
-MOST_DRAFTS = 16
+MAX_DRAFTS = 16
 
 
-class Drafts(NamedTuple):
+class DraftRows(NamedTuple):
     """For each row, in int64: its token, and which of its sequence's drafts that is, from 1, or else 0."""
 
     tokens: Tensor
@@ -27,15 +27,24 @@ class Drafts(NamedTuple):
         return slice(row + 1 - int(self.numbers[row]), row + 1)
 
 
-def reference(history: Tensor, drawn: Tensor, slots: Tensor, drafts: Drafts) -> None:
+def reference(history: Tensor, drawn: Tensor, slots: Tensor, drafts: DraftRows) -> None:
     for row, token in enumerate(drawn.tolist()):
         rows = drafts.behind(row)
         if drafts.tokens[rows].equal(drawn[rows.start - 1 : row]):
             history[slots[row], 0, token] += 2
 
 
-def launch(gpu: Launcher, history: Tensor, drawn: Tensor, slots: Tensor, drafts: Drafts) -> None:
-    gpu(_count, (len(drawn),), history, drawn, slots, *drafts, VOCABULARY=history.shape[2], MOST=MOST_DRAFTS)
+def launch(gpu: Launcher, history: Tensor, drawn: Tensor, slots: Tensor, drafts: DraftRows) -> None:
+    gpu(
+        _count,
+        (len(drawn),),
+        history,
+        drawn,
+        slots,
+        *drafts,
+        VOCABULARY=history.shape[2],
+        MAX_DRAFTS=MAX_DRAFTS,
+    )
 
 
 @jit
@@ -46,11 +55,11 @@ def _count(
     tokens: tl.tensor,
     numbers: tl.tensor,
     VOCABULARY: tl.constexpr,
-    MOST: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    MAX_DRAFTS: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    follow(OVERLAP)
-    row, back = tl.program_id(0), tl.arange(0, MOST)
+    pdl_wait(PDL)
+    row, back = tl.program_id(0), tl.arange(0, MAX_DRAFTS)
     at, behind = row - back, back < tl.load(numbers + row)
     wrong = tl.load(tokens + at, behind, other=0) != tl.load(drawn + (at - 1), behind, other=0)
     if tl.sum(wrong.to(tl.int32)) == 0:

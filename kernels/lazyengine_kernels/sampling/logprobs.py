@@ -1,6 +1,6 @@
 """The log-probability and rank of one token in each row, and the row's likeliest tokens.
 
-``values`` (float64) and ``ids`` (int64) are [rows, 1 + MOST]. Column 0 gets the token's
+``values`` (float64) and ``ids`` (int64) are [rows, 1 + MAX_LOGPROBS]. Column 0 gets the token's
 log-probability and its rank; the next ``wanted[row]`` columns get the likeliest tokens, best first.
 """
 
@@ -8,10 +8,10 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from lazyengine_kernels.runtime.language import cdiv, follow, jit, power_of_two, tl
+from lazyengine_kernels.runtime.language import cdiv, jit, pdl_wait, power_of_two, tl
 from lazyengine_kernels.runtime.launcher import SCRATCH_FLOATS, Launcher
 
-MOST = 20
+MAX_LOGPROBS = 20
 _CHUNK = 4096
 # A chunk's record: 32 floats for its best logits, 32 for their ids. The last three of the first 32
 # hold its maximum, its mass, and how many of its tokens beat the one asked about.
@@ -44,7 +44,7 @@ def launch(
         chunks,
         VOCABULARY=vocabulary,
         CHUNKS=power_of_two(chunks),
-        MOST=MOST,
+        MAX_LOGPROBS=MAX_LOGPROBS,
     )
 
 
@@ -63,9 +63,9 @@ def _survey(
     wanted: tl.tensor,
     VOCABULARY: tl.constexpr,
     CHUNK: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    follow(OVERLAP)
+    pdl_wait(PDL)
     row, ids = tl.program_id(1), tl.program_id(0) * CHUNK + tl.arange(0, CHUNK)
     logits = tl.load(all_logits + row * VOCABULARY + ids, ids < VOCABULARY, -float("inf"))
     chosen = tl.load(all_logits + row * VOCABULARY + tl.load(tokens + row))
@@ -91,12 +91,12 @@ def _merge(
     chunks: tl.tensor,
     VOCABULARY: tl.constexpr,
     CHUNKS: tl.constexpr,
-    MOST: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    MAX_LOGPROBS: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    follow(OVERLAP)
+    pdl_wait(PDL)
     row, chunk = tl.program_id(0), tl.arange(0, CHUNKS)
-    records, out = scratch + row * chunks * 64, row * (1 + MOST)
+    records, out = scratch + row * chunks * 64, row * (1 + MAX_LOGPROBS)
     peaks = tl.load(records + chunk * 64 + 29, chunk < chunks, -float("inf"))
     masses = tl.load(records + chunk * 64 + 30, chunk < chunks, 0.0)
     total = tl.max(peaks) + tl.log(tl.sum(masses * tl.exp(peaks - tl.max(peaks))))

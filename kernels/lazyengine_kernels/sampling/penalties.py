@@ -14,9 +14,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from lazyengine_kernels.runtime.language import cdiv, follow, jit, tl
+from lazyengine_kernels.runtime.language import cdiv, jit, pdl_wait, tl
 from lazyengine_kernels.runtime.launcher import Launcher
-from lazyengine_kernels.sampling.count_accepted import Drafts
+from lazyengine_kernels.sampling.count_accepted import DraftRows
 
 _BLOCK = 2048
 
@@ -28,7 +28,7 @@ def reference(
     slots: Tensor,
     positions: Tensor,
     penalties: Tensor,
-    drafts: Drafts | None = None,
+    drafts: DraftRows | None = None,
 ) -> None:
     """A row of ``penalties`` is: whether its slot has a history, repetition, presence, frequency."""
     out.copy_(logits)
@@ -53,7 +53,7 @@ def launch(
     slots: Tensor,
     positions: Tensor,
     penalties: Tensor,
-    drafts: Drafts | None = None,
+    drafts: DraftRows | None = None,
 ) -> None:
     rows, vocabulary = logits.shape
     grid = (cdiv(vocabulary, _BLOCK), rows)
@@ -84,9 +84,9 @@ def _penalise(
     numbers: tl.tensor,
     VOCABULARY: tl.constexpr,
     BLOCK: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    follow(OVERLAP)
+    pdl_wait(PDL)
     row, token = tl.program_id(1), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     inside = token < VOCABULARY
     values = tl.load(logits + row * VOCABULARY + token, inside)
@@ -102,6 +102,6 @@ def _penalise(
         values += tl.load(record + VOCABULARY, inside).to(tl.float32, bitcast=True)
         values = tl.where(seen > 0, tl.where(values > 0, values / repetition, values * repetition), values)
         values -= frequency * (seen // 2) + tl.where(seen > 1, presence, 0.0)
-        barred = tl.load(positions + row) < tl.load(record + 2 * VOCABULARY, inside)
-        values = tl.where(barred, -float("inf"), values)
+        banned_until = tl.load(positions + row) < tl.load(record + 2 * VOCABULARY, inside)
+        values = tl.where(banned_until, -float("inf"), values)
     tl.store(out + row * VOCABULARY + token, values, inside)

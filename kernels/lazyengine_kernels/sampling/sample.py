@@ -15,11 +15,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lazyengine_kernels.runtime.language import cdiv, follow, jit, power_of_two, tl
+from lazyengine_kernels.runtime.language import cdiv, jit, pdl_wait, power_of_two, tl
 from lazyengine_kernels.runtime.launcher import SCRATCH_FLOATS, Launcher
 from lazyengine_kernels.sampling import count_accepted as drafts
 from lazyengine_kernels.sampling import gumbel as noise
-from lazyengine_kernels.sampling.count_accepted import Drafts
+from lazyengine_kernels.sampling.count_accepted import DraftRows
 from lazyengine_kernels.sampling.gumbel import gumbel
 
 _CHUNK = 2048
@@ -27,7 +27,7 @@ _PASSES = 6
 
 
 @dataclass(frozen=True)
-class Draws:
+class SampleBatch:
     """How each row is to be sampled.
 
     A row of ``settings`` is temperature (0 is greedy), top_k (0 is off), top_p and min_p, in float64.
@@ -41,11 +41,11 @@ class Draws:
     slots: Tensor
     top_k: bool
     top_p: bool
-    drafts: Drafts | None = None
+    drafts: DraftRows | None = None
 
 
 def reference(
-    out: Tensor, logits: Tensor, draws: Draws, latest: Tensor, history: Tensor | None = None
+    out: Tensor, logits: Tensor, draws: SampleBatch, latest: Tensor, history: Tensor | None = None
 ) -> None:
     """Write each token to ``out[row]`` and ``latest[slot]``, and count it in the slot's history."""
     rows = zip(logits.cpu().numpy(), draws.settings.tolist(), draws.seeds.tolist(), strict=True)
@@ -79,7 +79,12 @@ def _draw(logits: np.ndarray, settings: list[float], seed: int, position: int) -
 
 
 def launch(
-    gpu: Launcher, out: Tensor, logits: Tensor, draws: Draws, latest: Tensor, history: Tensor | None = None
+    gpu: Launcher,
+    out: Tensor,
+    logits: Tensor,
+    draws: SampleBatch,
+    latest: Tensor,
+    history: Tensor | None = None,
 ) -> None:
     rows, vocabulary = logits.shape
     chunks = cdiv(vocabulary, _CHUNK)
@@ -162,9 +167,9 @@ def _maxima(
     CHUNK: tl.constexpr,
     CHUNKS: tl.constexpr,
     STRIDE: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    follow(OVERLAP)
+    pdl_wait(PDL)
     _, values = _chunk(logits, VOCABULARY, CHUNK)
     tl.store(scratch + tl.program_id(1) * STRIDE + tl.program_id(0), tl.max(values))
 
@@ -180,9 +185,9 @@ def _histogram(
     CHUNK: tl.constexpr,
     CHUNKS: tl.constexpr,
     STRIDE: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    follow(OVERLAP)
+    pdl_wait(PDL)
     work, settings = scratch + tl.program_id(1) * STRIDE, all_settings + tl.program_id(1) * 4
     token, values = _chunk(logits, VOCABULARY, CHUNK)
     depth, fixed = _depths(values, work, settings, CHUNKS)
@@ -212,9 +217,9 @@ def _contest(
     CHUNK: tl.constexpr,
     CHUNKS: tl.constexpr,
     STRIDE: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    follow(OVERLAP)
+    pdl_wait(PDL)
     row = tl.program_id(1)
     work, settings = scratch + row * STRIDE, all_settings + row * 4
     token, scores = _chunk(logits, VOCABULARY, CHUNK)
@@ -239,9 +244,9 @@ def _pick(
     CHUNK: tl.constexpr,
     CHUNKS: tl.constexpr,
     STRIDE: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    follow(OVERLAP)
+    pdl_wait(PDL)
     row, chunk = tl.program_id(0), tl.arange(0, CHUNKS)
     work, inside = scratch + row * STRIDE, chunk * CHUNK < VOCABULARY
     scores = tl.load(work + CHUNKS + chunk, inside, -float("inf"))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from lazyengine_kernels.runtime.language import cdiv, follow, jit, tl
+from lazyengine_kernels.runtime.language import cdiv, jit, pdl_wait, tl
 from lazyengine_kernels.runtime.launcher import Launcher
 
 _BLOCK = 2048
@@ -30,9 +30,9 @@ def _restrict(
     VOCABULARY: tl.constexpr,
     WORDS: tl.constexpr,
     BLOCK: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    follow(OVERLAP)
+    pdl_wait(PDL)
     row, token = tl.program_id(1), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     inside = token < VOCABULARY
     allowed = (tl.load(masks + row * WORDS + token // 64, inside) >> (token % 64)) & 1

@@ -22,7 +22,7 @@ Rows = list[list[int]]
 _ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
-class Batch:
+class ModuleBatch:
     """The rows of one cohort. ``prefill`` comes first. Logits are [rows, tokens kept, vocabulary]."""
 
     _ids: Tensor

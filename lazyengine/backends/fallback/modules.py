@@ -13,23 +13,23 @@ import transformers
 from torch import Tensor, nn
 from transformers.initialization import no_init_weights
 
-from lazyengine.backends.fallback.spec import Blueprint
+from lazyengine.backends.fallback.spec import FallbackSpec
 from lazyengine.errors import InvalidRequest
-from lazyengine.weights.layout import Weight
+from lazyengine.weights.layout import WeightSpec
 
 # All of a generation config that decides a model's inputs. Sampling and stopping are the engine's.
 _INPUT_TOKENS = ("bos_token_id", "pad_token_id", "decoder_start_token_id", "forced_bos_token_id")
 _NOISE = 1_000_003
 
 
-def load_modules(blueprint: Blueprint, dtype: torch.dtype, dummy: bool) -> Any:
+def load_modules(spec: FallbackSpec, dtype: torch.dtype, dummy: bool) -> Any:
     """The model on the CPU. With ``dummy`` its parameters are left unwritten, and so take no memory."""
     if dummy:
         with no_init_weights():
-            module = blueprint.model_class._from_config(copy.deepcopy(blueprint.config), dtype=dtype)
+            module = spec.model_class._from_config(copy.deepcopy(spec.config), dtype=dtype)
         module.tie_weights()
     else:
-        module = _read(blueprint, dtype)
+        module = _read(spec, dtype)
     module.eval().requires_grad_(False)
     for part in module.modules():
         # RWKV divides its weights in place at its first pass, which every worker would do again.
@@ -40,14 +40,14 @@ def load_modules(blueprint: Blueprint, dtype: torch.dtype, dummy: bool) -> Any:
     return module
 
 
-def _read(blueprint: Blueprint, dtype: torch.dtype) -> Any:
-    module, report = blueprint.model_class.from_pretrained(
-        blueprint.source.name,
-        config=blueprint.config,
+def _read(spec: FallbackSpec, dtype: torch.dtype) -> Any:
+    module, report = spec.model_class.from_pretrained(
+        spec.source.name,
+        config=spec.config,
         dtype=dtype,
         use_kernels=False,  # they would be fetched and compiled in a lease
         output_loading_info=True,
-        **blueprint.hub_options,
+        **spec.hub_options,
     )
     if missing := sorted(report["missing_keys"]):  # transformers would leave it random
         raise InvalidRequest(
@@ -56,7 +56,7 @@ def _read(blueprint: Blueprint, dtype: torch.dtype) -> Any:
     return module
 
 
-def list_weights(module: Any, dummy: bool) -> list[Weight]:
+def list_weights(module: Any, dummy: bool) -> list[WeightSpec]:
     """Each tensor once, flat. Filling in the last of one's values takes its memory from the module."""
     weights = []
     for name, tensor in _tensors(module):
@@ -64,7 +64,7 @@ def list_weights(module: Any, dummy: bool) -> list[Weight]:
             continue
         is_random = dummy and isinstance(tensor, nn.Parameter)
         fill = partial(_randomise, name, tensor.ndim) if is_random else partial(_move, tensor, [])
-        weights.append(Weight(name, (tensor.numel(),), tensor.dtype, compute=fill))
+        weights.append(WeightSpec(name, (tensor.numel(),), tensor.dtype, compute=fill))
         tensor.data = tensor.data.contiguous()
         if is_random:
             _hollow(tensor)

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from lazyengine.backends.fallback.batch import Batch, warm_up
+from lazyengine.backends.fallback.batch import ModuleBatch, warm_up
 from lazyengine.backends.fallback.modules import attach
-from lazyengine.backends.native.inputs import Encoder, Features, Shape
-from lazyengine.backends.native.runner import Flight, Runner
+from lazyengine.backends.native.inputs import Encoder, SamplingFeatures, StepShape
+from lazyengine.backends.native.runner import InFlightStep, Runner
 from lazyengine.backends.native.sizes import Plan
 from lazyengine.backends.native.step import RESULT_WORDS, Program
-from lazyengine.core.padded_scheduler import Cohort, CohortScheduler
-from lazyengine.core.request import Scores
+from lazyengine.core.padded_scheduler import PaddedBatch, PaddedScheduler
+from lazyengine.core.request import TokenLogprobs
 from lazyengine.core.scheduler import Span, Step
 from lazyengine.device.base import Device, Upload
 from lazyengine.errors import OutOfMemory
@@ -35,10 +35,10 @@ class Sampler(Program):
 
     given: Tensor
 
-    def run(self, shape: Shape, await_weight: Callable[[str], None] = lambda name: None) -> None:
+    def run(self, shape: StepShape, await_weight: Callable[[str], None] = lambda name: None) -> None:
         sizes = shape.sizes(0, self._plan.spec.vocabulary)
         fields = dict(zip(sizes, self.inbox[: sum(sizes.values())].split([*sizes.values()]), strict=True))
-        self._draw(self._compute_logits(shape.draws, None), fields, shape.features)
+        self._draw(self._compute_logits(shape.samples, None), fields, shape.features)
 
     def _build_decoder(self, weights: object, pages: object) -> Any:
         return None
@@ -60,8 +60,11 @@ def find_variants(plan: Plan, target: Target) -> set[Variant]:
     sampler = Sampler(plan, {}, [], ops, allocate)
     sampler.given = allocate((1, plan.spec.vocabulary), plan.dtype)
     ops.copy(sampler.inbox, sampler.results, 1)
-    for features in (Features(), Features(top_k=True, top_p=True, history=True, logprobs=True, masks=True)):
-        sampler.run(Shape.decode(1, features))
+    for features in (
+        SamplingFeatures(),
+        SamplingFeatures(top_k=True, top_p=True, history=True, logprobs=True, masks=True),
+    ):
+        sampler.run(StepShape.decode(1, features))
     return recorder.variants
 
 
@@ -75,22 +78,22 @@ class FallbackRunner(Runner):
     _program_type, _encoder_type = Sampler, _Pageless
 
     def __init__(
-        self, model: FallbackModel, device: Device, upload: Upload, scheduler: CohortScheduler
+        self, model: FallbackModel, device: Device, upload: Upload, scheduler: PaddedScheduler
     ) -> None:
         super().__init__(model, device, upload, [], scheduler.cache)
-        self._cohorts = scheduler.cohorts
+        self._batches = scheduler.batches
         self.module = attach(model.hollow, self._layout.views(upload.memory), device.name)
-        self._new_batch = partial(Batch, self.module, device.name, model.plan.spec.replays)
+        self._new_batch = partial(ModuleBatch, self.module, device.name, model.plan.spec.replays)
         if device.name == "cuda":
             warm_up(model.plan.dtype, device.name)
 
-    def launch(self, step: Step) -> Flight:
+    def launch(self, step: Step) -> InFlightStep:
         self._admit(step)
         # Any module may read any weight, so none can start early.
         self._upload.require(len(self._upload.memory))
-        scores: dict[int, list[Scores]] = {}
+        logprobs: dict[int, list[TokenLogprobs]] = {}
         try:
-            self.program.given = torch.cat([self._pass(cohort, step, scores) for cohort in self._cohorts])
+            self.program.given = torch.cat([self._pass(batch, step, logprobs) for batch in self._batches])
         except RuntimeError as error:
             # On a MIG slice, torch fails in NVML while it words its own error.
             if not isinstance(error, torch.OutOfMemoryError) and "NVML" not in str(error):
@@ -101,26 +104,26 @@ class FallbackRunner(Runner):
                 "prompt or smaller images, or use a smaller model."
             ) from error
         last = [span._replace(start=span.stop - 1) for span in step.spans]
-        shape = Shape.decode(len(last), self._encoder.features([span.sequence for span in last]))
-        results = shape.draws * (RESULT_WORDS if shape.features.logprobs else 1)
+        shape = StepShape.decode(len(last), self._encoder.features([span.sequence for span in last]))
+        results = shape.samples * (RESULT_WORDS if shape.features.logprobs else 1)
         mailbox = self._exchange(
             self._encoder.encode(last, shape, {}), partial(self.program.run, shape), results
         )
-        return Flight(step, shape, mailbox, scores)
+        return InFlightStep(step, shape, mailbox, logprobs)
 
-    def _pass(self, cohort: Cohort, step: Step, scores: dict[int, list[Scores]]) -> Tensor:
+    def _pass(self, batch: PaddedBatch, step: Step, logprobs: dict[int, list[TokenLogprobs]]) -> Tensor:
         """The logits of the next token for each row that has a sequence."""
-        self._device.pulse.beat()
-        sequences = [row for row in cohort.rows if row is not None]
-        if cohort.state is not None:
-            logits = cohort.state.decode([0 if row is None else row.tokens[-1] for row in cohort.rows])[:, -1]
-            if len(sequences) == len(cohort.rows):
+        self._device.heartbeat.beat()
+        sequences = [row for row in batch.rows if row is not None]
+        if batch.state is not None:
+            logits = batch.state.decode([0 if row is None else row.tokens[-1] for row in batch.rows])[:, -1]
+            if len(sequences) == len(batch.rows):
                 return logits
-            return logits[[index for index, row in enumerate(cohort.rows) if row is not None]]
-        cohort.state, scored = self._new_batch(), sequences[0].wants_prompt_scores
-        logits = cohort.state.prefill(sequences, every_token=scored)
+            return logits[[index for index, row in enumerate(batch.rows) if row is not None]]
+        batch.state, scored = self._new_batch(), sequences[0].wants_prompt_logprobs
+        logits = batch.state.prefill(sequences, every_token=scored)
         if scored:
             index = [span.sequence for span in step.spans].index(sequences[0])
             self.program.given = logits[0]
-            scores[index] = self._score(step.spans[index], 0)
+            logprobs[index] = self._score(step.spans[index], 0)
         return logits[:, -1].clone()  # a view would keep those of every token

@@ -8,12 +8,12 @@ from typing import Any
 
 from lazyengine.backends.fallback.modules import list_weights, load_modules
 from lazyengine.backends.fallback.runner import find_variants
-from lazyengine.backends.fallback.spec import Blueprint, explained
+from lazyengine.backends.fallback.spec import FallbackSpec, translating_errors
 from lazyengine.backends.loading import place_on_host
 from lazyengine.backends.native.precompile import precompile
 from lazyengine.backends.native.sizes import Model, Plan
-from lazyengine.core import cost_model as pace
-from lazyengine.core.padded_scheduler import SLACK, Batching, Terms
+from lazyengine.core import cost_model
+from lazyengine.core.padded_scheduler import SLACK, Batching, BatchLimits
 from lazyengine.weights import layout as weights
 from lazyengine_kernels.attention.paging import PAGE
 
@@ -23,7 +23,7 @@ _LAYER_S = 1e-3
 
 @dataclass(frozen=True)
 class FallbackPlan(Plan):
-    spec: Blueprint  # type: ignore[assignment]
+    spec: FallbackSpec  # type: ignore[assignment]
 
     @property
     def chunk(self) -> int:
@@ -38,19 +38,19 @@ class FallbackPlan(Plan):
         """How many tokens may run at once in so many bytes. The rest is for padding and activations."""
         return max(0, room) // (SLACK * self.token_bytes * PAGE) * PAGE
 
-    def terms(self) -> Terms:
+    def limits(self) -> BatchLimits:
         spec, cost = self.spec, self.cost()
         # Logits for every token, or a scan written in plain torch, take many times a layer's memory.
         lean = spec.keeps_logits and not spec.recurrent
         step_tokens = 1024 if self.gpu is None else 32768 if lean else 4096
-        return Terms(
+        return BatchLimits(
             spec.batching, self.max_length, step_tokens, int(cost.steps(1, 0, 0) / cost.prefill(0, 1))
         )
 
-    def cost(self) -> pace.Cost:
-        spec, machine = self.spec, pace.CPU if self.gpu is None else pace.GPU
-        return pace.Cost(
-            machine=machine._replace(step_s=machine.step_s + spec.depth * _LAYER_S),
+    def cost(self) -> cost_model.CostModel:
+        spec, hardware = self.spec, cost_model.CPU if self.gpu is None else cost_model.GPU
+        return cost_model.CostModel(
+            hardware=hardware._replace(step_s=hardware.step_s + spec.depth * _LAYER_S),
             weight_bytes=(spec.parameters + spec.vision_parameters) * self.dtype.itemsize,
             token_flops=2 * spec.parameters,
             cache_bytes=3 * self.token_bytes,  # each step copies the cache, and then reads it
@@ -76,9 +76,9 @@ def prepare(plan: FallbackPlan, dummy: bool) -> FallbackModel:
     folder, _ = place_on_host(plan.cost().weight_bytes, 0)
 
     def load() -> tuple[Any, weights.HostWeights]:
-        with explained(plan.spec.source):
+        with translating_errors(plan.spec.source):
             module = load_modules(plan.spec, plan.dtype, dummy)
-        layout = weights.Layout(list_weights(module, dummy))
+        layout = weights.WeightLayout(list_weights(module, dummy))
         return module, weights.load(layout, {}, plan.gpu is not None, folder)
 
     # Neither runs in the caller's thread, where `spaces` sends every torch op through Python.

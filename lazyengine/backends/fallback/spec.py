@@ -15,7 +15,7 @@ import transformers
 
 from lazyengine.core.padded_scheduler import Batching
 from lazyengine.errors import InvalidRequest
-from lazyengine.weights.checkpoint import Source, quantisation_settings
+from lazyengine.weights.checkpoint import ModelSource, quantization_settings
 
 _LENGTHS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length")
 _AUTO_CLASSES = ("AutoModelForImageTextToText", "AutoModelForCausalLM", "AutoModelForSeq2SeqLM")
@@ -29,7 +29,7 @@ _REPLAYED = {"cpmant", "fsmt", "moshi", "paligemma", "xlm", "xlnet"}
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class FallbackSpec:
     """It stands where a native model has its ``ModelSpec``.
 
     Attributes:
@@ -40,7 +40,7 @@ class Blueprint:
         keeps_logits: A pass can leave out the logits of all tokens but the last.
     """
 
-    source: Source
+    source: ModelSource
     trust_remote_code: bool
     model_class: Any
     config: Any = field(repr=False)
@@ -78,20 +78,20 @@ class Blueprint:
         return _hub_options(self.source, self.trust_remote_code)
 
 
-def survey(source: Source, settings: dict[str, Any], trust_remote_code: bool) -> Blueprint:
+def inspect_model(source: ModelSource, settings: dict[str, Any], trust_remote_code: bool) -> FallbackSpec:
     """The model that the ``settings`` of a config.json define, or the reason why it cannot run."""
-    if quantisation_settings(settings):
+    if quantization_settings(settings):
         raise InvalidRequest(
             f"{source.name} has quantised weights, which only lazyengine's own decoder reads, and would run "
             'on transformers\' modules. Use the unquantised model; model_impl="native" tells what it lacks.'
         )
     # Not in the caller's thread, where `spaces` sends every torch op through Python.
-    with ThreadPoolExecutor(1) as thread, explained(source):
+    with ThreadPoolExecutor(1) as thread, translating_errors(source):
         return thread.submit(_survey, source, settings, trust_remote_code).result()
 
 
 @contextlib.contextmanager
-def explained(source: Source) -> Iterator[None]:
+def translating_errors(source: ModelSource) -> Iterator[None]:
     """Surrounds what transformers does at load, so that it starts no CUDA and fails with our error."""
     # Modules ask whether there is a GPU. If the driver answers, no later fork can use it.
     variable = "PYTORCH_NVML_BASED_CUDA_CHECK"
@@ -114,7 +114,7 @@ def explained(source: Source) -> Iterator[None]:
             os.environ.pop(variable, None)
 
 
-def _hub_options(source: Source, trust_remote_code: bool) -> dict[str, Any]:
+def _hub_options(source: ModelSource, trust_remote_code: bool) -> dict[str, Any]:
     return {
         "revision": source.revision or "main",
         "token": source.token,
@@ -122,13 +122,13 @@ def _hub_options(source: Source, trust_remote_code: bool) -> dict[str, Any]:
     }
 
 
-def _needs_trust(source: Source) -> InvalidRequest:
+def _needs_trust(source: ModelSource) -> InvalidRequest:
     return InvalidRequest(
         f"{source.name} needs the repository's own code. Pass trust_remote_code=True if you trust that."
     )
 
 
-def _survey(source: Source, settings: dict[str, Any], trust: bool) -> Blueprint:
+def _survey(source: ModelSource, settings: dict[str, Any], trust: bool) -> FallbackSpec:
     family = settings.get("model_type")
     if not settings.get("auto_map") and not (
         isinstance(family, str) and family in transformers.CONFIG_MAPPING
@@ -147,7 +147,7 @@ def _survey(source: Source, settings: dict[str, Any], trust: bool) -> Blueprint:
     sizes = [getattr(table, "num_embeddings", 0) or getattr(table, "out_features", 0) for table in tables]
     vision = _vision_parameters(module, set(accepted))
     depth, width = _first(text, "num_hidden_layers", "num_layers") or 1, _first(text, "hidden_size") or 1
-    return Blueprint(
+    return FallbackSpec(
         source,
         trust,
         type(module),
@@ -165,7 +165,7 @@ def _survey(source: Source, settings: dict[str, Any], trust: bool) -> Blueprint:
     )
 
 
-def _build(source: Source, config: Any, trust: bool) -> Any:
+def _build(source: ModelSource, config: Any, trust: bool) -> Any:
     """The class that was saved, or else the one that transformers picks for generating."""
     own = getattr(config, "auto_map", None) or {}
     own_classes = [name for name in (*_AUTO_CLASSES, "AutoModel") if name in own]
@@ -189,7 +189,7 @@ def _build(source: Source, config: Any, trust: bool) -> Any:
     )
 
 
-def _check_generates(source: Source, module: Any) -> None:
+def _check_generates(source: ModelSource, module: Any) -> None:
     kind, usual = type(module), transformers.GenerationMixin
     if not isinstance(module, usual):
         lack = "generates no text"

@@ -10,8 +10,8 @@ from lazyengine.backends.fallback.sizes import FallbackModel, FallbackPlan
 from lazyengine.backends.native.kv_pool import KvPool
 from lazyengine.backends.native.sizes import Model
 from lazyengine.core.blocks import PagePool
-from lazyengine.core.kv_cache import Cache, Group
-from lazyengine.core.padded_scheduler import CohortScheduler
+from lazyengine.core.kv_cache import CacheGroup, KvCache
+from lazyengine.core.padded_scheduler import PaddedScheduler
 from lazyengine.core.sequence import Sequence
 from lazyengine.device.base import Device
 from lazyengine.engine.engine import Engine
@@ -23,14 +23,14 @@ def build_engine(model: Model, device: Device) -> Engine:
     return FallbackEngine(model, device) if isinstance(model, FallbackModel) else Engine(model, device)
 
 
-class Ledger(KvPool):
+class TokenBudget(KvPool):
     """Pages without memory. They keep the tokens that run at once within what the cache may take."""
 
     _plan: FallbackPlan
 
     def __init__(self, plan: FallbackPlan, device: Device) -> None:
         super().__init__(plan, device)
-        self.groups = [Group(PagePool(self._count))]
+        self.groups = [CacheGroup(PagePool(self._count))]
         self._tokens = 0
 
     def budget(self, reserved: int) -> None:
@@ -59,13 +59,13 @@ class Ledger(KvPool):
 
 class FallbackEngine(Engine):
     _runner: FallbackRunner
-    scheduler: CohortScheduler
+    scheduler: PaddedScheduler
 
     def close(self) -> None:
         try:
             super().close()
         finally:
-            self.scheduler.cohorts.clear()
+            self.scheduler.batches.clear()
             detach(self._runner.module)
             if self.device.name == "cuda":
                 torch._C._cuda_clearCublasWorkspaces()
@@ -74,10 +74,10 @@ class FallbackEngine(Engine):
         assert isinstance(model, FallbackModel)
         plan, device = model.plan, self.device
         device.depth = 1  # the modules take each token from the host
-        self._pool = Ledger(plan, device)
-        self._client = self.mover = None
-        self._cache = Cache(self._pool.groups, PAGE, None, reuse=False)
-        self.scheduler = CohortScheduler(self._cache, plan.running, plan.terms())
+        self._pool = TokenBudget(plan, device)
+        self._client = self.offloader = None
+        self._cache = KvCache(self._pool.groups, PAGE, None, reuse=False)
+        self.scheduler = PaddedScheduler(self._cache, plan.running, plan.limits())
         self._runner = FallbackRunner(model, device, self.upload, self.scheduler)
         self._pool.budget(self._runner.program.deferred_bytes)
 

@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lazyengine.core.kv_cache import Cache
+from lazyengine.core.kv_cache import KvCache
 from lazyengine.core.scheduler import Span
 from lazyengine.core.sequence import Sequence
 from lazyengine_kernels.attention.paging import PAGE
 from lazyengine_kernels.runtime.language import cdiv
 
 
-class Features(NamedTuple):
+class SamplingFeatures(NamedTuple):
     """The optional stages of sampling that at least one row needs."""
 
     top_k: bool = False
@@ -26,30 +26,30 @@ class Features(NamedTuple):
     drafts: bool = False  # only a history tells a draft's row from any other
 
 
-class Shape(NamedTuple):
+class StepShape(NamedTuple):
     """All that decides which kernels a step launches, and on what memory. Equal shapes share a graph."""
 
     tokens: int
     sequences: int
     decodes: int  # sequences that bring one token
     longest: int
-    draws: int
-    features: Features
+    samples: int
+    features: SamplingFeatures
     alone: bool = False  # the rows are one sequence and its drafts
 
     @classmethod
-    def decode(cls, rows: int, features: Features, alone: bool = False) -> Shape:
+    def decode(cls, rows: int, features: SamplingFeatures, alone: bool = False) -> StepShape:
         return cls(rows, rows, rows, 1, rows, features, alone)
 
     def sizes(self, groups: int, vocabulary: int) -> dict[str, int]:
         """The fields in order. The block tables follow them, at whatever length."""
-        tokens, sequences, draws = self.tokens, self.sequences, self.draws
+        tokens, sequences, samples = self.tokens, self.sequences, self.samples
         return {
-            "settings": 4 * draws,
-            "penalties": 4 * draws,
-            **dict.fromkeys(("seeds", "wanted", "slots", "rows", "places"), draws),
-            "masks": draws * cdiv(vocabulary, 64) * self.features.masks,
-            "drafts": draws * self.features.drafts,
+            "settings": 4 * samples,
+            "penalties": 4 * samples,
+            **dict.fromkeys(("seeds", "wanted", "slots", "rows", "places"), samples),
+            "masks": samples * cdiv(vocabulary, 64) * self.features.masks,
+            "drafts": samples * self.features.drafts,
             "tokens": tokens,
             "sources": tokens,
             "positions": tokens,
@@ -63,7 +63,7 @@ class Shape(NamedTuple):
 class Encoder:
     """Keeps each slot's sampling settings ready. Rows that only pad a step use page 0 and a spare slot."""
 
-    def __init__(self, cache: Cache, slots: int, vocabulary: int) -> None:
+    def __init__(self, cache: KvCache, slots: int, vocabulary: int) -> None:
         self._cache, self._spare, self._mask_bytes = cache, slots, 8 * cdiv(vocabulary, 64)
         self._floats = np.zeros((2, slots + 1, 4))  # settings, then penalties
         self._integers = np.zeros((2, slots + 1), np.int64)  # seeds, then log-probabilities wanted
@@ -76,29 +76,29 @@ class Encoder:
         self._integers[:, slot] = sequence.request.seed, s.logprobs or 0
         self._features[slot] = s.top_k > 0, s.top_p < 1, s.needs_history, s.logprobs is not None
 
-    def features(self, sequences: list[Sequence], drafts: bool = False) -> Features:
+    def features(self, sequences: list[Sequence], drafts: bool = False) -> SamplingFeatures:
         wanted: np.ndarray = np.asarray(self._features[[s.slot or 0 for s in sequences]].any(0))
         top_k, top_p, history, logprobs = wanted.tolist()
         masks = any(s.guide is not None and s.guide.active for s in sequences)
-        return Features(top_k, top_p, history, logprobs, masks, drafts and history)
+        return SamplingFeatures(top_k, top_p, history, logprobs, masks, drafts and history)
 
-    def encode(self, spans: list[Span], shape: Shape, drafts: Mapping[int, int]) -> np.ndarray:
+    def encode(self, spans: list[Span], shape: StepShape, drafts: Mapping[int, int]) -> np.ndarray:
         """``drafts`` holds the tokens of the spans that are drafts, by index."""
         pad = [0] * (shape.sequences - len(spans))
         starts = [0, *itertools.accumulate([stop - start for _, start, stop, _ in spans] + [1] * len(pad))]
-        drawing = [(span, end - 1) for span, end in zip(spans, starts[1:], strict=False) if span.draws]
+        drawing = [(span, end - 1) for span, end in zip(spans, starts[1:], strict=False) if span.samples]
         slots = np.array([span.sequence.slot for span, _ in drawing] + [self._spare] * len(pad), np.int64)
-        draws = [row for _, row in drawing] + pad + [span.stop for span, _ in drawing] + pad
+        samples = [row for _, row in drawing] + pad + [span.stop for span, _ in drawing] + pad
         head = [
             self._floats[:, slots].view(np.int64),
             self._integers[:, slots],
             slots,
-            np.array(draws, np.int64),
+            np.array(samples, np.int64),
         ]
         if shape.features.masks:
-            head.append(self._masks([span.sequence for span, _ in drawing], shape.draws))
+            head.append(self._masks([span.sequence for span, _ in drawing], shape.samples))
         if shape.features.drafts:
-            head.append(numbers := np.zeros(shape.draws, np.int64))
+            head.append(numbers := np.zeros(shape.samples, np.int64))
             for index in drafts:
                 numbers[index] = numbers[index - 1] + 1
         tokens = _tokens(spans, drafts, pad, tape=self._spare + 1 + sum(part.size for part in head))
@@ -123,10 +123,10 @@ class Encoder:
             previous = None
             for (sequence, start, stop, _), each in zip(spans, owned, strict=True):
                 if kind.recurrent:  # its table is the page to read, and its tokens' is the page to write
-                    trail = self._cache.trail(sequence)
+                    state_pages = self._cache.state_pages(sequence)
                     tables.append(len(addresses))
-                    addresses.append(trail.source)
-                    pages += [trail.page] * (stop - start)
+                    addresses.append(state_pages.source)
+                    pages += [state_pages.page] * (stop - start)
                     continue
                 first, mine = each[group].first, each[group].pages
                 if sequence is not previous:  # its drafts share its table

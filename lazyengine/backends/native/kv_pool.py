@@ -7,21 +7,21 @@ from functools import partial
 
 from lazyengine.backends.native.sizes import Plan
 from lazyengine.core.blocks import PagePool
-from lazyengine.core.kv_cache import Group, pages_needed
+from lazyengine.core.kv_cache import CacheGroup, pages_needed
 from lazyengine.core.recurrent_state import STATE_PAGES
 from lazyengine.device.base import Device
 from lazyengine.errors import OutOfMemory
 from lazyengine_kernels.attention.paging import PAGE, Pages
 
-_LEAST_SLAB = 256 << 20
+_MIN_SLAB_BYTES = 256 << 20
 # Left free for the driver, which allocates for itself as it loads kernels and builds graphs.
 _HEADROOM = 256 << 20
 # Room for the recurrent states of this many sequences is kept, even where one long one could use it.
-_LEAST_STATES = 4
+_MIN_STATES = 4
 
 
 def pages_for(plan: Plan, tokens: int) -> list[int]:
-    states = STATE_PAGES * min(plan.slots, _LEAST_STATES)
+    states = STATE_PAGES * min(plan.slots, _MIN_STATES)
     return [
         states if g.recurrent else pages_needed(tokens, g.window, plan.chunk, PAGE) for g in plan.spec.groups
     ]
@@ -47,7 +47,7 @@ class KvPool:
             for group in plan.spec.groups
         ]
         self.groups = [
-            Group(PagePool(partial(self._grow, index)), group.window, group.recurrent)
+            CacheGroup(PagePool(partial(self._grow, index)), group.window, group.recurrent)
             for index, group in enumerate(plan.spec.groups)
         ]
 
@@ -102,7 +102,9 @@ class KvPool:
         count = min(
             room,
             max(
-                lacking, capacity // 4, min(_LEAST_SLAB // size, 256, self._limits[index] // len(self.groups))
+                lacking,
+                capacity // 4,
+                min(_MIN_SLAB_BYTES // size, 256, self._limits[index] // len(self.groups)),
             ),
         )
         try:

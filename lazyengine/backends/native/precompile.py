@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from lazyengine.backends.native.inputs import Features, Shape
+from lazyengine.backends.native.inputs import SamplingFeatures, StepShape
 from lazyengine.backends.native.sizes import Plan
 from lazyengine.backends.native.step import Program
 from lazyengine.models.decoder import Allocate
@@ -49,16 +49,20 @@ def find_variants(plan: Plan, target: Target) -> set[Variant]:
     ops = Ops(recorder)
     program = _hollow_program(plan, ops)
     ops.copy(program.inbox, program.results, 1)
-    program.run(Shape.decode(1, Features(top_k=True, top_p=True, history=True, logprobs=True, masks=True)))
+    program.run(
+        StepShape.decode(1, SamplingFeatures(top_k=True, top_p=True, history=True, logprobs=True, masks=True))
+    )
     if plan.speculation is not None:
         program.run(
-            Shape.decode(1 + plan.speculation.drafts, Features(history=True, drafts=True), alone=True)
+            StepShape.decode(
+                1 + plan.speculation.drafts, SamplingFeatures(history=True, drafts=True), alone=True
+            )
         )
     for power in range(plan.chunk.bit_length() + 1):
         tokens = min(1 << power, plan.chunk)
-        draws = min(tokens, plan.draws)
-        program.run(Shape(tokens, draws, 1, tokens, draws, Features()))
-        program.score(draws)
+        samples = min(tokens, plan.samples)
+        program.run(StepShape(tokens, samples, 1, tokens, samples, SamplingFeatures()))
+        program.score(samples)
     return recorder.variants
 
 

@@ -9,12 +9,12 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from lazyengine.core import cost_model as pace
-from lazyengine.core.speculation import MOST_ROWS, Drafter, Speculation
+from lazyengine.core import cost_model
+from lazyengine.core.speculation import MAX_SPECULATIVE_ROWS, Drafter, Speculation
 from lazyengine.host.arena import Arena
 from lazyengine.host.kv_store import BlockStore
 from lazyengine.models.spec import ModelSpec
-from lazyengine.weights.layout import HostWeights, Weight
+from lazyengine.weights.layout import HostWeights, WeightSpec
 from lazyengine_kernels.attention.paging import PAGE
 from lazyengine_kernels.runtime.compiler import Binary
 from lazyengine_kernels.runtime.launcher import Target, Variant
@@ -48,7 +48,7 @@ class Plan:
     speculation: Speculation | None = None
 
     @property
-    def weights(self) -> list[Weight]:
+    def weights(self) -> list[WeightSpec]:
         return self.spec.weights(self.dtype, self.max_length)
 
     @property
@@ -59,10 +59,12 @@ class Plan:
     @property
     def draft_rows(self) -> int:
         """The most rows of a step with drafts."""
-        return min(MOST_ROWS, self.slots * (1 + self.speculation.drafts)) if self.speculation else 0
+        return (
+            min(MAX_SPECULATIVE_ROWS, self.slots * (1 + self.speculation.drafts)) if self.speculation else 0
+        )
 
     @property
-    def draws(self) -> int:
+    def samples(self) -> int:
         """The most rows of any step that draw."""
         return max(self.slots, self.draft_rows)
 
@@ -96,26 +98,26 @@ class Plan:
         """Counted once, before any fork: listing a large mixture's weights would cost each lease 15 ms."""
         return self.spec.weight_bytes(self.dtype)
 
-    def cost(self) -> pace.Cost:
+    def cost(self) -> cost_model.CostModel:
         spec, (held, read) = self.spec, self._weight_bytes
         idle = held - read
         keys = [size for size, group in zip(self.page_bytes, spec.groups, strict=True) if not group.recurrent]
         if spec.packings and self.target is None:
             read = _UNPACKING_BYTES * spec.parameters[1]
         # Drafting takes about as long with quantised weights, whose steps are shorter.
-        toll = pace.GPU.draft_toll * max(1, 2 * spec.parameters[1] / read)
-        return pace.Cost(
-            machine=pace.CPU if self.gpu is None else pace.GPU._replace(draft_toll=toll),
+        toll = cost_model.GPU.draft_overhead * max(1, 2 * spec.parameters[1] / read)
+        return cost_model.CostModel(
+            hardware=cost_model.CPU if self.gpu is None else cost_model.GPU._replace(draft_overhead=toll),
             weight_bytes=read,
             token_flops=2 * (spec.parameters[1] - spec.vocabulary * spec.hidden),
             cache_bytes=sum(keys) // PAGE,
             pair_flops=sum(4 * mixer.heads * mixer.head_size for mixer in spec.attentions),
             idle_bytes=idle,
-            routed_share=max((mixture.chosen / mixture.experts for mixture in spec.mixtures), default=0.0),
+            routed_share=max((moe.top_k / moe.experts for moe in spec.moes), default=0.0),
         )
 
 
-class Shared:
+class SharedCounters:
     """Counters that the main process and its workers all see."""
 
     def __init__(self) -> None:
@@ -147,7 +149,7 @@ class Model:
     weights: HostWeights
     store: BlockStore | None
     binaries: dict[Variant, Binary] = field(repr=False)
-    shared: Shared = field(default_factory=Shared)
+    shared: SharedCounters = field(default_factory=SharedCounters)
     origin: bytes = b""
 
     def release(self) -> None:

@@ -7,18 +7,18 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from lazyengine.backends.native.inputs import Features, Shape
+from lazyengine.backends.native.inputs import SamplingFeatures, StepShape
 from lazyengine.backends.native.sizes import Plan
-from lazyengine.models.decoder import Allocate, Batch, Decoder
-from lazyengine_kernels.attention.paging import PAGE, Pages, Sequences
+from lazyengine.models.decoder import Allocate, Decoder, ForwardBatch
+from lazyengine_kernels.attention.paging import PAGE, Pages, SequenceBatch
 from lazyengine_kernels.ops import Ops
 from lazyengine_kernels.runtime.language import cdiv
-from lazyengine_kernels.sampling.count_accepted import Drafts
-from lazyengine_kernels.sampling.logprobs import MOST
-from lazyengine_kernels.sampling.sample import Draws
+from lazyengine_kernels.sampling.count_accepted import DraftRows
+from lazyengine_kernels.sampling.logprobs import MAX_LOGPROBS
+from lazyengine_kernels.sampling.sample import SampleBatch
 
 # A row of results: its token, then its log-probabilities and their ids if any were asked for.
-RESULT_WORDS = 1 + 2 * (1 + MOST)
+RESULT_WORDS = 1 + 2 * (1 + MAX_LOGPROBS)
 
 
 class Program:
@@ -33,9 +33,9 @@ class Program:
         allocate: Allocate,
     ) -> None:
         self._plan, self._ops, self._allocate = plan, ops, allocate
-        spec, slots, draws, groups = plan.spec, plan.slots, plan.draws, len(plan.spec.groups)
+        spec, slots, samples, groups = plan.spec, plan.slots, plan.samples, len(plan.spec.groups)
         self._decoder = self._build_decoder(weights, pages)
-        largest = Shape(plan.chunk, draws, 0, 0, draws, Features(masks=True, drafts=True))
+        largest = StepShape(plan.chunk, samples, 0, 0, samples, SamplingFeatures(masks=True, drafts=True))
         words = (
             sum(largest.sizes(groups, spec.vocabulary).values())
             + 1
@@ -43,26 +43,26 @@ class Program:
         )
         self._tape = allocate((slots + 1 + words,), torch.int64)
         self._latest, self.inbox = self._tape[: slots + 1], self._tape[slots + 1 :]
-        self.results = allocate((draws * RESULT_WORDS,), torch.int64)
-        self._last = allocate((draws, spec.hidden), torch.float32)
-        self._logits = allocate((draws, spec.vocabulary), torch.float32)
+        self.results = allocate((samples * RESULT_WORDS,), torch.int64)
+        self._last = allocate((samples, spec.hidden), torch.float32)
+        self._logits = allocate((samples, spec.vocabulary), torch.float32)
         self._penalty_memory: tuple[Tensor, Tensor] | None = None
         self._hidden = self._last
 
     @property
     def deferred_bytes(self) -> int:
         """What the first penalty, bias or mask will allocate."""
-        return (3 * (self._plan.slots + 1) + self._plan.draws) * self._plan.spec.vocabulary * 4
+        return (3 * (self._plan.slots + 1) + self._plan.samples) * self._plan.spec.vocabulary * 4
 
     def penalty_memory(self) -> tuple[Tensor, Tensor]:
         """Each slot's history, and room for penalised logits."""
         if self._penalty_memory is None:
-            draws, vocabulary = self._logits.shape
+            samples, vocabulary = self._logits.shape
             history = self._allocate((self._plan.slots + 1, 3, vocabulary), torch.int32)
-            self._penalty_memory = history, self._allocate((draws, vocabulary), torch.float32)
+            self._penalty_memory = history, self._allocate((samples, vocabulary), torch.float32)
         return self._penalty_memory
 
-    def run(self, shape: Shape, await_weight: Callable[[str], None] = lambda name: None) -> None:
+    def run(self, shape: StepShape, await_weight: Callable[[str], None] = lambda name: None) -> None:
         """``await_weight(name)`` holds later ops back until that weight and all before it have arrived."""
         groups = len(self._plan.spec.groups)
         sizes = shape.sizes(groups, self._plan.spec.vocabulary)
@@ -70,17 +70,17 @@ class Program:
         fields = dict(zip(sizes, parts, strict=True))
         lengths, starts = fields["lengths"], fields["starts"]
         sequences = [
-            Sequences(lengths, starts, tables, addresses, shape.decodes, shape.longest, shape.alone)
+            SequenceBatch(lengths, starts, tables, addresses, shape.decodes, shape.longest, shape.alone)
             for tables in fields["tables"].chunk(groups)
         ]
-        batch = Batch(
+        batch = ForwardBatch(
             self._tape, fields["sources"], fields["positions"], list(fields["pages"].chunk(groups)), sequences
         )
         self._hidden = self._decoder.forward(batch, await_weight)
-        if shape.draws:
+        if shape.samples:
             await_weight("norm" if self._plan.spec.tied else "head")
-            rows = None if shape.draws == shape.tokens else fields["rows"]
-            self._draw(self._compute_logits(shape.draws, rows), fields, shape.features)
+            rows = None if shape.samples == shape.tokens else fields["rows"]
+            self._draw(self._compute_logits(shape.samples, rows), fields, shape.features)
 
     def score(self, count: int) -> None:
         """Log-probabilities for rows of the last step. The inbox holds rows, tokens and counts wanted."""
@@ -99,26 +99,28 @@ class Program:
         self._decoder.logits(logits, hidden)
         return logits
 
-    def _draw(self, logits: Tensor, fields: dict[str, Tensor], features: Features) -> None:
+    def _draw(self, logits: Tensor, fields: dict[str, Tensor], features: SamplingFeatures) -> None:
         count, slots, places = len(logits), fields["slots"], fields["places"]
         settings, penalties = (
             fields[name].view(torch.float64).view(count, 4) for name in ("settings", "penalties")
         )
         shaped, history, tokens = logits, None, self.results[:count]
-        drafts = Drafts(fields["tokens"], fields["drafts"]) if features.drafts else None
+        drafts = DraftRows(fields["tokens"], fields["drafts"]) if features.drafts else None
         if features.history:
             history, room = self.penalty_memory()
             shaped = room[:count]
             self._ops.penalties(shaped, logits, history, slots, places, penalties, drafts)
         if features.masks:
             penalised, shaped = shaped, self.penalty_memory()[1][:count]
-            self._ops.restrict(shaped, penalised, fields["masks"].view(count, -1))
-        draws = Draws(settings, fields["seeds"], places, slots, features.top_k, features.top_p, drafts)
-        self._ops.sample(tokens, shaped, draws, self._latest, history)
+            self._ops.token_mask(shaped, penalised, fields["masks"].view(count, -1))
+        samples = SampleBatch(
+            settings, fields["seeds"], places, slots, features.top_k, features.top_p, drafts
+        )
+        self._ops.sample(tokens, shaped, samples, self._latest, history)
         if features.logprobs:
             self._logprobs(logits, tokens, fields["wanted"])
 
     def _logprobs(self, logits: Tensor, tokens: Tensor, wanted: Tensor) -> None:
         count = len(logits)
-        values, ids = self.results[count : count * RESULT_WORDS].view(2, count, 1 + MOST)
+        values, ids = self.results[count : count * RESULT_WORDS].view(2, count, 1 + MAX_LOGPROBS)
         self._ops.logprobs(values.view(torch.float64), ids, logits, tokens, wanted)

@@ -9,7 +9,7 @@ import socket
 import threading
 from typing import Any
 
-from lazyengine.worker.protocol import FRAME_BYTES, Joiner, split
+from lazyengine.worker.protocol import FRAME_BYTES, Reassembler, split
 
 
 def socket_pair() -> tuple[socket.socket, socket.socket]:
@@ -24,7 +24,7 @@ class Channel:
     """Any thread or finaliser may send. One thread receives, and closes."""
 
     def __init__(self, end: socket.socket) -> None:
-        self._socket, self._joiner, self._readable = end, Joiner(), select.poll()
+        self._socket, self._reassembler, self._readable = end, Reassembler(), select.poll()
         self._readable.register(end, select.POLLIN)
         self._unsent: queue.SimpleQueue[list[bytes] | None] = queue.SimpleQueue()
         self._writer = threading.Thread(target=self._write, name="lazyengine-channel", daemon=True)
@@ -42,7 +42,7 @@ class Channel:
                 frame = self._socket.recv(FRAME_BYTES + 1)
             if not frame:
                 raise EOFError
-            if (item := self._joiner.add(frame)) is not None:
+            if (item := self._reassembler.add(frame)) is not None:
                 return item
         return None
 

@@ -18,7 +18,7 @@ from typing import NoReturn
 
 from lazyengine.lease.process.channel import Channel
 from lazyengine.worker.protocol import Done, Failed, Message, Started
-from lazyengine.worker.running_job import Ticket
+from lazyengine.worker.running_job import RunningJob
 from lazyengine.worker.worker import Worker
 
 _PR_SET_PDEATHSIG = 1
@@ -72,7 +72,7 @@ def _ties_up_others(file: int) -> bool:
 
 
 def _serve(worker: Worker, channel: Channel) -> None:
-    tickets: dict[int, Ticket] = {}
+    tickets: dict[int, RunningJob] = {}
 
     def reply(number: int, message: Message) -> None:
         if isinstance(message, Done | Failed):

@@ -14,8 +14,8 @@ from collections.abc import Callable, Generator
 from typing import IO
 
 from lazyengine.errors import LazyEngineError
-from lazyengine.host.heartbeat import Pulse
-from lazyengine.lease.fork_retry import in_turn
+from lazyengine.host.heartbeat import Heartbeat
+from lazyengine.lease.fork_retry import retry_fork
 from lazyengine.lease.process import child
 from lazyengine.lease.process.channel import Channel, socket_pair
 from lazyengine.worker.protocol import Done, Failed, Job, Message, Progress, WorkerDied
@@ -36,12 +36,12 @@ class WorkerProcess:
     """
 
     def __init__(
-        self, build: Callable[[Pulse], Worker], idle_s: Callable[[], float], patience_s: float
+        self, build: Callable[[Heartbeat], Worker], idle_s: Callable[[], float], patience_s: float
     ) -> None:
         """It ends once it has had no job for ``idle_s()`` seconds."""
         self.pid: int | None = None
         self._build, self._idle_s, self._patience_s = build, idle_s, patience_s
-        self._owner, self._pulse, self._numbers = os.getpid(), Pulse(), itertools.count()
+        self._owner, self._heartbeat, self._numbers = os.getpid(), Heartbeat(), itertools.count()
         self._lock = threading.Lock()
         self._inboxes: dict[int, Inbox] = {}
         self._accepting, self._dismissed = True, False
@@ -70,7 +70,7 @@ class WorkerProcess:
 
     def dismiss(self) -> None:
         """End the process as soon as it has no job, and wait for that while it gets anywhere."""
-        self._dismissed, watchdog = True, Watchdog(self._pulse, _EXIT_S)
+        self._dismissed, watchdog = True, Watchdog(self._heartbeat, _EXIT_S)
         if self._thread.ident not in (None, threading.get_ident()):
             while not self._ended.wait(_POLL_S) and self._dismissed and not watchdog.stalled():
                 pass
@@ -96,9 +96,9 @@ class WorkerProcess:
         try:
             with tempfile.TemporaryFile() as stacks:
                 with self._theirs:
-                    if not (pid := in_turn(os.fork)):
+                    if not (pid := retry_fork(os.fork)):
                         child.live(
-                            lambda: self._build(self._pulse), self._theirs, stacks.fileno(), self._owner
+                            lambda: self._build(self._heartbeat), self._theirs, stacks.fileno(), self._owner
                         )
                 self.pid = pid
                 try:
@@ -121,7 +121,7 @@ class WorkerProcess:
 
     def _relay(self, pid: int, stacks: IO[bytes]) -> None:
         """Hand out what the process says, and return when it should end."""
-        watchdog, busy = Watchdog(self._pulse, self._patience_s), time.monotonic()
+        watchdog, busy = Watchdog(self._heartbeat, self._patience_s), time.monotonic()
         while True:
             if (item := self._channel.receive(_POLL_S)) is not None:
                 number, message = item
@@ -153,7 +153,7 @@ class WorkerProcess:
                 return
 
 
-class Processes:
+class WorkerProcesses:
     """Starts a worker process whenever a job finds none."""
 
     def __init__(self, start: Callable[[], WorkerProcess | None]) -> None:

@@ -25,7 +25,7 @@ import spaces
 from spaces.zero import client, decorator
 
 from lazyengine.errors import LazyEngineError, LeaseRefused
-from lazyengine.lease.zerogpu.listener import Relay
+from lazyengine.lease.zerogpu.listener import LeaseListener
 from lazyengine.worker.protocol import Failed, Job, Message, Progress, Started, split
 from lazyengine.worker.worker import Worker
 
@@ -65,11 +65,11 @@ class ZeroGpu:
         self._size, self._max_duration = size, max_duration
         self._cancelled = cancelled = mmap.mmap(-1, _CANCEL_FLAGS)
         self._numbers = itertools.count()
-        self._leaving: deque[Relay] = deque(maxlen=8)
+        self._leaving: deque[LeaseListener] = deque(maxlen=8)
         self._pids: set[int] = set()
 
-        def lease(duration: int, flag: int, parcel: bytes | Path) -> Iterator[bytes]:
-            with contextlib.closing(_work(find_worker(), parcel)) as messages:
+        def lease(duration: int, flag: int, payload: bytes | Path) -> Iterator[bytes]:
+            with contextlib.closing(_work(find_worker(), payload)) as messages:
                 for message in messages:
                     if isinstance(message, Progress) and cancelled[flag]:
                         return
@@ -78,7 +78,7 @@ class ZeroGpu:
                         raise LazyEngineError("The worker failed.")  # makes `spaces` drop it
 
         self._task = lease
-        self._lease = spaces.GPU(duration=lambda duration, flag, parcel: duration, size=size)(lease)
+        self._lease = spaces.GPU(duration=lambda duration, flag, payload: duration, size=size)(lease)
 
     def covering(self, seconds: float) -> int:
         """The least that can be asked for that covers ``seconds``, but not more than ``max_duration``."""
@@ -101,17 +101,17 @@ class ZeroGpu:
         flag, owner = next(self._numbers) % _CANCEL_FLAGS, os.getpid()
         self._cancelled[flag] = 0
         cancel = partial(self._cancelled.__setitem__, flag, 1)
-        relay = Relay(job, partial(self._lease, round(job.seconds / self._factor()), flag), cancel)
+        listener = LeaseListener(job, partial(self._lease, round(job.seconds / self._factor()), flag), cancel)
         try:
-            for message in relay.messages(context):
+            for message in listener.messages(context):
                 if isinstance(message, Started):
                     self._pids.add(message.pid)
                     self._pids -= set(self._pids) - {child.pid for child in multiprocessing.active_children()}
                 yield message
         finally:
-            if os.getpid() == owner and not relay.wait(0):  # a fork may collect its copy of any stream
+            if os.getpid() == owner and not listener.wait(0):  # a fork may collect its copy of any stream
                 cancel()
-                self._leaving.append(relay)
+                self._leaving.append(listener)
 
     def close(self) -> None:
         """End the idle workers, which hold device memory and keep host pages locked."""
@@ -134,14 +134,14 @@ class ZeroGpu:
         return client.get_duration_seconds(timedelta(seconds=1), self._size)
 
 
-def _work(worker: Callable[[], Worker] | None, parcel: bytes | Path) -> Generator[Message, None, None]:
+def _work(worker: Callable[[], Worker] | None, payload: bytes | Path) -> Generator[Message, None, None]:
     """A lease inside its worker."""
     if (born := _birth.take()) is not None:
         gc.freeze()  # a full collection would copy every page that the fork shares
     granted = born or time.monotonic()
     try:
         assert worker is not None, "the call that asked for this lease holds the engine"
-        job = pickle.loads(parcel.read_bytes() if isinstance(parcel, Path) else parcel)
+        job = pickle.loads(payload.read_bytes() if isinstance(payload, Path) else payload)
         yield from worker().run(job, granted, linger=True)
     except Exception as error:  # `spaces` would pass on its class name alone
         yield Failed.of(error, fatal=True)

@@ -19,8 +19,8 @@ from pathlib import Path
 import gradio as gr
 
 from lazyengine.errors import LeaseRefused
-from lazyengine.lease.fork_retry import in_turn
-from lazyengine.worker.protocol import Job, Joiner, Message, Started, WorkerDied
+from lazyengine.lease.fork_retry import retry_fork
+from lazyengine.worker.protocol import Job, Message, Reassembler, Started, WorkerDied
 
 # A job that fits the pipe's buffer is written without blocking. Writing a longer one to a worker that
 # dies first would block for good, so it goes through a file.
@@ -34,7 +34,7 @@ with contextlib.suppress(AttributeError, RuntimeError):
     threading._register_atexit(_exiting.set)  # type: ignore[attr-defined]
 
 
-class Relay:
+class LeaseListener:
     """Reads a lease to its very end, so that the caller never has to wait for the worker."""
 
     def __init__(
@@ -70,8 +70,8 @@ class Relay:
     def _run(self) -> None:
         ending = None
         try:
-            with _parcel(self._job) as parcel:
-                in_turn(lambda: self._hear(parcel), undo=_release_if_forgotten)
+            with _payload(self._job) as payload:
+                retry_fork(lambda: self._hear(payload), undo=_release_if_forgotten)
         except BaseException as error:
             ending = self._translate(error)
             ending.__cause__ = error
@@ -79,10 +79,10 @@ class Relay:
         self._over.set()
         self._inbox.put(ending)
 
-    def _hear(self, parcel: bytes | Path) -> None:
-        joiner = Joiner()
-        for frame in self._ask(parcel):
-            if (message := joiner.add(frame)) is not None:
+    def _hear(self, payload: bytes | Path) -> None:
+        reassembler = Reassembler()
+        for frame in self._ask(payload):
+            if (message := reassembler.add(frame)) is not None:
                 if isinstance(message, Started):
                     self._granted = time.monotonic() - message.age
                 self._inbox.put(message)
@@ -107,7 +107,7 @@ def _outlasts_main(thread: threading.Thread) -> bool:
 
 
 @contextlib.contextmanager
-def _parcel(job: Job) -> Iterator[bytes | Path]:
+def _payload(job: Job) -> Iterator[bytes | Path]:
     data, owner = pickle.dumps(job, pickle.HIGHEST_PROTOCOL), os.getpid()
     if len(data) <= _INLINE_JOB_BYTES:
         yield data

@@ -20,16 +20,16 @@ _SETTINGS = ("system_prompt", *(spec.name for spec in dataclasses.fields(Samplin
 _SYNONYMS = {"max_new_tokens": "max_tokens", "system_message": "system_prompt"}
 
 # A slider across a whole long context would be too coarse to set.
-_LONGEST_ON_SLIDER = 8192
+_MAX_ON_SLIDER = 8192
 
 # The least, the most, the step and a hint.
 _SLIDERS: dict[str, tuple[float, float, float, str]] = {
-    "Max tokens": (0, _LONGEST_ON_SLIDER, 1, "0 lets the answer run to its end."),
+    "Max tokens": (0, _MAX_ON_SLIDER, 1, "0 lets the answer run to its end."),
     "Temperature": (0, 2, 0.01, "0 always takes the likeliest token."),
     "Top-p": (0.01, 1, 0.01, "1 is off."),
     "Top-k": (0, 200, 1, "0 is off."),
     "Repetition penalty": (1, 2, 0.01, "1 is off."),
-    "Thinking token budget": (-1, _LONGEST_ON_SLIDER, 1, "0 switches reasoning off, and -1 sets no bound."),
+    "Thinking token budget": (-1, _MAX_ON_SLIDER, 1, "0 switches reasoning off, and -1 sets no bound."),
 }
 
 
@@ -43,7 +43,7 @@ def default_controls(
     for label, (low, high, step, info) in _SLIDERS.items():
         if _name(label) == "thinking_token_budget" and not any(map(_reasons, llms)):
             continue
-        if high == _LONGEST_ON_SLIDER:
+        if high == _MAX_ON_SLIDER:
             high = min(high, max(llm.max_model_len for llm in llms))
         values = [starting_value(_name(label), params, llm) for llm in llms]
         # Gradio refuses a value outside the range, even the starting one.

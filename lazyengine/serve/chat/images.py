@@ -21,7 +21,7 @@ from lazyengine.text.messages import Message
 from lazyengine.text.prompts import Prompter
 
 
-class Pictures:
+class ChatImages:
     """Serves one answer. ``left_out`` counts the earlier images that the model is not shown."""
 
     def __init__(self, prompter: Prompter) -> None:

@@ -25,8 +25,8 @@ from lazyengine.serve.chat.history import (
     with_reasoning,
     without_reasoning,
 )
-from lazyengine.serve.chat.images import Pictures, image_box, refuse_urls
-from lazyengine.serve.chat.lease_panel import Bill, LeasePanel
+from lazyengine.serve.chat.images import ChatImages, image_box, refuse_urls
+from lazyengine.serve.chat.lease_panel import AnswerUsage, LeasePanel
 from lazyengine.validation import as_bool, brief
 
 # Each running answer holds one of Gradio's 40 threads, and the page and the API are counted apart.
@@ -53,7 +53,7 @@ def chat_fn(
     params = _checked(system_prompt, sampling_params)
 
     def chat(message: Any, history: Sequence[Any] | None = None) -> Generator[Shown, None, None]:
-        yield from _answer(llm, message, history, system_prompt, params, Bill)
+        yield from _answer(llm, message, history, system_prompt, params, AnswerUsage)
 
     return chat
 
@@ -89,7 +89,9 @@ def chat_interface(
     if len(models) > 1:
         picker = gr.Dropdown(list(models), label="Model", container=False, filterable=False, render=False)
         controls, names = [*controls, picker], [*names, "model"]
-    chat = _chat_with_settings(models, system_prompt, params, names, panel.open_bill if panel else Bill)
+    chat = _chat_with_settings(
+        models, system_prompt, params, names, panel.open_bill if panel else AnswerUsage
+    )
     demo = gr.ChatInterface(chat, additional_inputs=controls, **_options(models, controls, gradio_kwargs))
     page.show_html_as_text(demo)
     page.recover_from_errors(demo)
@@ -173,7 +175,7 @@ def _chat_with_settings(
     system_prompt: str | None,
     params: SamplingParams,
     names: list[str],
-    open_bill: Callable[[], Bill],
+    open_bill: Callable[[], AnswerUsage],
 ) -> Callable[..., Generator[Shown, None, None]]:
     """A chat function that takes the values of the settings `names` after the history."""
     if len(set(names)) < len(names):
@@ -199,13 +201,13 @@ def _answer(
     history: Sequence[Any] | None,
     system_prompt: str | None,
     params: SamplingParams,
-    open_bill: Callable[[], Bill],
+    open_bill: Callable[[], AnswerUsage],
 ) -> Generator[Shown, None, None]:
     context = llm.max_model_len
     room = min(params.max_tokens, context // 2) if params.max_tokens else min(_ANSWER_ROOM, context // 4)
     if llm._prompter is None:
         raise InvalidRequest("A chat needs a tokenizer. Build the LLM without skip_tokenizer_init.")
-    pictures = Pictures(llm._prompter)
+    pictures = ChatImages(llm._prompter)
     history, message = pictures.hide(history, message)
     messages, dropped = fit_conversation(
         llm._prompter,

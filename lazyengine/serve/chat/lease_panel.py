@@ -38,7 +38,7 @@ _CLOSING_S = 5
 
 
 @dataclass
-class Bill:
+class AnswerUsage:
     """What one answer cost. It holds no text."""
 
     leases: list[LeaseReport] = field(default_factory=list)
@@ -59,12 +59,12 @@ class LeasePanel:
     """Is filled in after each answer. As an output of the chat function it would change the chat's API."""
 
     def __init__(self) -> None:
-        self._bills: dict[str | None, Bill] = {}
+        self._bills: dict[str | None, AnswerUsage] = {}
 
-    def open_bill(self) -> Bill:
+    def open_bill(self) -> AnswerUsage:
         """The bill of the answer that the present visitor is about to get."""
         self._bills.pop(_session(), None)
-        self._bills[_session()] = bill = Bill()
+        self._bills[_session()] = bill = AnswerUsage()
         for session in list(self._bills)[:-_UNREAD_BILLS]:
             self._bills.pop(session, None)
         return bill
@@ -83,7 +83,7 @@ class LeasePanel:
                 )
 
 
-def render(bill: Bill) -> str:
+def render(bill: AnswerUsage) -> str:
     """HTML that holds numbers and our own words only."""
     leases = bill.leases
     stretches = [(name, lease.phases[name]) for lease in leases for name in _COLOURS if name in lease.phases]

@@ -15,12 +15,12 @@ from starlette.types import Receive, Scope, Send
 
 from lazyengine import limits
 from lazyengine.errors import InvalidRequest, LazyEngineError, LeaseLost, LeaseRefused, OutOfMemory
-from lazyengine.frontend import input_processor as intake
+from lazyengine.frontend import input_processor
 from lazyengine.frontend.async_stream import in_thread
 from lazyengine.llm import LLM
 from lazyengine.serve.openai import requests as protocol
 from lazyengine.serve.openai.base_app import WhileConnected, base_app, choose_model, read_object
-from lazyengine.serve.openai.errors import Refusal, event
+from lazyengine.serve.openai.errors import HttpError, event
 from lazyengine.serve.openai.identity import AsVisitor, cache_salt
 from lazyengine.serve.openai.middleware import Admission
 from lazyengine.serve.openai.responses import reply
@@ -34,7 +34,7 @@ Parts = Generator[bytes, None, None]
 _RETRY_AFTER_S = 60
 
 
-class Service:
+class ServedModels:
     """The engines by the names that requests use, and the requests open on them. The first is the default."""
 
     def __init__(self, llms: Sequence[LLM]) -> None:
@@ -52,7 +52,7 @@ class Service:
 
 def build_api(llms: Sequence[LLM]) -> FastAPI:
     """An app with every route of ``docs/serving.md``. It asks for no key: ``RequireKey`` adds that."""
-    service = Service(llms)
+    service = ServedModels(llms)
     app = base_app({name: llm.max_model_len for name, llm in service.models.items()})
     app.state.service = service
     app.add_middleware(AsVisitor)
@@ -63,25 +63,25 @@ def build_api(llms: Sequence[LLM]) -> FastAPI:
     return app
 
 
-def refusal_for(error: Exception) -> Refusal:
-    if isinstance(error, Refusal):
+def refusal_for(error: Exception) -> HttpError:
+    if isinstance(error, HttpError):
         return error
     if isinstance(error, InvalidRequest):
-        return Refusal(400, str(error))
+        return HttpError(400, str(error))
     if isinstance(error, LeaseRefused):
         wait = {"Retry-After": str(math.ceil(error.retry_after or _RETRY_AFTER_S))}
         if error.retry_after is not None or "exceeded" in error.title:
-            return Refusal(429, str(error), code="insufficient_quota", headers=wait)
-        return Refusal(503, str(error), code="lease_refused", headers=wait)
+            return HttpError(429, str(error), code="insufficient_quota", headers=wait)
+        return HttpError(503, str(error), code="lease_refused", headers=wait)
     if isinstance(error, LeaseLost):
-        return Refusal(503, str(error), code="lease_lost")
+        return HttpError(503, str(error), code="lease_lost")
     if isinstance(error, OutOfMemory):
-        return Refusal(503, str(error), code="out_of_memory")
+        return HttpError(503, str(error), code="out_of_memory")
     # An exception's message may quote a prompt, so the log gets only its type and place.
     cause = error.__cause__ or error
     place = "".join(traceback.format_tb(cause.__traceback__ or error.__traceback__))
     logger.error("A request failed with %s:\n%s", type(cause).__name__, place)
-    return Refusal(500, str(error) if isinstance(error, LazyEngineError) else "The server failed.")
+    return HttpError(500, str(error) if isinstance(error, LazyEngineError) else "The server failed.")
 
 
 async def _chat(request: Request) -> Response:
@@ -94,7 +94,9 @@ async def _complete(request: Request) -> Response:
 
 def _generate(request: Request, body: protocol.ChatRequest | protocol.CompletionRequest) -> Response:
     salt = cache_salt(request, body.cache_salt, body.user)
-    return _Relayed(request, body, lambda name, llm: reply(llm, name, body, salt), streamed=body.stream)
+    return _ThreadedResponse(
+        request, body, lambda name, llm: reply(llm, name, body, salt), streamed=body.stream
+    )
 
 
 async def _tokenize(request: Request) -> Response:
@@ -103,9 +105,11 @@ async def _tokenize(request: Request) -> Response:
     body = protocol.parse(kind, fields)
 
     def parts(name: str, llm: LLM) -> Parts:
-        prompter = intake.require(llm._prompter, "/tokenize")
+        prompter = input_processor.require(llm._prompter, "/tokenize")
         if isinstance(body, protocol.TokenizeMessages):
-            tokens = intake.read_chat(body.messages, prompter, None, body.template(), llm.model_impl).tokens
+            tokens = input_processor.read_chat(
+                body.messages, prompter, None, body.template(), llm.model_impl
+            ).tokens
         else:
             assert isinstance(body, protocol.TokenizePrompt)
             if body.add_special_tokens or len(body.prompt.encode()) > limits.MAX_PROMPT_BYTES:
@@ -115,7 +119,7 @@ async def _tokenize(request: Request) -> Response:
         counted = {"count": len(tokens), "max_model_len": llm.max_model_len, "tokens": tokens}
         yield json.dumps(counted).encode()
 
-    return _Relayed(request, body, parts)
+    return _ThreadedResponse(request, body, parts)
 
 
 async def _detokenize(request: Request) -> Response:
@@ -125,10 +129,10 @@ async def _detokenize(request: Request) -> Response:
         llm._intake._check_tokens("tokens", body.tokens)
         yield json.dumps({"prompt": llm.get_tokenizer().decode(body.tokens)}).encode()
 
-    return _Relayed(request, body, parts)
+    return _ThreadedResponse(request, body, parts)
 
 
-class _Relayed(WhileConnected):
+class _ThreadedResponse(WhileConnected):
     """Sends what a thread of its own yields. The status waits for the first part."""
 
     def __init__(
@@ -139,7 +143,7 @@ class _Relayed(WhileConnected):
         streamed: bool = False,
     ) -> None:
         super().__init__()
-        service: Service = request.app.state.service
+        service: ServedModels = request.app.state.service
         name, llm = service.find(body.model)
         self._open, self._admission = lambda: parts(name, llm), service.admission
         self._request, self._streamed = body, streamed

@@ -15,7 +15,7 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from lazyengine.serve.openai.errors import Refusal
+from lazyengine.serve.openai.errors import HttpError
 from lazyengine.serve.openai.middleware import LimitBody
 
 _NO_ROUTE = (
@@ -28,7 +28,7 @@ def base_app(lengths: Mapping[str, int | None]) -> FastAPI:
     """An app that lists these models with their context lengths, and answers errors in OpenAI's shape."""
     app, version = FastAPI(openapi_url=None), _version()
     app.add_middleware(LimitBody)
-    for kind in (Refusal, HTTPException, ClientDisconnect):
+    for kind in (HttpError, HTTPException, ClientDisconnect):
         app.add_exception_handler(kind, _refuse)
     card = {"object": "model", "created": int(time.time()), "owned_by": "lazyengine"}
     cards = {name: {"id": name, **card, "max_model_len": length} for name, length in lengths.items()}
@@ -56,24 +56,24 @@ def base_app(lengths: Mapping[str, int | None]) -> FastAPI:
 def choose_model(names: Collection[str], asked: object) -> str:
     """The model that a request names, or the first if it names none."""
     if not isinstance(asked, str | None):
-        raise Refusal(400, "model: Input should be a valid string.", param="model")
+        raise HttpError(400, "model: Input should be a valid string.", param="model")
     name = (asked or "").strip() or next(iter(names))
     if name not in names:
         message = f"There is no model {name[:200]!r}. This server has {', '.join(names)}."
-        raise Refusal(404, message, param="model", code="model_not_found")
+        raise HttpError(404, message, param="model", code="model_not_found")
     return name
 
 
 async def read_object(request: Request) -> dict[str, Any]:
     # A page on any site may post other types to a server on loopback, without the browser asking first.
     if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
-        raise Refusal(415, "Send the header 'Content-Type: application/json'.")
+        raise HttpError(415, "Send the header 'Content-Type: application/json'.")
     try:
         fields = from_json((await request.body()).removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
     except ValueError as error:
-        raise Refusal(400, f"The body is not valid JSON: {error}.") from None
+        raise HttpError(400, f"The body is not valid JSON: {error}.") from None
     if not isinstance(fields, dict):
-        raise Refusal(400, "The body must be a JSON object.")
+        raise HttpError(400, "The body must be a JSON object.")
     return fields
 
 
@@ -102,8 +102,8 @@ class WhileConnected(Response):
 async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         message = _NO_ROUTE if error.status_code == 404 else error.detail
-        error = Refusal(error.status_code, message, headers=error.headers)
-    return (error if isinstance(error, Refusal) else Refusal(400, "The body was cut short.")).response()
+        error = HttpError(error.status_code, message, headers=error.headers)
+    return (error if isinstance(error, HttpError) else HttpError(400, "The body was cut short.")).response()
 
 
 def _version() -> str:

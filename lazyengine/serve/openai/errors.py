@@ -10,7 +10,7 @@ from starlette.responses import Response
 _TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
 
 
-class Refusal(Exception):
+class HttpError(Exception):
     """A request that is answered with an error. ``param`` is the field at fault."""
 
     def __init__(

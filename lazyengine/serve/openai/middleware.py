@@ -13,7 +13,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from starlette.websockets import WebSocketClose
 
-from lazyengine.serve.openai.errors import Refusal
+from lazyengine.serve.openai.errors import HttpError
 
 # Room for the longest prompt when JSON's escapes have tripled it.
 MAX_BODY_BYTES = 8 * 1024 * 1024
@@ -41,7 +41,7 @@ class RequireKey:
             return
         challenge = {"WWW-Authenticate": 'Basic realm="The API key is the password", charset="UTF-8"'}
         message = "Send this server's API key in the header 'Authorization: Bearer KEY'."
-        refusal = Refusal(401, message, code="invalid_api_key", headers=challenge)
+        refusal = HttpError(401, message, code="invalid_api_key", headers=challenge)
         await (refusal.response() if scope["type"] == "http" else WebSocketClose())(scope, receive, send)
 
     def _admits(self, headers: Headers) -> bool:
@@ -74,7 +74,7 @@ class LimitBody:
             return received
 
         if scope["type"] == "http" and int(Headers(scope=scope).get("content-length", 0)) > MAX_BODY_BYTES:
-            await Refusal(413, message).response()(scope, receive, send)
+            await HttpError(413, message).response()(scope, receive, send)
         else:
             await self._app(scope, receive_counted, send)
 
@@ -89,7 +89,7 @@ class Admission:
     def place(self) -> Iterator[None]:
         if self._open >= MAX_OPEN_REQUESTS:
             message = f"The server has {MAX_OPEN_REQUESTS} requests open, which is its limit. Try again."
-            raise Refusal(429, message, code="queue_full", headers={"Retry-After": "1"})
+            raise HttpError(429, message, code="queue_full", headers={"Retry-After": "1"})
         self._open += 1
         try:
             yield

@@ -12,7 +12,7 @@ from lazyengine import limits
 from lazyengine.errors import InvalidRequest
 from lazyengine.media.images import refuse_files
 from lazyengine.sampling_params import SamplingParams
-from lazyengine.serve.openai.errors import Refusal
+from lazyengine.serve.openai.errors import HttpError
 
 # Fields that go to SamplingParams as they are. It checks them, and its messages name them.
 _SAMPLING = frozenset(
@@ -60,10 +60,10 @@ class Body(BaseModel):
     def known(cls) -> set[str]:
         return set(cls.model_fields)
 
-    def refusal(self, error: InvalidRequest) -> Refusal:
+    def refusal(self, error: InvalidRequest) -> HttpError:
         """The engine's message, led by the field of this request that it is about if it does not name it."""
         field = self._blame(error)
-        return Refusal(400, str(error) if field in str(error) else f"{field}: {error}", param=field)
+        return HttpError(400, str(error) if field in str(error) else f"{field}: {error}", param=field)
 
     def _blame(self, error: InvalidRequest) -> str:
         # A message names its cause first, and goes on to remedies that name other fields.
@@ -251,14 +251,16 @@ def parse(kind: type[B], fields: dict[str, Any]) -> B:
         del asked["add_special_tokens"]
     if unknown := asked.keys() - kind.known():
         field = min(unknown)[:100]
-        raise Refusal(400, f"This route has no field {field!r}. {_remedy(field, kind.known())}", param=field)
+        raise HttpError(
+            400, f"This route has no field {field!r}. {_remedy(field, kind.known())}", param=field
+        )
     try:
         return kind.model_validate(asked)
     except ValidationError as invalid:
         error = invalid.errors(include_url=False, include_input=False)[0]
     field = str(error["loc"][0])
     where = ".".join(map(str, error["loc"]))[:200]
-    raise Refusal(400, f"{where}: {error['msg'].removeprefix('Value error, ')}.", param=field)
+    raise HttpError(400, f"{where}: {error['msg'].removeprefix('Value error, ')}.", param=field)
 
 
 def _remedy(field: str, known: set[str]) -> str:

@@ -24,7 +24,7 @@ Json = dict[str, Any]
 Scores = Sequence[dict[int, Logprob] | None]
 
 # JSON has no -inf. This is what OpenAI sends for it.
-_LEAST_LOGPROB = -9999.0
+_MIN_LOGPROB = -9999.0
 
 
 def reply(
@@ -99,7 +99,7 @@ def _usage(outputs: list[RequestOutput]) -> Json:
 
 
 def _finite(entry: Logprob) -> float:
-    return entry.logprob if entry.logprob > _LEAST_LOGPROB else _LEAST_LOGPROB
+    return entry.logprob if entry.logprob > _MIN_LOGPROB else _MIN_LOGPROB
 
 
 def _likeliest(score: dict[int, Logprob]) -> list[Logprob]:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from unittest import mock
 
 if TYPE_CHECKING:
-    from lazyengine.serve.ray_app import Model
+    from lazyengine.serve.ray_app import ModelDeployment
 
 APP_NAME = "lazyengine"
 
@@ -117,7 +117,7 @@ def _cluster(address: str) -> Iterator[str]:
         context.disconnect()
 
 
-def _check_room(models: list[Model], gpus: int, cpus: int) -> None:
+def _check_room(models: list[ModelDeployment], gpus: int, cpus: int) -> None:
     """Ray would wait for good for a replica that cannot be placed."""
     share = models[0].num_gpus  # the command line gives all models the same
     room = gpus * int(1 / share + 1e-9) if share else cpus

@@ -17,7 +17,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from lazyengine.serve.openai.base_app import WhileConnected, base_app, choose_model, read_object
-from lazyengine.serve.openai.errors import Refusal, event
+from lazyengine.serve.openai.errors import HttpError, event
 from lazyengine.serve.openai.middleware import RequireKey
 from lazyengine.serve.ray.cluster import confine_replica, startup_failures
 
@@ -73,15 +73,17 @@ class _Forwarded(WhileConnected):
             try:
                 return await self._relay(send)
             except BackPressureError:
-                refusal = Refusal(
+                refusal = HttpError(
                     429, "The model's queue is full. Try again.", code="queue_full", headers=soon
                 )
                 break
             except (DeploymentUnavailableError, RequestCancelledError):
-                refusal = Refusal(503, "The model could not be started. The server's log says why.")
+                refusal = HttpError(503, "The model could not be started. The server's log says why.")
                 break
             except RayActorError:
-                refusal = Refusal(503, "The replica was lost. Try again.", code="replica_lost", headers=soon)
+                refusal = HttpError(
+                    503, "The replica was lost. Try again.", code="replica_lost", headers=soon
+                )
                 if self._begun:
                     break
         if not self._begun:

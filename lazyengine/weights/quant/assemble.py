@@ -1,4 +1,4 @@
-"""Checks the tensors that stand for each quantised matrix, and joins them into one ``Quantised``."""
+"""Checks the tensors that stand for each quantised matrix, and joins them into one ``QuantizedTensor``."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from typing import NamedTuple
 import torch
 
 from lazyengine.errors import InvalidRequest
-from lazyengine.weights.checkpoint import TEXT_TENSOR, Stored
-from lazyengine.weights.quant.qweight import GRAIN, Quantised, Scheme
+from lazyengine.weights.checkpoint import TEXT_TENSOR, TensorOnDisk
+from lazyengine.weights.quant.qweight import GRAIN, QuantizedTensor, QuantScheme
 from lazyengine.weights.quant.readers import Awq, Fp8, Gptq, Packed
 
 _SCALES = (torch.float16, torch.bfloat16, torch.float32)
@@ -37,7 +37,7 @@ def refusal(name: str, what: str) -> InvalidRequest:
     )
 
 
-class Recipe(NamedTuple):
+class CheckpointScheme(NamedTuple):
     """One way in which config.json says that matrices are quantised."""
 
     bits: int
@@ -48,7 +48,7 @@ class Recipe(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Format:
+class CheckpointFormat:
     """What config.json says of a quantised checkpoint.
 
     Attributes:
@@ -59,34 +59,34 @@ class Format:
 
     name: str
     method: str
-    recipes: tuple[Recipe, ...]
+    recipes: tuple[CheckpointScheme, ...]
     lowered: bool = False
     layers: float = math.inf
 
     @property
-    def scheme(self) -> Scheme:
+    def scheme(self) -> QuantScheme:
         """That of most matrices, with a group of 0 for a whole row."""
-        return Scheme(self.recipes[0].bits, self.recipes[0].columns)
+        return QuantScheme(self.recipes[0].bits, self.recipes[0].columns)
 
-    def fold(self, stored: dict[str, Stored]) -> dict[str, Stored]:
-        """The tensors with one ``Quantised`` for each quantised matrix that we run, and no other codes."""
-        modules: defaultdict[str, dict[str, tuple[str, Stored]]] = defaultdict(dict)
+    def assemble(self, stored: dict[str, TensorOnDisk]) -> dict[str, TensorOnDisk]:
+        """The tensors with one ``QuantizedTensor`` for each quantised matrix that we run, and no other codes."""
+        modules: defaultdict[str, dict[str, tuple[str, TensorOnDisk]]] = defaultdict(dict)
         for name, tensor in stored.items():
             module, part = _split(name)
             if not _UNUSED.fullmatch(part):
                 modules[module][part] = name, tensor
-        folded: dict[str, Stored] = {}
+        assembled: dict[str, TensorOnDisk] = {}
         for module, named in modules.items():
             parts = {part: tensor for part, (_, tensor) in named.items()}
             if _SIGNS.isdisjoint(parts) and ("weight" not in parts or parts["weight"].is_float):
-                folded.update((name, tensor) for name, tensor in named.values() if tensor.is_float)
+                assembled.update((name, tensor) for name, tensor in named.values() if tensor.is_float)
             elif (text := TEXT_TENSOR.match(module)) and int(text[1] or 0) < self.layers:
                 name = module if _STACKED.fullmatch(module) else f"{module}.weight"
                 reader = _Module(self, module, parts)
                 if bias := reader.take_optional("bias", _SCALES):
-                    folded[named["bias"][0]] = bias
-                folded[name] = reader.matrix()
-        return folded
+                    assembled[named["bias"][0]] = bias
+                assembled[name] = reader.matrix()
+        return assembled
 
 
 def _split(name: str) -> tuple[str, str]:
@@ -101,10 +101,10 @@ def _split(name: str) -> tuple[str, str]:
 class _Module:
     """Takes a module's tensors one by one, and refuses any that is amiss or left over."""
 
-    def __init__(self, format: Format, name: str, parts: dict[str, Stored]) -> None:
+    def __init__(self, format: CheckpointFormat, name: str, parts: dict[str, TensorOnDisk]) -> None:
         self._format, self._name, self._parts = format, name, parts
 
-    def matrix(self) -> Quantised:
+    def matrix(self) -> QuantizedTensor:
         method = self._format.method
         if method in ("awq", "gptq"):
             matrix = self._transposed()
@@ -116,7 +116,7 @@ class _Module:
             raise self._refusal(f"{min(self._parts)} beside its codes")
         return matrix
 
-    def _transposed(self) -> Quantised:
+    def _transposed(self) -> QuantizedTensor:
         is_awq = self._format.method == "awq"
         codes, scales = self.take("qweight", _WORDS, (None, None)), self.take("scales", _SCALES, (None, None))
         height, width = codes.shape
@@ -129,7 +129,7 @@ class _Module:
         groups = self._groups("g_idx", recipes, columns)
         return Gptq(*common, zeros, groups, self._format.lowered, all(each.symmetric for each in recipes))
 
-    def _packed(self) -> Quantised:
+    def _packed(self) -> QuantizedTensor:
         codes = self.take("weight_packed", _WORDS, (None, None))
         rows, columns = codes.shape[0], 8 * codes.shape[1]
         scales = self.take("weight_scale", _SCALES, (rows, None))
@@ -143,7 +143,7 @@ class _Module:
         groups = self._groups("weight_g_idx", recipes, columns)
         return Packed(*self._common((rows, columns), recipes[0], codes, scales), zeros, groups)
 
-    def _stacked_packed(self) -> Quantised:
+    def _stacked_packed(self) -> QuantizedTensor:
         """Rows are packed one by one, so the experts' are one tall matrix. Only symmetric ones are known."""
         codes = self.take("weight_packed", _WORDS, (None, None, None))
         experts, rows, words = codes.shape
@@ -154,7 +154,7 @@ class _Module:
         self.take_optional("weight_shape", _INDICES)
         return Packed(*self._common((experts, rows, 8 * words), recipes[0], codes, scales), None, None)
 
-    def _fp8(self) -> Quantised:
+    def _fp8(self) -> QuantizedTensor:
         stack = (None,) * bool(_STACKED.fullmatch(self._name))
         codes = self.take("weight", (torch.float8_e4m3fn,), (*stack, None, None))
         *experts, rows, columns = codes.shape
@@ -168,8 +168,8 @@ class _Module:
             raise self._refusal(f"{part} of the shape {scales.shape} for {experts[0]} experts")
         # Where each matrix has one scale, an expert's gate and up may keep their own.
         halves = bool(experts) and self._name.endswith("gate_up_proj") and grid == (2, 1) and rows % 2 == 0
-        if halves and Recipe(8, 0, 0) in self._format.recipes:
-            recipe = Recipe(8, 0, rows // 2)
+        if halves and CheckpointScheme(8, 0, 0) in self._format.recipes:
+            recipe = CheckpointScheme(8, 0, rows // 2)
         else:
             recipe = self._fitting(8, (rows, columns), grid)[0]
         if (zeros := self._parts.pop("weight_zero_point", None)) and zeros.read().float().any():
@@ -177,9 +177,9 @@ class _Module:
         scales = replace(scales, shape=(math.prod(experts) * grid[0], grid[1]))
         return Fp8(*self._common(codes.shape, recipe, codes, scales), recipe.rows or rows)
 
-    def _fitting(self, bits: int, shape: tuple[int, int], grid: tuple[int, ...]) -> list[Recipe]:
+    def _fitting(self, bits: int, shape: tuple[int, int], grid: tuple[int, ...]) -> list[CheckpointScheme]:
         """The recipes that give a matrix this many scales each way. They agree on what each one serves."""
-        fitting: defaultdict[tuple[int, ...], list[Recipe]] = defaultdict(list)
+        fitting: defaultdict[tuple[int, ...], list[CheckpointScheme]] = defaultdict(list)
         for recipe in self._format.recipes:
             block = tuple(
                 min(size or n, n) for size, n in zip((recipe.rows, recipe.columns), shape, strict=True)
@@ -193,22 +193,22 @@ class _Module:
             raise self._refusal(f"{grid} scales for {shape} {bits}-bit weights, fitting config.json {how}")
         return next(iter(fitting.values()))
 
-    def _groups(self, part: str, recipes: list[Recipe], columns: int) -> Stored | None:
+    def _groups(self, part: str, recipes: list[CheckpointScheme], columns: int) -> TensorOnDisk | None:
         needed = all(recipe.reordered and 0 < recipe.columns < columns for recipe in recipes)
         return (self.take if needed else self.take_optional)(part, _INDICES, (columns,))
 
     def _common(
-        self, shape: tuple[int, ...], recipe: Recipe, codes: Stored, scales: Stored
-    ) -> tuple[Path, int, torch.dtype, tuple[int, ...], Scheme, str, int, Stored, Stored]:
+        self, shape: tuple[int, ...], recipe: CheckpointScheme, codes: TensorOnDisk, scales: TensorOnDisk
+    ) -> tuple[Path, int, torch.dtype, tuple[int, ...], QuantScheme, str, int, TensorOnDisk, TensorOnDisk]:
         """The fields that every layout starts with."""
         group = min(recipe.columns or shape[-1], shape[-1])
         assert group == shape[-1] or group % GRAIN == 0
-        scheme = Scheme(recipe.bits, group)
+        scheme = QuantScheme(recipe.bits, group)
         return codes.path, codes.offset, torch.float32, shape, scheme, self._name, 0, codes, scales
 
     def take(
         self, part: str, dtypes: tuple[torch.dtype, ...], shape: tuple[int | None, ...] | None = None
-    ) -> Stored:
+    ) -> TensorOnDisk:
         """In ``shape``, None stands for any size."""
         if (tensor := self._parts.pop(part, None)) is None:
             raise self._refusal(f"no {part}")
@@ -223,7 +223,7 @@ class _Module:
 
     def take_optional(
         self, part: str, dtypes: tuple[torch.dtype, ...], shape: tuple[int | None, ...] | None = None
-    ) -> Stored | None:
+    ) -> TensorOnDisk | None:
         return self.take(part, dtypes, shape) if part in self._parts else None
 
     def _refusal(self, what: str) -> InvalidRequest:

@@ -13,8 +13,8 @@ from typing import Any
 
 from lazyengine.errors import InvalidRequest
 from lazyengine.validation import brief
-from lazyengine.weights.checkpoint import quantisation_settings
-from lazyengine.weights.quant.assemble import Format, Recipe, refusal
+from lazyengine.weights.checkpoint import quantization_settings
+from lazyengine.weights.quant.assemble import CheckpointFormat, CheckpointScheme, refusal
 from lazyengine.weights.quant.qweight import GRAIN
 
 
@@ -84,12 +84,12 @@ class _Settings:
             raise self.refusal(f"groups of {brief(size)} columns, not a multiple of {GRAIN}")
         return size if isinstance(size, int) and size > 0 else 0
 
-    def block(self, key: str) -> Recipe:
+    def block(self, key: str) -> CheckpointScheme:
         size = self.get(key)
         sizes = [int(n) for n in size.split("x")] if re.fullmatch(r"\d+x\d+", str(size)) else size
         if not isinstance(sizes, list) or len(sizes) != 2 or not all(type(n) is int and n > 0 for n in sizes):
             raise self.refusal(f"{key}={brief(size)}")
-        return Recipe(8, self.group(sizes[1]), sizes[0])
+        return CheckpointScheme(8, self.group(sizes[1]), sizes[0])
 
     def within(self, values: object) -> _Settings:
         return _Settings(self.name, self.method, values)
@@ -110,9 +110,9 @@ def _lower(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
 
 
-def recognise(name: str, config: dict[str, Any]) -> Format | None:
+def recognise(name: str, config: dict[str, Any]) -> CheckpointFormat | None:
     """How the model of this config.json is quantised, if it is. InvalidRequest if we cannot read it."""
-    formats = [_read(name, values) for values in quantisation_settings(config)]
+    formats = [_read(name, values) for values in quantization_settings(config)]
     if len(set(formats)) > 1:
         raise refusal(name, "has quantised weights that its config.json describes in two ways")
     text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
@@ -120,7 +120,7 @@ def recognise(name: str, config: dict[str, Any]) -> Format | None:
     return replace(formats[0], layers=layers if isinstance(layers, int) else math.inf) if formats else None
 
 
-def _read(name: str, values: object) -> Format:
+def _read(name: str, values: object) -> CheckpointFormat:
     settings = _Settings(name, method := _method(values), values)
     if method in ("awq", "gptq", "auto-round"):
         return _integers(settings)
@@ -144,7 +144,7 @@ def _method(values: object) -> str:
     return "MLX" if is_mlx else "with no quant_method"
 
 
-def _integers(settings: _Settings) -> Format:
+def _integers(settings: _Settings) -> CheckpointFormat:
     if settings.method == "auto-round":
         layout = _AUTO_ROUND[settings.one_of("packing_format", *_AUTO_ROUND)]
     elif settings.method == "awq":
@@ -156,7 +156,7 @@ def _integers(settings: _Settings) -> Format:
     if settings.get("backend") == "llm-awq":  # any other is only a choice of kernel
         raise settings.refusal("backend='llm-awq'")
     settings.get("zero_point")  # they are stored either way
-    recipes = [usual := _integer_recipe(settings, Recipe(4, 128))]
+    recipes = [usual := _integer_recipe(settings, CheckpointScheme(4, 128))]
     # GPTQModel and auto-round list the modules that differ. A "-:" marks those that were left alone.
     for pattern, values in [*settings.each("dynamic"), *settings.each("extra_config")]:
         if not pattern.startswith("-:") and not _NEVER_RUN.search(pattern):
@@ -166,14 +166,14 @@ def _integers(settings: _Settings) -> Format:
                 own.finish(_SEARCH)
     settings.finish(_SEARCH)
     method = "awq" if layout == "gemm" else "gptq"
-    return Format(settings.name, method, tuple(dict.fromkeys(recipes)), lowered=layout == "gptq")
+    return CheckpointFormat(settings.name, method, tuple(dict.fromkeys(recipes)), lowered=layout == "gptq")
 
 
-def _integer_recipe(settings: _Settings, usual: Recipe) -> Recipe:
+def _integer_recipe(settings: _Settings, usual: CheckpointScheme) -> CheckpointScheme:
     settings.one_of("bits w_bit", 4, None)
     settings.one_of("data_type", "int", "int_sym", "int_asym", None)
     settings.one_of("act_bits", 16, 32, None)
-    return Recipe(
+    return CheckpointScheme(
         4,
         settings.group(settings.get("group_size", "q_group_size", default=usual.columns or -1)),
         symmetric=settings.one_of("sym", True, False, default=usual.symmetric),
@@ -181,7 +181,7 @@ def _integer_recipe(settings: _Settings, usual: Recipe) -> Recipe:
     )
 
 
-def _fp8(settings: _Settings) -> Format:
+def _fp8(settings: _Settings) -> CheckpointFormat:
     # GPTQModel's FP8 has the same names for tensors, but divides by its scales.
     if settings.get("weight_scale_semantics") or settings.get("weight_scale_method"):
         raise settings.refusal("GPTQModel's inverted scales")
@@ -189,12 +189,16 @@ def _fp8(settings: _Settings) -> Format:
     settings.one_of("scale_fmt", "float", "ue8m0", None)
     settings.one_of("expert_dtype", "fp8", None)
     blocked = settings.get("weight_block_size") is not None
-    recipes = (settings.block("weight_block_size"),) if blocked else (Recipe(8, 0, 0), Recipe(8, 0, 1))
+    recipes = (
+        (settings.block("weight_block_size"),)
+        if blocked
+        else (CheckpointScheme(8, 0, 0), CheckpointScheme(8, 0, 1))
+    )
     settings.finish(_FP8)
-    return Format(settings.name, "fp8", recipes)
+    return CheckpointFormat(settings.name, "fp8", recipes)
 
 
-def _compressed(settings: _Settings) -> Format:
+def _compressed(settings: _Settings) -> CheckpointFormat:
     # Weights that are sparse but stored densely are weights like any other.
     if (sparse := settings.within(settings.get("sparsity_config") or {}).get("format")) not in (
         "dense",
@@ -214,10 +218,12 @@ def _compressed(settings: _Settings) -> Format:
         raise settings.refusal("no config_groups for the text model's weights")
     settings.finish(_COMPRESSED)
     recipes.sort(key=lambda entry: entry[0])
-    return Format(settings.name, "compressed-tensors", tuple(dict.fromkeys(each for _, each in recipes)))
+    return CheckpointFormat(
+        settings.name, "compressed-tensors", tuple(dict.fromkeys(each for _, each in recipes))
+    )
 
 
-def _compressed_recipe(group: _Settings, layout: object) -> Recipe:
+def _compressed_recipe(group: _Settings, layout: object) -> CheckpointScheme:
     weights, inputs = group.within(group.get("weights")), group.within(group.get("input_activations") or {})
     kind = f"{weights.get('type', default='int')}{weights.get('num_bits', default=8)}"
     fed = inputs.values and f"{inputs.get('type', default='int')}{inputs.get('num_bits', default=8)}"
@@ -237,7 +243,9 @@ def _compressed_recipe(group: _Settings, layout: object) -> Recipe:
     else:
         columns = weights.group(size) if strategy == "group" else 0
         reordered = is_int4 and order in (True, "group", "dynamic")
-        recipe = Recipe(4 if is_int4 else 8, columns, int(strategy != "tensor"), symmetric, reordered)
+        recipe = CheckpointScheme(
+            4 if is_int4 else 8, columns, int(strategy != "tensor"), symmetric, reordered
+        )
     weights.finish(_OBSERVED)
     group.finish(frozenset({"output_activations"}))
     return recipe

@@ -8,18 +8,18 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from lazyengine.weights.checkpoint import Stored
+from lazyengine.weights.checkpoint import TensorOnDisk
 
 # A scale serves a multiple of this many columns.
 GRAIN = 32
 
 
-class Scheme(NamedTuple):
+class QuantScheme(NamedTuple):
     bits: int  # 4 for integers, or 8 for FP8 (e4m3fn)
     group: int  # the columns that share a scale, of which a row's last group may have fewer
 
 
-class Codes(NamedTuple):
+class QuantizedRows(NamedTuple):
     """A weight is (value - zero) * scale."""
 
     values: Tensor  # [rows, columns]: uint8 from 0 to 15, or float8_e4m3fn
@@ -35,13 +35,13 @@ class Codes(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Quantised(Stored, ABC):
+class QuantizedTensor(TensorOnDisk, ABC):
     """A matrix that a checkpoint holds as codes. Its shape is the matrix's own, [outputs, inputs]."""
 
-    scheme: Scheme
+    scheme: QuantScheme
 
     @abstractmethod
-    def read_codes(self, first_row: int, count: int) -> Codes:
+    def read_codes(self, first_row: int, count: int) -> QuantizedRows:
         """Any thread may call it. It needs memory in proportion to ``count``."""
 
     def read_order(self) -> Tensor | None:

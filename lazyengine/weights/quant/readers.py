@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from lazyengine.errors import InvalidRequest
-from lazyengine.weights.checkpoint import Stored
-from lazyengine.weights.quant.qweight import Codes, Quantised
+from lazyengine.weights.checkpoint import TensorOnDisk
+from lazyengine.weights.quant.qweight import QuantizedRows, QuantizedTensor
 
 _IN_TURN = (0, 1, 2, 3, 4, 5, 6, 7)
 # Which of a word's eight rows each of its codes belongs to.
@@ -26,15 +26,15 @@ _WINDOW_BYTES = 8 << 20
 
 
 @dataclass(frozen=True, eq=False)
-class _Matrix(Quantised):
+class _Matrix(QuantizedTensor):
     """Rows from ``top`` on, of the matrix that ``codes`` and ``scales`` hold whole."""
 
     name: str
     top: int
-    codes: Stored
-    scales: Stored
+    codes: TensorOnDisk
+    scales: TensorOnDisk
 
-    def rows(self, first: int, shape: tuple[int, ...]) -> Stored:
+    def rows(self, first: int, shape: tuple[int, ...]) -> TensorOnDisk:
         return replace(self, top=self.top + first, shape=shape)
 
 
@@ -44,22 +44,22 @@ class Fp8(_Matrix):
 
     block_rows: int
 
-    def read_codes(self, first_row: int, count: int) -> Codes:
+    def read_codes(self, first_row: int, count: int) -> QuantizedRows:
         first, height = self.top + first_row, self.codes.shape[-2]
         rows = torch.arange(first, first + count)
         # Each expert starts a block, though the last one of the expert before may be short.
         blocks = rows // height * -(-height // self.block_rows) + rows % height // self.block_rows
         low, high = int(blocks[0]), int(blocks[-1]) + 1
         scales = _read_rows(self.scales, low, high - low).float()
-        return Codes(_read_rows(self.codes, first, count), scales[blocks - low])
+        return QuantizedRows(_read_rows(self.codes, first, count), scales[blocks - low])
 
 
 @dataclass(frozen=True, eq=False)
 class _Integers(_Matrix):
     """``groups`` gives the group of each column, for a maker that may have taken them out of order."""
 
-    zeros: Stored | None
-    groups: Stored | None
+    zeros: TensorOnDisk | None
+    groups: TensorOnDisk | None
 
     def read_order(self) -> Tensor | None:
         if self.groups is None:
@@ -77,20 +77,20 @@ class _Integers(_Matrix):
             )
         return torch.from_numpy(order)
 
-    def _sorted(self, values: np.ndarray, scales: Tensor, zeros: np.ndarray) -> Codes:
+    def _sorted(self, values: np.ndarray, scales: Tensor, zeros: np.ndarray) -> QuantizedRows:
         if (order := self.read_order()) is not None:
             values = values.take(order.numpy(), axis=1)
         points = torch.from_numpy(zeros.astype(np.float32, order="C"))
-        return Codes(torch.from_numpy(values), scales.float().contiguous(), points)
+        return QuantizedRows(torch.from_numpy(values), scales.float().contiguous(), points)
 
 
 @dataclass(frozen=True, eq=False)
 class Awq(_Integers):
     """Codes are [inputs, outputs / 8], zeros [groups, outputs / 8] and scales [groups, outputs]."""
 
-    zeros: Stored
+    zeros: TensorOnDisk
 
-    def read_codes(self, first_row: int, count: int) -> Codes:
+    def read_codes(self, first_row: int, count: int) -> QuantizedRows:
         first = self.top + first_row
         words, rows = _covering(first, count)
         values = _unpack_down(_read_columns(self.codes, *words).numpy(), _AWQ_TURNS)[rows]
@@ -107,11 +107,11 @@ class Gptq(_Integers):
         symmetric: config.json says that every zero point is 8.
     """
 
-    zeros: Stored
+    zeros: TensorOnDisk
     lowered: bool
     symmetric: bool
 
-    def read_codes(self, first_row: int, count: int) -> Codes:
+    def read_codes(self, first_row: int, count: int) -> QuantizedRows:
         first = self.top + first_row
         words, rows = _covering(first, count)
         zeros = _read_columns(self.zeros, *words).numpy().view(np.uint32)
@@ -135,7 +135,7 @@ class Packed(_Integers):
     [outputs / 8, groups], or from its early versions int8 like the scales.
     """
 
-    def read_codes(self, first_row: int, count: int) -> Codes:
+    def read_codes(self, first_row: int, count: int) -> QuantizedRows:
         first = self.top + first_row
         scales = _read_rows(self.scales, first, count)
         if self.zeros is None:
@@ -170,11 +170,11 @@ def _unpack_down(words: np.ndarray, turns: tuple[int, ...] = _IN_TURN) -> np.nda
     return codes.reshape(-1, words.shape[1])
 
 
-def _read_rows(tensor: Stored, first: int, count: int) -> Tensor:
+def _read_rows(tensor: TensorOnDisk, first: int, count: int) -> Tensor:
     return tensor.rows(first, (count, tensor.shape[-1])).read()
 
 
-def _read_columns(matrix: Stored, first: int, count: int) -> Tensor:
+def _read_columns(matrix: TensorOnDisk, first: int, count: int) -> Tensor:
     """Some columns of a matrix, as rows.
 
     They lie in thousands of short runs. A read for each would fight the other threads for the GIL, and

@@ -7,24 +7,24 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lazyengine.weights.quant.qweight import Codes, Scheme
+from lazyengine.weights.quant.qweight import QuantizedRows, QuantScheme
 
-_LARGEST_FP8 = 448.0
-_SMALLEST_HALF = 2.0**-24
+_MAX_FP8 = 448.0
+_MIN_FP16 = 2.0**-24
 # Starting from three grids rather than one takes twice as long, for 3% less squared error.
 _REFINEMENTS = 3
 # The weights searched at a time. With fewer, the loader's threads spend their time handing over the GIL.
 _BLOCK = 1 << 19
 
 
-def quantise(rows: Tensor, scheme: Scheme) -> Codes:
+def quantize(rows: Tensor, scheme: QuantScheme) -> QuantizedRows:
     """``rows`` is fp32, and is overwritten."""
     count, inputs = rows.shape
     if lacking := -inputs % scheme.group:
         rows = F.pad(rows, (0, lacking))
     groups = rows.view(-1, scheme.group)
     if scheme.bits == 8:
-        scales = torch.maximum(groups.amax(1), -groups.amin(1)).div_(_LARGEST_FP8).clamp_min_(1e-30)
+        scales = torch.maximum(groups.amax(1), -groups.amin(1)).div_(_MAX_FP8).clamp_min_(1e-30)
         values, zeros = groups.div_(scales[:, None]).to(torch.float8_e4m3fn), None
     else:
         values = torch.empty(groups.shape, dtype=torch.uint8)
@@ -35,7 +35,7 @@ def quantise(rows: Tensor, scheme: Scheme) -> Codes:
             for result, found in zip(results, _search(block.numpy().T.copy()), strict=True):
                 result.numpy()[...] = found.T
         zeros = zeros.view(count, -1)
-    return Codes(values.view(count, -1)[:, :inputs], scales.view(count, -1), zeros)
+    return QuantizedRows(values.view(count, -1)[:, :inputs], scales.view(count, -1), zeros)
 
 
 def _search(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -46,7 +46,7 @@ def _search(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     size, mean = len(weights), weights.mean(0)
     # A range that holds 0, and a step that stays near its span, keep every zero within fp16.
     low, high = np.minimum(weights.min(0), 0), np.maximum(weights.max(0), 0)
-    span = np.maximum((high - low) / 15, _SMALLEST_HALF)
+    span = np.maximum((high - low) / 15, _MIN_FP16)
     weights -= mean
     codes = np.empty_like(weights)
 

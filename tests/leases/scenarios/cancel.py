@@ -8,7 +8,7 @@ import spaces
 
 from lazyengine import LazyEngineError, OutOfMemory
 from lazyengine.lease.zerogpu import lease as zerogpu
-from lazyengine.worker.running_job import Ticket
+from lazyengine.worker.running_job import RunningJob
 from tests.leases.rig import ask, eventually, said, seeded, shared, sim
 from tests.support.tiny import random_tokens
 
@@ -18,8 +18,8 @@ PROMPT = random_tokens(200)
 @pytest.fixture
 def stall(each_step, monkeypatch):
     """Holds the second step until its job has been cancelled and `gate` is set. Returns (steps, gate)."""
-    steps, gate, tickets, begin = shared(), shared(), [], Ticket.begin
-    monkeypatch.setattr(Ticket, "begin", lambda self, *rest: (tickets.append(self), begin(self, *rest)))
+    steps, gate, tickets, begin = shared(), shared(), [], RunningJob.begin
+    monkeypatch.setattr(RunningJob, "begin", lambda self, *rest: (tickets.append(self), begin(self, *rest)))
 
     def hold(_):
         steps[0] += 1
@@ -129,7 +129,7 @@ def test_an_error_arrives_with_its_type_and_message_and_the_next_call_works(engi
 
 
 def test_a_job_that_cannot_be_read_is_reported_by_name(engine, monkeypatch):
-    monkeypatch.setattr(Ticket, "__init__", lambda *_: os.stat("no such job"))
+    monkeypatch.setattr(RunningJob, "__init__", lambda *_: os.stat("no such job"))
     with pytest.raises(LazyEngineError, match=r"FileNotFoundError.*no such job"):
         ask(engine(), PROMPT, seeded(5))
 

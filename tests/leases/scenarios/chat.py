@@ -11,7 +11,7 @@ from gradio_client import Client
 from gradio_client.exceptions import AppError
 
 from lazyengine import LLM, chat_interface
-from lazyengine.core.kv_cache import Cache
+from lazyengine.core.kv_cache import KvCache
 from lazyengine.worker.loop import Loop
 from tests.leases.rig import ask, eventually, seeded, shared, sim
 
@@ -68,15 +68,15 @@ def test_a_refusal_reaches_the_visitor_in_zerogpus_words(demo, leases):
 
 
 def test_each_visitor_has_a_cache_of_their_own(demo, each_step, skip_time, monkeypatch):
-    hit, open_ = shared(), Cache.open
+    hit, open_ = shared(), KvCache.open
 
     def note(self, sequence, chunk):
         loads = open_(self, sequence, chunk)
         if sequence.length == sequence.request.prompt_length:
-            hit[0] = sequence.computed
+            hit[0] = sequence.num_scheduled
         return loads
 
-    monkeypatch.setattr(Cache, "open", note)
+    monkeypatch.setattr(KvCache, "open", note)
     each_step(lambda _: skip_time(30))
     hits = []
     with visit(demo.local_url, "ann") as ann, visit(demo.local_url, "bob") as bob:
