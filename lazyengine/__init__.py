@@ -6,7 +6,7 @@ The public surface is ``__all__``, ``lazyengine.testing`` and the command line. 
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from lazyengine.host.gpu import announce as _announce
+from lazyengine.host.zerogpu import announce as _announce
 
 if TYPE_CHECKING:
     from lazyengine.errors import InvalidRequest, LazyEngineError, LeaseLost, LeaseRefused, OutOfMemory

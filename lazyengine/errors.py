@@ -34,7 +34,14 @@ class LazyEngineError(gr.Error):
 
 
 class InvalidRequest(LazyEngineError, ValueError):
-    """An argument, a prompt or a model's files cannot be used. No GPU time was spent."""
+    """An argument, a prompt or a model's files cannot be used. No GPU time was spent.
+
+    ``field`` is the argument at fault, or None if the message names none.
+    """
+
+    def __init__(self, message: str, *, field: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field
 
 
 class OutOfMemory(LazyEngineError):

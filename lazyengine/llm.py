@@ -1,37 +1,32 @@
-"""The facade. ``generate`` and ``chat`` are views of the one stream."""
+"""The public class. It loads a model, and its methods are views of an ``EngineClient``'s token stream."""
 
 from __future__ import annotations
 
 import contextlib
-import contextvars
 import os
-import warnings
-import weakref
 from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from tqdm.auto import tqdm
 
-from lazyengine.backends import selection as implementation
-from lazyengine.errors import InvalidRequest, LeaseLost
-from lazyengine.frontend import engine_args, input_processor, speculative_args
+from lazyengine.backends.selection import choose_backend
+from lazyengine.engine.config import EngineConfig
+from lazyengine.errors import InvalidRequest
+from lazyengine.frontend import engine_args, speculative_args
 from lazyengine.frontend.async_stream import in_thread
-from lazyengine.frontend.input_processor import GenerationDefaults, InputProcessor, RequestGroup
-from lazyengine.frontend.output_processor import OutputProcessor
-from lazyengine.host.gpu import expected_gpu, in_zerogpu_worker
-from lazyengine.lease.cancel_scope import is_abandoned
+from lazyengine.frontend.engine_client import EngineClient, Params, TokenStream
+from lazyengine.frontend.generation_config import GenerationDefaults
+from lazyengine.frontend.input_processor import InputProcessor
+from lazyengine.host.gpu import expected_gpu
+from lazyengine.host.zerogpu import in_zerogpu_worker
 from lazyengine.lease.manager import LeaseManager
 from lazyengine.outputs import Chunk, RequestOutput
-from lazyengine.sampling_params import SamplingParams
 from lazyengine.text.grammars import Vocabulary
-from lazyengine.text.messages import is_conversation
 from lazyengine.text.prompts import load_tokenizer
-from lazyengine.validation import as_bool, as_float, as_int
+from lazyengine.validation import as_bool, as_float, as_int, one_of
 from lazyengine.weights.checkpoint import ModelSource, read_json
 from lazyengine.weights.lora import find_adapter
-
-Params = SamplingParams | Sequence[SamplingParams] | None
 
 
 class LLM:
@@ -86,26 +81,31 @@ class LLM:
         lease_config = engine_args.choose_lease_config(
             lease, max_duration, max_leases, size, idle_timeout, gpu
         )
-        dummy = engine_args.one_of("load_format", load_format, "auto", "safetensors", "dummy") == "dummy"
+        dummy = one_of("load_format", load_format, "auto", "safetensors", "dummy") == "dummy"
         seed = _optional(as_int, "seed", seed)
         store_gib = _optional(as_float, "kv_offloading_size", kv_offloading_size, low=0)
         speculation = speculative_args.read_config(speculative_config)
+
+        # The model's small files decide the backend, and what the arguments leave open.
         named = ModelSource.of(model, revision, hf_token)
         source, lora = find_adapter(named, adapter)
         folder = source.describe()
-        config = read_json(folder / "config.json")
-        impl = implementation.choose(model_impl, source, config, bool(trust_remote_code), max_model_len)
-        if speculation is not None:
-            speculative_args.check_model(source.name, impl.spec)
-        impl.quantize(quantization)
-        spec = impl.spec
-        chosen = engine_args.choose_dtype(dtype, config, gpu)
-        plan = impl.plan_type(
-            spec,
-            chosen,
-            max_length=engine_args.choose_length(max_model_len, spec.max_positions, source.name),
+        hf_config = read_json(folder / "config.json")
+        backend = choose_backend(model_impl, source, hf_config, bool(trust_remote_code), max_model_len)
+        traits = backend.traits
+        if speculation is not None and traits.why_no_drafts:
+            raise InvalidRequest(
+                f"{source.name} cannot speculate: it {traits.why_no_drafts}. Leave speculative_config out.",
+                field="speculative_config",
+            )
+        if quantization is not None:
+            backend.quantize(quantization)
+        dtype = engine_args.choose_dtype(dtype, hf_config, gpu)
+        config = EngineConfig(
+            dtype,
+            max_length=engine_args.choose_length(max_model_len, traits.max_positions, source.name),
             gpu=gpu,
-            target=engine_args.choose_target(gpu, chosen),
+            target=engine_args.choose_target(gpu, dtype),
             slots=as_int("max_num_seqs", max_num_seqs, low=1, high=1024),
             graphs=not as_bool("enforce_eager", enforce_eager),
             reuse_blocks=as_bool("enable_prefix_caching", enable_prefix_caching),
@@ -113,27 +113,26 @@ class LLM:
             cache_bytes=_optional(as_int, "kv_cache_memory_bytes", kv_cache_memory_bytes, low=1),
             speculation=speculation,
         )
-        self._tokenizer, self._prompter = None, None
+        hf_tokenizer = prompter = None
         if not as_bool("skip_tokenizer_init", skip_tokenizer_init):
             home = lora.source if lora is not None and lora.has_tokenizer else source
             name, at = (home.name, home.revision) if tokenizer is None else (tokenizer, None)
-            self._tokenizer = load_tokenizer(
+            hf_tokenizer = load_tokenizer(
                 name, revision=at, token=hf_token, trust_remote_code=trust_remote_code
             )
-            self._prompter = impl.prompter(plan, self._tokenizer, chat_template, mm_processor_kwargs)
-        generation = folder / "generation_config.json"
-        settings = impl.unapplied(read_json(generation) if generation.exists() else {})
-        defaults = GenerationDefaults.read(settings, config, self._tokenizer, spec.vocabulary)
-        prepared = impl.prepare(plan, dummy, None if store_gib is None else int(store_gib * 2**30), lora)
+            prompter = backend.prompter(config, hf_tokenizer, chat_template, mm_processor_kwargs)
+        saved = folder / "generation_config.json"
+        generation = backend.generation_config(read_json(saved) if saved.exists() else {})
+        defaults = GenerationDefaults.read(generation, hf_config, hf_tokenizer, traits.vocabulary)
 
-        self.max_model_len = plan.max_length
-        self.model_impl = impl.name
-        self._model_name = named.name
-        self._sampling_defaults = {**defaults.sampling, "max_tokens": None}
-        vocabulary = Vocabulary(self._tokenizer, defaults.end_tokens)
-        self._intake = InputProcessor(prepared, defaults, seed, self._prompter, vocabulary)
-        self._leases = LeaseManager(prepared, vocabulary, lease_config)
-        weakref.finalize(self, self._leases.lifetime.close).atexit = False
+        # Only now are the weights downloaded and read, and the kernels compiled.
+        prepared = backend.load(config, dummy, None if store_gib is None else int(store_gib * 2**30), lora)
+        vocabulary = Vocabulary(hf_tokenizer, defaults.eos_token_ids)
+        inputs = InputProcessor(prepared, traits, defaults, seed, prompter, vocabulary)
+        leases = LeaseManager(prepared, vocabulary, lease_config)
+        self._client = EngineClient(named.name, traits, prompter, defaults.sampling, inputs, leases)
+        self.max_model_len = config.max_length
+        self.model_impl = backend.name
 
     def generate(
         self, prompts: Any, sampling_params: Params = None, *, use_tqdm: bool = True, **others: Any
@@ -143,7 +142,7 @@ class LLM:
         A prompt is a string, or a dict of ``prompt`` or ``prompt_token_ids``, and ``cache_salt``.
         """
         engine_args.check_others(others, LLM.generate)
-        return _collect(*self._start(self._raw_orders(prompts, sampling_params, None)), use_tqdm)
+        return _collect(self._client.open_prompts(prompts, sampling_params, None), use_tqdm)
 
     def chat(
         self,
@@ -172,8 +171,7 @@ class LLM:
             "chat_template_kwargs": chat_template_kwargs,
             "mm_processor_kwargs": mm_processor_kwargs,
         }
-        orders = self._chat_orders(messages, sampling_params, cache_salt, template)
-        return _collect(*self._start(orders), use_tqdm)
+        return _collect(self._client.open_chat(messages, sampling_params, cache_salt, template), use_tqdm)
 
     def stream(
         self,
@@ -188,7 +186,7 @@ class LLM:
         Input is checked now, and the lease is asked for at the first ``next``. Closing the generator
         cancels the work, and returns at once.
         """
-        return self._open(prompts_or_messages, sampling_params, cache_salt, template)[1]
+        return self._client.open(prompts_or_messages, sampling_params, cache_salt, template).chunks
 
     def astream(
         self,
@@ -202,29 +200,14 @@ class LLM:
 
         Cancelling its reader or closing it cancels the work, also in ZeroGPU's queue.
         """
-        return in_thread(lambda: self._open(prompts_or_messages, sampling_params, cache_salt, template)[1])
-
-    def _open(
-        self, given: Any, sampling_params: Params, cache_salt: str | None, template: dict[str, Any]
-    ) -> tuple[OutputProcessor, Generator[Chunk, None, None]]:
-        if unknown := set(template) - _TEMPLATE_OPTIONS:
-            raise InvalidRequest(
-                f"stream() has no argument {min(unknown)!r}. Sampling options go in SamplingParams."
-            )
-        if is_conversation(given) or (
-            isinstance(given, list | tuple) and given and is_conversation(given[0])
-        ):
-            return self._start(self._chat_orders(given, sampling_params, cache_salt, template))
-        if template:
-            raise InvalidRequest(
-                f"{min(template)} applies to messages, and this is a raw prompt. Pass messages."
-            )
-        return self._start(self._raw_orders(given, sampling_params, cache_salt))
+        return in_thread(
+            lambda: self._client.open(prompts_or_messages, sampling_params, cache_salt, template).chunks
+        )
 
     @contextlib.contextmanager
     def lease(self) -> Iterator[None]:
         """Attach to the device now. On exit, save the blocks and free all device memory."""
-        with self._open_leases().hold():
+        with self._client.leases.hold():
             yield
 
     def close(self) -> None:
@@ -232,119 +215,33 @@ class LLM:
 
         The engine belongs to the process that built it. In a worker, this frees only that worker's device.
         """
-        if self._leases.lifetime.owned:
-            self._leases.lifetime.close()
-        else:
-            self._leases.detach()
+        self._client.leases.close()
 
     def get_tokenizer(self) -> Any:
-        input_processor.require(self._prompter, "get_tokenizer()")
-        return self._tokenizer
+        return self._client.get_tokenizer()
 
     def reset_prefix_cache(self) -> bool:
         """Forget every cached block, in every worker."""
-        model = self._open_leases().model
-        model.shared.next_epoch()
-        if model.store is not None:
-            model.store.clear()
+        self._client.leases.check_open()
+        self._client.leases.model.reset_prefix_cache()
         return True
 
-    def _open_leases(self) -> LeaseManager:
-        self._leases.lifetime.check_open()
-        if not self._leases.model.shared.epoch:  # an idle worker outlives the engine that it knew
-            raise InvalidRequest("This engine has been closed in the main process. Build a new LLM there.")
-        return self._leases
 
-    def _raw_orders(self, prompts: Any, params: Params, salt: str | None) -> list[RequestGroup]:
-        items = input_processor.raw_prompts(prompts)
-        matched = input_processor.match_params(params, len(items))
-        return self._intake.orders(
-            (input_processor.read_prompt(item, self._prompter, salt) for item in items), matched
-        )
-
-    def _chat_orders(
-        self, messages: Any, params: Params, salt: str | None, template: dict[str, Any]
-    ) -> list[RequestGroup]:
-        prompter = input_processor.require(self._prompter, "A chat")
-        is_batch = isinstance(messages, list | tuple) and messages and is_conversation(messages[0])
-        conversations = messages if is_batch and not is_conversation(messages) else [messages]
-        matched = input_processor.match_params(params, len(conversations))
-        prompts = (
-            input_processor.read_chat(each, prompter, salt, template, self.model_impl)
-            for each in conversations
-        )
-        return self._intake.orders(prompts, matched)
-
-    def _start(self, orders: list[RequestGroup]) -> tuple[OutputProcessor, Generator[Chunk, None, None]]:
-        leases = self._open_leases()
-        leases.check_callable()
-        for params in (order.params for order in orders):
-            if params.stop:
-                input_processor.require(self._prompter, "A stop string")
-        if in_zerogpu_worker() and any(
-            o.params.max_time is None and o.params.max_tokens is None for o in orders
-        ):
-            warnings.warn(
-                "This answer has no bound, and inside your own @spaces.GPU function the engine cannot see "
-                "the deadline or renew the lease. Set max_time a few seconds under the function's duration.",
-                stacklevel=3,
-            )
-        answers, user = OutputProcessor(orders, self._tokenizer), leases.lifetime.retain()
-        # The visitor's token is in the context, and whoever iterates may have another.
-        chunks = _stream(leases, orders, answers, contextvars.copy_context(), user)
-        # A generator that never starts runs no `finally`.
-        weakref.finalize(chunks, leases.lifetime.release, user).atexit = False
-        return answers, chunks
-
-
-_TEMPLATE_OPTIONS = {
-    "chat_template",
-    "add_generation_prompt",
-    "continue_final_message",
-    "tools",
-    "tool_choice",
-    "chat_template_kwargs",
-    "mm_processor_kwargs",
-}
+def client_of(llm: LLM) -> EngineClient:
+    """An engine's internal interface, for ``lazyengine.serve``. It is not public."""
+    return llm._client
 
 
 def _optional(check: Callable[..., Any], name: str, value: object, **bounds: float) -> Any:
     return None if value is None else check(name, value, **bounds)
 
 
-def _collect(
-    answers: OutputProcessor, chunks: Generator[Chunk, None, None], use_tqdm: bool
-) -> list[RequestOutput]:
-    total = len(answers.outputs)
+def _collect(stream: TokenStream, use_tqdm: bool) -> list[RequestOutput]:
+    total = len(stream.outputs)
     # A fork can inherit tqdm's lock while another thread holds it.
     shown = use_tqdm and total > 1 and not in_zerogpu_worker()
-    with contextlib.closing(chunks):
-        finished = (chunk for chunk in chunks if chunk.output is not None)
+    with contextlib.closing(stream.chunks):
+        finished = (chunk for chunk in stream.chunks if chunk.output is not None)
         for _ in tqdm(finished, total=total, desc="Answering", unit="prompt") if shown else finished:
             pass
-    return answers.outputs
-
-
-def _stream(
-    leases: LeaseManager,
-    orders: list[RequestGroup],
-    answers: OutputProcessor,
-    context: contextvars.Context,
-    user: object,
-) -> Generator[Chunk, None, None]:
-    requests = [request for order in orders for request in order.requests]
-    try:
-        if requests:
-            with contextlib.closing(leases.run(requests, answers.reports, context)) as batches:
-                for updates in batches:
-                    if is_abandoned(context):
-                        return
-                    yield from filter(None, [answers.add(update) for update in updates])
-    except LeaseLost as lost:
-        yield from answers.cut_off()
-        lost.outputs = answers.outputs
-        raise
-    finally:
-        leases.lifetime.release(user)
-    if answers.last is not None:
-        yield answers.last
+    return stream.outputs

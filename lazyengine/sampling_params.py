@@ -1,8 +1,7 @@
-"""How to draw an answer's tokens, and when to stop."""
+"""How to sample an answer's tokens, and when to stop."""
 
 from __future__ import annotations
 
-import difflib
 import warnings
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, fields, replace
@@ -11,29 +10,22 @@ from typing import Any
 from lazyengine import limits
 from lazyengine.errors import InvalidRequest
 from lazyengine.structured_outputs import StructuredOutputsParams, as_structured_outputs
-from lazyengine.validation import as_bool, as_float, as_int, brief
+from lazyengine.validation import OtherKeywords, as_bool, as_float, as_int, brief, wrong_value
 
 _INT32_MAX = 2**31 - 1
 
-# vLLM's arguments that cannot change an answer.
-_IGNORED = frozenset({"flat_logprobs", "output_kind", "skip_clone", "skip_reading_prefix_cache"})
-
-# vLLM's arguments that can: the value at which each does nothing, and what to do without it.
-_UNSUPPORTED: dict[str, tuple[object, str]] = {
-    "allowed_token_ids": (None, "Favour tokens with logit_bias, or use structured_outputs."),
-    "bad_words": ([], "Ban single tokens with logit_bias={token_id: -100}."),
-    "best_of": (1, "Ask for n answers with logprobs=0 and keep the best cumulative_logprob."),
-    "extra_args": ({}, "Leave it out."),
-    "guided_decoding": (None, "Use structured_outputs."),
-    "include_stop_str_in_output": (False, "Append the answer's stop_reason to its text."),
-    "logits_processors": ([], "Use logit_bias or the penalties."),
-    "repetition_detection": (None, "Use max_tokens or the penalties."),
-    "spaces_between_special_tokens": (False, "Leave it out: special tokens are decoded with no spaces."),
-    "use_beam_search": (False, "Sample n answers instead."),
-}
-
-# What transformers and OpenAI call things.
-_FOREIGN = {
+_REMEDIES = {
+    # For vLLM's arguments that we lack.
+    "allowed_token_ids": "Favour tokens with logit_bias, or use structured_outputs.",
+    "bad_words": "Ban single tokens with logit_bias={token_id: -100}.",
+    "best_of": "Ask for n answers with logprobs=0 and keep the best cumulative_logprob.",
+    "guided_decoding": "Use structured_outputs.",
+    "include_stop_str_in_output": "Append the answer's stop_reason to its text.",
+    "logits_processors": "Use logit_bias or the penalties.",
+    "repetition_detection": "Use max_tokens or the penalties.",
+    "spaces_between_special_tokens": "Leave it out: special tokens are decoded with no spaces.",
+    "use_beam_search": "Sample n answers instead.",
+    # For what transformers and OpenAI call things.
     "do_sample": "Use temperature=0 for greedy decoding, and a temperature above 0 to sample.",
     "eos_token_id": "Use stop_token_ids.",
     "max_completion_tokens": "Use max_tokens.",
@@ -49,6 +41,21 @@ _FOREIGN = {
     "stop_strings": "Use stop.",
     "top_logprobs": "Use logprobs.",
 }
+_OTHERS = OtherKeywords(
+    unknown="SamplingParams has no argument {name!r}.",
+    refused="SamplingParams does not support {name}.",
+    ignored={"flat_logprobs", "output_kind", "skip_clone", "skip_reading_prefix_cache"},
+    unsupported={
+        **dict.fromkeys(("allowed_token_ids", "guided_decoding", "repetition_detection"), ()),
+        **dict.fromkeys(("bad_words", "logits_processors"), ([],)),
+        **dict.fromkeys(("include_stop_str_in_output", "spaces_between_special_tokens"), (False,)),
+        "best_of": (1,),
+        "extra_args": ({},),
+        "use_beam_search": (False,),
+    },
+    remedies=_REMEDIES,
+    lists_known=True,
+)
 
 
 @dataclass(kw_only=True, init=False)
@@ -68,7 +75,7 @@ class SamplingParams:
         repetition_penalty: Above 1, discourages the tokens of the prompt and the answer.
         presence_penalty: Subtracted from the logit of each token already in the answer.
         frequency_penalty: The same, once for each time that it appeared.
-        seed: Makes the draws repeatable. None or -1 takes fresh entropy.
+        seed: Makes the samples repeatable. None or -1 takes fresh entropy.
         max_tokens: None goes on until the answer ends or the context is full.
         min_tokens: Nothing ends the answer before it has this many tokens.
         stop: A string or several. The text ends before the first that appears.
@@ -140,7 +147,8 @@ class SamplingParams:
     ) -> None:
         given = locals()
         for name, value in others.items():
-            _reject_or_warn(name, value)
+            _OTHERS.check(name, value, known=_CHECKS)
+            warnings.warn(f"SamplingParams ignores {name}: it has no effect in lazyengine.", stacklevel=2)
         for spec in fields(self):
             value = given[spec.name]
             if value is None:
@@ -157,37 +165,28 @@ class SamplingParams:
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise InvalidRequest(
                 f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens}). "
-                "Lower min_tokens or raise max_tokens."
+                "Lower min_tokens or raise max_tokens.",
+                field="min_tokens",
             )
         if self.structured_outputs is not None and self.min_tokens:
             raise InvalidRequest(
                 "min_tokens cannot lengthen an answer that structured_outputs has completed. "
-                "Put the least length in the schema or the pattern."
+                "Put the least length in the schema or the pattern.",
+                field="min_tokens",
             )
         if self.stop and not self.detokenize:
             raise InvalidRequest(
                 "stop needs the answer's text, but detokenize is False. "
-                "Set detokenize=True, or use stop_token_ids."
+                "Set detokenize=True, or use stop_token_ids.",
+                field="stop",
             )
-
-
-def _reject_or_warn(name: str, value: object) -> None:
-    if name in _UNSUPPORTED:
-        idle, remedy = _UNSUPPORTED[name]
-        if value is not None and not (type(value) is type(idle) and value == idle):
-            raise InvalidRequest(f"SamplingParams does not support {name}. {remedy}")
-    elif name not in _IGNORED:
-        near = difflib.get_close_matches(name[:100], _CHECKS, n=1)
-        guess = f"Did you mean {near[0]}?" if near else f"It takes {', '.join(_CHECKS)}."
-        raise InvalidRequest(f"SamplingParams has no argument {brief(name)}. {_FOREIGN.get(name, guess)}")
-    warnings.warn(f"SamplingParams ignores {name}: it has no effect in lazyengine.", stacklevel=3)
 
 
 def _positive(name: str, value: object, high: float | None = None) -> float:
     number = as_float(name, value)
     if number <= 0 or (high is not None and number > high):
         bound = "" if high is None else f" and at most {high}"
-        raise InvalidRequest(f"{name} is {brief(value)}. Pass a number above 0{bound}.")
+        raise wrong_value(name, value, f"Pass a number above 0{bound}.")
     return number
 
 
@@ -204,7 +203,7 @@ def _budget(name: str, value: object) -> int | None:
 def _truncation(name: str, value: object) -> int:
     count = as_int(name, value)
     if count < 1 and count != -1:
-        raise InvalidRequest(f"{name} is {brief(value)}. Pass at least 1, or -1 for the model's limit.")
+        raise wrong_value(name, value, "Pass at least 1, or -1 for the model's limit.")
     return count
 
 
@@ -217,7 +216,7 @@ def _several(name: str, value: object, limit: int) -> list[Any]:
     if not isinstance(value, Collection):
         return [value]
     if len(value) > limit:
-        raise InvalidRequest(f"{name} has {len(value)} entries. Pass at most {limit}.")
+        raise InvalidRequest(f"{name} has {len(value)} entries. Pass at most {limit}.", field=name)
     return list(value)
 
 
@@ -225,32 +224,39 @@ def _stop(name: str, value: object) -> list[str]:
     strings = _several(name, value, limits.MAX_STOP_STRINGS)
     for string in strings:
         if not isinstance(string, str):
-            raise InvalidRequest(f"{name} holds {brief(string)}. Pass strings; ids go in stop_token_ids.")
+            raise InvalidRequest(
+                f"{name} holds {brief(string)}. Pass strings; ids go in stop_token_ids.", field=name
+            )
         if not string:
-            raise InvalidRequest(f"{name} holds an empty string, which would match at once. Leave it out.")
+            raise InvalidRequest(
+                f"{name} holds an empty string, which would match at once. Leave it out.", field=name
+            )
         if len(string) > limits.MAX_STOP_LENGTH:
             raise InvalidRequest(
                 f"{name} holds a string of {len(string)} characters. "
-                f"Shorten it to {limits.MAX_STOP_LENGTH} at most."
+                f"Shorten it to {limits.MAX_STOP_LENGTH} at most.",
+                field=name,
             )
     return [str(string) for string in strings]
 
 
 def _stop_token_ids(name: str, value: object) -> list[int]:
     ids = _several(name, value, limits.MAX_STOP_TOKEN_IDS)
-    return [as_int(f"An entry of {name}", token_id, 0, _INT32_MAX) for token_id in ids]
+    return [as_int(name, token_id, 0, _INT32_MAX, what=f"An entry of {name}") for token_id in ids]
 
 
 def _logit_bias(name: str, value: object) -> dict[int, float] | None:
     if not isinstance(value, Mapping):
-        raise InvalidRequest(f"{name} is {brief(value)}. Pass a dict from token id to bias.")
+        raise wrong_value(name, value, "Pass a dict from token id to bias.")
     if len(value) > limits.MAX_LOGIT_BIAS:
-        raise InvalidRequest(f"{name} has {len(value)} entries. Pass at most {limits.MAX_LOGIT_BIAS}.")
+        raise InvalidRequest(
+            f"{name} has {len(value)} entries. Pass at most {limits.MAX_LOGIT_BIAS}.", field=name
+        )
     biases = {}
     for key, bias in value.items():
         from_json = isinstance(key, str) and key.isdecimal() and len(key) <= 10
-        token_id = as_int(f"A token id in {name}", int(key) if from_json else key, 0, _INT32_MAX)
-        biases[token_id] = max(-100.0, min(100.0, as_float(f"{name}[{token_id}]", bias)))
+        token_id = as_int(name, int(key) if from_json else key, 0, _INT32_MAX, what=f"A token id in {name}")
+        biases[token_id] = max(-100.0, min(100.0, as_float(name, bias, what=f"{name}[{token_id}]")))
     return biases or None
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -32,11 +32,13 @@ class StructuredOutputsParams:
 
     def __post_init__(self) -> None:
         if self.json_object is not None:
-            object.__setattr__(self, "json_object", as_bool(f"{_NAME}.json_object", self.json_object) or None)
+            is_set = as_bool(_NAME, self.json_object, what=f"{_NAME}.json_object")
+            object.__setattr__(self, "json_object", is_set or None)
         given = [name for name in _KINDS if getattr(self, name) is not None]
         if len(given) != 1:
             raise InvalidRequest(
-                f"{_NAME} sets {' and '.join(given) or 'nothing'}. Set exactly one of {', '.join(_KINDS)}."
+                f"{_NAME} sets {' and '.join(given) or 'nothing'}. Set exactly one of {', '.join(_KINDS)}.",
+                field=_NAME,
             )
         if check := _CHECKS.get(kind := given[0]):
             object.__setattr__(self, kind, check(f"{_NAME}.{kind}", getattr(self, kind)))
@@ -50,47 +52,64 @@ def as_structured_outputs(name: str, value: object) -> StructuredOutputsParams:
     if isinstance(value, StructuredOutputsParams):
         return value
     if not isinstance(value, Mapping):
-        raise InvalidRequest(f"{name} is {brief(value)}. Pass a StructuredOutputsParams, or a dict like one.")
+        raise InvalidRequest(
+            f"{name} is {brief(value)}. Pass a StructuredOutputsParams, or a dict like one.", field=_NAME
+        )
     if unknown := [key for key in value if key not in _KINDS]:
-        raise InvalidRequest(f"{name} has no field {brief(unknown[0])}. Set one of {', '.join(_KINDS)}.")
+        raise InvalidRequest(
+            f"{name} has no field {brief(unknown[0])}. Set one of {', '.join(_KINDS)}.", field=_NAME
+        )
     return StructuredOutputsParams(**value)
 
 
-def as_schema(name: str, value: Any) -> dict[str, Any]:
-    """A plain copy of a JSON schema that is within the limit."""
+def as_schema(name: str, value: Any, field: str = _NAME) -> dict[str, Any]:
+    """A plain copy of a JSON schema within the limit. `name` is the argument `field`, or a part of it."""
     if isinstance(value, type) and hasattr(value, "model_json_schema"):
         value = value.model_json_schema()
     try:
         text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, allow_nan=False)
-        schema = json.loads(_text(name, text))
+        schema = json.loads(_text(name, text, field))
     except InvalidRequest:
         raise
     except (TypeError, ValueError, RecursionError) as error:
-        raise InvalidRequest(f"{name} is not JSON ({error}). Pass a JSON schema.") from error
+        raise InvalidRequest(f"{name} is not JSON ({error}). Pass a JSON schema.", field=field) from error
     if not isinstance(schema, dict):
-        raise InvalidRequest(f'{name} is {brief(value)}. Pass a JSON schema, such as {{"type": "object"}}.')
+        raise InvalidRequest(
+            f'{name} is {brief(value)}. Pass a JSON schema, such as {{"type": "object"}}.', field=field
+        )
     return schema
 
 
-def _text(name: str, value: object) -> str:
+def _text(name: str, value: object, field: str = _NAME) -> str:
     if not isinstance(value, str):
-        raise InvalidRequest(f"{name} is {brief(value)}. Pass a string.")
+        raise InvalidRequest(f"{name} is {brief(value)}. Pass a string.", field=field)
     try:
         size = len(value[: limits.MAX_GRAMMAR_BYTES + 1].encode())
     except UnicodeEncodeError as error:
-        raise InvalidRequest(f"{name} holds half of a surrogate pair. Pass well-formed text.") from error
+        raise InvalidRequest(
+            f"{name} holds half of a surrogate pair. Pass well-formed text.", field=field
+        ) from error
     if size > limits.MAX_GRAMMAR_BYTES:
-        raise InvalidRequest(f"{name} is over the limit of {limits.MAX_GRAMMAR_BYTES:,} bytes. Shorten it.")
+        raise InvalidRequest(
+            f"{name} is over the limit of {limits.MAX_GRAMMAR_BYTES:,} bytes. Shorten it.", field=field
+        )
     return value
 
 
 def _choice(name: str, value: object) -> tuple[str, ...]:
     if not isinstance(value, list | tuple) or not value or not all(isinstance(item, str) for item in value):
-        raise InvalidRequest(f"{name} is {brief(value)}. Pass a list of one or more strings.")
+        raise InvalidRequest(f"{name} is {brief(value)}. Pass a list of one or more strings.", field=_NAME)
     if len(value) > limits.MAX_CHOICES:
-        raise InvalidRequest(f"{name} has {len(value):,} entries. Pass at most {limits.MAX_CHOICES:,}.")
+        raise InvalidRequest(
+            f"{name} has {len(value):,} entries. Pass at most {limits.MAX_CHOICES:,}.", field=_NAME
+        )
     _text(name, "".join(value))
     return tuple(value)
 
 
-_CHECKS = {"json": as_schema, "regex": _text, "choice": _choice, "grammar": _text}
+_CHECKS: dict[str, Callable[[str, Any], object]] = {
+    "json": as_schema,
+    "regex": _text,
+    "choice": _choice,
+    "grammar": _text,
+}

@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pytest
 
@@ -24,3 +25,13 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not HAS_GPU:
             item.add_marker(pytest.mark.skipif(True, reason="needs a CUDA GPU"))
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """A folder that holds the models `parrot` and `twin`."""
+    from tests.support.parrot import save_parrot  # it imports Triton, which must find its variable set
+
+    folder = tmp_path_factory.mktemp("models")
+    shutil.copytree(save_parrot(folder / "parrot"), folder / "twin")
+    return folder

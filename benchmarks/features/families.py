@@ -40,8 +40,10 @@ def read_rate() -> float:
 
 
 def measure(bench: Bench) -> None:
-    plan = bench.llm._leases.model.plan
-    held, used = plan.spec.weight_bytes(plan.dtype)
+    from lazyengine.models.weight_map import count_bytes
+
+    model = bench.llm._client.leases.model
+    held, used = count_bytes(model.sizes.spec, model.config.dtype)
     calls = [bench.cold_call(prompt(SHORT), 2) for _ in range(3)]
     target = round(ATTACH_S + held / UPLOAD_RATE, 3)
     emit_median("cold_first_s", [call.first_s for call in calls], target=target, phases=phases(calls))

@@ -19,12 +19,13 @@ from safetensors.torch import save_file
 from benchmarks.support.workloads import await_turn, config, emit, write_config
 from lazyengine import LLM
 from lazyengine.models.hf_config import describe
+from lazyengine.models.weight_map import list_weights
 
 
 def write_checkpoint(folder: str, shape: str) -> None:
     """A file for each tensor."""
     files, noise = {}, (0.02 * torch.randn(1 << 20)).bfloat16()
-    for weight in describe(shape, config(shape)).weights(torch.bfloat16, 1):
+    for weight in list_weights(describe(shape, config(shape)), torch.bfloat16, 1):
         for name, rows in weight.parts:
             files[name], size = f"{name}.safetensors", torch.Size((rows, *weight.shape[1:]))
             tensor = noise.repeat(-(-size.numel() // len(noise)))[: size.numel()].view(size)
@@ -42,7 +43,7 @@ def load(folder: str, form: str) -> None:
     llm = LLM(folder, skip_tokenizer_init=True, quantization=None if form == "bf16" else form)
     emit(f"build_{form}_s", time.perf_counter() - start, cpu_s=round(time.process_time() - spent))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    size = llm._leases.model.weights.layout.size
+    size = llm._client.leases.model.weights.layout.size
     emit("peak_over_weights", peak / size, without_libraries=round((peak - before) / size, 3), bytes=size)
 
 

@@ -108,12 +108,14 @@ class Probe:
         self._patch()
 
     def _patch(self) -> None:
-        from lazyengine.backends.native.runner import Runner
+        from lazyengine.backends.native.runner import NativeRunner
         from lazyengine.core import scheduler
         from lazyengine.core import speculation as drafts
         from lazyengine.core.scheduler import Scheduler
 
-        add, launch, drafter = Scheduler.add, Runner.launch, self.bench.llm._leases.model.plan.drafter()
+        model = self.bench.llm._client.leases.model
+        drafter = drafts.Drafter(model.config.speculation, model.cost, model.config.max_draft_rows)
+        add, launch = Scheduler.add, NativeRunner.launch
 
         def switch(own, sequence):
             own.drafter = drafter if self._speculating[0] else None
@@ -123,17 +125,17 @@ class Probe:
         def replay(runner, step):
             flight = launch(runner, step)
             if self._timing[0] and len(step.spans) == self._timing[0] and step.is_decode:
-                graph, mark = runner._graph(flight.shape), flight.mailbox.mark
+                graph, mark = runner._graph(flight.shape), flight.staging.done
                 mark.wait()
                 start = time.perf_counter()
                 for _ in range(REPLAYS):
                     graph()
-                mark.set()
+                mark.record()
                 mark.wait()
                 self._step_s[np.count_nonzero(self._step_s)] = (time.perf_counter() - start) / REPLAYS
             return flight
 
-        Scheduler.add, Runner.launch = switch, replay
+        Scheduler.add, NativeRunner.launch = switch, replay
 
     def call(
         self, tokens: list[int], length: int, seed: int, speculating: bool = True, waiting: bool = False

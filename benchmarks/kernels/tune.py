@@ -133,7 +133,9 @@ def cases(kinds: list[str]) -> Iterator[Case]:
         shapes = [(rows, *rest) for rest in SKINNY] if rows <= 64 else [s for s in SQUARE if s[0] <= rows]
         for name in MATRICES:
             splits = (0,) if "gate" in name or rows > 512 else (0, 1, 2)
-            tiles = [matmul.MatmulTile(*s, n) for s in shapes for n in splits if not n or s[0] * s[1] <= 128 * 128]
+            tiles = [
+                matmul.MatmulTile(*s, n) for s in shapes for n in splits if not n or s[0] * s[1] <= 128 * 128
+            ]
             tiles += [matmul.MatmulTile(*s, persistent=True) for s in RESIDENT if rows >= 128]
             yield Case(f"{name} x{rows}", matmul, tiles, partial(product, name, rows))
     for size in (64, 128):

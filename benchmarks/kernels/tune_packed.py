@@ -12,8 +12,9 @@ from benchmarks.kernels.kernel_profile import build
 from benchmarks.kernels.tune import TARGET, compile_on_every_core
 from benchmarks.kernels.tune_step import NAMES, Knob, descend, microseconds, record, stage
 from benchmarks.support.workloads import SHORT, await_turn
-from lazyengine.engine.engine import Engine, open_device
+from lazyengine.backends.base import open_device
 from lazyengine.models.spec import ModelSpec
+from lazyengine.models.weight_map import list_weights
 from lazyengine_kernels.linear import matmul
 from lazyengine_kernels.quant import matmul as quant_matmul
 from lazyengine_kernels.quant import matmul_few_rows
@@ -38,7 +39,7 @@ def product(name: str, linear: matmul.Linear, rows: int, gpu: Recorder, device: 
 
 
 def knobs(spec: ModelSpec, rows: int) -> dict[tuple, Knob]:
-    shapes, found = {weight.name: weight.shape for weight in spec.weights(torch.bfloat16, 0)}, {}
+    shapes, found = {weight.name: weight.shape for weight in list_weights(spec, torch.bfloat16, 0)}, {}
     for name in NAMES:
         held = f"0.{name}" if name != "head" else "embedding" if spec.tied else name
         packing, outputs = spec.packings[held], shapes[held][0]
@@ -66,14 +67,14 @@ def install(knobs: dict[tuple, Knob]) -> None:
 
 if __name__ == "__main__":
     shape, quantization, *counts = sys.argv[1:]
-    model, recorder = (llm := build(shape, quantization=quantization))._leases.model, Recorder(TARGET)
-    searches = {int(rows): knobs(model.plan.spec, int(rows)) for rows in counts}
+    model, recorder = (llm := build(shape, quantization=quantization))._client.leases.model, Recorder(TARGET)
+    searches = {int(rows): knobs(model.sizes.spec, int(rows)) for rows in counts}
     for search in searches.values():
         install(search)
         record(search, recorder)
     model.binaries.update(compile_on_every_core(recorder))
     await_turn()
-    engine = Engine(model, open_device(model))
+    engine = model.start_engine(open_device(model))
     engine.upload.join()
     for rows, search in searches.items():
         print(f"\n{shape} in {quantization}, {rows} sequences")

@@ -16,9 +16,11 @@ import torch
 
 from benchmarks.kernels.kernel_profile import build
 from benchmarks.kernels.tune import HEADS, MATRICES, TARGET, attention, compile_on_every_core, product
-from benchmarks.support.workloads import SHAPES, VOCABULARY, await_turn
-from lazyengine.backends.native.inputs import SamplingFeatures, StepShape
-from lazyengine.engine.engine import Engine, open_device
+from benchmarks.support.workloads import SHAPES, await_turn
+from lazyengine.backends.base import open_device
+from lazyengine.backends.native.inputs import NativeInputs
+from lazyengine.engine.engine import Engine
+from lazyengine.engine.step_inputs import SamplingFeatures, StepShape
 from lazyengine_kernels.attention import decode as decode_attention
 from lazyengine_kernels.attention.paging import PAGE
 from lazyengine_kernels.linear import matmul, matvec
@@ -100,27 +102,29 @@ def record(knobs: dict[tuple, Knob], recorder: Recorder) -> None:
 
 def stage(engine: Engine, rows: int, length: int) -> None:
     """Put a greedy decode step on the device, over pages of random keys and values."""
-    (pages,), program, blocks = engine._pool.pages, engine._runner.program, -(-length // PAGE)
+    (pages,), step, blocks = engine.pool.pages, engine.runner.device_step, -(-length // PAGE)
     slab = torch.empty(
-        rows * blocks, *pages.origin.shape, dtype=pages.origin.dtype, device=engine.device.name
+        rows * blocks, *pages.base_page.shape, dtype=pages.base_page.dtype, device=engine.device.name
     )
     addresses, numbers = pages.add(slab.normal_()), range(rows)
     fields = {
         "slots": numbers,
         "positions": [length - 1] * rows,
-        "pages": addresses[blocks - 1 :: blocks],
+        "slot_offsets": [(length - 1) % PAGE] * rows,
+        "slot_pages": addresses[blocks - 1 :: blocks],
         "lengths": [length] * rows,
         "starts": range(rows + 1),
         "tables": range(0, rows * blocks, blocks),
+        "addresses": addresses,
     }
-    sizes = StepShape.decode(rows, SamplingFeatures()).sizes(1, VOCABULARY)
-    words = [word for name, size in sizes.items() for word in fields.get(name, [0] * size)] + addresses
-    program.inbox[: len(words)] = torch.tensor(words)
+    inputs = NativeInputs.view(step.inputs.zero_(), step.counts(StepShape.decode(rows, SamplingFeatures())))
+    for name, values in fields.items():
+        getattr(inputs, name)[: len(values)] = torch.tensor(values)
 
 
 def microseconds(engine: Engine, rows: int) -> float:
     replay = engine.device.capture(
-        partial(engine._runner.program.run, StepShape.decode(rows, SamplingFeatures()))
+        partial(engine.runner.device_step.run, StepShape.decode(rows, SamplingFeatures()))
     )
     marks = [torch.cuda.Event(enable_timing=True) for _ in range(4 if rows > 64 else 8)]
     for mark in marks:
@@ -146,13 +150,13 @@ def descend(measure: Callable[[], float], knobs: dict[tuple, Knob]) -> None:
 if __name__ == "__main__":
     shape, steps = sys.argv[1], [tuple(map(int, step.split("x"))) for step in sys.argv[2:]]
     llm, recorder = build(shape), Recorder(TARGET)
-    model, searches = llm._leases.model, [knobs(shape, rows) for rows, _ in steps]
+    model, searches = llm._client.leases.model, [knobs(shape, rows) for rows, _ in steps]
     for search in searches:
         install(search)
         record(search, recorder)
     model.binaries.update(compile_on_every_core(recorder))
     await_turn()
-    engine = Engine(model, open_device(model))
+    engine = model.start_engine(open_device(model))
     engine.upload.join()
     for (rows, length), search in zip(steps, searches, strict=True):
         print(f"\n{shape}, {rows} sequences of {length} tokens")

@@ -1,20 +1,19 @@
-"""Pays once, on the host, for all that a lease would otherwise spend a visitor's seconds on."""
+"""What every backend's loading needs: a place for the weights in host memory, and compiled kernels."""
 
 from __future__ import annotations
 
 import logging
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from pathlib import Path
 
-from lazyengine.backends.native.precompile import precompile
-from lazyengine.backends.native.sizes import Model, Plan
+from tqdm.auto import tqdm
+
+from lazyengine.engine.config import EngineConfig
 from lazyengine.errors import OutOfMemory
 from lazyengine.host import spill
-from lazyengine.host.kv_store import BlockStore
 from lazyengine.host.memory import available_bytes
-from lazyengine.weights import layout as weights
-from lazyengine.weights.checkpoint import TensorOnDisk
-from lazyengine_kernels.attention.paging import PAGE
+from lazyengine_kernels.runtime.compiler import Binary, compile_all
+from lazyengine_kernels.runtime.launcher import Target, Variant
 
 logger = logging.getLogger("lazyengine")
 _DEFAULT_STORE_BYTES = 4 << 30
@@ -22,22 +21,21 @@ _DEFAULT_STORE_BYTES = 4 << 30
 _WORKER_BYTES = 1 << 30
 
 
-def prepare(plan: Plan, stored: dict[str, TensorOnDisk] | None, store_bytes: int | None) -> Model:
-    """Load the tensors that the spec has selected, or random ones for None, while the kernels compile."""
-    layout = weights.WeightLayout(plan.weights)
-    folder, store_bytes = place_on_host(layout.size, store_bytes)
-    # Neither runs in the caller's thread, where `spaces` sends every torch op through Python.
-    with ThreadPoolExecutor(2) as threads:
-        binaries = threads.submit(precompile, plan)
-        loaded = threads.submit(weights.load, layout, stored, plan.gpu is not None, folder)
-    has_store = plan.reuse_blocks and store_bytes >= sum(plan.page_bytes) + 4096 * len(plan.page_bytes)
-    store = BlockStore(store_bytes, plan.page_bytes, PAGE, plan.store_shares) if has_store else None
-    return Model(plan, loaded.result(), store, binaries.result())
+def precompile(
+    config: EngineConfig, find_variants: Callable[[Target], set[Variant]]
+) -> dict[Variant, Binary]:
+    """Compile, in the main process, every kernel that a lease could launch."""
+    if config.gpu is None or config.target is None:
+        return {}
+    variants = find_variants(config.target)
+    compiled = compile_all(variants, config.target)
+    return dict(tqdm(compiled, total=len(variants), desc="Compiling kernels", unit="kernel", delay=2))
 
 
 def place_on_host(weight_bytes: int, asked: int | None) -> tuple[Path | None, int]:
-    """A folder for the weights unless they fit in memory, and how much of the block store does."""
-    free, folder = available_bytes(), None
+    """A folder for the weights, or None if they fit in memory; and the block store's size."""
+    free = available_bytes()
+    folder = None
     if free is None:
         return None, _DEFAULT_STORE_BYTES // 4 if asked is None else asked
     if weight_bytes + min(weight_bytes, _WORKER_BYTES) > free:

@@ -8,18 +8,16 @@ from importlib import metadata
 
 import torch
 
-from lazyengine.backends.fallback.sizes import FallbackPlan
 from lazyengine.backends.loading import place_on_host
-from lazyengine.backends.native.kv_pool import longest_sequence
-from lazyengine.backends.native.precompile import workspace_bytes
-from lazyengine.backends.selection import choose
+from lazyengine.backends.selection import choose_backend
+from lazyengine.engine.config import EngineConfig
 from lazyengine.errors import LazyEngineError
 from lazyengine.frontend import engine_args
 from lazyengine.host.arena import HUGE_PAGE, Arena
-from lazyengine.host.gpu import Card, expected_gpu, on_zerogpu, probe_card
+from lazyengine.host.gpu import Card, expected_gpu, probe_card
 from lazyengine.host.memory import available_bytes, usable_cores
+from lazyengine.host.zerogpu import on_zerogpu
 from lazyengine.weights.checkpoint import ModelSource, quantization_settings, read_json
-from lazyengine.weights.layout import WeightLayout
 from lazyengine.weights.lora import find_adapter
 
 _PACKAGES = ("lazyengine", "torch", "triton", "transformers", "spaces", "gradio")
@@ -88,34 +86,31 @@ def _kernels(gpu: int | None, dtype: torch.dtype) -> str:
 
 
 def _model(name: str, card: Card | None, quantization: str | None) -> Rows:
-    source, gpu = find_adapter(ModelSource.of(name, None, None), None)[0], card.capability if card else None
-    config = read_json(source.describe() / "config.json")
-    dtype, impl = engine_args.choose_dtype("auto", config, gpu), choose("auto", source, config, False, None)
-    impl.quantize(quantization)
-    plan = impl.plan_type(
-        impl.spec, dtype, impl.spec.max_positions, gpu, engine_args.choose_target(gpu, dtype)
-    )
-    size = plan.cost().weight_bytes if isinstance(plan, FallbackPlan) else WeightLayout(plan.weights).size
+    source, _ = find_adapter(ModelSource.of(name, None, None), None)
+    gpu = card.capability if card else None
+    hf_config = read_json(source.describe() / "config.json")
+    dtype = engine_args.choose_dtype("auto", hf_config, gpu)
+    backend = choose_backend("auto", source, hf_config, trust=False, max_model_len=None)
+    if quantization is not None:
+        backend.quantize(quantization)
+    config = EngineConfig(dtype, backend.traits.max_positions, gpu, engine_args.choose_target(gpu, dtype))
+    footprint = backend.footprint(config)
+    size = footprint.weight_bytes
     precision = quantization or str(dtype).removeprefix("torch.")
-    if quantization_settings(config):
+    if quantization_settings(hf_config):
         precision = "its quantised form, or more if its maker left some layers out"
-    yield "Model", f"{source.name}: {config['model_type']}, {_gib(size)} in {precision}"
-    folder, store = place_on_host(size, 0 if isinstance(plan, FallbackPlan) else None)
+    yield "Model", f"{source.name}: {hf_config['model_type']}, {_gib(size)} in {precision}"
+    folder, store = place_on_host(size, None if footprint.saves_blocks else 0)
     home = "in memory" if folder is None else f"in a file under {folder}, which is slower"
     yield "On the host", f"weights {home}; {_gib(store)} for KV blocks"
     if card is None:
-        room = plan.cap((available_bytes() or 8 << 30) // 2)
+        room = config.memory_limit((available_bytes() or 8 << 30) // 2)
     else:
-        room = min(plan.cap(card.total_bytes), card.free_bytes) - size
-    if isinstance(plan, FallbackPlan):
-        tokens = min(plan.max_length, plan.tokens_within(room))
+        room = min(config.memory_limit(card.total_bytes), card.free_bytes) - size
+    if tokens := footprint.longest_sequence(room):
+        yield "Fits", f"yes, with {tokens:,} of its {config.max_length:,} tokens of context"
     else:
-        tokens = longest_sequence(plan, room - workspace_bytes(plan))
-    if tokens:
-        yield "Fits", f"yes, with {tokens:,} of its {plan.max_length:,} tokens of context"
-    else:
-        can_shrink = not isinstance(plan, FallbackPlan) and not plan.spec.packings
-        hint = ". Try --quantization fp8 or int4" * can_shrink
+        hint = ". Try --quantization fp8 or int4" if footprint.can_quantize else ""
         yield "Fits", f"no: the default cap and what is free leave {_gib(room)} beside the weights{hint}"
 
 

@@ -152,13 +152,14 @@ def _serve(sources: dict[str, str], options: dict[str, Any], host: str, port: in
     from starlette.middleware import Middleware
 
     from lazyengine import LLM, LazyEngineError, launch
+    from lazyengine.llm import client_of
     from lazyengine.serve.openai.middleware import RequireKey
 
     host = f"[{host.strip('[]')}]" if ":" in host else host  # Gradio puts it in a URL
     try:
         llms = [LLM(source, **options) for source in sources.values()]
         for name, llm in zip(sources, llms, strict=True):
-            llm._model_name = name
+            client_of(llm).name = name
         guards = [Middleware(RequireKey, keys=keys)] if keys else []
         typer.echo(f"* OpenAI's API: http://{host}:{port}/v1, with {', '.join(sources)}")
         launch(llms, server_name=host, server_port=port, share=False, app_kwargs={"middleware": guards})

@@ -20,7 +20,7 @@ class Hardware(NamedTuple):
     step_s: float
     attach_s: float
     upload_bytes_per_s: float
-    # What drafting at all costs, in steps: products take several rows, and the device waits for the host.
+    # What drafting at all costs, in steps: matmuls take several rows, and the device waits for the host.
     # On an H100, four drafts make a step of the 8B in 16 bits this much longer.
     draft_overhead: float = 0.2
 
@@ -40,7 +40,7 @@ CPU = Hardware(
 
 @dataclass(frozen=True)
 class CostModel:
-    """Nominal seconds. They need only be proportional to real ones, since ``SpeedEstimate`` holds the factor."""
+    """Nominal seconds. They need only be proportional to real ones: ``SpeedEstimate`` has the factor."""
 
     hardware: Hardware
     weight_bytes: int

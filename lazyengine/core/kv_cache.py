@@ -11,18 +11,19 @@ from lazyengine.core.blocks import Block, PagePool, block_hash
 from lazyengine.core.recurrent_state import STATE_PAGES, Snapshot, StatePages, next_turn_boundary
 from lazyengine.core.sequence import Sequence
 
-# More than a sequence has blocks, and little beside the nanoseconds between the stamps of two calls.
-_TURN_RANK = 1 << 16
+# A call's priority is its time in nanoseconds. This puts a block ahead of all others of its own sequence,
+# and still behind those of a later call.
+_NEXT_TURN_BONUS = 1 << 16
 
 
 class HostBlocks(Protocol):
     """The host store, as a reader sees it. A slot that is returned stays as it is until it is unpinned."""
 
-    def pin(self, group: int, names: list[bytes]) -> dict[bytes, int]:
+    def pin(self, group: int, hashes: list[bytes]) -> dict[bytes, int]:
         """The slots of those blocks that are there."""
 
-    def pin_closest(self, group: int, parent: bytes, tokens: list[int]) -> tuple[int, int] | None:
-        """The slot of the child of ``parent`` that shares most leading tokens, and how many."""
+    def pin_closest(self, group: int, parent: bytes, keys: list[int]) -> tuple[int, int] | None:
+        """The slot of the child of ``parent`` that shares most leading cache keys, and how many."""
 
     def unpin(self, group: int, slots: Iterable[int]) -> None: ...
 
@@ -64,11 +65,11 @@ class BlockTable:
 
 @dataclass
 class _Entry:
-    chain: list[bytes]  # the root, then the name of each full block
+    chain: list[bytes]  # the root, then the hash of each full block
     tables: list[BlockTable] = field(default_factory=list)  # for each group that is not recurrent
     state_pages: StatePages | None = None
-    named: int = 0  # blocks that other sequences can find
-    offered: int = 0  # blocks that were offered to the host
+    num_published: int = 0  # blocks that other sequences can find
+    num_offered: int = 0  # blocks that were offered to the host
 
 
 def pages_needed(length: int, window: int, chunk: int, block_size: int) -> int:
@@ -78,9 +79,10 @@ def pages_needed(length: int, window: int, chunk: int, block_size: int) -> int:
 
 
 class KvCache:
-    """Gives sequences their pages. Without ``reuse``, no block is ever shared or saved.
+    """Gives sequences their pages, and is the prefix cache. Without ``reuse``, no block is shared or saved.
 
-    A sequence longer than ``longrope_threshold``, unless that is 0, has other keys for all of its tokens.
+    Once a sequence is longer than ``longrope_threshold``, unless that is 0, rope changes for all its tokens.
+    Its KV is then computed again, under other hashes.
     """
 
     def __init__(
@@ -115,11 +117,11 @@ class KvCache:
         return state_pages
 
     def is_stale(self, sequence: Sequence, length: int) -> bool:
-        """Whether a sequence must be closed and opened again before it grows to ``length``."""
-        return 0 < self._longrope_threshold < length and not sequence.shift
+        """Whether growing to ``length`` crosses longrope's threshold. The sequence must then start again."""
+        return 0 < self._longrope_threshold < length and not sequence.rope_offset
 
     def reach(self, sequence: Sequence) -> int:
-        """How many tokens of a sequence may be computed as it is now. Its very last never is."""
+        """How many tokens of a sequence may be scheduled before it is stale. Its very last never is."""
         last = sequence.request.stops.max_length - 1
         return self._longrope_threshold if self.is_stale(sequence, last) else last
 
@@ -133,48 +135,44 @@ class KvCache:
     def open(self, sequence: Sequence, chunk: int) -> list[BlockLoad] | None:
         """Give a sequence the longest prefix that every group can serve, if there is room to go on.
 
-        Nothing of it is settled before its first step: until then the loads may not have arrived.
+        It returns the blocks to load from the host, or None without room. No token counts as committed before
+        the first step has ended, since the loads may never arrive.
         """
         if self._still_refused(sequence):
             return None
-        if stretched := 0 < self._longrope_threshold < len(sequence.tokens):
-            sequence.shift = -(-self._longrope_threshold // self.block_size) * self.block_size
-        entry = _Entry([block_hash(sequence.request.salt, (1,) if stretched else ())])
-        self._extend_chain(entry, sequence.tokens)
-        names = entry.chain[1 : 1 + sequence.reusable // self.block_size] if self._reuse else []
-        slots = [self._pin_absent(index, names) for index in range(len(self.groups))]
-        blocks = self._longest_hit(names, slots, self.groups)
-        branch = blocks if self._paged == self.groups else self._longest_hit(names, slots, self._paged)
-        found = self._hold_present(names[:blocks])
-        loads: list[BlockLoad] = []
+        if is_long := 0 < self._longrope_threshold < len(sequence.tokens):
+            sequence.rope_offset = self._longrope_threshold
+        entry = _Entry([block_hash(sequence.request.salt, (1,) if is_long else ())])
+        self._extend_chain(entry, sequence)
+        hashes = entry.chain[1 : 1 + sequence.num_reusable // self.block_size] if self._reuse else []
+        on_host = [self._pin_absent(index, hashes) for index in range(len(self.groups))]
+        hit = self._longest_hit(hashes, on_host, self.groups)
+        # Where the prompt leaves the known ones, whether or not a recurrent state was saved there.
+        branch = hit if self._paged == self.groups else self._longest_hit(hashes, on_host, self._paged)
+        on_device = self._hold_present(hashes[:hit])
         fits = all(
-            group.pool.make_room(self._pages_to_go_on(group, sequence, blocks, chunk) - len(pages))
-            for group, pages in zip(self.groups, found, strict=True)
+            group.pool.make_room(self._pages_to_go_on(group, sequence, hit, chunk) - len(pages))
+            for group, pages in zip(self.groups, on_device, strict=True)
         )
+        loads = None
         if fits:
-            for index, group in enumerate(self.groups):
-                table = BlockTable(self._first_needed(group, blocks * self.block_size), [])
-                for name in names[table.first : blocks]:
-                    if name not in found[index]:
-                        found[index][name] = group.pool.take()
-                        loads.append(BlockLoad(index, slots[index].pop(name), found[index][name]))
-                    table.pages.append(found[index][name])
-                entry.tables.append(table)
-            sequence.num_scheduled = blocks * self.block_size
+            loads = self._open_tables(entry, hashes[:hit], on_device, on_host)
+            sequence.num_scheduled = hit * self.block_size
             if self.groups[-1].recurrent:
                 self._open_state_pages(sequence, entry, branch)
             else:
                 loads += self._open_tail(sequence, entry)
-            self._entries[sequence], self._refused = entry, None
+            self._entries[sequence] = entry
+            self._refused = None
         else:
-            for group, pages in zip(self.groups, found, strict=True):
+            for group, pages in zip(self.groups, on_device, strict=True):
                 for page in reversed(pages.values()):
                     group.pool.release(page)
             self._refused = sequence, [group.pool.used for group in self.groups]
-        for index, unused in enumerate(slots):
+        for index, unused in enumerate(on_host):
             if self._host is not None and unused:
                 self._host.unpin(index, unused.values())
-        return loads if fits else None
+        return loads
 
     def extend(self, sequence: Sequence, length: int) -> bool:
         """Give a sequence pages for ``length`` tokens, which the step being planned will compute."""
@@ -189,22 +187,26 @@ class KvCache:
                 table.pages += [group.pool.take() for _ in range(lacking)]
         if entry.state_pages is not None:
             entry.state_pages.advance(length)
-        # Each layer writes a whole step's keys before it attends, so this very step may share them. But
-        # where steps run ahead of the host, the latest token's place may hold a wrong draft.
-        if length // size > entry.named and self._reuse and sequence.num_scheduled < len(sequence.tokens):
-            self._name(entry, sequence.tokens, min(length, len(sequence.tokens)))
+        # Each layer stores a whole step's KV before it attends, so this step may already share prompt blocks.
+        # Generated tokens wait for their commit: until then a cache slot may hold a wrong draft.
+        if (
+            length // size > entry.num_published
+            and self._reuse
+            and sequence.num_scheduled < len(sequence.tokens)
+        ):
+            self._publish(entry, sequence, min(length, len(sequence.tokens)))
         return True
 
-    def settle(self, sequence: Sequence) -> None:
+    def commit(self, sequence: Sequence) -> None:
         """Offer the blocks that are now whole to the host, and let go of those behind the window."""
         entry = self._entries[sequence]
-        self._name(entry, sequence.tokens, sequence.num_committed)
-        for block in range(entry.offered, sequence.num_committed // self.block_size):
+        self._publish(entry, sequence, sequence.num_committed)
+        for block in range(entry.num_offered, sequence.num_committed // self.block_size):
             self._offer(sequence, entry, block)
-        entry.offered = sequence.num_committed // self.block_size
+        entry.num_offered = sequence.num_committed // self.block_size
         self._share_states(sequence, entry, closing=False)
         for group, table in zip(self._paged, entry.tables, strict=True):
-            while table.first < self._first_needed(group, entry.offered * self.block_size):
+            while table.first < self._first_needed(group, entry.num_offered * self.block_size):
                 group.pool.release(table.pages.pop(0))
                 table.first += 1
 
@@ -268,46 +270,67 @@ class KvCache:
         behind = self._first_needed(group, hit * self.block_size) * self.block_size
         return pages_needed(len(sequence.tokens) - behind, group.window, chunk, self.block_size)
 
-    def _extend_chain(self, entry: _Entry, tokens: list[int]) -> None:
+    def _extend_chain(self, entry: _Entry, sequence: Sequence) -> None:
         size = self.block_size
-        for start in range((len(entry.chain) - 1) * size, len(tokens) - size + 1, size):
-            entry.chain.append(block_hash(entry.chain[-1], tokens[start : start + size]))
+        for start in range((len(entry.chain) - 1) * size, len(sequence.tokens) - size + 1, size):
+            entry.chain.append(block_hash(entry.chain[-1], sequence.cache_keys(start, start + size)))
 
-    def _pin_absent(self, index: int, names: list[bytes]) -> dict[bytes, int]:
-        absent = [name for name in names if self.groups[index].pool.find(name) is None]
+    def _pin_absent(self, index: int, hashes: list[bytes]) -> dict[bytes, int]:
+        absent = [digest for digest in hashes if self.groups[index].pool.find(digest) is None]
         return self._host.pin(index, absent) if self._host is not None and absent else {}
 
     def _longest_hit(
-        self, names: list[bytes], slots: list[dict[bytes, int]], groups: list[CacheGroup]
+        self, hashes: list[bytes], slots: list[dict[bytes, int]], groups: list[CacheGroup]
     ) -> int:
-        longest, gaps = 0, [-1] * len(groups)  # the latest block that each group lacks
-        for block, name in enumerate(names):
+        longest = 0
+        gaps = [-1] * len(groups)  # the latest block that each group lacks
+        for block, digest in enumerate(hashes):
             for index, group in enumerate(groups):
-                if name not in slots[index] and group.pool.find(name) is None:
+                if digest not in slots[index] and group.pool.find(digest) is None:
                     gaps[index] = block
             position = (block + 1) * self.block_size
             if all(gap < self._first_needed(g, position) for g, gap in zip(groups, gaps, strict=True)):
                 longest = block + 1
         return longest
 
-    def _hold_present(self, names: list[bytes]) -> list[dict[bytes, int]]:
+    def _hold_present(self, hashes: list[bytes]) -> list[dict[bytes, int]]:
         found: list[dict[bytes, int]] = []
         for group in self.groups:
-            needed = names[self._first_needed(group, len(names) * self.block_size) :]
-            found.append({name: page for name in needed if (page := group.pool.find(name)) is not None})
+            needed = hashes[self._first_needed(group, len(hashes) * self.block_size) :]
+            found.append({digest: page for digest in needed if (page := group.pool.find(digest)) is not None})
             for page in found[-1].values():
                 group.pool.hold(page)
         return found
 
+    def _open_tables(
+        self,
+        entry: _Entry,
+        hashes: list[bytes],
+        on_device: list[dict[bytes, int]],
+        on_host: list[dict[bytes, int]],
+    ) -> list[BlockLoad]:
+        """Start the block tables with a hit. The slots that it loads from are taken out of ``on_host``."""
+        loads = []
+        for index, (group, pages) in enumerate(zip(self.groups, on_device, strict=True)):
+            table = BlockTable(self._first_needed(group, len(hashes) * self.block_size), [])
+            for digest in hashes[table.first :]:
+                if digest not in pages:
+                    pages[digest] = group.pool.take()
+                    loads.append(BlockLoad(index, on_host[index].pop(digest), pages[digest]))
+                table.pages.append(pages[digest])
+            entry.tables.append(table)
+        return loads
+
     def _open_tail(self, sequence: Sequence, entry: _Entry) -> list[BlockLoad]:
         """Go on past the last whole block, with a private copy of a host block that starts the same way."""
         start = sequence.num_scheduled
-        tokens = sequence.tokens[start : min(sequence.reusable, start + self.block_size - 1)]
-        if self._host is None or not tokens:
+        keys = sequence.cache_keys(start, min(sequence.num_reusable, start + self.block_size - 1))
+        if self._host is None or not keys:
             return []
         parent = entry.chain[start // self.block_size]
-        hits = [self._host.pin_closest(index, parent, tokens) for index in range(len(self.groups))]
-        shared, loads = min(hit[1] if hit else 0 for hit in hits), []
+        hits = [self._host.pin_closest(index, parent, keys) for index in range(len(self.groups))]
+        shared = min(hit[1] if hit else 0 for hit in hits)
+        loads = []
         for index, hit in enumerate(hits):
             if hit and shared:
                 entry.tables[index].pages.append(self.groups[index].pool.take())
@@ -321,32 +344,33 @@ class KvCache:
         pages = entry.tables.pop().pages
         start = Snapshot(sequence.num_scheduled, pages[0]) if pages else None
         entry.state_pages = StatePages(self.groups[-1].pool, self.block_size, start, self._reuse)
-        entry.state_pages.mark(sequence.request.prompt_length, branch * self.block_size)
+        entry.state_pages.request_snapshots(sequence.request.prompt_length, branch * self.block_size)
 
     def _share_states(self, sequence: Sequence, entry: _Entry, closing: bool) -> None:
         for position, page in (
             entry.state_pages.share(sequence.num_committed, closing) if entry.state_pages else ()
         ):
             block, index = position // self.block_size, len(self._paged)
-            parent, name = entry.chain[block - 1 : block + 1]
-            self.groups[index].pool.name(page, name)
+            parent, digest = entry.chain[block - 1 : block + 1]
+            self.groups[index].pool.publish(page, digest)
             if self._host is not None:
-                tokens = tuple(sequence.tokens[position - self.block_size : position])
-                self._save(Block(index, name, parent, tokens, sequence.priority + block), page)
+                keys = tuple(sequence.cache_keys(position - self.block_size, position))
+                self._save(Block(index, digest, parent, keys, sequence.priority + block), page)
 
     def _save(self, block: Block, page: int) -> None:
         self.groups[block.group].pool.hold(page)
         self._saving[block.group, page] += 1
         self._saves.append(BlockSave(block, page))
 
-    def _name(self, entry: _Entry, tokens: list[int], length: int) -> None:
+    def _publish(self, entry: _Entry, sequence: Sequence, length: int) -> None:
+        """Let other sequences find the whole blocks among the first ``length`` tokens."""
         blocks = length // self.block_size
-        if self._reuse and blocks > entry.named:
-            self._extend_chain(entry, tokens)
+        if self._reuse and blocks > entry.num_published:
+            self._extend_chain(entry, sequence)
             for group, table in zip(self._paged, entry.tables, strict=True):
-                for block in range(max(entry.named, table.first), blocks):
-                    group.pool.name(table.pages[block - table.first], entry.chain[block + 1])
-            entry.named = blocks
+                for block in range(max(entry.num_published, table.first), blocks):
+                    group.pool.publish(table.pages[block - table.first], entry.chain[block + 1])
+            entry.num_published = blocks
 
     def _rank(self, group: CacheGroup, block: int, prompt_length: int) -> int:
         """Which of a sequence's blocks the host should keep longest."""
@@ -354,15 +378,18 @@ class KvCache:
             return -block
         # The next turn may drop the answer's reasoning, and then needs the window at the prompt's end.
         first = self._first_needed(group, next_turn_boundary(prompt_length, self.block_size))
-        return block + _TURN_RANK * (first <= block <= prompt_length // self.block_size)
+        if first <= block <= prompt_length // self.block_size:
+            return block + _NEXT_TURN_BONUS
+        return block
 
     def _offer(self, sequence: Sequence, entry: _Entry, block: int) -> None:
         if self._host is None:
             return
-        start, parent = block * self.block_size, entry.chain[block]
-        tokens = tuple(sequence.tokens[start : min(start + self.block_size, sequence.num_committed)])
-        name = block_hash(parent, tokens)
+        start = block * self.block_size
+        keys = tuple(sequence.cache_keys(start, min(start + self.block_size, sequence.num_committed)))
+        parent = entry.chain[block]
+        digest = block_hash(parent, keys)
         for index, (group, table) in enumerate(zip(self._paged, entry.tables, strict=True)):
             if block >= table.first:
                 priority = sequence.priority + self._rank(group, block, sequence.request.prompt_length)
-                self._save(Block(index, name, parent, tokens, priority), table.pages[block - table.first])
+                self._save(Block(index, digest, parent, keys, priority), table.pages[block - table.first])

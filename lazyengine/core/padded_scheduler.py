@@ -1,8 +1,8 @@
-"""Scheduling for models that keep their own cache, as one rectangle for each batch.
+"""Scheduling for transformers' modules, whose KV cache is one padded rectangle for each batch.
 
-Sequences that start in the same step form cohorts, and a cohort takes a pass of the model at every step.
-None can join one later, and one that ends leaves a row that is computed for nothing. A cache is
-disposable, though: when cohorts have become wasteful, their sequences are preempted and start together.
+Sequences that start in the same step form batches, and each batch takes a forward pass at every step. None
+can join a batch later, and one that ends leaves a row that is computed for nothing. A cache is disposable,
+though: when the batches have become wasteful, their sequences are preempted and start again together.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from lazyengine.core.kv_cache import KvCache
 from lazyengine.core.scheduler import Scheduler, Step
 from lazyengine.core.sequence import Sequence
 
-# A cohort starts at most half empty, and is given up before all cohorts take this many times their budget.
+# A batch starts at most half empty. All are regrouped before they take this many times the token budget.
 SLACK = 3
 
 
@@ -42,7 +42,8 @@ class PaddedBatch:
 
 @dataclass(frozen=True)
 class BatchLimits:
-    """
+    """What may share a batch, and how large a step may be.
+
     Attributes:
         step_tokens: How many tokens a step should prefill at most. A longer prompt goes alone, and whole.
         pass_tokens: How many could be prefilled in the time that any pass takes.
@@ -55,11 +56,13 @@ class BatchLimits:
 
 
 class PaddedScheduler(Scheduler):
-    """A step holds every running sequence, in the order of ``batches``, and each span draws.
+    """A step holds every running sequence, in the order of ``batches``, and each span samples.
 
     The cache only counts: it decides how many tokens run at once. Each step must be committed before the
     next is planned.
     """
+
+    splits_prompts = False
 
     def __init__(self, cache: KvCache, slots: int, limits: BatchLimits) -> None:
         super().__init__(cache, slots, chunk=sys.maxsize)
@@ -100,11 +103,12 @@ class PaddedScheduler(Scheduler):
 
     def _regroup(self, budget: int) -> None:
         """Start afresh once that would have paid for itself, or when padding has outgrown its bounds."""
-        limits, pool = self._limits, self.cache.groups[0].pool
+        limits = self._limits
+        pool = self.cache.groups[0].pool
         for batch in [batch for batch in self.batches if batch.width + 1 >= limits.max_length]:
             self._preempt_all(filter(None, batch.rows))
         rows = sum(len(batch.rows) for batch in self.batches)
-        # Regrouping in several steps can leave each of the fewest possible cohorts split in two.
+        # Regrouping in several steps can leave each of the fewest possible batches split in two.
         passes = len(self.batches) > 1 and len(self.batches) + 1 - 2 * len(self._group(self.running))
         waste = max(0, passes) * limits.pass_tokens + rows - len(self.running)
         self._wasted = self._wasted + waste if waste else 0
@@ -138,12 +142,13 @@ class PaddedScheduler(Scheduler):
         return tokens <= self._limits.step_tokens and rows * width <= 2 * max(tokens, least)
 
     def _kind(self, sequence: Sequence) -> object:
-        """Equal for sequences that may share a cohort."""
-        batching, request = self._limits.batching, sequence.request
+        """Equal for sequences that may share a batch."""
+        batching = self._limits.batching
+        request = sequence.request
         if batching is Batching.NONE or request.media is not None or sequence.wants_prompt_logprobs:
             return sequence
         if batching is Batching.ANY_LENGTH:
             return None
-        return len(sequence.tokens) - (
-            request.prompt_length if batching is Batching.SAME_ANSWER_LENGTH else 0
-        )
+        if batching is Batching.SAME_ANSWER_LENGTH:
+            return len(sequence.tokens) - request.prompt_length
+        return len(sequence.tokens)

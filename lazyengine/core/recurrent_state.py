@@ -41,25 +41,25 @@ class StatePages:
         self._pool, self._size, self._reuse = pool, block_size, reuse
         self.source = self.page = pool.take() if start is None else start.page
         self.snapshots: list[Snapshot] = []
-        self._marks: set[int] = set()
+        self._wanted: set[int] = set()
         self._shared = 0  # the position of the latest snapshot that was handed out
         if start is not None:
             self._keep(start.position)
-            self._marks.add(start.position)
+            self._wanted.add(start.position)
 
     @property
     def owed(self) -> int:
-        """The pages that it has yet to take."""
+        """How many pages it has yet to take, for which the pool must keep room."""
         return max(0, STATE_PAGES - len(set(self.holds()))) if self._reuse else 0
 
-    def mark(self, prompt_length: int, branch: int) -> None:
+    def request_snapshots(self, prompt_length: int, branch: int) -> None:
         """Ask for the snapshots that a later prompt is likely to need.
 
         One is just before the prompt's end, since the answer may come back without its reasoning. One is
         where the prompt branches off from earlier ones, as after a system prompt that they share.
         """
         if self._reuse:
-            self._marks |= {next_turn_boundary(prompt_length, self._size), branch}
+            self._wanted |= {next_turn_boundary(prompt_length, self._size), branch}
 
     def limit(self, start: int, stop: int, length: int) -> int:
         """Where a step from ``start`` must end, at ``stop`` or before, so as to pass no snapshot by."""
@@ -68,11 +68,15 @@ class StatePages:
         if start < stop - stop % self._size and stop < length:  # so a lease that ends mid-prompt is not lost
             stop -= stop % self._size
         stride = _STRIDE * self._size
-        return min(stop, start - start % stride + stride, *(mark for mark in self._marks if mark > start))
+        return min(
+            stop,
+            start - start % stride + stride,
+            *(position for position in self._wanted if position > start),
+        )
 
     def make_room(self) -> bool:
         """Whether the next step has a page to write."""
-        if not self._is_frozen:
+        if not self._page_is_snapshot:
             return True
         while len(self.snapshots) > 1:
             self._pool.release(self.snapshots.pop(0).page)
@@ -81,7 +85,7 @@ class StatePages:
     def advance(self, stop: int) -> None:
         """Plan a step that ends at ``stop``."""
         self.source = self.page
-        if self._is_frozen:
+        if self._page_is_snapshot:
             self._pool.release(self.page)
             self.page = self._pool.take()
         if self._reuse and stop % self._size == 0:
@@ -93,7 +97,7 @@ class StatePages:
         wanted = [
             each
             for each in finished
-            if each.position in self._marks
+            if each.position in self._wanted
             or each.position % (_STRIDE * self._size) == 0
             or (closing and each == finished[-1])
         ]
@@ -104,7 +108,7 @@ class StatePages:
         return [self.page, *(page for _, page in self.snapshots)]
 
     @property
-    def _is_frozen(self) -> bool:
+    def _page_is_snapshot(self) -> bool:
         return bool(self.snapshots) and self.snapshots[-1].page == self.page
 
     def _keep(self, position: int) -> None:

@@ -5,16 +5,16 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-# (token, log-probability, rank): first the token that stands there, then the likeliest ones.
+# For one place in a text, (token, log-probability, rank): first of the token there, then of the likeliest.
 TokenLogprobs = tuple[tuple[int, float, int], ...]
 
 
 @dataclass(frozen=True)
 class SamplingSettings:
-    """How tokens are drawn, with nothing left unset.
+    """The sampling half of a ``SamplingParams``, with nothing left unset.
 
-    ``banned_until`` pairs a token with the position before which it may not be drawn. ``logprobs`` is how
-    many of the likeliest tokens to report beside the drawn one.
+    ``banned_until`` pairs a token with the position before which it may not be sampled. ``logprobs`` is how
+    many of the likeliest tokens to report beside the sampled one.
     """
 
     temperature: float = 0.0
@@ -30,13 +30,14 @@ class SamplingSettings:
 
     @property
     def needs_history(self) -> bool:
+        """Whether the sampler must keep a table over the vocabulary for this request."""
         penalised = self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty
         return bool(penalised or self.bias or self.banned_until)
 
 
 @dataclass(frozen=True)
 class StopCriteria:
-    """What ends an answer. ``eos_token_ids`` tokens are the model's own ends, which name no stop reason."""
+    """What ends an answer. ``tokens`` are the caller's stop tokens, and ``eos_token_ids`` the model's own."""
 
     max_length: int  # prompt included
     tokens: frozenset[int] = frozenset()
@@ -50,7 +51,7 @@ class StopCriteria:
 
 @dataclass(frozen=True)
 class ReasoningMarkers:
-    """The markers around a model's reasoning, and the line breaks after. A prompt may have ``begun`` it."""
+    """The markers around a model's reasoning. ``gap`` follows it, and a prompt may have ``begun`` it."""
 
     opening: str
     closing: str
@@ -68,6 +69,8 @@ class Guidance:
 
 
 class Array(NamedTuple):
+    """A tensor as plain data."""
+
     name: str
     dtype: str
     shape: tuple[int, ...]
@@ -94,7 +97,7 @@ class Update(NamedTuple):
     tokens: list[int]
     logprobs: list[TokenLogprobs]
     prompt_logprobs: list[TokenLogprobs]
-    cached: int
+    num_cached_tokens: int
     finish: Finish | None
 
 
@@ -104,11 +107,11 @@ class Request:
 
     Attributes:
         tokens: The prompt, then whatever has been delivered.
-        seed: 63 bits that decide every draw, together with its position.
+        seed: 63 bits that decide every sample, together with its position.
         salt: Only requests with equal salts share blocks.
         prompt_logprobs: Like ``SamplingSettings.logprobs``, for each prompt token after the first.
-        scored: For how many prompt tokens those have been delivered.
-        apart: An encoder reads the prompt, so the answer is a text of its own.
+        num_prompt_logprobs: For how many prompt tokens those have been delivered.
+        encoder_decoder: An encoder reads the prompt, so the answer is a text of its own.
     """
 
     id: int
@@ -119,7 +122,7 @@ class Request:
     seed: int = 0
     salt: bytes = field(default=b"", repr=False)
     prompt_logprobs: int | None = None
-    scored: int = 0
+    num_prompt_logprobs: int = 0
     guidance: Guidance | None = None
     media: Media | None = None
     encoder_decoder: bool = False
@@ -129,9 +132,11 @@ class Request:
         """The tokens that the answer continues."""
         return () if self.encoder_decoder else self.tokens[: self.prompt_length]
 
-    def resumed(self, generated: list[int], scored: int, elapsed: float) -> Request:
+    def resumed(self, generated: list[int], num_prompt_logprobs: int, elapsed: float) -> Request:
         """This request after ``generated`` was delivered, in ``elapsed`` seconds on a device."""
         stops = self.stops
         if stops.max_time is not None:
             stops = replace(stops, max_time=stops.max_time - elapsed)
-        return replace(self, tokens=(*self.tokens, *generated), scored=scored, stops=stops)
+        return replace(
+            self, tokens=(*self.tokens, *generated), num_prompt_logprobs=num_prompt_logprobs, stops=stops
+        )

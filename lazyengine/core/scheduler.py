@@ -26,9 +26,9 @@ class Span(NamedTuple):
 class Step:
     """One pass through the model. Spans of a single token come first.
 
-    A draft is one more span of a single token, right after the span that draws what it guesses. Its own
-    draw stands if every guess so far was right, and is then the one that a later step would have made.
-    A step whose first span is a draft too continues the drafts of the step before it.
+    In speculative decoding, a draft is one more span of a single token. It comes right after the span whose
+    sample it guesses. Its own sample is accepted if every draft up to it was right. A step whose first span
+    is itself a draft continues the drafts of the step before it.
     """
 
     spans: list[Span] = field(default_factory=list)
@@ -43,7 +43,7 @@ class Step:
 
 @dataclass(frozen=True)
 class StepOutput:
-    """A token, and perhaps scores, for each span that draws; prompt scores by index of span."""
+    """A token for each span that samples. Log-probabilities are by index of span, where asked for."""
 
     tokens: list[int]
     logprobs: dict[int, TokenLogprobs] = field(default_factory=dict)
@@ -54,7 +54,13 @@ class Scheduler:
     """First come, first served. When pages run out, the youngest sequence gives up its own and waits.
 
     Steps may be planned before earlier ones are committed, as long as they run and commit in order.
+
+    Attributes:
+        chunk: The most tokens in a step.
+        splits_prompts: Whether a long prompt is prefilled in chunks, so that no step takes long.
     """
+
+    splits_prompts = True
 
     def __init__(self, cache: KvCache, slots: int, chunk: int, drafter: Drafter | None = None) -> None:
         self.cache = cache
@@ -63,7 +69,8 @@ class Scheduler:
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.running: dict[Sequence, None] = {}
         self._free_slots = list(reversed(range(slots)))
-        self._verifying = 0  # steps in flight that have drafts, until whose end some lengths are not known
+        # Steps in flight that verify drafts. Until they end, the lengths of their sequences are not known.
+        self._verifying = 0
 
     def add(self, sequence: Sequence) -> None:
         self.waiting[sequence] = None
@@ -84,17 +91,19 @@ class Scheduler:
         return step if step.spans else None
 
     def _plan(self, allowed: int) -> Step:
-        step, left, crowded = Step(), allowed, False
+        step = Step()
+        left = allowed
+        crowded = False  # a running sequence found no page
         for sequence in list(self.running):
-            length = len(sequence.tokens) + sequence.num_pending_tokens
+            length = sequence.length
             if sequence.slot is None or length >= sequence.request.stops.max_length or not left:
                 continue
-            if sequence.guide is not None and sequence.num_pending_tokens and sequence.guide.active:
+            if sequence.num_pending_tokens and sequence.is_guided:  # its mask needs the pending token
                 continue
             if self.cache.is_stale(sequence, length):
                 self._preempt(sequence)
                 continue
-            stop = length if length - sequence.num_scheduled <= left else sequence.num_scheduled + left
+            stop = min(length, sequence.num_scheduled + left)
             if stop - sequence.num_scheduled > 1:
                 stop = self.cache.limit(sequence, stop)
             while not (fits := self.cache.extend(sequence, stop)):
@@ -102,22 +111,24 @@ class Scheduler:
                 if not self._preempt_for(sequence):
                     break
             if fits:
-                left -= self._run(step, sequence, stop, stop == length)
+                left -= self._add_span(step, sequence, stop, stop == length)
         while left and not crowded and (newcomer := self._admit(step)) is not None:
             stop = self.cache.limit(newcomer, min(newcomer.length, newcomer.num_scheduled + left))
             fits = self.cache.extend(newcomer, stop)
             assert fits, "opening a sequence makes room for its first chunk"
-            left -= self._run(step, newcomer, stop, stop == newcomer.length)
-        if allowed - left > len(step.spans):
+            left -= self._add_span(step, newcomer, stop, stop == newcomer.length)
+        if allowed - left > len(step.spans):  # some span is a prefill
             step.spans.sort(key=lambda span: span.stop - span.start > 1)
         elif self.drafter is not None and not crowded:
             self._draft(self.drafter, step, left)
         return step
 
-    def commit(self, step: Step, outcome: StepOutput) -> None:
+    def commit(self, step: Step, output: StepOutput) -> None:
+        """Give the oldest step's tokens to its sequences, and end those that have finished."""
         self._verifying -= bool(step.drafts)
         self.cache.loaded(step.loads)
-        tokens, size = iter(outcome.tokens), self.cache.block_size
+        tokens = iter(output.tokens)
+        size = self.cache.block_size
         for index, (sequence, start, stop, samples) in enumerate(step.spans):
             token = next(tokens) if samples else None
             sequence.num_pending_tokens -= samples
@@ -126,13 +137,13 @@ class Scheduler:
                 continue
             if index in step.drafts and not self._accept(step, index):
                 continue
-            if index in outcome.prompt_logprobs:
-                sequence.add_prompt_logprobs(start, outcome.prompt_logprobs[index])
+            if index in output.prompt_logprobs:
+                sequence.add_prompt_logprobs(start, output.prompt_logprobs[index])
             if sequence.slot is not None:
                 before, sequence.num_committed = sequence.num_committed, stop
                 if stop // size > before // size:
-                    self.cache.settle(sequence)
-            if token is not None and (finish := sequence.append(token, outcome.logprobs.get(index))):
+                    self.cache.commit(sequence)
+            if token is not None and (finish := sequence.append(token, output.logprobs.get(index))):
                 self.end(sequence, finish)
 
     def _draft(self, drafter: Drafter, step: Step, left: int) -> None:
@@ -140,51 +151,56 @@ class Scheduler:
         plain = step.spans
         if not 0 < len(plain) <= drafter.rows // 2 or not all(span.samples for span in plain):
             return
-        guesses = [self._guess(drafter, span.sequence, drafter.speculation.drafts) for span in plain]
-        if not any(guesses):
+        proposals = [self._propose(drafter, span.sequence, drafter.speculation.drafts) for span in plain]
+        if not any(proposals):
             return
-        chosen = drafter.choose([span.stop for span in plain], guesses, min(left, drafter.rows - len(plain)))
+        chosen = drafter.choose(
+            [span.stop for span in plain], proposals, min(left, drafter.rows - len(plain))
+        )
         step.spans = []
         for span, drafts in zip(plain, chosen, strict=True):
             step.spans.append(span)
-            self._run_drafts(step, span.sequence, drafts)
+            self._add_drafts(step, span.sequence, drafts)
 
     def _plan_past_drafts(self, allowed: int) -> Step:
-        """Nothing, unless a lone sequence is deep in a copy. It then takes its drafts in flight to be right.
+        """The step after one that is still verifying drafts. Usually there is none until that has ended.
 
-        That spares the device its wait for the host. If one was wrong after all, the whole step is lost.
+        But if the only running sequence has matched its context for ``LONG_MATCH`` tokens, the drafts in
+        flight are assumed to be right. The device then need not wait for the host. If one was wrong after
+        all, the whole step is discarded.
         """
-        step, drafter = Step(), self.drafter
+        step = Step()
+        drafter = self.drafter
         if drafter is None or self.waiting or len(self.running) != 1:
             return step
         (sequence,) = self.running
-        # A rejected draft sets ``num_scheduled`` back. Penalties would count the draws of a step that is lost.
+        # A rejected draft sets ``num_scheduled`` back. Penalties would count a discarded step's tokens.
         if sequence.num_scheduled >= len(sequence.tokens) and not sequence.request.sampling.needs_history:
-            guesses = self._guess(drafter, sequence, min(allowed, 1 + drafter.speculation.drafts))
-            if len(guesses) > 1 and sequence.lookup is not None and sequence.lookup.matched >= LONG_MATCH:
-                self._run_drafts(step, sequence, [guess.token for guess in guesses])
+            proposals = self._propose(drafter, sequence, min(allowed, 1 + drafter.speculation.drafts))
+            if len(proposals) > 1 and sequence.lookup is not None and sequence.lookup.matched >= LONG_MATCH:
+                self._add_drafts(step, sequence, [proposal.token for proposal in proposals])
         return step
 
-    def _run_drafts(self, step: Step, sequence: Sequence, drafts: list[int]) -> None:
+    def _add_drafts(self, step: Step, sequence: Sequence, drafts: list[int]) -> None:
         if drafts and self.cache.extend(sequence, sequence.num_scheduled + len(drafts)):
             for token in drafts:
                 step.drafts[len(step.spans)] = token
-                self._run(step, sequence, sequence.num_scheduled + 1, samples=True)
+                self._add_span(step, sequence, sequence.num_scheduled + 1, samples=True)
 
-    def _guess(self, drafter: Drafter, sequence: Sequence, most: int) -> list[Proposal]:
+    def _propose(self, drafter: Drafter, sequence: Sequence, most: int) -> list[Proposal]:
         """What may follow the tokens that are planned. Those still in flight are guessed too, and skipped."""
-        tokens, guide = sequence.tokens, sequence.guide
+        tokens = sequence.tokens
         # A lease's first token waits for no search, and a mask needs the token before it.
-        if len(tokens) == len(sequence.request.tokens) or (guide is not None and guide.active):
+        if len(tokens) == len(sequence.request.tokens) or sequence.is_guided:
             return []
         if sequence.lookup is None:
             sequence.lookup = PromptLookup(drafter.speculation)
         unseen = sequence.num_scheduled - len(tokens)
         count = min(most, self.cache.reach(sequence) - sequence.num_scheduled)
-        return sequence.lookup.guess(tokens, unseen + count)[unseen:]
+        return sequence.lookup.propose(tokens, unseen + count)[unseen:]
 
     def _accept(self, step: Step, index: int) -> bool:
-        """Whether a draft was right. A wrong one's keys lie past ``num_scheduled``, where others replace them."""
+        """Whether a draft was right. If not, its sequence is set back, and later tokens overwrite its KV."""
         sequence, position, _, _ = step.spans[index]
         right = sequence.tokens[position:] == [step.drafts[index]]
         if index:  # a first span saves no step
@@ -194,8 +210,10 @@ class Scheduler:
             sequence.num_scheduled = sequence.num_committed
         return right
 
-    def _run(self, step: Step, sequence: Sequence, stop: int, samples: bool) -> int:
-        start, sequence.num_scheduled = sequence.num_scheduled, stop
+    def _add_span(self, step: Step, sequence: Sequence, stop: int, samples: bool) -> int:
+        """Add a sequence's tokens up to ``stop`` to a step, and say how many those are."""
+        start = sequence.num_scheduled
+        sequence.num_scheduled = stop
         step.spans.append(Span(sequence, start, stop, samples))
         sequence.num_pending_tokens += samples
         sequence.num_steps_in_flight += 1
@@ -212,8 +230,8 @@ class Scheduler:
         del self.waiting[sequence]
         self.running[sequence] = None
         sequence.slot = self._free_slots.pop()
-        if sequence.cached is None:
-            sequence.cached = min(sequence.num_scheduled, sequence.request.prompt_length)
+        if sequence.num_cached_tokens is None:
+            sequence.num_cached_tokens = min(sequence.num_scheduled, sequence.request.prompt_length)
         step.admitted.append(sequence)
         step.loads += loads
         return sequence

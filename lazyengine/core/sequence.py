@@ -1,4 +1,9 @@
-"""A request while a worker runs it."""
+"""A request while a worker runs it.
+
+Four things about a token are kept apart. Its id is what the model reads, and is in ``tokens``. Its key is
+what the prefix cache compares (``cache_keys``). Its position is what rope rotates it by (``rope_positions``).
+Its cache slot is where its KV is stored, which follows from its index and the block table.
+"""
 
 from __future__ import annotations
 
@@ -10,11 +15,11 @@ from lazyengine.core.speculation import PromptLookup
 
 
 class Guide(Protocol):
-    """Decides which tokens may come next, from those that came before."""
+    """Guided decoding: decides which tokens may come next, from those that came before."""
 
     @property
     def active(self) -> bool:
-        """Whether a mask may ever be needed again. Until then the sequence does not run ahead of the host."""
+        """Whether a mask may ever be needed again. While it may, each step waits for the one before."""
 
     @property
     def stuck(self) -> bool:
@@ -24,24 +29,26 @@ class Guide(Protocol):
         """Token t is allowed if bit t % 8 of byte t // 8 is there and set. None allows all."""
 
     def advance(self, token: int) -> bool:
-        """Take a drawn token, and say whether the answer is now complete."""
+        """Take a sampled token, and say whether the answer is now complete."""
 
 
 class Sequence:
     """There is no prefill or decode phase: ``num_scheduled`` chases ``length``.
 
-    Steps run ahead of the host, so ``num_scheduled`` and ``length`` count what has been planned, while
-    ``num_committed`` and ``tokens`` hold what has come back.
+    A step is scheduled before the previous one has come back. So ``num_scheduled`` and ``length`` count steps
+    in flight too, while ``num_committed`` and ``tokens`` hold only what the host has seen.
 
     Attributes:
-        stamp: Blocks with higher stamps displace others from the host store.
+        priority: Blocks with a higher one displace others from the host store.
         find_stop: Is told each token of the answer, and returns the stop string that it completes.
-        pending: Tokens drawn by steps in flight. The device feeds the last of them back by itself.
-        flights: How many steps in flight hold a span of it.
-        slot: Its place in the device's per-sequence tables while it runs.
-        shift: What to add to its positions to find their rows in rope's table.
-        cached: How many prompt tokens needed no prefill when it first ran.
-        drafted: How many of its drafts have come back, of which ``accepted`` were right.
+        num_scheduled: How many tokens have their KV cached, or will once the steps in flight end.
+        num_committed: How many of those are from steps that have ended.
+        num_pending_tokens: Tokens that steps in flight sample. The device feeds the last back by itself.
+        num_prompt_logprobs: For how many prompt tokens log-probabilities have been computed.
+        num_cached_tokens: How many prompt tokens needed no prefill when it first ran.
+        slot: Its row in the device's per-sequence tables, while it runs.
+        rope_offset: Where its positions start in rope's table. Longrope has a second set of rows.
+        drafted: How many of its drafts have been verified, of which ``accepted`` were right.
     """
 
     def __init__(
@@ -56,19 +63,19 @@ class Sequence:
         self.find_stop = find_stop
         self.guide = guide
         self.tokens = list(request.tokens)
-        self.num_pending_tokens = 0
-        self.num_steps_in_flight = 0
         self.num_scheduled = 0
         self.num_committed = 0
-        self.scored = request.scored
+        self.num_pending_tokens = 0
+        self.num_steps_in_flight = 0
+        self.num_prompt_logprobs = request.num_prompt_logprobs
+        self.num_cached_tokens: int | None = None
         self.slot: int | None = None
-        self.shift = 0
-        self.cached: int | None = None
+        self.rope_offset = 0
         self.finish: Finish | None = None
         self.ended = False  # finished or withdrawn
         self.lookup: PromptLookup | None = None
         self.drafted = self.accepted = 0
-        self._reported = len(self.tokens)
+        self._num_reported = len(self.tokens)
         self._finish_reported = False
         self._logprobs: list[TokenLogprobs] = []
         self._prompt_logprobs: list[TokenLogprobs] = []
@@ -78,22 +85,35 @@ class Sequence:
         return len(self.tokens) + self.num_pending_tokens
 
     @property
-    def wants_prompt_logprobs(self) -> bool:
-        return self.request.prompt_logprobs is not None and self.scored < self.request.prompt_length - 1
+    def is_guided(self) -> bool:
+        return self.guide is not None and self.guide.active
 
     @property
-    def reusable(self) -> int:
-        """How many tokens may come from a cache: those whose logits nobody needs."""
-        return self.scored if self.wants_prompt_logprobs else len(self.tokens) - 1
+    def wants_prompt_logprobs(self) -> bool:
+        request = self.request
+        return request.prompt_logprobs is not None and self.num_prompt_logprobs < request.prompt_length - 1
+
+    @property
+    def num_reusable(self) -> int:
+        """How many tokens may come from the prefix cache: those whose logits nobody needs."""
+        return self.num_prompt_logprobs if self.wants_prompt_logprobs else len(self.tokens) - 1
+
+    def cache_keys(self, start: int, stop: int) -> list[int]:
+        """What the prefix cache knows these tokens by, in 32 bits each. A text token's key is its id."""
+        return self.tokens[start:stop]
+
+    def rope_positions(self, start: int, stop: int) -> range:
+        """The rows of rope's table for these tokens."""
+        return range(self.rope_offset + start, self.rope_offset + stop)
 
     def add_prompt_logprobs(self, first: int, logprobs: list[TokenLogprobs]) -> None:
-        """Take the scores that the logits of positions ``first`` onward gave."""
-        fresh = logprobs[self.scored - first :]
+        """Take those that the logits of tokens ``first`` onward gave. After a preemption, some are known."""
+        fresh = logprobs[self.num_prompt_logprobs - first :]
         self._prompt_logprobs += fresh
-        self.scored += len(fresh)
+        self.num_prompt_logprobs += len(fresh)
 
     def append(self, token: int, logprobs: TokenLogprobs | None) -> Finish | None:
-        """Take a drawn token, and say whether it ends the answer."""
+        """Take a sampled token, and say whether it ends the answer."""
         self.tokens.append(token)
         if logprobs is not None:
             self._logprobs.append(logprobs)
@@ -110,12 +130,12 @@ class Sequence:
 
     def take_update(self) -> Update | None:
         """What has happened since the last update, if anything has."""
-        tokens = self.tokens[self._reported :]
+        tokens = self.tokens[self._num_reported :]
         if not tokens and not self._prompt_logprobs and (self.finish is None or self._finish_reported):
             return None
-        update = Update(
-            self.request.id, tokens, self._logprobs, self._prompt_logprobs, self.cached or 0, self.finish
-        )
-        self._reported, self._finish_reported = len(self.tokens), self.finish is not None
+        cached = self.num_cached_tokens or 0
+        update = Update(self.request.id, tokens, self._logprobs, self._prompt_logprobs, cached, self.finish)
+        self._num_reported = len(self.tokens)
+        self._finish_reported = self.finish is not None
         self._logprobs, self._prompt_logprobs = [], []
         return update

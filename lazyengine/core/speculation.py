@@ -1,7 +1,7 @@
-"""Guesses at a sequence's next tokens, copied from where its last few stood before, and which of them pay.
+"""Speculative decoding by prompt lookup: proposes what followed the last n-gram earlier in the sequence.
 
-A guess can be held against the token that comes whether or not a device verified it. So a sequence's
-record costs the device nothing, and one whose guesses are wrong never sends any.
+A proposal can be compared with the token that comes, whether or not a device verified it as a draft. So a
+sequence's acceptance rate is known at no cost, and one whose proposals are wrong never sends any.
 """
 
 from __future__ import annotations
@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 from lazyengine.core.cost_model import CostModel
 
-# The most rows of a step with drafts. Up to here, a matrix product takes little longer than for one.
+# The most rows of a step with drafts. Up to here, a matmul takes little longer than for one.
 MAX_SPECULATIVE_ROWS = 64
-# After a copy of so many tokens, its steps have waited for the host about as long as one step takes.
+# After a match of so many tokens, its steps have waited for the host about as long as one step takes.
 LONG_MATCH = 64
-# The weight of the latest guess in a sequence's record. Of 0.1 to 0.5, it did best on SmolLM2's answers.
+# The weight of the latest proposal in the acceptance rate. Of 0.1 to 0.5, it did best on SmolLM2's answers.
 _RECENCY = 0.2
 
 
@@ -30,7 +30,7 @@ class Speculation:
 
 
 class Proposal(NamedTuple):
-    """A token, and the chance that it and every guess before it are right."""
+    """A token, and the chance that it and every proposal before it are right."""
 
     token: int
     chance: float
@@ -48,16 +48,16 @@ class PromptLookup:
         self._text = ""
         self._source = 0  # the token after the match, or 0 without one
         self.matched = 0  # how many of the last tokens stand before the source too
-        self._record = 0.0  # the share of recent guesses that were right
+        self._acceptance = 0.0  # of recent proposals
 
-    def guess(self, tokens: list[int], count: int) -> list[Proposal]:
+    def propose(self, tokens: list[int], count: int) -> list[Proposal]:
         """The next ``count`` tokens, or none if nothing matches."""
         if len(tokens) > len(self._text):
             self._follow(tokens)
         if not (source := self._source):
             return []
         period = len(tokens) - source  # a copy that reaches the end goes on with what it has copied
-        return [Proposal(tokens[source + i % period], self._record ** (i + 1)) for i in range(count)]
+        return [Proposal(tokens[source + i % period], self._acceptance ** (i + 1)) for i in range(count)]
 
     def _follow(self, tokens: list[int]) -> None:
         fresh = tokens[len(self._text) :]
@@ -65,7 +65,7 @@ class PromptLookup:
             if not self._source:
                 break
             right = tokens[self._source] == token
-            self._record += _RECENCY * (right - self._record)
+            self._acceptance += _RECENCY * (right - self._acceptance)
             self._source, self.matched = (self._source + 1, self.matched + 1) if right else (0, 0)
         self._text += "".join([chr(token % sys.maxunicode) for token in fresh])
         self._search()
@@ -87,16 +87,18 @@ class Drafter:
     def __init__(self, speculation: Speculation, cost: CostModel, rows: int) -> None:
         self.speculation, self.rows, self._cost = speculation, rows, cost
 
-    def choose(self, lengths: list[int], guesses: list[list[Proposal]], room: int) -> list[list[int]]:
+    def choose(self, lengths: list[int], proposals: list[list[Proposal]], room: int) -> list[list[int]]:
         """The drafts of each sequence of a step, ``room`` at most in all."""
-        count, context, steps = len(lengths), sum(lengths), self._cost.steps
-        plain, offers = steps(1, count, context), []
-        for index, (length, own) in enumerate(zip(lengths, guesses, strict=True)):
+        count, context = len(lengths), sum(lengths)
+        plain = self._cost.steps(1, count, context)
+        offers = []
+        for index, (length, own) in enumerate(zip(lengths, proposals, strict=True)):
             if own:
                 # A lone sequence's keys are read once for all its rows.
-                price = steps(1, count + 1, context + length * (count > 1)) / plain - 1
+                reread = length if count > 1 else 0
+                price = self._cost.steps(1, count + 1, context + reread) / plain - 1
                 # A token saves its own sequence a step, which is a share of the batch's.
-                offers += [(guess.chance / count - price, index, guess.token) for guess in own]
+                offers += [(proposal.chance / count - price, index, proposal.token) for proposal in own]
         # The sort is stable and chances fall, so each sequence's drafts stay in order, with none missing.
         taken = sorted((offer for offer in offers if offer[0] > 0), key=lambda offer: -offer[0])[:room]
         drafts: list[list[int]] = [[] for _ in lengths]

@@ -17,11 +17,24 @@ from lazyengine.host.memory import available_bytes
 from lazyengine.weights.layout import HostWeights
 from lazyengine_kernels.runtime.launcher import Launcher
 
+# Gives uninitialised memory of a shape and a dtype, as `Device.allocate` does.
+Allocate = Callable[[tuple[int, ...], torch.dtype], Tensor]
+
+
+def allocate_meta(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """A tensor without memory, for a dry run."""
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def is_out_of_memory(error: RuntimeError) -> bool:
+    # On a MIG slice, torch fails in NVML while it words its own error.
+    return isinstance(error, torch.OutOfMemoryError) or "NVML" in str(error)
+
 
 class DeviceEvent:
     """A point in the device's work."""
 
-    def set(self) -> None:
+    def record(self) -> None:
         """Move the point to the end of what has been queued."""
 
     def wait(self) -> None:
@@ -38,8 +51,11 @@ class Upload:
     def require(self, size: int) -> None:
         """Hold back the work queued from now on until the first ``size`` bytes are there."""
 
+    def require_all(self) -> None:
+        self.require(len(self.memory))
+
     def join(self) -> None:
-        """Block until all are there."""
+        """Block the calling thread until all are there."""
 
 
 class Device:
@@ -48,8 +64,8 @@ class Device:
     Attributes:
         launcher: Runs kernels, or None if ops take their torch references.
         depth: How many steps to keep in flight.
-        allocated: The bytes that ``allocate`` has handed out. An engine counts these, and no neighbour's.
-        cap: The most that it may hand out, or None.
+        allocated: The bytes that ``allocate`` has handed out. Other processes' memory is not counted.
+        memory_limit: The most that it may hand out, or None.
     """
 
     name = "cpu"
@@ -58,32 +74,32 @@ class Device:
     def __init__(self, launcher: Launcher | None = None) -> None:
         self.launcher = launcher
         self.allocated = 0
-        self.cap: int | None = None
+        self.memory_limit: int | None = None
         self.heartbeat = Heartbeat()
 
     def enter(self) -> None:
         """Let the calling thread use the device."""
 
     def memory(self) -> tuple[int, int]:
-        """The bytes that are free now, and those that a share is taken of."""
+        """The bytes that are free now, and the total that ``gpu_memory_utilization`` is a share of."""
         free = available_bytes() or 8 << 30
         return free, free // 2 + self.allocated
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Uninitialised memory. Raises ``OutOfMemory``."""
         needed = self.allocated + math.prod(shape) * dtype.itemsize
-        if self.cap is None or needed <= self.cap:
+        if self.memory_limit is None or needed <= self.memory_limit:
             try:
                 tensor = torch.empty(shape, dtype=dtype, device=self.name)
                 self.allocated = needed
                 return tensor
             except RuntimeError as error:
-                # On a MIG slice, torch fails in NVML while it words its own error.
-                if not isinstance(error, torch.OutOfMemoryError) and "NVML" not in str(error):
+                if not is_out_of_memory(error):
                     raise
         free, total = self.memory()
+        limit = self.memory_limit or total
         raise OutOfMemory(
-            f"The engine needs at least {needed:,} bytes of GPU memory. Its cap is {self.cap or total:,}, "
+            f"The engine needs at least {needed:,} bytes of GPU memory. Its cap is {limit:,}, "
             f"and {free + self.allocated:,} are free. Raise gpu_memory_utilization, free memory, lower "
             "max_num_seqs or max_model_len, or use quantization or a smaller model."
         )
@@ -92,14 +108,14 @@ class Device:
         """Return to the system so many allocated bytes, whose tensors are gone."""
         self.allocated -= size
 
-    def mailbox(self, words: int) -> Tensor:
+    def pinned_words(self, words: int) -> Tensor:
         """Host memory, in int64, that kernels can read and write."""
         return torch.empty(words, dtype=torch.int64)
 
     def upload(self, weights: HostWeights) -> Upload:
         return Upload(torch.from_numpy(weights.arena.bytes))
 
-    def mark(self) -> DeviceEvent:
+    def event(self) -> DeviceEvent:
         return DeviceEvent()
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
@@ -117,9 +133,12 @@ class Device:
         """Copy finished work beside the rest, and return when it has arrived."""
         ctypes.memmove(host, page, size)
 
-    def rest(self) -> bool:
-        """Let go of some host memory while idle, so that its owner can free it. False if none was held."""
+    def unpin_one(self) -> bool:
+        """Undo the page-locking of one range, so that the main process can free it. False if none is."""
         return False
+
+    def release_cublas(self) -> None:
+        """Free the workspaces that torch's own matmuls have allocated."""
 
     def close(self) -> None:
         """Wait for all work, and free what ``allocate`` did not hand out."""

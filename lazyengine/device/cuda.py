@@ -5,21 +5,22 @@ from __future__ import annotations
 import ctypes
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from ctypes import byref, c_size_t
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from lazyengine.backends.native.sizes import Model
 from lazyengine.device.base import Device, DeviceEvent, Upload
 from lazyengine.device.context import CudaContext
 from lazyengine.device.upload import CudaUpload
 from lazyengine.errors import LazyEngineError
 from lazyengine.host.arena import Arena
 from lazyengine.weights.layout import HostWeights
+from lazyengine_kernels.runtime.compiler import Binary
 from lazyengine_kernels.runtime.cuda_launcher import CudaLauncher
+from lazyengine_kernels.runtime.launcher import Target, Variant
 
 logger = logging.getLogger("lazyengine")
 _MULTIPROCESSORS, _MAJOR, _MINOR = 16, 75, 76  # CUdevice_attribute
@@ -27,9 +28,11 @@ _MULTIPROCESSORS, _MAJOR, _MINOR = 16, 75, 76  # CUdevice_attribute
 
 class CudaEvent(DeviceEvent):
     def __init__(self, context: CudaContext, stream: int) -> None:
-        self._driver, self._stream, self._event = context.driver, stream, context.event()
+        self._driver = context.driver
+        self._stream = stream
+        self._event = context.event()
 
-    def set(self) -> None:
+    def record(self) -> None:
         self._driver.cuEventRecord(self._event, self._stream)
 
     def wait(self) -> None:
@@ -41,7 +44,8 @@ class CudaDevice(Device):
     depth = 2
     launcher: CudaLauncher | None
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, target: Target | None, binaries: Mapping[Variant, Binary]) -> None:
+        """``binaries`` were compiled for ``target``. Without one, ops take their torch references."""
         super().__init__()
         try:
             self._index = torch.cuda.current_device()
@@ -52,10 +56,12 @@ class CudaDevice(Device):
             ) from error
         self._context = CudaContext(self._index)
         self._driver = self._context.driver
-        self._stream, self._side = self._context.stream(), self._context.stream()
+        self._stream = self._context.stream()
+        self._save_stream = self._context.stream()
         self._upload: CudaUpload | None = None
         self._pinning = threading.Lock()
-        self._model = model
+        self._target = target
+        self._binaries = binaries
         self.enter()
 
     def enter(self) -> None:
@@ -63,7 +69,7 @@ class CudaDevice(Device):
         torch.cuda.set_stream(torch.cuda.ExternalStream(self._stream, self._index))
 
     def _start_launcher(self) -> None:
-        target, binaries = self._model.plan.target, self._model.binaries
+        target, binaries = self._target, self._binaries
         if target is None:
             return
         count, major, minor = (
@@ -88,7 +94,7 @@ class CudaDevice(Device):
         super().give_back(size)
         torch.cuda.empty_cache()
 
-    def mailbox(self, words: int) -> Tensor:
+    def pinned_words(self, words: int) -> Tensor:
         memory = (ctypes.c_int64 * words).from_address(self._context.pinned(8 * words))
         return torch.frombuffer(memory, dtype=torch.int64)
 
@@ -98,7 +104,7 @@ class CudaDevice(Device):
         self._start_launcher()
         return self._upload
 
-    def mark(self) -> DeviceEvent:
+    def event(self) -> DeviceEvent:
         return CudaEvent(self._context, self._stream)
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
@@ -115,11 +121,14 @@ class CudaDevice(Device):
         self._driver.cuMemcpyHtoDAsync_v2(page, host, size, self._stream)
 
     def copy_out(self, host: int, page: int, size: int) -> None:
-        self._driver.cuMemcpyDtoHAsync_v2(host, page, size, self._side)
-        self._driver.cuStreamSynchronize(self._side)
+        self._driver.cuMemcpyDtoHAsync_v2(host, page, size, self._save_stream)
+        self._driver.cuStreamSynchronize(self._save_stream)
 
-    def rest(self) -> bool:
+    def unpin_one(self) -> bool:
         return self._context.unlock_one()
+
+    def release_cublas(self) -> None:
+        torch._C._cuda_clearCublasWorkspaces()
 
     def close(self) -> None:
         if self._upload is not None:
@@ -131,7 +140,7 @@ class CudaDevice(Device):
 
     def free(self) -> None:
         torch.cuda.set_stream(torch.cuda.default_stream(self._index))
-        if self._model.plan.target is None:
-            torch._C._cuda_clearCublasWorkspaces()
+        if self._target is None:
+            self.release_cublas()
         torch.cuda.empty_cache()
         self._context.close()

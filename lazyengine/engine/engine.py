@@ -4,103 +4,101 @@ from __future__ import annotations
 
 import time
 from collections import defaultdict, deque
+from typing import Protocol
 
-from lazyengine.backends.native.kv_pool import KvPool
-from lazyengine.backends.native.runner import InFlightStep, Runner
-from lazyengine.backends.native.sizes import Model
-from lazyengine.core.cost_model import Timing
-from lazyengine.core.kv_cache import KvCache
+from lazyengine.core.cost_model import CostModel, Timing
 from lazyengine.core.scheduler import Scheduler, Step
 from lazyengine.core.sequence import Sequence
-from lazyengine.device.base import Device
-from lazyengine.device.cuda import CudaDevice
+from lazyengine.device.base import Device, Upload
 from lazyengine.engine.kv_offload import KvOffloader
+from lazyengine.engine.runner import InFlightStep, Runner
 from lazyengine.errors import OutOfMemory
-from lazyengine.host.kv_store import StoreClient
-from lazyengine_kernels.attention.paging import PAGE
-from lazyengine_kernels.runtime.launcher import Interpreter
 
-# How long a sequence waits for memory that its cap allows, but that a neighbour holds.
+# How long a sequence waits for memory that the engine's limit allows, but that another process holds.
 MEMORY_WAIT_S = 10.0
 
 
-def open_device(model: Model) -> Device:
-    if model.plan.gpu is not None:
-        return CudaDevice(model)
-    return Device(None if model.plan.target is None else Interpreter(model.plan.target))
+class MemoryPool(Protocol):
+    """The device memory behind the scheduler's KV cache."""
+
+    def allows(self, tokens: int) -> bool:
+        """Whether the engine's limit has room for one sequence of that length."""
+
+    def too_small(self, tokens: int) -> OutOfMemory:
+        """The error for a sequence that does not fit."""
+
+    def shrink(self) -> None:
+        """Give back memory that others may need. No sequence is running."""
+
+    def close(self) -> None: ...
 
 
 class SequenceDoesNotFit(Exception):
     """A sequence cannot go on even with the device to itself."""
 
     def __init__(self, sequence: Sequence, error: OutOfMemory) -> None:
-        self.sequence, self.error = sequence, error
+        self.sequence = sequence
+        self.error = error
 
 
 class Engine:
-    """Building one starts the upload and returns.
+    """Joins a scheduler to a runner. It can step while the weights are still being uploaded.
 
     Attributes:
+        offloader: None if KV blocks are not kept on the host.
         seconds: Running totals of where the time went, by phase.
         timings: Running totals of nominal and real seconds, for prefill and for decode.
         last_step_s: How long the latest step took, the upload aside.
     """
 
-    def __init__(self, model: Model, device: Device) -> None:
-        plan = model.plan
-        self.device, self._cost = device, plan.cost()
-        if plan.gpu is not None:
-            device.cap = plan.cap(device.memory()[1])
-        self.upload = device.upload(model.weights)
-        self._assemble(model)
-        self._flights: deque[InFlightStep] = deque()
+    def __init__(
+        self,
+        device: Device,
+        upload: Upload,
+        scheduler: Scheduler,
+        runner: Runner,
+        pool: MemoryPool,
+        offloader: KvOffloader | None,
+        cost: CostModel,
+    ) -> None:
+        self.device = device
+        self.upload = upload
+        self.scheduler = scheduler
+        self.runner = runner
+        self.pool = pool
+        self.offloader = offloader
         self.seconds: defaultdict[str, float] = defaultdict(float)
-        self.timings = [Timing(), Timing()]
+        self.timings = {"prefill": Timing(), "decode": Timing()}
         self.last_step_s = 0.0
+        self._cache = scheduler.cache
+        self._cost = cost
+        self._in_flight: deque[InFlightStep] = deque()
         self._lap_start = time.monotonic()
-
-    def _assemble(self, model: Model) -> None:
-        plan, device = model.plan, self.device
-        self._pool = KvPool(plan, device)
-        self._client = None if model.store is None else StoreClient(model.store)
-        self.offloader = None if self._client is None else KvOffloader(device, self._pool.pages, self._client)
-        self._cache = KvCache(
-            self._pool.groups, PAGE, self._client, plan.reuse_blocks, plan.spec.longrope_threshold
-        )
-        self.scheduler = Scheduler(self._cache, plan.slots, plan.chunk, plan.drafter())
-        self._runner = Runner(model, device, self.upload, self._pool.pages, self._cache)
-        self._pool.budget(self._runner.program.deferred_bytes)
 
     @property
     def busy(self) -> bool:
-        return bool(self._flights or self.scheduler.running or self.scheduler.waiting or self._cache.saving)
+        return bool(self._in_flight or self.scheduler.running or self.scheduler.waiting or self._cache.saving)
 
     def step(self, budget: int | None = None) -> list[Sequence]:
-        """Plan and queue a step, commit the oldest if enough are in flight, and return its sequences."""
-        self.move_saves()
+        """Plan and launch a step, commit the oldest if enough are in flight, and return its sequences."""
+        self.exchange_saves()
         if (step := self.scheduler.plan(budget)) is not None:
             self._launch(step)
-            if self._flights[-1].shape.features.masks:  # the next masks depend on what this step draws
+            if self._in_flight[-1].shape.features.masks:  # the next masks depend on what this step samples
                 return self.drain()
-            if len(self._flights) < self.device.depth:
+            if len(self._in_flight) < self.runner.depth:
                 return []
-        if self._flights:
+        if self._in_flight:
             return self._commit()
-        if self._cache.saving:
-            self.move_saves(timeout=0.01)
-            self._lap("save")
-        elif sequence := next(iter(self.scheduler.running or self.scheduler.waiting), None):
-            if not self._pool.allows(sequence.length) or time.monotonic() - self._lap_start > MEMORY_WAIT_S:
-                raise SequenceDoesNotFit(sequence, self._pool.too_small(sequence.length))
-            self.device.heartbeat.beat()
-            time.sleep(0.02)
+        self._wait_for_memory()
         return []
 
     def drain(self) -> list[Sequence]:
         """Commit every step in flight."""
-        return [sequence for _ in range(len(self._flights)) for sequence in self._commit()]
+        return [sequence for _ in range(len(self._in_flight)) for sequence in self._commit()]
 
-    def move_saves(self, timeout: float = 0) -> None:
+    def exchange_saves(self, timeout: float = 0) -> None:
+        """Hand finished blocks to the offloader, and release the pages of those that it has saved."""
         if self.offloader is not None:
             self.offloader.save(self._cache.take_saves())
             if saves := self.offloader.collect(timeout):
@@ -110,11 +108,12 @@ class Engine:
     def shrink(self) -> None:
         """Call it when idle. The blocks in a pool that is given back can still be found on the host."""
         if not self.busy:
-            self._pool.shrink()
+            self.pool.shrink()
 
     def wake(self) -> None:
         """Start the clock again after being idle. An earlier job's last step says nothing of the next."""
-        self._lap_start, self.last_step_s = time.monotonic(), 0.0
+        self._lap_start = time.monotonic()
+        self.last_step_s = 0.0
 
     def close(self) -> None:
         """Stop touching the device and the store. Drop the engine afterwards, to free its memory."""
@@ -123,40 +122,64 @@ class Engine:
                 self.offloader.stop()
             self.device.close()
         finally:
-            self._pool.close()
-            if self._client is not None:
-                self._client.close()
+            self.pool.close()
+            if self.offloader is not None:
+                self.offloader.close()
+            self.runner.close()
 
     def _launch(self, step: Step) -> None:
         if step.loads:
             self.device.heartbeat.beat("restore")
             assert self.offloader is not None
             self.offloader.load(step.loads)
-            if not self._flights:
+            if not self._in_flight:
                 self._lap("restore")
-        self.device.heartbeat.beat("decode" if step.is_decode else "prefill")
-        self._flights.append(self._runner.launch(step))
+        self.device.heartbeat.beat(_phase(step))
+        self._in_flight.append(self.runner.launch(step))
 
     def _commit(self) -> list[Sequence]:
-        flight = self._flights.popleft()
-        self.scheduler.commit(flight.step, self._runner.finish(flight))
-        self.move_saves()
-        spans, is_decode = flight.step.spans, flight.step.is_decode
-        undisturbed = self.upload.finished is not None and self.upload.finished <= self._lap_start
-        self.last_step_s = self._lap("decode" if is_decode else "prefill")
-        if undisturbed:
-            if is_decode:  # a draft counts as work, right or wrong, so no estimate relies on luck
-                nominal = self._cost.steps(1, len(spans), sum([span.stop for span in spans]))
-            else:
-                nominal = self._cost.steps(1, 0, 0) + sum(self._cost.prefill(s.start, s.stop) for s in spans)
-            total = self.timings[is_decode]
-            self.timings[is_decode] = Timing(total.nominal + nominal, total.real + self.last_step_s)
-        return [span.sequence for span in spans]
+        in_flight = self._in_flight.popleft()
+        self.scheduler.commit(in_flight.step, self.runner.finish(in_flight))
+        self.exchange_saves()
+        self._time(in_flight.step)
+        return [span.sequence for span in in_flight.step.spans]
+
+    def _wait_for_memory(self) -> None:
+        """Nothing could be scheduled. Pages may come back from a save, or from another process."""
+        if self._cache.saving:
+            self.exchange_saves(timeout=0.01)
+            self._lap("save")
+        elif sequence := next(iter(self.scheduler.running or self.scheduler.waiting), None):
+            if not self.pool.allows(sequence.length) or time.monotonic() - self._lap_start > MEMORY_WAIT_S:
+                raise SequenceDoesNotFit(sequence, self.pool.too_small(sequence.length))
+            self.device.heartbeat.beat()
+            time.sleep(0.02)
+
+    def _time(self, step: Step) -> None:
+        after_upload = self.upload.finished is not None and self.upload.finished <= self._lap_start
+        seconds = self._lap(_phase(step))
+        # The time for a whole prompt says nothing of the next step's, and would end a lease early.
+        if self.scheduler.splits_prompts or not step.admitted:
+            self.last_step_s = seconds
+        if after_upload:
+            total = self.timings[_phase(step)]
+            self.timings[_phase(step)] = Timing(total.nominal + self._nominal_s(step), total.real + seconds)
+
+    def _nominal_s(self, step: Step) -> float:
+        spans = step.spans
+        if step.is_decode:  # a draft counts as work, right or wrong, so no estimate relies on luck
+            return self._cost.steps(1, len(spans), sum([span.stop for span in spans]))
+        return self._cost.steps(1, 0, 0) + sum(self._cost.prefill(span.start, span.stop) for span in spans)
 
     def _lap(self, phase: str) -> float:
         """Book the time since the last lap to the upload, as far as that ran, and the rest to ``phase``."""
-        start, self._lap_start = self._lap_start, time.monotonic()
-        uploaded = min(max(start, self.upload.finished or self._lap_start), self._lap_start)
+        start = self._lap_start
+        now = self._lap_start = time.monotonic()
+        uploaded = min(max(start, self.upload.finished or now), now)
         self.seconds["upload"] += uploaded - start
-        self.seconds[phase] += self._lap_start - uploaded
-        return self._lap_start - uploaded
+        self.seconds[phase] += now - uploaded
+        return now - uploaded
+
+
+def _phase(step: Step) -> str:
+    return "decode" if step.is_decode else "prefill"

@@ -16,12 +16,16 @@ class KvOffloader:
 
     def __init__(self, device: Device, pages: list[Pages], client: StoreClient) -> None:
         self.offered = self.collected = 0
-        self._device, self._pages, self._client, self._store = device, pages, client, client.store
+        self._device = device
+        self._pages = pages
+        self._client = client
+        self._store = client.store
         self._waiting: queue.SimpleQueue[BlockSave | None] = queue.SimpleQueue()
         self._finished: queue.SimpleQueue[BlockSave | BaseException] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
 
     def load(self, loads: list[BlockLoad]) -> None:
+        """Queue copies from the store, ahead of the step that needs them."""
         for group, slot, page in loads:
             size = self._store.block_bytes[group]
             self._device.copy_in(self._pages[group].pointer(page), self._pin(group, slot), size)
@@ -46,7 +50,8 @@ class KvOffloader:
             if isinstance(result, BaseException):
                 raise result
             saves.append(result)
-            self.collected, timeout = self.collected + 1, 0
+            self.collected += 1
+            timeout = 0
         return saves
 
     def stop(self) -> None:
@@ -56,7 +61,12 @@ class KvOffloader:
             self._thread.join()
             self._thread = None
 
+    def close(self) -> None:
+        """Let go of every slot of the store. No copy may be running."""
+        self._client.close()
+
     def _pin(self, group: int, slot: int) -> int:
+        """The address of a slot, page-locked so that copies are fast."""
         self._device.pin_host(self._store.arena, *self._store.segment(group, slot))
         return self._store.arena.address + self._store.offset(group, slot)
 
@@ -66,10 +76,8 @@ class KvOffloader:
             while (save := self._waiting.get()) is not None:
                 block, page = save
                 if (slot := self._client.claim(block)) is not None:
-                    source, size = (
-                        self._pages[block.group].pointer(page),
-                        self._store.block_bytes[block.group],
-                    )
+                    source = self._pages[block.group].pointer(page)
+                    size = self._store.block_bytes[block.group]
                     self._device.copy_out(self._pin(block.group, slot), source, size)
                     self._client.publish(block, slot)
                 self._finished.put(save)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import difflib
 import inspect
 import logging
 import math
@@ -15,12 +14,12 @@ from typing import Any
 
 import torch
 
-from lazyengine.backends.native.sizes import Plan
+from lazyengine.engine.config import EngineConfig
 from lazyengine.errors import InvalidRequest
-from lazyengine.host.gpu import on_zerogpu
 from lazyengine.host.ray_share import ray_gpu_share
+from lazyengine.host.zerogpu import on_zerogpu
 from lazyengine.lease.manager import LeaseConfig
-from lazyengine.validation import as_float, as_int, brief
+from lazyengine.validation import OtherKeywords, as_float, as_int, one_of
 from lazyengine_kernels.runtime.language import HAVE_TRITON
 from lazyengine_kernels.runtime.launcher import Target
 
@@ -42,7 +41,7 @@ _IGNORED = frozenset(
     | {"swap_space", "use_tqdm_on_load", "allowed_local_media_path", "priority"}
 )
 # Arguments of features that we lack, with the values besides None that ask for nothing.
-_LACKING: dict[str, tuple[object, ...]] = {
+_UNSUPPORTED: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("tokenizer_revision", "lora_request"), ()),
     **dict.fromkeys(("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"), (1,)),
     **dict.fromkeys(("hf_overrides", "override_generation_config", "rope_scaling"), ({},)),
@@ -68,37 +67,32 @@ _REMEDIES = {
         "Sampling options go in SamplingParams.",
     ),
 }
+_OTHERS = OtherKeywords(
+    unknown="{owner} has no argument {name!r}.",
+    refused="lazyengine does not offer {name}={value}.",
+    ignored=_IGNORED,
+    unsupported=_UNSUPPORTED,
+    remedies=_REMEDIES,
+)
 
 
 def check_others(others: dict[str, Any], function: Callable[..., Any]) -> None:
     """Warn about the keywords that ``function`` does not name and can do without, and refuse the rest."""
-    who = function.__qualname__
+    owner = function.__qualname__
     for name, value in others.items():
-        if name in _LACKING:
-            if value is not None and value not in _LACKING[name]:
-                raise InvalidRequest(f"lazyengine does not offer {name}={brief(value)}. Leave it out.")
-        elif name not in _IGNORED:
-            near = difflib.get_close_matches(name, inspect.signature(function).parameters)
-            guess = f"Did you mean {near[0]}?" if near else "Leave it out."
-            raise InvalidRequest(f"{who} has no argument {brief(name)}. {_REMEDIES.get(name, guess)}")
-        elif value is not None:
-            warnings.warn(f"{who} ignores vLLM's argument {name}, which means nothing here.", stacklevel=3)
+        _OTHERS.check(name, value, inspect.signature(function).parameters, owner)
+        if name in _IGNORED and value is not None:
+            warnings.warn(f"{owner} ignores vLLM's argument {name}, which means nothing here.", stacklevel=3)
 
 
-def one_of(name: str, value: Any, *choices: Any) -> Any:
-    if value not in choices:
-        raise InvalidRequest(f"{name} is {brief(value)}. Pass one of {', '.join(map(repr, choices))}.")
-    return value
-
-
-def choose_dtype(dtype: object, config: dict[str, Any], gpu: int | None) -> torch.dtype:
+def choose_dtype(dtype: object, hf_config: dict[str, Any], gpu: int | None) -> torch.dtype:
     name = one_of("dtype", str(dtype or "auto").strip().lower().removeprefix("torch."), "auto", *_DTYPES)
     if name != "auto":
         return _DTYPES[name]
     if gpu is None:
         return torch.float32
-    saved = config.get("dtype") or config.get("torch_dtype")
-    if str(config.get("model_type")).startswith(_TOO_WIDE_FOR_HALF):
+    saved = hf_config.get("dtype") or hf_config.get("torch_dtype")
+    if str(hf_config.get("model_type")).startswith(_TOO_WIDE_FOR_HALF):
         return torch.float32 if gpu < 80 else torch.bfloat16
     return torch.float16 if gpu < 80 or saved == "float16" else torch.bfloat16
 
@@ -132,21 +126,22 @@ def choose_length(max_model_len: object, limit: int, name: str) -> int:
     length = as_int("max_model_len", max_model_len, low=2)
     if length > limit:
         raise InvalidRequest(
-            f"max_model_len is {length:,}, but {name} takes at most {limit:,} tokens. Lower it."
+            f"max_model_len is {length:,}, but {name} takes at most {limit:,} tokens. Lower it.",
+            field="max_model_len",
         )
     return length
 
 
 def choose_share(gpu_memory_utilization: object) -> float:
     if gpu_memory_utilization is None:
-        return ray_gpu_share() or Plan.memory_share
+        return ray_gpu_share() or EngineConfig.memory_share
     return as_float("gpu_memory_utilization", gpu_memory_utilization, low=0.001, high=1)
 
 
 def choose_lease(lease: object, gpu: int | None) -> str:
     kind = one_of("lease", lease, "auto", "zerogpu", "process", "inline")
     if kind == "process" and sys.platform != "linux":
-        raise InvalidRequest('lease="process" needs Linux. Leave it out.')
+        raise InvalidRequest('lease="process" needs Linux. Leave it out.', field="lease")
     if kind not in ("auto", "zerogpu"):
         return kind
     # Off ZeroGPU `spaces.GPU` runs its function all the same, and so do we: a Space runs anywhere unchanged.

@@ -1,4 +1,4 @@
-"""Builds text and outputs from a call's updates, in the caller's process."""
+"""Builds text and outputs from the tokens that a worker sends, in the caller's process."""
 
 from __future__ import annotations
 
@@ -13,12 +13,16 @@ from lazyengine.text.detokenizer import Detokenizer
 from lazyengine.text.reply_parser import TextDelta, open_reply
 from lazyengine.text.turns import Turn
 
+DecodeToken = Callable[[int], str | None]
 
-def _unspelt(token: int) -> None:
+
+def _no_text(token: int) -> None:
     return None
 
 
 class _Answer:
+    """Answer number ``index`` to prompt number ``prompt``. Without a tokenizer it has no text."""
+
     def __init__(
         self,
         prompt: int,
@@ -26,110 +30,120 @@ class _Answer:
         request: Request,
         turn: Turn | None,
         tokenizer: Any,
-        spell: Callable[[int], str | None],
+        decode: DecodeToken,
     ) -> None:
-        stops, scored = request.stops, request.sampling.logprobs is not None
-        self.prompt, self._spell = prompt, spell
-        self.output = CompletionOutput(index, "", [], 0.0 if scored else None, [] if scored else None)
-        self._stops = stops
-        self._text = None
-        if tokenizer is not None:
-            self._text = Detokenizer(
-                tokenizer,
-                request.context,
-                stop=stops.strings,
-                min_tokens=stops.min_tokens,
-                skip_special_tokens=stops.skip_special_tokens,
-                markers=stops.markers,
-            )
-        self._reply = open_reply(turn, request.guidance, tokenizer) if turn and self._text else None
+        self.prompt = prompt
+        self.output = CompletionOutput(index, "", [])
+        if request.sampling.logprobs is not None:
+            self.output.cumulative_logprob = 0.0
+            self.output.logprobs = []
+        self._decode = decode
+        self._stops = request.stops
+        self._detokenizer = None if tokenizer is None else Detokenizer.of(request, tokenizer)
+        self._reply = open_reply(turn, request.guidance, tokenizer) if turn and self._detokenizer else None
 
     def add(self, update: Update) -> TextDelta:
-        output, text, ending = self.output, "", ""
-        if self._text is not None:
-            shown = [
-                t for t in update.tokens if t not in self._stops.eos_token_ids and t not in self._stops.tokens
-            ]
-            if len(shown) < len(update.tokens) and update.tokens[-1] in self._stops.markers:
-                ending = self._spell(update.tokens[-1]) or ""
-            text = "".join(map(self._text.push, shown)) + (self._text.flush() if update.finish else "")
+        output = self.output
+        text = ending = ""
+        if self._detokenizer is not None:
+            stops = self._stops
+            shown = [t for t in update.tokens if t not in stops.eos_token_ids and t not in stops.tokens]
+            if len(shown) < len(update.tokens) and update.tokens[-1] in stops.markers:
+                ending = self._decode(update.tokens[-1]) or ""  # it may also close a tool call
+            text = "".join(map(self._detokenizer.push, shown))
+            if update.finish is not None:
+                text += self._detokenizer.flush()
         output.token_ids += update.tokens
         if output.logprobs is not None:
-            output.logprobs += map(self.logprobs, update.logprobs)
-            output.cumulative_logprob = sum(
-                (s[0][1] for s in update.logprobs), output.cumulative_logprob or 0.0
-            )
+            output.logprobs += map(self.by_token, update.logprobs)
+            sampled = (logprobs[0][1] for logprobs in update.logprobs)
+            output.cumulative_logprob = sum(sampled, output.cumulative_logprob or 0.0)
         if update.finish is not None:
             output.finish_reason, output.stop_reason = update.finish
-        return self._say(text, update.finish is not None, ending)
+        return self._parse(text, update.finish is not None, ending)
 
     def cut_off(self) -> TextDelta:
-        if self._text is None or self.output.finish_reason:
+        if self._detokenizer is None or self.output.finish_reason:
             return TextDelta("", "")
-        return self._say(self._text.flush(), last=True)
+        return self._parse(self._detokenizer.flush(), last=True)
 
-    def _say(self, text: str, last: bool, ending: str = "") -> TextDelta:
+    def by_token(self, logprobs: TokenLogprobs) -> dict[int, Logprob]:
+        return {token: Logprob(value, rank, self._decode(token)) for token, value, rank in logprobs}
+
+    def _parse(self, text: str, last: bool, ending: str = "") -> TextDelta:
+        """Sort new text into the output's reasoning, answer and tool calls."""
         output = self.output
-        said = TextDelta("", text) if self._reply is None else self._reply.push(text, last, ending)
-        output.text += said.text
-        if said.reasoning:
-            output.reasoning = (output.reasoning or "") + said.reasoning
+        delta = TextDelta("", text) if self._reply is None else self._reply.push(text, last, ending)
+        output.text += delta.text
+        if delta.reasoning:
+            output.reasoning = (output.reasoning or "") + delta.reasoning
         if last and self._reply is not None:
             output.tool_calls = self._reply.calls
-        return said
-
-    def logprobs(self, logprobs: TokenLogprobs) -> dict[int, Logprob]:
-        return {token: Logprob(value, rank, self._spell(token)) for token, value, rank in logprobs}
+        return delta
 
 
 class OutputProcessor:
-    """``outputs`` always holds what has arrived. They share one list of lease reports."""
+    """Serves one call.
 
-    def __init__(self, orders: list[RequestGroup], tokenizer: Any) -> None:
-        self.reports: list[LeaseReport] = []
+    Attributes:
+        outputs: One for each prompt, with all that has arrived.
+        reports: The call's leases. All outputs share this list.
+        last: The chunk that ends the call. It is held back until its lease has reported.
+    """
+
+    def __init__(self, groups: list[RequestGroup], tokenizer: Any) -> None:
         self.outputs: list[RequestOutput] = []
-        self._answers: list[_Answer] = []
-        self._unfinished = len(orders)
+        self.reports: list[LeaseReport] = []
         self.last: Chunk | None = None
+        self._answers: list[_Answer] = []  # by the id of their request
+        self._unfinished = len(groups)
         # Decoding one token takes longer than all else that is done for a log-probability.
-        spell = _unspelt if tokenizer is None else cache(tokenizer.decode)
-        for prompt, order in enumerate(orders):
-            reader = (tokenizer, spell) if order.params.detokenize else (None, _unspelt)
+        decode = _no_text if tokenizer is None else cache(tokenizer.decode)
+        for prompt, group in enumerate(groups):
+            readers = (tokenizer, decode) if group.params.detokenize else (None, _no_text)
             answers = [
-                _Answer(prompt, index, request, order.turn, *reader)
-                for index, request in enumerate(order.requests)
+                _Answer(prompt, index, request, group.turn, *readers)
+                for index, request in enumerate(group.requests)
             ]
             self._answers += answers
-            logprobs: list[Any] | None = None if order.params.prompt_logprobs is None else [None]
-            tokens, completions = list(order.requests[0].tokens), [answer.output for answer in answers]
-            self.outputs.append(
-                RequestOutput(order.text, tokens, logprobs, completions, False, 0, self.reports)
+            output = RequestOutput(
+                prompt=group.text,
+                prompt_token_ids=list(group.requests[0].tokens),
+                prompt_logprobs=None if group.params.prompt_logprobs is None else [None],
+                outputs=[answer.output for answer in answers],
+                finished=False,
+                num_cached_tokens=0,
+                leases=self.reports,
             )
+            self.outputs.append(output)
+
+    def add(self, update: Update) -> Chunk | None:
+        """The chunk for an update, if it has one."""
+        answer = self._answers[update.id]
+        output = self.outputs[answer.prompt]
+        index = answer.output.index
+        if index == 0 and not answer.output.token_ids and len(output.prompt_logprobs or ()) <= 1:
+            output.num_cached_tokens = update.num_cached_tokens  # a renewal's hits do not count
+        if output.prompt_logprobs is not None:
+            output.prompt_logprobs += map(answer.by_token, update.prompt_logprobs)
+        reasoning, text = answer.add(update)
+        finished = None
+        if update.finish is not None and all(completion.finish_reason for completion in output.outputs):
+            output.finished = True
+            self._unfinished -= 1
+            if self._unfinished:
+                finished = output
+            else:
+                self.last = Chunk(answer.prompt, "", [], index, output)
+        if text or reasoning or update.tokens or finished:
+            return Chunk(answer.prompt, text, update.tokens, index, finished, reasoning)
+        return None
 
     def cut_off(self) -> list[Chunk]:
         """The text that unfinished answers were holding back, now that no more will come."""
         held = ((answer, answer.cut_off()) for answer in self._answers)
-        return [Chunk(a.prompt, s.text, [], a.output.index, None, s.reasoning) for a, s in held if any(s)]
-
-    def add(self, update: Update) -> Chunk | None:
-        """The chunk for an update, if it has one.
-
-        The output that ends the call is kept in ``last``, to be sent once its lease has reported.
-        """
-        answer = self._answers[update.id]
-        output, index = self.outputs[answer.prompt], answer.output.index
-        if index == 0 and not answer.output.token_ids and len(output.prompt_logprobs or ()) <= 1:
-            output.num_cached_tokens = update.cached
-        if output.prompt_logprobs is not None:
-            output.prompt_logprobs += map(answer.logprobs, update.prompt_logprobs)
-        (reasoning, text), whole = answer.add(update), None
-        if update.finish is not None and all(completion.finish_reason for completion in output.outputs):
-            output.finished, whole = True, output
-            self._unfinished -= 1
-            if not self._unfinished:
-                self.last, whole = Chunk(answer.prompt, "", [], index, output), None
-        return (
-            Chunk(answer.prompt, text, update.tokens, index, whole, reasoning)
-            if text or reasoning or update.tokens or whole
-            else None
-        )
+        return [
+            Chunk(answer.prompt, delta.text, [], answer.output.index, None, delta.reasoning)
+            for answer, delta in held
+            if any(delta)
+        ]

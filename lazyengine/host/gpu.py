@@ -9,6 +9,8 @@ import subprocess
 import sys
 from typing import NamedTuple
 
+from lazyengine.host.zerogpu import on_zerogpu
+
 # Starting the driver would stop every later fork from using it, so a throwaway child asks.
 _PROBE = """
 import json, sys
@@ -35,27 +37,6 @@ class Card(NamedTuple):
     cuda_version: int
     total_bytes: int
     free_bytes: int
-
-
-def on_zerogpu() -> bool:
-    return os.environ.get("SPACES_ZERO_GPU", "").lower() in ("1", "t", "true")
-
-
-def in_zerogpu_worker() -> bool:
-    """Whether this is a process that ``spaces`` forked for a decorated function, ours or an author's."""
-    return on_zerogpu() and getattr(sys.modules.get("spaces.zero.wrappers"), "forked", False)
-
-
-def announce() -> None:
-    """ZeroGPU stops a Space that launches with no decorated function, and an engine may be built later."""
-    if on_zerogpu():
-        import spaces
-
-        spaces.GPU(_placeholder)
-
-
-def _placeholder() -> None:
-    pass
 
 
 def expected_gpu() -> int | None:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import mmap
 
-PHASES = ("attach", "upload", "restore", "prefill", "decode", "save", "detach")
+# Those of a `LeaseReport`, in order. To attach is to fork a worker and start CUDA in it.
+LEASE_PHASES = ("attach", "upload", "restore", "prefill", "decode", "save")
+PHASES = (*LEASE_PHASES, "detach")
 
 
 class Heartbeat:

@@ -53,9 +53,9 @@ class BlockStore:
         row = np.dtype(
             [
                 ("priority", np.int64),  # when ORPHANED, the time at which that was noticed
-                ("name", np.uint64, 4),
+                ("hash", np.uint64, 4),
                 ("parent", np.uint64, 4),
-                ("tokens", np.int32, block_size),
+                ("keys", np.int32, block_size),
                 ("count", np.int32),
                 ("state", np.int32),
             ]
@@ -75,7 +75,7 @@ class BlockStore:
         first = slot // count * count
         return self.offset(group, first), self.offset(group, min(first + count, self.counts[group]))
 
-    def commit_ahead(self, blocks: int) -> None:
+    def prefault(self, blocks: int) -> None:
         """Commit the slots that the next ``blocks`` blocks will take, so that no lease pays for it."""
         for group, rows in enumerate(self.rows):
             free = np.flatnonzero(rows["state"] == FREE)[:blocks]
@@ -84,7 +84,7 @@ class BlockStore:
                     self.arena.map_in(start, stop)
 
     def clear(self) -> None:
-        """Mark every block as the first to go. The caller sees to it that no name matches again."""
+        """Mark every block as the first to go. The caller sees to it that no hash matches again."""
         self.rows["priority"][self.rows["state"] == READY] = 0
 
     def release(self) -> None:
@@ -100,16 +100,18 @@ class StoreClient:
         self._mutex = threading.Lock()
         self._held: Counter[tuple[int, int]] = Counter()
 
-    def pin(self, group: int, names: list[bytes]) -> dict[bytes, int]:
+    def pin(self, group: int, hashes: list[bytes]) -> dict[bytes, int]:
         with self._table(group) as rows:
-            return {name: slot for name, slot in _find(rows, names).items() if self._hold(group, slot, True)}
+            return {
+                digest: slot for digest, slot in _find(rows, hashes).items() if self._hold(group, slot, True)
+            }
 
-    def pin_closest(self, group: int, parent: bytes, tokens: list[int]) -> tuple[int, int] | None:
+    def pin_closest(self, group: int, parent: bytes, keys: list[int]) -> tuple[int, int] | None:
         key = np.frombuffer(parent, np.uint64)
         with self._table(group) as rows:
             slots = np.flatnonzero((rows["parent"][:, 0] == key[0]) & (rows["state"] == READY))
             slots = slots[(rows["parent"][slots] == key).all(1)]
-            equal = rows["tokens"][slots, : len(tokens)] == np.array(tokens)
+            equal = rows["keys"][slots, : len(keys)] == np.array(keys)
             shared = np.minimum(equal.cumprod(1).sum(1), rows["count"][slots])
             if shared.any() and self._hold(group, slot := int(slots[shared.argmax()]), True):
                 return slot, int(shared.max())
@@ -124,7 +126,7 @@ class StoreClient:
         """A slot to write a block in, or None if it is there already or outranks no block that can go."""
         with self._table(block.group) as rows:
             now = time.monotonic_ns()
-            for slot in _find(rows, [block.name]).values():
+            for slot in _find(rows, [block.hash]).values():
                 rows["priority"][slot] = max(rows["priority"][slot], block.priority)
                 return None
             self._mark_orphans(block.group, rows, now)
@@ -142,13 +144,13 @@ class StoreClient:
     def publish(self, block: Block, slot: int) -> None:
         """Make a claimed slot visible, once all its bytes have arrived."""
         with self._table(block.group) as rows:
-            if _find(rows, [block.name]):  # another writer was quicker
+            if _find(rows, [block.hash]):  # another writer was quicker
                 rows["state"][slot] = FREE
             else:
-                rows["name"][slot] = np.frombuffer(block.name, np.uint64)
+                rows["hash"][slot] = np.frombuffer(block.hash, np.uint64)
                 rows["parent"][slot] = np.frombuffer(block.parent, np.uint64)
-                rows["tokens"][slot, : len(block.tokens)] = block.tokens
-                rows["count"][slot] = len(block.tokens)
+                rows["keys"][slot, : len(block.keys)] = block.keys
+                rows["count"][slot] = len(block.keys)
                 rows["priority"][slot] = block.priority
                 rows["state"][slot] = READY
             self._let_go(block.group, slot)
@@ -193,8 +195,8 @@ class StoreClient:
             self.store.locks.release(self._lock(group, slot))
 
 
-def _find(rows: np.ndarray, names: list[bytes]) -> dict[bytes, int]:
-    wanted, held = np.frombuffer(b"".join(names), np.uint64)[::4], rows["name"][:, 0]
-    slots = np.flatnonzero(held == wanted[0] if len(names) == 1 else np.isin(held, wanted)).tolist()
-    found = {rows["name"][slot].tobytes(): slot for slot in slots if rows["state"][slot] == READY}
-    return {name: found[name] for name in names if name in found}
+def _find(rows: np.ndarray, hashes: list[bytes]) -> dict[bytes, int]:
+    wanted, held = np.frombuffer(b"".join(hashes), np.uint64)[::4], rows["hash"][:, 0]
+    slots = np.flatnonzero(held == wanted[0] if len(hashes) == 1 else np.isin(held, wanted)).tolist()
+    found = {rows["hash"][slot].tobytes(): slot for slot in slots if rows["state"][slot] == READY}
+    return {digest: found[digest] for digest in hashes if digest in found}

@@ -16,7 +16,7 @@ _MIN_TOKENS = 64
 class _Delivered:
     request: Request
     tokens: list[int] = field(default_factory=list)
-    scored: int = 0
+    num_prompt_logprobs: int = 0
 
 
 class CallProgress:
@@ -26,21 +26,23 @@ class CallProgress:
         self._open = {request.id: _Delivered(request) for request in requests}
         self._reports = reports
         self._elapsed = 0.0
-        self._advanced = False
-        self._too_short_s = 0.0
+        self._advanced = False  # whether the present lease has delivered anything
+        self._too_short_s = 0.0  # the duration of the last lease, if it delivered nothing
 
     @property
     def finished(self) -> bool:
         return not self._open
 
-    def rest(self) -> tuple[Request, ...]:
-        return tuple(d.request.resumed(d.tokens, d.scored, self._elapsed) for d in self._open.values())
+    def remaining(self) -> tuple[Request, ...]:
+        return tuple(
+            d.request.resumed(d.tokens, d.num_prompt_logprobs, self._elapsed) for d in self._open.values()
+        )
 
     def deliver(self, updates: tuple[Update, ...]) -> None:
         for update in updates:
             delivered = self._open[update.id]
             delivered.tokens += update.tokens
-            delivered.scored += len(update.prompt_logprobs)
+            delivered.num_prompt_logprobs += len(update.prompt_logprobs)
             self._advanced = True
             if update.finish is not None:
                 del self._open[update.id]
@@ -65,9 +67,11 @@ class CallProgress:
 
     def seconds(self, speed: SpeedEstimate, slots: int, leases: int) -> tuple[float, float]:
         """What to ask for in the next of at most ``leases`` leases, and the least that is of any use."""
-        requests, work = self.rest(), []
+        requests = self.remaining()
+        work = []
         for request in requests:
-            length, stops = len(request.tokens), request.stops
+            length = len(request.tokens)
+            stops = request.stops
             allowed = stops.max_length - length
             can_end = stops.eos_token_ids or stops.tokens or stops.strings
             required = request.prompt_length + stops.min_tokens - length if can_end else allowed

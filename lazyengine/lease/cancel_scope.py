@@ -29,7 +29,7 @@ class CancelScope:
         LocalContext.event_id.set(app._id)
 
 
-def is_abandoned(context: contextvars.Context) -> bool:
+def is_cancelled(context: contextvars.Context) -> bool:
     scope = context.get(_scope)
     return scope is not None and scope.cancelled
 

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable
 
 from lazyengine.errors import InvalidRequest
+from lazyengine.host.threads import in_engine_thread
 
 # A finaliser runs in any thread, and may have interrupted the very work that it would wait for.
 _MAX_WAIT_S = 10.0
@@ -73,8 +74,3 @@ class Lifetime:
             free(self._settled.set)
         finally:
             self._settled.set()
-
-
-def in_engine_thread() -> bool:
-    """Whether a finaliser has interrupted one of our own threads, which must not wait for one another."""
-    return threading.current_thread().name.startswith("lazyengine")

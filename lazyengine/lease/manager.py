@@ -15,13 +15,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-from lazyengine.backends.native.sizes import Model
+from lazyengine.backends.base import PreparedModel
 from lazyengine.core.cost_model import SpeedEstimate
 from lazyengine.core.request import Request, Update
 from lazyengine.errors import InvalidRequest, LeaseLost, LeaseRefused
-from lazyengine.host.gpu import cuda_started, in_zerogpu_worker, on_zerogpu
+from lazyengine.host.gpu import cuda_started
 from lazyengine.host.heartbeat import Heartbeat
 from lazyengine.host.locks import ProcessLocks
+from lazyengine.host.zerogpu import in_zerogpu_worker, on_zerogpu
 from lazyengine.lease.call import CallProgress
 from lazyengine.lease.lifetime import Lifetime
 from lazyengine.lease.process.supervisor import WorkerProcess, WorkerProcesses
@@ -35,7 +36,7 @@ if TYPE_CHECKING:
     from lazyengine.lease.zerogpu.lease import ZeroGpu
 
 logger = logging.getLogger("lazyengine")
-Batches = Generator[tuple[Update, ...], None, None]
+UpdateBatches = Generator[tuple[Update, ...], None, None]
 
 
 @dataclass(frozen=True)
@@ -58,14 +59,16 @@ class LeaseConfig:
 class LeaseManager:
     """Owns a model, and gives its memory back when ``lifetime`` ends."""
 
-    def __init__(self, model: Model, vocabulary: Vocabulary, config: LeaseConfig) -> None:
-        self.model, self._vocabulary, self._config = model, vocabulary, config
+    def __init__(self, model: PreparedModel, vocabulary: Vocabulary, config: LeaseConfig) -> None:
+        self.model = model
+        self._vocabulary = vocabulary
+        self._config = config
         self.lifetime = Lifetime(self._free)
-        self._speed = SpeedEstimate(model.plan.cost())
+        self._speed = SpeedEstimate(model.cost)
         self._locks = ProcessLocks()
         self._workers: dict[int, Worker] = {}
         self._processes: dict[int, WorkerProcesses] = {}
-        self._holders: set[object] = set()
+        self._holders: set[object] = set()  # one for each open `llm.lease()`
         self._zerogpu: ZeroGpu | None = None
         if config.kind == "zerogpu":
             from lazyengine.lease.zerogpu.lease import ZeroGpu
@@ -87,12 +90,26 @@ class LeaseManager:
             self.processes().dismiss()
             self.worker().detach()
 
+    def close(self) -> None:
+        """The model belongs to the process that built it. In any other, this frees only that one's device."""
+        if self.lifetime.owned:
+            self.lifetime.close()
+        else:
+            self.detach()
+
+    def check_open(self) -> None:
+        self.lifetime.check_open()
+        if self.model.counters.closed:  # an idle worker outlives the engine that it knew
+            raise InvalidRequest("This engine has been closed in the main process. Build a new LLM there.")
+
     def check_callable(self) -> None:
         if self._zerogpu is None:
             self._refuse_in_main_process(f'lease="{self._config.kind}"')
 
     @contextlib.contextmanager
     def hold(self) -> Iterator[None]:
+        """Keep the device attached while the block runs."""
+        self.check_open()
         self._refuse_in_main_process("llm.lease()")
         self._holders.add(holder := self.lifetime.retain())
         try:
@@ -109,17 +126,20 @@ class LeaseManager:
 
     def run(
         self, requests: list[Request], reports: list[LeaseReport], context: contextvars.Context
-    ) -> Batches:
+    ) -> UpdateBatches:
         """Yield updates, often none, until every request has finished. Each lease adds to ``reports``."""
         call = CallProgress(requests, reports)
         if self._zerogpu is None or in_zerogpu_worker():
             return self._run_here(call)
-        return self._renewing(partial(self._lease, self._zerogpu, call, context), call)
+        return self._renewing(partial(self._zerogpu_lease, self._zerogpu, call, context), call)
 
-    def _run_here(self, call: CallProgress) -> Batches:
-        def lease() -> Batches:
-            job, messages = Job(call.rest(), self._speed), None
-            self._commit_ahead(job.requests)
+    def _run_here(self, call: CallProgress) -> UpdateBatches:
+        """Run on a device that needs no asking: in our worker process, or in this process's own worker."""
+
+        def lease() -> UpdateBatches:
+            job = Job(call.remaining(), self._speed)
+            messages = None
+            self._prefault_store(job.requests)
             if self._config.kind == "process" and not in_zerogpu_worker():
                 messages = self.processes().submit(job)
             # An author's lease may end as soon as the stream is closed, and nothing may outlast it.
@@ -137,7 +157,7 @@ class LeaseManager:
         def idle_s() -> float:
             return math.inf if self._holders else self._config.idle_timeout
 
-        if self.model.plan.gpu is None or not cuda_started():
+        if self.model.config.gpu is None or not cuda_started():
             return WorkerProcess(self._new_worker, idle_s, self._config.patience_s)
         if self._config.kind == "process":
             self._config = replace(self._config, kind="inline")
@@ -147,7 +167,8 @@ class LeaseManager:
             )
         return None
 
-    def _renewing(self, lease: Callable[[], Batches], call: CallProgress) -> Batches:
+    def _renewing(self, lease: Callable[[], UpdateBatches], call: CallProgress) -> UpdateBatches:
+        """Take one ``lease`` after another, until the call has finished."""
         for number in range(self._config.max_leases):
             why, remedy = "its time ran out", "Ask for less, or raise max_leases or max_duration."
             try:
@@ -166,11 +187,14 @@ class LeaseManager:
             f"and in the last {why}. {remedy}"
         )
 
-    def _lease(self, remote: ZeroGpu, call: CallProgress, context: contextvars.Context) -> Batches:
+    def _zerogpu_lease(
+        self, remote: ZeroGpu, call: CallProgress, context: contextvars.Context
+    ) -> UpdateBatches:
         """One lease, as long as the work should take or else as long as the visitor's quota allows."""
-        wanted, least = call.seconds(self._speed, self.model.plan.slots, self._config.max_leases)
-        requests, seconds = call.rest(), remote.covering(wanted)
-        self._commit_ahead(requests)
+        wanted, least = call.seconds(self._speed, self.model.config.slots, self._config.max_leases)
+        requests = call.remaining()
+        seconds = remote.covering(wanted)
+        self._prefault_store(requests)
         try:
             yield from self._receive(remote.run(Job(requests, self._speed, seconds), context), seconds, call)
         except LeaseRefused as refusal:
@@ -181,16 +205,20 @@ class LeaseManager:
 
     def _receive(
         self, messages: Generator[Message, None, None], seconds: float | None, call: CallProgress
-    ) -> Batches:
+    ) -> UpdateBatches:
         """One lease's updates. A lease that was granted leaves a report, however it ends."""
-        cold, waited_s, granted, report = True, 0.0, None, None
+        cold = True
+        waited_s = 0.0
+        granted = report = None
         try:
             for message in messages:
                 if isinstance(message, Progress):
                     call.deliver(message.updates)
                     yield message.updates
                 elif isinstance(message, Started):
-                    cold, waited_s, granted = message.cold, message.age, time.monotonic() - message.age
+                    cold = message.cold
+                    waited_s = message.age
+                    granted = time.monotonic() - message.age
                 elif isinstance(message, Failed):
                     raise message.error()
                 elif isinstance(message, Done):
@@ -206,15 +234,15 @@ class LeaseManager:
             if report is not None:
                 call.end_lease(report, waited_s)
 
-    def _commit_ahead(self, requests: tuple[Request, ...]) -> None:
-        """Get the store's memory ready while the worker starts, which takes longer than that."""
+    def _prefault_store(self, requests: tuple[Request, ...]) -> None:
+        """Back the block store with real memory while the worker starts, so that no lease pays for it."""
         model, store = self.model, self.model.store
-        if store is None or model.plan.gpu is None or in_zerogpu_worker() or not requests:
+        if store is None or model.config.gpu is None or in_zerogpu_worker() or not requests:
             return
 
         def commit(blocks: int) -> None:
-            store.commit_ahead(blocks)
-            if not model.shared.epoch:  # it was given back meanwhile
+            store.prefault(blocks)
+            if model.counters.closed:  # it was given back meanwhile
                 store.release()
 
         blocks = sum(min(r.stops.max_length, len(r.tokens) + 1024) // PAGE + 1 for r in requests)

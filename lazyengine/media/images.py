@@ -43,7 +43,8 @@ def open_images(sources: Iterable[object]) -> list[Image.Image]:
     sources, images, pixels = list(sources), [], 0
     if len(sources) > limits.MAX_IMAGES:
         raise InvalidRequest(
-            f"The messages hold {len(sources):,} images, and the limit is {limits.MAX_IMAGES}. Send fewer."
+            f"The messages hold {len(sources):,} images, and the limit is {limits.MAX_IMAGES}. Send fewer.",
+            field="messages",
         )
     for number, source in enumerate(sources, 1):
         what = f"Image {number} of the messages"
@@ -61,11 +62,13 @@ def open_images(sources: Iterable[object]) -> list[Image.Image]:
         except (Image.DecompressionBombError, Image.DecompressionBombWarning):
             raise InvalidRequest(
                 f"{what} is too large. The limits are {limits.MAX_IMAGE_PIXELS:,} pixels for one image, and "
-                f"{limits.MAX_PROMPT_PIXELS:,} for all of a conversation. Scale it down."
+                f"{limits.MAX_PROMPT_PIXELS:,} for all of a conversation. Scale it down.",
+                field="messages",
             ) from None
         except Exception as error:  # Pillow's decoders raise many types
             raise InvalidRequest(
-                f"{what} is damaged, or is no image. Send a whole PNG, JPEG, WebP, GIF, BMP or TIFF."
+                f"{what} is damaged, or is no image. Send a whole PNG, JPEG, WebP, GIF, BMP or TIFF.",
+                field="messages",
             ) from error
     return images
 
@@ -130,25 +133,32 @@ def _read(source: object, what: str) -> bytes:
         data = bytes(source)
     elif isinstance(source, os.PathLike):
         if not os.path.isfile(source):
-            raise InvalidRequest(f"{what} is not a file that exists. Check its path, or upload it again.")
+            raise InvalidRequest(
+                f"{what} is not a file that exists. Check its path, or upload it again.", field="messages"
+            )
         try:
             with open(source, "rb") as file:
                 data = file.read(most + 1)
         except OSError as error:
             raise InvalidRequest(
-                f"{what} cannot be read ({error.strerror}). Check its permissions."
+                f"{what} cannot be read ({error.strerror}). Check its permissions.", field="messages"
             ) from error
     elif isinstance(source, str) and (header := _DATA_URL.match(source)):
         data = _decode(source[header.end() : header.end() + 2 * most], what)
     elif isinstance(source, str):
         raise InvalidRequest(
             f"{what} is {brief(source)}, and URLs and paths are never fetched. Send the image itself as a "
-            "data URL (data:image/png;base64,...), or from Python as a PIL image or a pathlib.Path."
+            "data URL (data:image/png;base64,...), or from Python as a PIL image or a pathlib.Path.",
+            field="messages",
         )
     else:
-        raise InvalidRequest(f"{what} is {brief(source)}. Pass a PIL image, a data URL or a pathlib.Path.")
+        raise InvalidRequest(
+            f"{what} is {brief(source)}. Pass a PIL image, a data URL or a pathlib.Path.", field="messages"
+        )
     if len(data) > most:
-        raise InvalidRequest(f"{what} is over the limit of {most:,} bytes. Scale it down or compress it.")
+        raise InvalidRequest(
+            f"{what} is over the limit of {most:,} bytes. Scale it down or compress it.", field="messages"
+        )
     return data
 
 
@@ -157,7 +167,9 @@ def _decode(text: str, what: str) -> bytes:
     try:
         return base64.urlsafe_b64decode(urllib.parse.unquote(text) + "==")
     except (binascii.Error, ValueError) as error:
-        raise InvalidRequest(f"{what} is a data URL whose base64 is damaged. Encode it again.") from error
+        raise InvalidRequest(
+            f"{what} is a data URL whose base64 is damaged. Encode it again.", field="messages"
+        ) from error
 
 
 def _identify(data: bytes) -> Image.Image:

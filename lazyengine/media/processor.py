@@ -59,12 +59,15 @@ class MultimodalProcessor:
     def check(self, options: object) -> dict[str, Any]:
         """The engine's ``mm_processor_kwargs`` with these on top. A processor would ignore a misspelt one."""
         if options is not None and not isinstance(options, Mapping):
-            raise InvalidRequest(f"mm_processor_kwargs is {brief(options)}. Pass a dict.")
+            raise InvalidRequest(
+                f"mm_processor_kwargs is {brief(options)}. Pass a dict.", field="mm_processor_kwargs"
+            )
         for name in options or ():
             if name not in (known := self._known_options()):
                 raise InvalidRequest(
                     f"mm_processor_kwargs holds {brief(name)}, which this model's image processor lacks. "
-                    f"It takes {', '.join(sorted(known))}."
+                    f"It takes {', '.join(sorted(known))}.",
+                    field="mm_processor_kwargs",
                 )
         return {**self._options, **(options or {})}
 
@@ -79,7 +82,8 @@ class MultimodalProcessor:
         except Exception as error:
             raise InvalidRequest(
                 f"The model's processor failed on these messages ({_cause(error)}). Change the images or "
-                "mm_processor_kwargs, and keep its image token out of system and assistant messages."
+                "mm_processor_kwargs, and keep its image token out of system and assistant messages.",
+                field="messages",
             ) from error
         tokens = tensors.pop("input_ids")[0].tolist()
         tensors.pop("attention_mask", None)
@@ -171,7 +175,7 @@ class VisionPrompter(Prompter):
         """Some templates take only lists of parts, and would leave a string out without a word."""
         probe = [{"role": role, "content": self._word} for role in ("user", "assistant", "user")]
         try:
-            rendered = self._tokenizer.apply_chat_template(probe, chat_template=template, tokenize=False)
+            rendered = self.tokenizer.apply_chat_template(probe, chat_template=template, tokenize=False)
         except Exception:  # a template is a program, and can raise anything
             return False
         return rendered.count(self._word) == len(probe)

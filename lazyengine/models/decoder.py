@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lazyengine.device.base import Allocate
 from lazyengine.models.layer_specs import AttentionSpec, MlpSpec
 from lazyengine.models.mixers import AttentionMixer, DeltaMixer, Mixer
 from lazyengine.models.mlp import (
@@ -18,7 +19,7 @@ from lazyengine.models.mlp import (
     SharedExpertMoe,
 )
 from lazyengine.models.spec import ModelSpec
-from lazyengine.models.workspace import Allocate, ForwardBatch, NamedWeights, Workspace
+from lazyengine.models.workspace import ForwardBatch, NamedWeights, Workspace
 from lazyengine_kernels.attention.paging import Pages
 from lazyengine_kernels.ops import Ops
 
@@ -43,7 +44,7 @@ class Decoder:
         dtype: torch.dtype,
     ) -> None:
         self._spec, self._weights, self._ops = spec, NamedWeights(weights, spec.packings, spec.eps), ops
-        self._work = work = Workspace(ops, spec.hidden, dtype)
+        self.workspace = work = Workspace(ops, spec.hidden, dtype)
         self._residual = work.reserve("residual", spec.hidden)
         if width := spec.layer_inputs * len(spec.layers):
             self._inputs, self._projected = work.reserve("layer_inputs", width), work.reserve("qkv", width)
@@ -61,11 +62,11 @@ class Decoder:
 
     def forward(self, batch: ForwardBatch, await_weight: Callable[[str], None]) -> Tensor:
         """Write the tokens' keys, values and states to the cache, and return their hidden states."""
-        self._work.begin(len(batch.positions))
-        residual = self._work[self._residual]
+        self.workspace.begin(len(batch.positions))
+        residual = self.workspace[self._residual]
         await_weight("0.mixer_norm")
         table = self._weights.linear("embedding")
-        self._ops.gather(residual, table.weight, batch.sources, batch.tape, table.packing)
+        self._ops.gather(residual, table.weight, batch.token_sources, batch.token_buffer, table.packing)
         if self._spec.layer_inputs:
             self._embed_for_layers(residual, batch)
         if self._spec.embedding_scale != 1:
@@ -77,17 +78,16 @@ class Decoder:
                 part(residual)
         return residual
 
-    def logits(self, out: Tensor, hidden: Tensor) -> None:
-        head = self._weights.linear("embedding" if self._spec.tied else "head")
-        self._work.project(out, hidden, self._weights.norm("norm"), head)
-        if self._spec.logit_softcap:
-            self._ops.scale_softcap(out, out, softcap=self._spec.logit_softcap)
+    @property
+    def hidden_states(self) -> Tensor:
+        """What the last ``forward`` returned."""
+        return self.workspace[self._residual]
 
     def _embed_for_layers(self, unscaled: Tensor, batch: ForwardBatch) -> None:
         """A row of a second table and a normed projection of the first one's, summed and over sqrt(2)."""
-        ops, work, size = self._ops, self._work, self._spec.layer_inputs
+        ops, work, size = self._ops, self.workspace, self._spec.layer_inputs
         inputs, projected, embedded = work[self._inputs], work[self._projected], work[work.normed]
-        ops.gather(inputs, self._weights["layer_embedding"], batch.sources, batch.tape)
+        ops.gather(inputs, self._weights["layer_embedding"], batch.token_sources, batch.token_buffer)
         ops.scale_softcap(inputs, inputs, size**0.5)
         ops.scale_softcap(embedded, unscaled)
         work.multiply(projected, embedded, self._weights.linear("layer_projection"))
@@ -103,12 +103,12 @@ class Decoder:
             if owner in group.layers
         )
         if not isinstance(spec, AttentionSpec):
-            return DeltaMixer(spec, weights, self._work, group, pages[group], place)
+            return DeltaMixer(spec, weights, self.workspace, group, pages[group], place)
         cos_sin = self._weights[f"angles{self._spec.ropes.index(spec.rope)}"] if spec.rope else None
-        return AttentionMixer(spec, weights, self._work, group, pages[group], place, cos_sin)
+        return AttentionMixer(spec, weights, self.workspace, group, pages[group], place, cos_sin)
 
     def _rest(self, index: int, weights: NamedWeights) -> list[Callable[[Tensor], None]]:
-        spec, work, scalar = self._spec.layers[index].mlp, self._work, weights.get("scalar")
+        spec, work, scalar = self._spec.layers[index].mlp, self.workspace, weights.get("scalar")
         last: list[Callable[[Tensor], None]] = []
         if self._spec.layer_inputs:
             activation = (spec if isinstance(spec, MlpSpec) else spec.expert).activation

@@ -195,7 +195,7 @@ def _gemma_model(config: Any) -> dict[str, Any]:
         "embedding_scale": config.hidden_size**0.5,
         "norm_shift": 1.0,
         "sandwich": True,
-        "logit_cap": softcap,
+        "logit_softcap": softcap,
     }
 
 

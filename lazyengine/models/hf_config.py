@@ -46,20 +46,25 @@ _FOREIGN_OPTIONS = (
 class UnsupportedModel(InvalidRequest):
     """The config is sound, but our decoder does not implement it."""
 
+    def __init__(self, reason: str, remedy: str = "") -> None:
+        super().__init__(f"{reason}. {remedy}" if remedy else reason)
+        self.reason = reason
+        self.remedy = remedy
+
 
 def describe(name: str, settings: dict[str, Any]) -> ModelSpec:
     """The text model that the ``settings`` of a config.json define, unquantised. ``name`` is for errors."""
     kind = settings.get("model_type")
     if not isinstance(kind, str) or kind not in (*FAMILIES, *MODEL_TYPES):
         raise UnsupportedModel(
-            f"{name} has the model_type {kind!r}. Use a model of {', '.join(MODEL_TYPES)}."
+            f"{name} has the model_type {kind!r}", f"Use a model of {', '.join(MODEL_TYPES)}."
         )
     try:
         result = _describe(kind, settings)
     except Exception as error:  # transformers' validators raise many types, and miss some values
         raise InvalidRequest(f"The config.json of {name} is not valid ({error}). Mend it.") from error
     if isinstance(result, str):
-        raise UnsupportedModel(f"{name} uses {result}, which lazyengine lacks. Use a model without it.")
+        raise UnsupportedModel(f"{name} uses {result}, which lazyengine lacks", "Use a model without it.")
     return result
 
 

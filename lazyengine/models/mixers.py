@@ -60,8 +60,9 @@ class AttentionMixer(Mixer):
         )
 
     def _mix(self, mixed: Tensor, qkv: Tensor, batch: ForwardBatch) -> None:
-        ops, pages, sequences = self._work.ops, batch.pages[self._group], batch.sequences[self._group]
-        ops.rope(qkv, self._cache, batch.positions, pages, self._cos_sin, self._head_norm, self._form)
+        ops = self._work.ops
+        slots, sequences = batch.slots[self._group], batch.sequences[self._group]
+        ops.rope(qkv, self._cache, batch.positions, slots, self._cos_sin, self._head_norm, self._form)
         if sequences.decodes:
             ops.decode_attention(mixed, qkv, self._cache, sequences)
         if sequences.longest > 1:
@@ -81,7 +82,8 @@ class DeltaMixer(Mixer):
         self._recalled = work.reserve("recalled", shape.values)
 
     def _mix(self, mixed: Tensor, qkv: Tensor, batch: ForwardBatch) -> None:
-        ops, pages, sequences = self._work.ops, batch.pages[self._group], batch.sequences[self._group]
+        ops = self._work.ops
+        pages, sequences = batch.slots[self._group].pages, batch.sequences[self._group]
         convolved, recalled = self._work[self._convolved], self._work[self._recalled]
         ops.conv1d(convolved, qkv, self._layer, sequences, pages)
         if sequences.decodes:

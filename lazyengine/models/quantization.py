@@ -13,10 +13,12 @@ import torch
 from lazyengine.errors import InvalidRequest
 from lazyengine.models.layer_specs import AttentionSpec, MoeSpec
 from lazyengine.models.spec import ModelSpec
+from lazyengine.models.weight_map import list_weights
+from lazyengine.validation import brief
 from lazyengine.weights.checkpoint import TensorOnDisk
 from lazyengine.weights.layout import WeightSpec
 from lazyengine.weights.quant.qweight import GRAIN, QuantizedTensor, QuantScheme
-from lazyengine_kernels.quant.layout import PackedLayout
+from lazyengine_kernels.packing.layout import PackedLayout
 
 logger = logging.getLogger("lazyengine")
 
@@ -30,11 +32,25 @@ PRESETS = {
 }
 
 
+def quantization_name(quantization: object) -> str:
+    """``LLM``'s argument as one of our presets, or as the method of a checkpoint."""
+    # vLLM also names a format by the kernel that it would read it with.
+    name = str(quantization).strip().lower().removesuffix("_marlin").replace("_", "-")
+    if name not in (*PRESETS, "awq", "gptq", "compressed-tensors"):
+        raise InvalidRequest(
+            f'quantization is {brief(quantization)}. Pass "fp8" or "int4" to quantise a model as it loads. '
+            "A checkpoint in AWQ, GPTQ, compressed-tensors or FP8 needs no argument.",
+            field="quantization",
+        )
+    return name
+
+
 def by_preset(spec: ModelSpec, name: str) -> ModelSpec:
     if not (spec := _pack(spec, PRESETS[name].get)).packings:
         raise InvalidRequest(
             f"quantization is {name!r}, but no matrix of this model has rows of a multiple of {GRAIN} "
-            "weights. Leave it out."
+            "weights. Leave it out.",
+            field="quantization",
         )
     return spec
 
@@ -115,7 +131,7 @@ def _pack(spec: ModelSpec, scheme_of: Callable[[str], QuantScheme | None]) -> Mo
 
 def _matrices(spec: ModelSpec, roles: tuple[str, ...]) -> Iterator[WeightSpec]:
     plain = replace(spec, packings={}, orders={})
-    return (weight for weight in plain.weights(torch.float32, 0) if _role(weight) in roles)
+    return (weight for weight in list_weights(plain, torch.float32, 0) if _role(weight) in roles)
 
 
 def _role(weight: WeightSpec) -> str:

@@ -8,23 +8,20 @@ from typing import Any
 import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from lazyengine_kernels.attention.paging import PAGE
-from lazyengine_kernels.runtime.language import cdiv
-
 
 @dataclass(frozen=True)
 class Rope:
-    """Turns dimension i of a head with dimension i + span / 2, for as many i as it has frequencies.
+    """Rotates dimension i of a head with dimension i + span / 2, for as many i as it has frequencies.
 
-    Longrope turns every token of a sequence longer than ``longrope_threshold`` by the ``stretched`` frequencies.
-    Their rows follow the others in the table.
+    Longrope rotates every token of a sequence longer than ``longrope_threshold`` by ``long_frequencies``.
+    In the table, their rows start at that threshold, where the ordinary ones end.
     """
 
     span: int
     frequencies: tuple[float, ...]
     gain: float = 1.0
     longrope_threshold: int = 0
-    stretched: tuple[float, ...] = ()
+    long_frequencies: tuple[float, ...] = ()
 
     @classmethod
     def of(cls, config: Any, head_size: int, layer_type: str | None = None) -> Rope:
@@ -37,27 +34,24 @@ class Rope:
             frequencies, gain = ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type)
         span = 2 * len(frequencies)
         if not 0 < span <= head_size:
-            raise ValueError(f"rope turns {span} dimensions of a head of {head_size}")
+            raise ValueError(f"rope rotates {span} dimensions of a head of {head_size}")
         if kind == "proportional":  # most of its frequencies are zero, and would only fill the table
             frequencies = frequencies[: max(1, int(frequencies.count_nonzero()))]
         if kind != "longrope":
             return cls(span, tuple(frequencies.tolist()), gain)
         after = settings["original_max_position_embeddings"]
-        stretched, _ = ROPE_INIT_FUNCTIONS[kind](config, seq_len=after + 1, layer_type=layer_type)
-        return cls(span, tuple(frequencies.tolist()), gain, after, tuple(stretched.tolist()))
-
-    @property
-    def shift(self) -> int:
-        """The row of a stretched sequence's first token. A row's place in a page is its position's."""
-        return cdiv(self.longrope_threshold, PAGE) * PAGE
+        long_frequencies, _ = ROPE_INIT_FUNCTIONS[kind](config, seq_len=after + 1, layer_type=layer_type)
+        return cls(span, tuple(frequencies.tolist()), gain, after, tuple(long_frequencies.tolist()))
 
     def shape(self, positions: int) -> tuple[int, int]:
-        return positions + self.shift * (positions > self.longrope_threshold), 2 * len(self.frequencies)
+        rows = positions + self.longrope_threshold if positions > self.longrope_threshold else positions
+        return rows, 2 * len(self.frequencies)
 
     def fill(self, out: torch.Tensor, first: int) -> None:
         """Write the rows of the table from ``first`` on."""
         rows = torch.arange(first, first + len(out)).float()[:, None]
-        turns = rows * torch.tensor(self.frequencies)
-        if self.stretched:
-            turns = torch.where(rows < self.shift, turns, (rows - self.shift) * torch.tensor(self.stretched))
-        torch.cat([turns.cos(), turns.sin()], dim=1, out=out).mul_(self.gain)
+        angles = rows * torch.tensor(self.frequencies)
+        if self.long_frequencies:
+            long_rows = rows - self.longrope_threshold
+            angles = torch.where(long_rows < 0, angles, long_rows * torch.tensor(self.long_frequencies))
+        torch.cat([angles.cos(), angles.sin()], dim=1, out=out).mul_(self.gain)

@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
 import torch
 
-from lazyengine.models import weight_map
 from lazyengine.models.layer_specs import AttentionSpec, LayerSpec, MoeSpec
 from lazyengine.models.rope import Rope
-from lazyengine.weights.checkpoint import TensorOnDisk
-from lazyengine.weights.layout import WeightSpec
-from lazyengine_kernels.quant.layout import PackedLayout
+from lazyengine_kernels.packing.layout import PackedLayout
 
 
 class CacheGroupSpec(NamedTuple):
@@ -100,30 +96,3 @@ class ModelSpec:
                 ).append(index)
         groups = (kind._replace(layers=tuple(layers)) for kind, layers in members.items())
         return tuple(sorted(groups, key=lambda group: group.recurrent))
-
-    @cached_property
-    def parameters(self) -> tuple[int, int]:
-        """How many weights there are, and how many of them one token is multiplied by."""
-        return self._count(torch.float32, lambda weight: math.prod(weight.unpacked_shape))
-
-    def weight_bytes(self, dtype: torch.dtype) -> tuple[int, int]:
-        """What the weights take, and how much of that one token reads."""
-        return self._count(dtype, lambda weight: weight.size)
-
-    def _count(self, dtype: torch.dtype, measure: Callable[[WeightSpec], int]) -> tuple[int, int]:
-        sizes = {weight.name: measure(weight) for weight in self.weights(dtype, 0)}
-        idle = sizes.get("layer_embedding", 0) + (0 if self.tied else sizes["embedding"])
-        for index, layer in enumerate(self.layers):
-            if isinstance(moe := layer.mlp, MoeSpec):
-                experts = sizes[f"{index}.experts_gate_up"] + sizes[f"{index}.experts_down"]
-                count = moe.experts + (moe.shared and not layer.shared_apart)
-                idle += experts // count * (moe.experts - moe.top_k)
-        return sum(sizes.values()), sum(sizes.values()) - idle
-
-    def weights(self, dtype: torch.dtype, positions: int) -> list[WeightSpec]:
-        """Every tensor, in the order of first use, so that a device can start before the last arrives."""
-        return weight_map.list_weights(self, dtype, positions)
-
-    def select(self, stored: dict[str, TensorOnDisk]) -> dict[str, TensorOnDisk]:
-        """A checkpoint's tensors under the names that ``weights`` gives as parts."""
-        return weight_map.standardise(self, stored)

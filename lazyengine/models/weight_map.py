@@ -5,22 +5,21 @@ Parts are named as in a text-only checkpoint that fuses nothing. ``standardise``
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from lazyengine.models.layer_specs import AttentionSpec, LayerSpec, MlpSpec, MoeSpec
+from lazyengine.models.spec import ModelSpec
 from lazyengine.weights.checkpoint import TensorOnDisk
 from lazyengine.weights.layout import WeightSpec, check_shape
 from lazyengine_kernels.deltanet.common import DeltaShape
-
-if TYPE_CHECKING:
-    from lazyengine.models.spec import ModelSpec
 
 Parts = list[tuple[str, int]]  # names, each with its number of rows
 
@@ -67,6 +66,7 @@ class _Listing:
 
 
 def list_weights(spec: ModelSpec, dtype: torch.dtype, positions: int) -> list[WeightSpec]:
+    """Every tensor, in the order of first use, so that a device can start before the last arrives."""
     model, table = _Listing(spec, dtype), (spec.vocabulary, spec.hidden)
     rows = (("model.embed_tokens.weight", spec.vocabulary),)
     model.weights.append(
@@ -87,6 +87,30 @@ def list_weights(spec: ModelSpec, dtype: torch.dtype, positions: int) -> list[We
     model.norm("norm", "norm")
     head = [] if spec.tied else [WeightSpec("head", table, dtype, (("lm_head.weight", spec.vocabulary),))]
     return [held for weight in model.weights + head for held in _as_held(spec, weight)]
+
+
+class WeightCount(NamedTuple):
+    total: int
+    active: int  # what one token is multiplied by
+
+
+def count_parameters(spec: ModelSpec) -> WeightCount:
+    return _count(spec, torch.float32, lambda weight: math.prod(weight.unpacked_shape))
+
+
+def count_bytes(spec: ModelSpec, dtype: torch.dtype) -> WeightCount:
+    return _count(spec, dtype, lambda weight: weight.size)
+
+
+def _count(spec: ModelSpec, dtype: torch.dtype, measure: Callable[[WeightSpec], int]) -> WeightCount:
+    sizes = {weight.name: measure(weight) for weight in list_weights(spec, dtype, 0)}
+    idle = sizes.get("layer_embedding", 0) + (0 if spec.tied else sizes["embedding"])
+    for index, layer in enumerate(spec.layers):
+        if isinstance(moe := layer.mlp, MoeSpec):
+            experts = sizes[f"{index}.experts_gate_up"] + sizes[f"{index}.experts_down"]
+            count = moe.experts + (moe.shared and not layer.shared_apart)
+            idle += experts // count * (moe.experts - moe.top_k)
+    return WeightCount(sum(sizes.values()), sum(sizes.values()) - idle)
 
 
 def _as_held(spec: ModelSpec, weight: WeightSpec) -> Iterator[WeightSpec]:

@@ -2,31 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from lazyengine_kernels.attention.paging import SequenceBatch
+from lazyengine.device.base import Allocate
+from lazyengine_kernels.attention.paging import CacheSlots, SequenceBatch
 from lazyengine_kernels.linear.matmul import Linear
 from lazyengine_kernels.ops import Ops
+from lazyengine_kernels.packing.layout import PackedLayout
 from lazyengine_kernels.pointwise.rms_norm import Norm
-from lazyengine_kernels.quant.layout import PackedLayout
 from lazyengine_kernels.quant.matmul import MAX_FUSED_DEQUANT_ROWS
-
-Allocate = Callable[[tuple[int, ...], torch.dtype], Tensor]
 
 
 @dataclass(frozen=True)
 class ForwardBatch:
-    """A step's tokens. Token t is ``tape[sources[t]]``; the lists have an entry for each cache group."""
+    """A step's tokens, as the decoder takes them. Each list has an entry for each cache group."""
 
-    tape: Tensor
-    sources: Tensor
+    token_buffer: Tensor
+    token_sources: Tensor  # the id of token t is token_buffer[token_sources[t]]
     positions: Tensor  # rows of rope's table
-    pages: list[Tensor]  # the address of each token's page
+    slots: list[CacheSlots]
     sequences: list[SequenceBatch]
 
 

@@ -51,7 +51,9 @@ def launch(
         if takes_files := demo.multimodal:
             gradio_kwargs.setdefault("max_file_size", limits.MAX_IMAGE_BYTES)
     elif not isinstance(demo, gr.Blocks):
-        raise InvalidRequest(f"demo is {brief(demo)}. Pass a gr.Blocks, such as chat_interface(llm).")
+        raise InvalidRequest(
+            f"demo is {brief(demo)}. Pass a gr.Blocks, such as chat_interface(llm).", field="demo"
+        )
     app_kwargs = dict(gradio_kwargs.pop("app_kwargs", None) or {})
     front = Middleware(_Front, demo=demo, api=api, own=own, takes_files=takes_files)
     app_kwargs["middleware"] = [*(app_kwargs.get("middleware") or ()), front]
@@ -74,7 +76,9 @@ def _app_of(routes: APIRouter | Sequence[BaseRoute] | None) -> FastAPI:
     elif isinstance(routes, Sequence) and all(isinstance(route, BaseRoute) for route in routes):
         app.router.routes.extend(routes)
     elif routes is not None:
-        raise InvalidRequest(f"routes is {brief(routes)}. Pass a fastapi.APIRouter, or a list of routes.")
+        raise InvalidRequest(
+            f"routes is {brief(routes)}. Pass a fastapi.APIRouter, or a list of routes.", field="routes"
+        )
     return app
 
 

@@ -8,6 +8,7 @@ import gradio as gr
 from gradio.context import LocalContext
 
 from lazyengine.errors import LazyEngineError, LeaseLost
+from lazyengine.frontend.async_stream import in_thread
 from lazyengine.serve.chat.history import with_notices
 from lazyengine.serve.chat.page import check_data_quietly
 from lazyengine.serve.openai.app import ServedModels
@@ -27,7 +28,10 @@ def add_chat_tool(demo: gr.Blocks, service: ServedModels) -> None:
         """
         salt, text = cache_salt(LocalContext.request.get()), ""
         try:
-            stream = service.find(model)[1].astream([{"role": "user", "content": message}], cache_salt=salt)
+            client = service.find(model)
+            stream = in_thread(
+                lambda: client.open([{"role": "user", "content": message}], None, salt, {}).chunks
+            )
             with service.admission.place():
                 async with contextlib.aclosing(stream):
                     async for chunk in stream:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from lazyengine.core.request import Request
 from lazyengine.text.incremental_decoder import IncrementalDecoder
 
 
@@ -35,6 +36,18 @@ class Detokenizer:
         self._min_tokens = min_tokens
         self._count = 0
         self._held = ""
+
+    @classmethod
+    def of(cls, request: Request, tokenizer: Any) -> Detokenizer:
+        stops = request.stops
+        return cls(
+            tokenizer,
+            request.context,
+            stop=stops.strings,
+            min_tokens=stops.min_tokens,
+            skip_special_tokens=stops.skip_special_tokens,
+            markers=stops.markers,
+        )
 
     def push(self, token_id: int) -> str:
         """The text that is now safe: never part of a character or a stop string. Empty once stopped."""

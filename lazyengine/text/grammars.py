@@ -53,7 +53,7 @@ def answer_part(params: StructuredOutputsParams) -> tuple[str, Part]:
         try:
             return "grammar", {"lark_grammar": any_to_lark(params.grammar)}
         except Exception as error:  # The converter from GBNF raises a bare Exception.
-            raise _unusable("structured_outputs.grammar", str(error)) from error
+            raise _unusable("structured_outputs", "structured_outputs.grammar", str(error)) from error
     return "json_object", json_part({"type": "object"})
 
 
@@ -83,11 +83,13 @@ class Vocabulary:
     def can_guide(self) -> bool:
         return self._index is not None
 
-    def index(self, field: str = "A guided answer") -> LLTokenizer:
+    def index(self, field: str | None = None, what: str | None = None) -> LLTokenizer:
+        """If there is none, the error is about the argument `field`, or its part `what`."""
         if self._index is None:
             raise InvalidRequest(
-                f"{field} needs llguidance, which cannot read this model's tokenizer ({self._lacking}). "
-                "Leave it out."
+                f"{what or field or 'A guided answer'} needs llguidance, which cannot read this model's "
+                f"tokenizer ({self._lacking}). Leave it out.",
+                field=field,
             )
         return self._index
 
@@ -104,13 +106,13 @@ class Vocabulary:
                 plain.append(token)
         return " ".join(piece for piece in [*pieces, literal(index.decode_str(plain))] if piece != '""')
 
-    def grammar(self, field: str, parts: list[Part]) -> str:
-        """A grammar that starts at the first of `parts`, and is known to compile. Errors name `field`."""
-        self.index(field)
+    def grammar(self, field: str, parts: list[Part], what: str | None = None) -> str:
+        """A grammar that starts at the first of `parts`, and is known to compile. Errors are as above."""
+        self.index(field, what)
         whole = [_ROOT, {**parts[0], "name": "first"}, *parts[1:]]
         grammar, error = self._checked(json.dumps({"grammars": whole}, ensure_ascii=False))
         if error:
-            raise _unusable(field, error)
+            raise _unusable(field, what or field, error)
         return grammar
 
     def matcher(self, grammar: str) -> LLMatcher:
@@ -161,6 +163,6 @@ def _on_deep_stack(work: Callable[[], T]) -> T:
     return result.result()
 
 
-def _unusable(field: str, error: str) -> InvalidRequest:
+def _unusable(field: str, what: str, error: str) -> InvalidRequest:
     words = " ".join(error.replace("<non-verbose/>", "").split())
-    return InvalidRequest(f"{field} cannot be used ({words[:400]}). Correct or simplify it.")
+    return InvalidRequest(f"{what} cannot be used ({words[:400]}). Correct or simplify it.", field=field)

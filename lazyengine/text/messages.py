@@ -38,10 +38,13 @@ def normalize_messages(messages: object) -> list[Message]:
     expect. Normalising twice changes nothing.
     """
     if not isinstance(messages, list | tuple):
-        raise InvalidRequest(f"messages is {brief(messages)}. Pass a list, such as [{_EXAMPLE}].")
+        raise InvalidRequest(
+            f"messages is {brief(messages)}. Pass a list, such as [{_EXAMPLE}].", field="messages"
+        )
     if len(messages) > limits.MAX_MESSAGES:
         raise InvalidRequest(
-            f"messages has {len(messages)} entries, and the limit is {limits.MAX_MESSAGES}. Drop the oldest."
+            f"messages has {len(messages)} entries, and the limit is {limits.MAX_MESSAGES}. Drop the oldest.",
+            field="messages",
         )
     normal = []
     for index, item in enumerate(messages):
@@ -70,20 +73,28 @@ def _get(item: object, key: str) -> Any:
 def _message(item: object, where: str) -> Message:
     role = _get(item, "role")
     if role is None:
-        raise InvalidRequest(f"{where} has no role: it is {brief(item)}. Pass a message such as {_EXAMPLE}.")
+        raise InvalidRequest(
+            f"{where} has no role: it is {brief(item)}. Pass a message such as {_EXAMPLE}.", field="messages"
+        )
     if not isinstance(role, str) or not _ROLE.fullmatch(role.lower()):
-        raise InvalidRequest(f"{where} has the role {brief(role)}. Use system, user, assistant or tool.")
+        raise InvalidRequest(
+            f"{where} has the role {brief(role)}. Use system, user, assistant or tool.", field="messages"
+        )
     # "developer" is OpenAI's newer name for "system", which few templates know.
     role = "system" if role.lower() == "developer" else role.lower()
     message = {"role": role, "content": _text(_get(item, "content"), where)}
     for key in _TEXT_FIELDS:
         if (value := _get(item, key)) is not None:
             if not isinstance(value, str | int):
-                raise InvalidRequest(f"The {key} of {where} is {brief(value)}. Pass a string.")
+                raise InvalidRequest(
+                    f"The {key} of {where} is {brief(value)}. Pass a string.", field="messages"
+                )
             message[key] = str(value)
     if calls := _get(item, "tool_calls"):
         if not isinstance(calls, list | tuple):
-            raise InvalidRequest(f"The tool_calls of {where} are {brief(calls)}. Pass a list.")
+            raise InvalidRequest(
+                f"The tool_calls of {where} are {brief(calls)}. Pass a list.", field="messages"
+            )
         return {**message, "tool_calls": [_tool_call(call, where) for call in calls]}
     return message
 
@@ -110,14 +121,16 @@ def _part_text(part: object, where: str) -> str:
     if not isinstance(text, str):
         raise InvalidRequest(
             f"The content of {where} holds {brief(part)}, which is not text. "
-            'Pass a string (json.dumps makes one of data), or parts such as {"type": "text", "text": "Hi"}.'
+            'Pass a string (json.dumps makes one of data), or parts such as {"type": "text", "text": "Hi"}.',
+            field="messages",
         )
     return text
 
 
 def _not_text(what: str, where: str) -> InvalidRequest:
     return InvalidRequest(
-        f"{where} holds {what}, but only text is supported. Leave out images and files, or paste their text."
+        f"{where} holds {what}, but only text is supported. Leave out images and files, or paste their text.",
+        field="messages",
     )
 
 
@@ -127,7 +140,8 @@ def _tool_call(call: object, where: str) -> dict[str, Any]:
     if not isinstance(name, str):
         raise InvalidRequest(
             f"A tool call of {where} has no name. "
-            'Pass {"type": "function", "function": {"name": ..., "arguments": ...}}.'
+            'Pass {"type": "function", "function": {"name": ..., "arguments": ...}}.',
+            field="messages",
         )
     # A model can write arguments that are no JSON, and its call must still be valid as history.
     if isinstance(arguments, str) and len(arguments) <= limits.MAX_PROMPT_BYTES:

@@ -72,7 +72,7 @@ class Prompter:
     sees_images = False
 
     def __init__(self, tokenizer: Any, chat_template: str | None = None) -> None:
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         own = getattr(tokenizer, "chat_template", None)
         self._named: dict[str, str] = own if isinstance(own, dict) else {}
         self._template = None if chat_template is None else self._source(chat_template)
@@ -89,8 +89,8 @@ class Prompter:
     def encode(self, text: str) -> list[int]:
         """A raw prompt's ids. Its control tokens count, and it never gets a second BOS."""
         if not isinstance(text, str):
-            raise InvalidRequest(f"The prompt is {brief(text)}. Pass a string.")
-        return self._encoder.encode(_Allowance("The prompt").admit(text))
+            raise InvalidRequest(f"The prompt is {brief(text)}. Pass a string.", field="prompt")
+        return self._encoder.encode(_Allowance("The prompt", field="prompt").admit(text))
 
     def dialect(self) -> Dialect:
         """That of the model's usual chat template."""
@@ -99,7 +99,7 @@ class Prompter:
     def raw_turn(self, tokens: Sequence[int]) -> Turn:
         """The turn at the end of a raw prompt, which a caller may have rendered with the chat template."""
         dialect = self.dialect()
-        return Turn(dialect, thinking_after(self._tokenizer.decode(tokens[-16:]), dialect.thinking))
+        return Turn(dialect, thinking_after(self.tokenizer.decode(tokens[-16:]), dialect.thinking))
 
     def encode_chat(self, messages: object, **options: Any) -> tuple[str, list[int]]:
         """The text and the ids of `prepare_chat`."""
@@ -153,32 +153,34 @@ class Prompter:
         if given is not None:
             return self._jinja(given)
         named = (tools and self._named.get("tool_use")) or self._named.get("default")
-        own = self._template or named or getattr(self._tokenizer, "chat_template", None)
+        own = self._template or named or getattr(self.tokenizer, "chat_template", None)
         return own if isinstance(own, str) else ""
 
     def _render(self, conversation: list[Message], options: dict[str, Any]) -> str:
         if not conversation:
-            raise InvalidRequest("messages is empty. Pass at least one message.")
+            raise InvalidRequest("messages is empty. Pass at least one message.", field="messages")
         if options["add_generation_prompt"] and options["continue_final_message"]:
             raise InvalidRequest(
                 "continue_final_message goes on with the last message, but add_generation_prompt starts a "
-                "new one. Pass add_generation_prompt=False."
+                "new one. Pass add_generation_prompt=False.",
+                field="continue_final_message",
             )
         given = options["chat_template"]
         # A path is not followed here: a request must not be able to read the host's files.
         template = self._template if given is None else self._jinja(given)
-        if template is None and not getattr(self._tokenizer, "chat_template", None):
+        if template is None and not getattr(self.tokenizer, "chat_template", None):
             raise InvalidRequest(
                 "This model has no chat template, so it is probably a base model. Use its instruction-tuned "
                 "version, pass chat_template=, or send a raw prompt to generate()."
             )
         try:
             options = {**options, "chat_template": template, "tokenize": False}
-            return str(self._tokenizer.apply_chat_template(conversation, **options))
+            return str(self.tokenizer.apply_chat_template(conversation, **options))
         except Exception as error:  # A template is a program, and can raise anything.
             raise InvalidRequest(
                 f"The chat template failed on these messages ({_cause(error)}). "
-                "Change the messages to suit it, or pass another chat_template."
+                "Change the messages to suit it, or pass another chat_template.",
+                field="messages",
             ) from error
 
     def _source(self, template: object) -> str:
@@ -192,7 +194,8 @@ class Prompter:
         if not isinstance(template, str) or not ("{{" in template or "{%" in template):
             raise InvalidRequest(
                 f"chat_template is {brief(template)}, which is no Jinja template. "
-                "Pass the template's text, or give LLM the path of a file that holds it."
+                "Pass the template's text, or give LLM the path of a file that holds it.",
+                field="chat_template",
             )
         return template
 
@@ -200,8 +203,9 @@ class Prompter:
 class _Allowance:
     """The bytes that one prompt may still take."""
 
-    def __init__(self, what: str) -> None:
+    def __init__(self, what: str, field: str | None = None) -> None:
         self._what = what
+        self._field = field
         self._left = limits.MAX_PROMPT_BYTES
 
     def charge(self, text: str) -> None:
@@ -209,7 +213,8 @@ class _Allowance:
         self._left -= len(text) if len(text) > self._left else len(text.encode(errors="replace"))
         if self._left < 0:
             raise InvalidRequest(
-                f"{self._what} is over the limit of {limits.MAX_PROMPT_BYTES:,} bytes. Shorten it."
+                f"{self._what} is over the limit of {limits.MAX_PROMPT_BYTES:,} bytes. Shorten it.",
+                field=self._field,
             )
 
     def admit(self, text: str) -> str:
@@ -227,10 +232,13 @@ def _variables(variables: object) -> dict[str, Any]:
         return {}
     if not isinstance(variables, Mapping) or not all(isinstance(key, str) for key in variables):
         raise InvalidRequest(
-            f"chat_template_kwargs is {brief(variables)}. Pass a dict such as {{'enable_thinking': False}}."
+            f"chat_template_kwargs is {brief(variables)}. Pass a dict such as {{'enable_thinking': False}}.",
+            field="chat_template_kwargs",
         )
     if reserved := sorted(_RESERVED.intersection(variables)):
-        raise InvalidRequest(f"chat_template_kwargs cannot set {reserved[0]}. Leave it out.")
+        raise InvalidRequest(
+            f"chat_template_kwargs cannot set {reserved[0]}. Leave it out.", field="chat_template_kwargs"
+        )
     return dict(variables)
 
 
@@ -239,7 +247,9 @@ def _map_strings(value: Any, change: Callable[[str], str], depth: int = 0) -> An
     if isinstance(value, str):
         return change(value)
     if depth > _MAX_DEPTH:
-        raise InvalidRequest(f"The messages or tools are nested over {_MAX_DEPTH} levels deep. Flatten them.")
+        raise InvalidRequest(
+            f"The messages or tools are nested over {_MAX_DEPTH} levels deep. Flatten them.", field="messages"
+        )
     if isinstance(value, Mapping):
         return dict(_map_strings(list(pair), change, depth) for pair in value.items())
     if isinstance(value, list | tuple):

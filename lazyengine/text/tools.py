@@ -24,9 +24,13 @@ def as_tools(tools: object) -> list[Any]:
     if tools is None:
         return []
     if not isinstance(tools, list | tuple):
-        raise InvalidRequest(f"tools is {brief(tools)}. Pass a list of JSON schemas or functions.")
+        raise InvalidRequest(
+            f"tools is {brief(tools)}. Pass a list of JSON schemas or functions.", field="tools"
+        )
     if len(tools) > limits.MAX_TOOLS:
-        raise InvalidRequest(f"tools has {len(tools):,} entries. Pass at most {limits.MAX_TOOLS}.")
+        raise InvalidRequest(
+            f"tools has {len(tools):,} entries. Pass at most {limits.MAX_TOOLS}.", field="tools"
+        )
     return [_described(tool, index) if inspect.isroutine(tool) else tool for index, tool in enumerate(tools)]
 
 
@@ -38,13 +42,16 @@ def parameters_by_name(tools: list[Any]) -> Tools:
         if not isinstance(function, Mapping) or not isinstance(name, str) or not _NAME.fullmatch(name):
             raise InvalidRequest(
                 f"tools[{index}] has the name {brief(name)}. Pass {_EXAMPLE}, with a name of letters, "
-                "digits and _ . : / -."
+                "digits and _ . : / -.",
+                field="tools",
             )
         if name in named:
-            raise InvalidRequest(f"tools has two functions named {name!r}. Rename one.")
+            raise InvalidRequest(f"tools has two functions named {name!r}. Rename one.", field="tools")
         named[name] = function.get("parameters") or {"properties": {}}
         if not isinstance(named[name], Mapping):
-            raise InvalidRequest(f"tools[{index}] has parameters {brief(named[name])}. Pass a JSON schema.")
+            raise InvalidRequest(
+                f"tools[{index}] has parameters {brief(named[name])}. Pass a JSON schema.", field="tools"
+            )
     return named
 
 
@@ -56,14 +63,19 @@ def read_choice(choice: object, tools: Tools) -> tuple[str, Tools]:
     name = function.get("name") if isinstance(function, Mapping) else None
     if choice != "required" and not isinstance(name, str):
         raise InvalidRequest(
-            f'tool_choice is {brief(choice)}. Pass "auto", "none", "required" or {_EXAMPLE}.'
+            f'tool_choice is {brief(choice)}. Pass "auto", "none", "required" or {_EXAMPLE}.',
+            field="tool_choice",
         )
     if not tools:
-        raise InvalidRequest("tool_choice asks for a call, and there are no tools. Pass tools.")
+        raise InvalidRequest(
+            "tool_choice asks for a call, and there are no tools. Pass tools.", field="tool_choice"
+        )
     if name is None:
         return "required", tools
     if name not in tools:
-        raise InvalidRequest(f"tool_choice names {brief(name)}, which is not in tools. Name one that is.")
+        raise InvalidRequest(
+            f"tool_choice names {brief(name)}, which is not in tools. Name one that is.", field="tool_choice"
+        )
     return "named", {name: tools[name]}
 
 
@@ -101,7 +113,9 @@ def _json(value: object) -> str:
     try:
         return json.dumps(value, ensure_ascii=False)
     except (TypeError, ValueError) as error:
-        raise InvalidRequest(f"tools or tool_calls hold something that is not JSON ({error}).") from error
+        raise InvalidRequest(
+            f"tools or tool_calls hold something that is not JSON ({error}).", field="tools"
+        ) from error
 
 
 def _described(function: Any, index: int) -> dict[str, Any]:
@@ -111,5 +125,6 @@ def _described(function: Any, index: int) -> dict[str, Any]:
         return dict(get_json_schema(function))
     except Exception as error:  # Its errors have no common base.
         raise InvalidRequest(
-            f"tools[{index}] cannot be described ({error}). Give it type hints and a docstring with Args."
+            f"tools[{index}] cannot be described ({error}). Give it type hints and a docstring with Args.",
+            field="tools",
         ) from error

@@ -70,7 +70,7 @@ def _grammar(turn: Turn, shape: StructuredOutputsParams | None, vocabulary: Voca
     if shape is None:
         return None
     kind, answer = answer_part(shape)
-    alone = vocabulary.grammar(f"structured_outputs.{kind}", [answer])
+    alone = vocabulary.grammar("structured_outputs", [answer], what=f"structured_outputs.{kind}")
     if turn.calls is None:
         return alone
     either = _call_parts(turn, turn.calls, "calls | @answer", vocabulary)
@@ -79,7 +79,7 @@ def _grammar(turn: Turn, shape: StructuredOutputsParams | None, vocabulary: Voca
 
 def _call_parts(turn: Turn, form: CallFormat, start: str, vocabulary: Vocabulary) -> list[Part]:
     spell, options, parts = vocabulary.expression, [], []
-    for number, (name, parameters) in enumerate(as_schema("tools", turn.tools).items()):
+    for number, (name, parameters) in enumerate(as_schema("tools", turn.tools, field="tools").items()):
         options.append(f"{spell(form.head.replace('NAME', name))} @arguments{number}")
         # A function takes no arguments but those that it lists, whatever JSON Schema's default is.
         closed = {"additionalProperties": False} if "properties" in parameters else {}

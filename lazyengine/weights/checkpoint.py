@@ -52,7 +52,8 @@ class ModelSource:
         if not isinstance(model, str | os.PathLike):
             raise InvalidRequest(
                 f"{argument} is a {type(model).__name__}. Pass a Hub id or a folder instead; a loaded model "
-                "can be written to one with save_pretrained()."
+                "can be written to one with save_pretrained().",
+                field=argument,
             )
         name = os.path.expanduser(os.fspath(model).strip())
         if name.lower().endswith(".gguf"):
@@ -172,7 +173,7 @@ def quantization_settings(config: dict[str, Any]) -> list[Any]:
 def list_tensors(source: ModelSource) -> dict[str, TensorOnDisk]:
     """Download the weights if need be, and check that every file is whole.
 
-    Integers and FP8 are listed only if config.json states a quantisation, whose ``CheckpointFormat`` must fold them.
+    Integers and FP8 are listed only if config.json states a quantisation, whose format must assemble them.
     """
     folder, tensors = source.describe(), {}
     # Saving a model in one file can leave the index of an earlier save beside it.

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,23 +21,12 @@ from lazyengine.host.memory import usable_cores
 from lazyengine.weights.checkpoint import TensorOnDisk
 from lazyengine.weights.quant.qweight import QuantizedTensor, QuantScheme
 from lazyengine.weights.quant.rtn import quantize
+from lazyengine_kernels.packing.layout import PackedLayout
 
 _ALIGNMENT = 256
 # What one thread converts at a time. It bounds the memory that loading needs beyond the arena.
 _PIECE_BYTES = 8 << 20
 _UNWRITTEN_PIECES = 32
-
-
-class PackedLayout(Protocol):
-    """How the kernels want rows of codes."""
-
-    @property
-    def bits(self) -> int: ...
-    @property
-    def inputs(self) -> int: ...
-    @property
-    def group(self) -> int: ...
-    def pack(self, rows: Tensor, values: Tensor, scales: Tensor, zeros: Tensor | None) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -109,7 +98,7 @@ class _Piece(NamedTuple):
         return self.rows.nbytes
 
 
-def load(
+def load_weights(
     layout: WeightLayout, stored: dict[str, TensorOnDisk] | None, huge_pages: bool, folder: Path | None = None
 ) -> HostWeights:
     """Read a checkpoint into a new arena, or fill it with random values if ``stored`` is None.

@@ -1,4 +1,4 @@
-"""The jobs that share an engine, one turn of the worker's loop at a time."""
+"""The jobs that share an engine, and what the worker does for them around each step."""
 
 from __future__ import annotations
 
@@ -18,78 +18,79 @@ _MIN_BUDGET = 16
 
 
 class Loop:
+    """Enforces each job's deadline and cancellation, and sends each its own sequences' tokens."""
+
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
-        self.tickets: list[RunningJob] = []
+        self.jobs: list[RunningJob] = []
         self._owners: dict[Sequence, RunningJob] = {}
         self._changed: dict[Sequence, None] = {}
         self._flushed = 0.0
 
     @property
     def busy(self) -> bool:
-        return bool(self.tickets) or self.engine.busy
+        return bool(self.jobs) or self.engine.busy
 
-    def add(self, ticket: RunningJob, cold: bool) -> None:
+    def add(self, job: RunningJob, cold: bool) -> None:
         if not self.busy:
             self.engine.wake()
-        ticket.begin(self.engine, cold)
-        self.tickets.append(ticket)
-        for sequence in ticket.sequences:
-            self._owners[sequence] = ticket
+        job.begin(self.engine, cold)
+        self.jobs.append(job)
+        for sequence in job.sequences:
+            self._owners[sequence] = job
             self.engine.scheduler.add(sequence)
-        if not ticket.sequences:  # it only asks for the device
+        if not job.sequences:  # it only asks for the device
             self.engine.upload.join()
 
-    def turn(self) -> None:
+    def step(self) -> None:
         now = time.monotonic()
-        for ticket in self.tickets:
-            self._enforce_limits(ticket, now)
+        for job in self.jobs:
+            self._enforce_limits(job, now)
         try:
             self._note(self.engine.step(self._budget(now)))
-        except SequenceDoesNotFit as stuck:
-            ticket = self._owners[stuck.sequence]
-            self._withdraw(ticket)
+        except SequenceDoesNotFit as failure:
+            job = self._owners[failure.sequence]
+            self._withdraw(job)
             self._flush()
-            self._dismiss(ticket)
-            ticket.send(Failed.of(stuck.error, fatal=False))
-        over = [ticket for ticket in self.tickets if ticket.ended]
-        if over or now - self._flushed >= FLUSH_S or not all(ticket.heard_from for ticket in self.tickets):
+            self._dismiss(job)
+            job.send(Failed.of(failure.error, fatal=False))
+        over = [job for job in self.jobs if job.ended]
+        if over or now - self._flushed >= FLUSH_S or not all(job.heard_from for job in self.jobs):
             self._flush()
-        for ticket in over:
-            if self._is_saved(ticket, now):
-                self._dismiss(ticket)
-                ticket.send(ticket.done(self.engine))
+        for job in over:
+            if self._is_saved(job, now):
+                self._dismiss(job)
+                job.send(job.done(self.engine))
 
     def _note(self, sequences: list[Sequence]) -> None:
         self._changed.update(dict.fromkeys(sequences))
 
-    def _enforce_limits(self, ticket: RunningJob, now: float) -> None:
-        if ticket.ended:
+    def _enforce_limits(self, job: RunningJob, now: float) -> None:
+        if job.ended:
             return
-        if (
-            ticket.cancelled
-            or now + (1 + self.engine.device.depth) * self.engine.last_step_s > ticket.deadline
-        ):
-            self._withdraw(ticket)
-        for sequence in ticket.take_expired(now):
+        in_flight_s = (1 + self.engine.runner.depth) * self.engine.last_step_s
+        if job.cancelled or now + in_flight_s > job.deadline:
+            self._withdraw(job)
+        for sequence in job.take_expired(now):
             self.engine.scheduler.end(sequence, Finish("length", "max_time"))
             self._note([sequence])
 
-    def _withdraw(self, ticket: RunningJob) -> None:
+    def _withdraw(self, job: RunningJob) -> None:
+        """Stop a job's sequences without finishing them. Its caller may renew the lease."""
         self._note(self.engine.drain())  # what is in flight has been paid for
-        for sequence in ticket.sequences:
+        for sequence in job.sequences:
             self.engine.scheduler.end(sequence)
 
     def _budget(self, now: float) -> int | None:
-        """Steps shrink as a deadline nears, so that not even a long prefill can overrun it."""
-        ticket = min(self.tickets, key=lambda ticket: ticket.next_stop, default=None)
-        if ticket is None or ticket.next_stop == float("inf"):
+        """The most tokens for the next step. It shrinks as a deadline nears, so no prefill can overrun it."""
+        job = min(self.jobs, key=lambda job: job.next_stop, default=None)
+        if job is None or job.next_stop == float("inf"):
             return None
         running = self.engine.scheduler.running
         context = next(reversed(running)).num_scheduled if running else 0
         # Short enough that `_enforce_limits` still sees room for more after those in flight.
-        seconds = (ticket.next_stop - now) / (4 * self.engine.device.depth)
-        tokens = ticket.job.speed.tokens_within(seconds, context)
+        seconds = (job.next_stop - now) / (4 * self.engine.runner.depth)
+        tokens = job.speed.tokens_within(seconds, context)
         return max(tokens, len(running) + _MIN_BUDGET)
 
     def _flush(self) -> None:
@@ -97,22 +98,23 @@ class Loop:
         for sequence in self._changed:
             if (update := sequence.take_update()) is not None:
                 updates[self._owners[sequence]].append(update)
-        for ticket, news in updates.items():
-            ticket.heard_from = True
-            ticket.send(Progress(tuple(news)))
+        for job, news in updates.items():
+            job.heard_from = True
+            job.send(Progress(tuple(news)))
         self._changed.clear()
         self._flushed = time.monotonic()
 
-    def _is_saved(self, ticket: RunningJob, now: float) -> bool:
+    def _is_saved(self, job: RunningJob, now: float) -> bool:
+        """Whether an ended job's blocks have reached the host, or there is no more time to wait for that."""
         offloader = self.engine.offloader
-        if offloader is None or now > ticket.deadline + RESERVE_S / 2:
+        if offloader is None or now > job.deadline + RESERVE_S / 2:
             return True
-        if ticket.saves is None:
-            self.engine.move_saves()
-            ticket.saves = offloader.offered
-        return offloader.collected >= ticket.saves
+        if job.saves is None:
+            self.engine.exchange_saves()
+            job.saves = offloader.offered
+        return offloader.collected >= job.saves
 
-    def _dismiss(self, ticket: RunningJob) -> None:
-        self.tickets.remove(ticket)
-        for sequence in ticket.sequences:
+    def _dismiss(self, job: RunningJob) -> None:
+        self.jobs.remove(job)
+        for sequence in job.sequences:
             del self._owners[sequence]

@@ -13,13 +13,12 @@ from lazyengine.core.cost_model import RESERVE_S, Timing
 from lazyengine.core.request import Request
 from lazyengine.core.sequence import Sequence
 from lazyengine.engine.engine import Engine
+from lazyengine.host.heartbeat import LEASE_PHASES
 from lazyengine.outputs import LeaseReport
 from lazyengine.text.detokenizer import Detokenizer
 from lazyengine.text.grammars import Vocabulary
 from lazyengine.text.guide import AnswerGuide
 from lazyengine.worker.protocol import Done, Job, Message
-
-PHASES = ("upload", "restore", "prefill", "decode", "save")
 
 
 class RunningJob:
@@ -27,6 +26,8 @@ class RunningJob:
 
     Attributes:
         send: Passes a message to the caller, without blocking.
+        granted: When the lease began.
+        heard_from: Whether the caller has been sent any update. The first is sent without delay.
         deadline: When the last step must be over.
         saves: Once every sequence has ended, how many saves must finish before the job has.
     """
@@ -37,20 +38,27 @@ class RunningJob:
         granted: float,
         send: Callable[[Message], None],
         vocabulary: Vocabulary,
-        took_one: Callable[[], None],
+        beat: Callable[[], None],
     ) -> None:
-        now, priority = time.monotonic(), time.monotonic_ns()
-        self.job, self.granted, self.send = job, granted, send
+        """It compiles each request's grammar, and calls ``beat`` after each."""
+        now = time.monotonic()
+        priority = time.monotonic_ns()
+        self.speed = job.speed
+        self.granted = granted
+        self.send = send
         self.deadline = float("inf") if job.seconds is None else granted + job.seconds - RESERVE_S
         self.cancelled = False
         self.heard_from = False
         self.saves: int | None = None
+        self._requested_s = job.seconds
         compiled = functools.cache(vocabulary.matcher)
         self.sequences: list[Sequence] = []
-        for r in job.requests:
-            finder, guide = _stop_finder(r, vocabulary.tokenizer), _guide(r, vocabulary, compiled)
-            self.sequences.append(Sequence(r, priority, finder, guide))
-            took_one()
+        for request in job.requests:
+            find_stop = _stop_finder(request, vocabulary.tokenizer)
+            self.sequences.append(
+                Sequence(request, priority, find_stop, _guide(request, vocabulary, compiled))
+            )
+            beat()
         self._live = list(self.sequences)
         timed = [(now + t, s) for s in self.sequences if (t := s.request.stops.max_time) is not None]
         self._expiries = sorted(timed, key=lambda pair: -pair[0])
@@ -63,6 +71,7 @@ class RunningJob:
 
     @property
     def next_stop(self) -> float:
+        """The deadline, or the next time at which a sequence's ``max_time`` runs out."""
         return min(self.deadline, self._expiries[-1][0]) if self._expiries else self.deadline
 
     def take_expired(self, now: float) -> list[Sequence]:
@@ -73,23 +82,30 @@ class RunningJob:
         return expired
 
     def begin(self, engine: Engine, cold: bool) -> None:
-        self._cold, self._attach_s = cold, time.monotonic() - self.granted
-        self._seconds, self._timings = dict(engine.seconds), list(engine.timings)
+        """Note the engine's running totals, which other jobs add to as well."""
+        self._cold = cold
+        self._attach_s = time.monotonic() - self.granted
+        self._seconds_before = dict(engine.seconds)
+        self._timings_before = dict(engine.timings)
 
     def done(self, engine: Engine) -> Done:
-        phases = {
-            "attach": self._attach_s,
-            **{p: engine.seconds[p] - self._seconds.get(p, 0) for p in PHASES},
-        }
-        gpu_bytes = engine.device.allocated if engine.device.name == "cuda" else 0
-        drafts = sum(s.drafted for s in self.sequences), sum(s.accepted for s in self.sequences)
-        held_s = time.monotonic() - self.granted
-        report = LeaseReport(self._cold, self.job.seconds, held_s, phases, gpu_bytes, *drafts)
-        prefill, decode = (
-            Timing(now.nominal - then.nominal, now.real - then.real)
-            for now, then in zip(engine.timings, self._timings, strict=True)
+        phases = {phase: engine.seconds[phase] - self._seconds_before.get(phase, 0) for phase in LEASE_PHASES}
+        phases["attach"] = self._attach_s
+        report = LeaseReport(
+            cold=self._cold,
+            requested_s=self._requested_s,
+            held_s=time.monotonic() - self.granted,
+            phases=phases,
+            gpu_bytes=engine.device.allocated if engine.device.name == "cuda" else 0,
+            draft_tokens=sum(sequence.drafted for sequence in self.sequences),
+            accepted_tokens=sum(sequence.accepted for sequence in self.sequences),
         )
-        return Done(report, phases["attach"] + phases["upload"] if self._cold else None, prefill, decode)
+        ready_s = phases["attach"] + phases["upload"] if self._cold else None
+        return Done(report, ready_s, self._timing(engine, "prefill"), self._timing(engine, "decode"))
+
+    def _timing(self, engine: Engine, phase: str) -> Timing:
+        now, before = engine.timings[phase], self._timings_before[phase]
+        return Timing(now.nominal - before.nominal, now.real - before.real)
 
 
 def _guide(
@@ -103,17 +119,9 @@ def _guide(
 
 def _stop_finder(request: Request, tokenizer: Any) -> Callable[[int], str | None] | None:
     """The caller cuts the text itself. The worker reads it too, so as to spend no time past a stop string."""
-    stops = request.stops
-    if not stops.strings:
+    if not request.stops.strings:
         return None
-    text = Detokenizer(
-        tokenizer,
-        request.context,
-        stop=stops.strings,
-        min_tokens=stops.min_tokens,
-        skip_special_tokens=stops.skip_special_tokens,
-        markers=stops.markers,
-    )
+    text = Detokenizer.of(request, tokenizer)
 
     def find(token: int) -> str | None:
         text.push(token)

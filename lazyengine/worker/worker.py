@@ -16,20 +16,19 @@ from collections.abc import Callable, Generator, Iterator
 
 import torch
 
-from lazyengine.backends.fallback.token_budget import build_engine
-from lazyengine.backends.native.sizes import Model
+from lazyengine.backends.base import PreparedModel, open_device
 from lazyengine.device.base import Device
-from lazyengine.engine.engine import open_device
 from lazyengine.errors import LazyEngineError, OutOfMemory
-from lazyengine.host.gpu import in_zerogpu_worker
 from lazyengine.host.heartbeat import Heartbeat
 from lazyengine.host.locks import ProcessLocks
-from lazyengine.lease.lifetime import in_engine_thread
+from lazyengine.host.threads import in_engine_thread
+from lazyengine.host.zerogpu import in_zerogpu_worker
 from lazyengine.text.grammars import Vocabulary
 from lazyengine.worker.loop import Loop
 from lazyengine.worker.protocol import Done, Failed, Job, Message, Progress, Started
 from lazyengine.worker.running_job import RunningJob
 from lazyengine.worker.watchdog import Watchdog
+from lazyengine_kernels.runtime.driver import CudaError
 
 # How soon a caller that relays for another process gets the chance to notice a cancel.
 HEARTBEAT_S = 0.025
@@ -37,7 +36,10 @@ HEARTBEAT_S = 0.025
 _LINGER_S = 1.0
 # The lock that busy workers share, and that the main process takes before it frees the model.
 IN_USE = 0
-_DRIVER_IS_FULL = re.compile("CUDA_ERROR_OUT_OF_MEMORY|CUDA error: out of memory|CUBLAS_STATUS_ALLOC_FAILED")
+# torch raises a plain RuntimeError with these words when a library, not its own allocator, runs out.
+_TORCH_FOUND_NO_MEMORY = re.compile(
+    "CUDA_ERROR_OUT_OF_MEMORY|CUDA error: out of memory|CUBLAS_STATUS_ALLOC_FAILED"
+)
 
 
 class Worker:
@@ -49,22 +51,25 @@ class Worker:
 
     def __init__(
         self,
-        model: Model,
+        model: PreparedModel,
         vocabulary: Vocabulary,
         locks: ProcessLocks,
         patience_s: float,
         heartbeat: Heartbeat,
     ) -> None:
-        self._model, self._vocabulary, self._locks = model, vocabulary, locks
-        self._patience_s, self._heartbeat = patience_s, heartbeat
-        self._stalled_at: int | None = None
+        self._model = model
+        self._vocabulary = vocabulary
+        self._locks = locks
+        self._patience_s = patience_s
+        self._heartbeat = heartbeat
+        self._stalled_at: int | None = None  # the count of beats at which a caller gave up on the thread
         self._pid = os.getpid()
         self._inbox: queue.SimpleQueue[RunningJob | threading.Event] = queue.SimpleQueue()
         self._starting = threading.RLock()  # collecting an abandoned `llm.lease()` calls `detach`
         self._thread: threading.Thread | None = None
         self._device: Device | None = None
         self._loop: Loop | None = None
-        self._arriving: RunningJob | None = None
+        self._arriving: RunningJob | None = None  # out of the inbox, and not yet in the loop
         self._stopped = False
         atexit.register(_stop_at_exit, weakref.ref(self))
 
@@ -80,25 +85,27 @@ class Worker:
         Closing the generator cancels it, and with ``linger`` waits until its blocks are saved.
         """
         outbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
-        ticket, cold = self.ticket(job, granted or time.monotonic(), outbox.put), self.cold
+        running = self.prepare(job, granted or time.monotonic(), outbox.put)
+        cold = self.cold
         messages = self._read(outbox)
-        self.post(ticket)
+        self.post(running)
         try:
-            yield Started.now(cold, ticket.granted)
+            yield Started.now(cold, running.granted)
             for message in messages:  # noqa: UP028 (closing this generator must leave that one open)
                 yield message
         finally:
-            ticket.cancelled = True
+            running.cancelled = True
             if linger and os.getpid() == self._pid and not in_engine_thread():
                 for _ in messages:
                     pass
 
-    def ticket(self, job: Job, granted: float, send: Callable[[Message], None]) -> RunningJob:
+    def prepare(self, job: Job, granted: float, send: Callable[[Message], None]) -> RunningJob:
+        """Make a job ready to ``post``, in the calling thread."""
         return RunningJob(job, granted, send, self._vocabulary, self._beat_if_idle)
 
     def _beat_if_idle(self) -> None:
         """A batch's grammars can take minutes to compile. New jobs must not hide a stalled one."""
-        if self._arriving is None and self._inbox.empty() and not ((loop := self._loop) and loop.tickets):
+        if self._arriving is None and self._inbox.empty() and not ((loop := self._loop) and loop.jobs):
             self._heartbeat.beat()
 
     def detach(self) -> None:
@@ -111,12 +118,13 @@ class Worker:
         """Cancel every job, now and from now on, and detach."""
         self._stopped = True
         if (loop := self._loop) is not None:
-            for ticket in list(loop.tickets):
-                ticket.cancelled = True
+            for running in list(loop.jobs):
+                running.cancelled = True
         self._await(self._ask_to_detach())
 
     def _read(self, outbox: queue.SimpleQueue[Message]) -> Iterator[Message]:
-        watchdog, message = Watchdog(self._heartbeat, self._patience_s), None
+        watchdog = Watchdog(self._heartbeat, self._patience_s)
+        message = None
         while not isinstance(message, Done | Failed):
             try:
                 message = outbox.get(timeout=HEARTBEAT_S)
@@ -125,7 +133,8 @@ class Worker:
             yield message
 
     def _give_up(self, watchdog: Watchdog) -> Failed:
-        self._stalled_at, thread = self._heartbeat.beats, self._thread
+        self._stalled_at = self._heartbeat.beats
+        thread = self._thread
         frame = sys._current_frames().get(thread and thread.ident)  # type: ignore[arg-type]
         outcome = (
             "It was dropped."
@@ -149,6 +158,7 @@ class Worker:
         return detached
 
     def post(self, item: RunningJob | threading.Event) -> None:
+        """Hand the worker's thread a job, or an event that it sets once it has detached."""
         with self._starting:
             if self._thread is None:
                 self._thread = threading.Thread(target=self._serve, name="lazyengine-worker", daemon=True)
@@ -184,7 +194,7 @@ class Worker:
         while True:
             if self._loop is not None and self._loop.busy:
                 if self._inbox.empty():
-                    self._loop.turn()
+                    self._loop.step()
                     continue
             elif detaching:
                 return
@@ -199,19 +209,20 @@ class Worker:
             else:
                 detaching.append(item)
 
-    def _admit(self, ticket: RunningJob) -> None:
-        self._arriving, cold = ticket, self.cold
-        if not self._locks.try_acquire(IN_USE, shared=True) or not self._model.shared.epoch:
+    def _admit(self, running: RunningJob) -> None:
+        self._arriving = running
+        cold = self.cold
+        if not self._locks.try_acquire(IN_USE, shared=True) or self._model.counters.closed:
             raise LazyEngineError("This engine was closed in the main process. Build a new LLM there.")
         if self._loop is None:
             self._heartbeat.beat("attach")
             self._device = open_device(self._model)
             self._device.heartbeat = self._heartbeat
-            self._loop = Loop(build_engine(self._model, self._device))
-        self._loop.add(ticket, cold)
+            self._loop = Loop(self._model.start_engine(self._device))
+        self._loop.add(running, cold)
         self._arriving = None
         if self._stopped:
-            ticket.cancelled = True
+            running.cancelled = True
 
     def _rest(self) -> None:
         if self._loop is not None:
@@ -220,23 +231,23 @@ class Worker:
             if engine.offloader is not None:
                 engine.offloader.stop()
             engine.shrink()
-            while self._inbox.empty() and engine.device.rest():
+            while self._inbox.empty() and engine.device.unpin_one():
                 pass
 
     def _fail(self, error: BaseException) -> None:
         traceback.clear_frames(error.__traceback__)  # they hold tensors
-        if isinstance(error, torch.OutOfMemoryError) or _DRIVER_IS_FULL.search(str(error)):
+        if _gpu_is_full(error):
             error = OutOfMemory(
                 f"The GPU is full ({error}). Free some of its memory, lower max_num_seqs, or use a smaller "
                 "model."
             )
         failed = Failed.of(error, fatal=not isinstance(error, LazyEngineError))
-        tickets = {self._arriving, *(self._loop.tickets if self._loop is not None else ())}
+        jobs = {self._arriving, *(self._loop.jobs if self._loop is not None else ())}
         self._arriving = None
         self._free()
-        for ticket in tickets:
-            if ticket is not None:
-                ticket.send(failed)
+        for running in jobs:
+            if running is not None:
+                running.send(failed)
 
     def _free(self) -> None:
         device, self._device = self._device, None
@@ -248,6 +259,14 @@ class Worker:
             self._loop = None
             with contextlib.suppress(Exception):
                 device.free()
+
+
+def _gpu_is_full(error: BaseException) -> bool:
+    if isinstance(error, CudaError):
+        return error.name == "CUDA_ERROR_OUT_OF_MEMORY"
+    if isinstance(error, LazyEngineError):
+        return False
+    return isinstance(error, torch.OutOfMemoryError) or bool(_TORCH_FOUND_NO_MEMORY.search(str(error)))
 
 
 def _stop_at_exit(reference: weakref.ref[Worker]) -> None:

@@ -140,8 +140,8 @@ def test_adapter_and_quantization_are_part_of_a_blocks_name(tmp_path):
     def cached(**options):
         nonlocal store
         llm = LLM(tmp_path / "base", skip_tokenizer_init=True, lease="inline", **options)
-        store = store or llm._leases.model.store
-        vars(llm._leases.model)["store"] = store
+        store = store or llm._client.leases.model.store
+        vars(llm._client.leases.model)["store"] = store
         engines.append(llm)  # closing one would release the store
         return llm.generate(prompt, SamplingParams(max_tokens=1))[0].num_cached_tokens
 

@@ -32,7 +32,7 @@ def steps(monkeypatch):
     planned, plan = [], Scheduler.plan
 
     def note(self, budget=None):
-        flights = max((sequence.flights for sequence in self.running), default=0)
+        flights = max((sequence.num_steps_in_flight for sequence in self.running), default=0)
         if (step := plan(self, budget)) is not None:
             planned.append((step, flights))
         return step
@@ -91,15 +91,15 @@ def test_a_long_copy_may_end_at_any_row(llm, build, model, monkeypatch, steps, s
 
 
 def test_wrong_guesses_never_reach_the_device_or_hold_it_up(build, steps, monkeypatch):
-    guess, lengths = PromptLookup.guess, []
+    guess, lengths = PromptLookup.propose, []
 
     def note(self, tokens, count):
         lengths.append(len(tokens))
-        guesses = guess(self, tokens, count)
-        assert guesses
-        return guesses
+        proposals = guess(self, tokens, count)
+        assert proposals
+        return proposals
 
-    monkeypatch.setattr(PromptLookup, "guess", note)
+    monkeypatch.setattr(PromptLookup, "propose", note)
     params = SamplingParams(temperature=100, seed=0, max_tokens=60)
     (output,) = build(speculative_config=NGRAM).generate(list(range(300)), params)
     assert tally(output) == (0, 0)
@@ -115,7 +115,7 @@ def test_draws_follow_the_filtered_distribution(build, model, monkeypatch, setti
     likeliest = model(pairs).logits[:, -1].argmax(-1).tolist()
     monkeypatch.setattr(Device, "depth", 1)
     monkeypatch.setattr(
-        PromptLookup, "guess", lambda _, tokens, count: [Proposal(likeliest[tokens[3]], 1.0)][:count]
+        PromptLookup, "propose", lambda _, tokens, count: [Proposal(likeliest[tokens[3]], 1.0)][:count]
     )
     params = [SamplingParams(n=250, max_tokens=3, seed=seed, **settings) for seed in range(4)]
     outputs = build(speculative_config=NGRAM, max_num_seqs=25).generate([PROMPT[:3]] * 4, params)
@@ -173,7 +173,9 @@ def test_stop_strings_and_a_grammar_beside_them(chatty, chat_folder, monkeypatch
 def test_preempted_answers_and_the_blocks_that_they_leave(llm, build, model, monkeypatch):
     preempted, preempt = [], Scheduler._preempt
     monkeypatch.setattr(Scheduler, "_preempt", lambda *both: preempted.append(preempt(*both)))
-    tight = build(speculative_config=NGRAM, kv_cache_memory_bytes=5 * llm._leases.model.plan.page_bytes[0])
+    tight = build(
+        speculative_config=NGRAM, kv_cache_memory_bytes=5 * llm._client.leases.model.sizes.page_bytes[0]
+    )
     (output,) = compare(monkeypatch, llm, tight, [PROMPT], SamplingParams(n=3, seed=0, max_tokens=130))
     assert preempted
     for completion in output.outputs:
@@ -221,7 +223,7 @@ def test_a_model_that_cannot_speculate_says_so(build, tmp_path):
     ids=ascii,
 )
 def test_the_config_as_people_write_it(build, config, expected):
-    assert build(speculative_config=config)._leases.model.plan.speculation == expected
+    assert build(speculative_config=config)._client.config.speculation == expected
 
 
 @pytest.mark.parametrize(

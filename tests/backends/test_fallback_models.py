@@ -99,7 +99,7 @@ def test_a_caller_who_joins_later_comes_to_share_the_passes(gpt2, prefills, monk
     def invite(self, tokens):
         if second.ident is None:
             second.start()
-            inbox = llm._leases.worker()._inbox
+            inbox = llm._client.leases.worker()._inbox
             inbox.put(inbox.get())
         return decode(self, tokens)
 
@@ -113,7 +113,9 @@ def test_a_caller_who_joins_later_comes_to_share_the_passes(gpt2, prefills, monk
 def test_with_little_memory_sequences_wait_and_one_that_cannot_fit_fails(tmp_path, prefills, monkeypatch):
     model, folder = save(tmp_path, "gpt2", n_positions=4 * PAGE), tmp_path
     llm = LLM(folder, skip_tokenizer_init=True, max_num_seqs=4)
-    free = (4 * 4 + 3) * 300 * 4 + SLACK * 3 * PAGE * llm._leases.model.plan.token_bytes  # sampler and cache
+    free = (
+        4 * 4 + 3
+    ) * 300 * 4 + SLACK * 3 * PAGE * llm._client.leases.model.sizes.token_bytes  # sampler and cache
     monkeypatch.setattr(Device, "memory", lambda self: (free, 1 << 30))
     prompts = [random_tokens(PAGE - 3, seed) for seed in range(4)]
     check(model, ask(llm, prompts, [8] * 4, logprobs=0))
@@ -157,9 +159,9 @@ def test_an_option_that_the_family_lacks_sends_the_model_here_with_one_line(tmp_
 
 def test_the_weights_lie_once_in_the_arena(gpt2):
     model, folder = gpt2
-    prepared = LLM(folder, skip_tokenizer_init=True, dtype="bfloat16")._leases.model
+    prepared = LLM(folder, skip_tokenizer_init=True, dtype="bfloat16")._client.leases.model
     assert prepared.weights.layout.size == pytest.approx(2 * model.num_parameters(), rel=0.1)
-    assert {weight.untyped_storage().nbytes() for weight in prepared.hollow.parameters()} == {2}
+    assert {weight.untyped_storage().nbytes() for weight in prepared.weightless.parameters()} == {2}
 
 
 def test_pickled_weights_random_weights_and_a_context_that_is_not_stated(tmp_path):

@@ -63,7 +63,7 @@ class Call:
         """Stands for the keys and values at a position, and holds all that decides them."""
         return (self.request.salt, *self.alone[: position + 1])
 
-    def guess(self, tokens, count):
+    def propose(self, tokens, count):
         """Stands in for a lookup: it is sure of itself, and three guesses in four are right."""
         places = range(len(tokens), len(tokens) + count)
         return [Proposal(self.alone[at] + (draw(len(tokens), self.key(at)) < 2), 1.0) for at in places]
@@ -72,8 +72,8 @@ class Call:
         request, answer = self.request, self.alone[self.request.prompt_length :]
         stopped = bool(request.stops.eos_token_ids) and END in answer
         answer = answer[: answer.index(END) + 1] if stopped else answer
-        scored = 0 if request.prompt_logprobs is None else request.prompt_length - 1
-        logprobs = [score(self.key(position)) for position in range(scored)]
+        num_prompt_logprobs = 0 if request.prompt_logprobs is None else request.prompt_length - 1
+        logprobs = [score(self.key(position)) for position in range(num_prompt_logprobs)]
         assert self.tokens == answer[: len(self.tokens)]
         assert self.prompt_logprobs == logprobs[: len(self.prompt_logprobs)]
         if self.finish is not None:
@@ -109,9 +109,11 @@ class Device:
             known = [step.drafts[index]] if index in step.drafts else sequence.tokens[span.start : span.stop]
             state_pages = self.cache.groups[-1].recurrent and self.cache.state_pages(sequence)
             if span.samples:
-                assert bool(sequence.shift) == (0 < self.longrope_threshold < span.stop)
+                assert bool(sequence.rope_offset) == (0 < self.longrope_threshold < span.stop)
             place = Place(
-                tables, bool(sequence.shift), *((state_pages.source, state_pages.page) if state_pages else ())
+                tables,
+                bool(sequence.rope_offset),
+                *((state_pages.source, state_pages.page) if state_pages else ()),
             )
             rows.append((span, calls[sequence], place, known, sequence.slot, sequence.wants_prompt_logprobs))
         assert len({row[4] for row in rows}) == max(1, len(rows) - len(step.drafts))
@@ -228,17 +230,19 @@ class Engine(RuleBasedStateMachine):
         answer=st.integers(1, LONGEST),
         salt=st.sampled_from([b"", b"", b"", b"salt"]),
         can_end=st.booleans(),
-        scored=st.sampled_from([None, None, None, 0]),
+        num_prompt_logprobs=st.sampled_from([None, None, None, 0]),
         copies=st.integers(1, 3),
     )
-    def add(self, earlier, shared, own, answer, salt, can_end, scored, copies):
+    def add(self, earlier, shared, own, answer, salt, can_end, num_prompt_logprobs, copies):
         prefix = self.history[-1 - earlier % len(self.history)].alone[:shared] if self.history else []
         prompt = tuple(prefix + own)[: LONGEST - 1]
         stops = StopCriteria(
             min(LONGEST, len(prompt) + answer), eos_token_ids=frozenset([END] if can_end else [])
         )
         for seed in range(copies):
-            request = Request(0, prompt, len(prompt), stops, seed=seed, salt=salt, prompt_logprobs=scored)
+            request = Request(
+                0, prompt, len(prompt), stops, seed=seed, salt=salt, prompt_logprobs=num_prompt_logprobs
+            )
             self.history.append(Call(request))
             self.submit(self.history[-1])
 
@@ -251,7 +255,7 @@ class Engine(RuleBasedStateMachine):
             assert set(counts[: counts.count(1)]) <= {1}
             assert not step.drafts or (step.is_decode and len(counts) <= self.drafter.rows)
             assert all(span.stop < span.sequence.request.stops.max_length for span in step.spans)
-            assert self.reuse or not any(sequence.cached for sequence in step.admitted)
+            assert self.reuse or not any(sequence.num_cached_tokens for sequence in step.admitted)
             self.device.launch(step, self.calls)
 
     @precondition(lambda self: self.device.queued)
@@ -282,7 +286,7 @@ class Engine(RuleBasedStateMachine):
         for _ in range(min(count, len(self.saves))):
             block, page = save = self.saves.popleft()
             keys = list(self.device.pages[block.group, page])
-            assert tuple(key and key[-1] for key in keys[: len(block.tokens)]) == block.tokens
+            assert tuple(key and key[-1] for key in keys[: len(block.keys)]) == block.keys
             if not drop and (slot := self.client.claim(block)) is not None:
                 self.host_keys[block.group, slot] = keys
                 self.client.publish(block, slot)
@@ -328,10 +332,17 @@ class Engine(RuleBasedStateMachine):
 
         def add():
             own = rng.choices([1, 2], k=rng.choice([1, 2, 9]))
-            salt, scored = rng.choice([b""] * 5 + [b"salt"]), rng.choice([None] * 5 + [0])
+            salt, num_prompt_logprobs = rng.choice([b""] * 5 + [b"salt"]), rng.choice([None] * 5 + [0])
             shared, answer = rng.randrange(LONGEST), rng.randint(1, LONGEST)
             self.add(
-                rng.randrange(4), shared, own, answer, salt, rng.random() < 0.5, scored, rng.randint(1, 2)
+                rng.randrange(4),
+                shared,
+                own,
+                answer,
+                salt,
+                rng.random() < 0.5,
+                num_prompt_logprobs,
+                rng.randint(1, 2),
             )
 
         for _ in range(200):
@@ -358,7 +369,7 @@ class Engine(RuleBasedStateMachine):
         assert sorted(slots) == list(range(self.slots))
         if not self.flights:
             for index, group in enumerate(self.cache.groups):
-                assert not any(WRONG in self.device.pages[index, page] for page in group.pool._names)
+                assert not any(WRONG in self.device.pages[index, page] for page in group.pool._hashes)
 
     def teardown(self):
         """Once memory can be had, all work finishes and every page comes back."""
@@ -366,12 +377,7 @@ class Engine(RuleBasedStateMachine):
             return
         self.refusing = False
         for _ in range(4 * LONGEST * len(self.calls) + 4):
-            if (
-                self.flights
-                or self.scheduler.running
-                or self.scheduler.waiting
-                or self.cache.saving
-            ):
+            if self.flights or self.scheduler.running or self.scheduler.waiting or self.cache.saving:
                 self.work(1, saving=True)
         assert all(call.finish or call.cancelled for call in self.history)
         assert not self.flights and not self.cache.saving
@@ -394,7 +400,7 @@ TestEngine.settings = settings(
 def test_a_preempted_sequence_waits_for_its_tokens_in_flight():
     engine = Engine()
     engine.build(2, (0,), chunk=8, slots=2, depth=3, spare=12, host_slots=0, reuse=False)
-    engine.add(0, 0, [1, 2], answer=6, salt=b"", can_end=False, scored=None, copies=2)
+    engine.add(0, 0, [1, 2], answer=6, salt=b"", can_end=False, num_prompt_logprobs=None, copies=2)
     engine.plan()
     engine.neighbour_takes_memory(True)
     engine.plan()
@@ -424,7 +430,9 @@ def test_a_lone_sequence_that_drafts_ahead_may_be_cancelled_at_any_step(depth, t
     for first in (1, 2, 3, 4):
         engine = Engine()
         engine.build(2, (0,), 12, slots=1, depth=depth, spare=12, host_slots=8, reuse=True, drafts=2)
-        engine.add(0, 0, [first, 2], answer=LONGEST, salt=b"", can_end=False, scored=None, copies=1)
+        engine.add(
+            0, 0, [first, 2], answer=LONGEST, salt=b"", can_end=False, num_prompt_logprobs=None, copies=1
+        )
         engine.work(turns, saving=True)
         if engine.scheduler.running:
             engine.cancel(1)

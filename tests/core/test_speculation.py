@@ -15,7 +15,7 @@ SURE = [Proposal(token, 0.95**token) for token in (1, 2, 3, 4)]
 
 
 def guessed(tokens, count=4, **limits):
-    return [guess.token for guess in PromptLookup(Speculation(**limits)).guess(tokens, count)]
+    return [guess.token for guess in PromptLookup(Speculation(**limits)).propose(tokens, count)]
 
 
 def test_the_latest_of_the_longest_matches_is_copied():
@@ -35,8 +35,8 @@ def test_a_growing_sequence_always_copies_from_a_longest_match(pieces, shortest)
             {tokens[at] for at in range(size, len(tokens)) if tokens[at - size : at] == tokens[-size:]}
             for size in range(4, shortest - 1, -1)
         )
-        best, guesses = next(filter(None, followers), None), lookup.guess(tokens, 1)
-        assert guesses[0].token in best if best else not guesses
+        best, proposals = next(filter(None, followers), None), lookup.propose(tokens, 1)
+        assert proposals[0].token in best if best else not proposals
 
 
 def test_drafting_starts_with_a_copy_stops_after_it_and_starts_again():
@@ -46,9 +46,9 @@ def test_drafting_starts_with_a_copy_stops_after_it_and_starts_again():
         counts = []
         for token in answer:
             tokens.append(token)
-            guesses = lookup.guess(tokens, 4)
-            assert guesses
-            counts.append(len(drafter.choose([len(tokens)], [guesses], 63)[0]))
+            proposals = lookup.propose(tokens, 4)
+            assert proposals
+            counts.append(len(drafter.choose([len(tokens)], [proposals], 63)[0]))
         return counts
 
     assert drafts_along(range(10, 30))[5:] == [4] * 15
@@ -57,8 +57,8 @@ def test_drafting_starts_with_a_copy_stops_after_it_and_starts_again():
 
 
 def test_only_drafts_that_pay_are_chosen():
-    def choose(guesses, cost=COST, length=500, room=63):
-        return Drafter(Speculation(), cost, 64).choose([length] * len(guesses), guesses, room)
+    def choose(proposals, cost=COST, length=500, room=63):
+        return Drafter(Speculation(), cost, 64).choose([length] * len(proposals), proposals, room)
 
     unsure = [Proposal(token, 0.4**token) for token in (1, 2, 3, 4)]
     assert choose([SURE, [], unsure], room=5) == [[1, 2, 3, 4], [], [1]]

@@ -139,7 +139,7 @@ def after_cuda_has_started():
     llm = build()
     assert not cuda_started() and torch.cuda.is_available() and cuda_started()
     results["inline after all"] = llm.generate(*batch(0), use_tqdm=False)[::16]
-    assert llm._leases.processes().current is None
+    assert llm._client.leases.processes().current is None
 
 
 results = {}

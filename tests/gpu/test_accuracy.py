@@ -17,7 +17,7 @@ def generate(llm, prompts, lengths, **settings):
 
 def check_every_path(subject, **options):
     llm, tokens = LLM(subject.folder, skip_tokenizer_init=True, lease="inline", **options), subject.tokens
-    plan, failures = llm._leases.model.plan, []
+    sizes, failures = llm._client.leases.model.sizes, []
 
     def check(label, outputs):
         """Which paths fail, and which do not, points to the kernel."""
@@ -34,13 +34,13 @@ def check_every_path(subject, **options):
         prompts = [tokens[5000 + 7 * i : 5001 + 7 * i + i * 37 % 190] for i in range(140)]
         outputs = generate(llm, prompts, [2 + i // 4 for i in range(140)], top_k=50, repetition_penalty=1.1)
         check("mixed batch", outputs[::7] + outputs[-3:])
-        assert plan.gpu is None or llm._leases.worker()._device.launcher.compiled == 0
+        assert sizes.config.gpu is None or llm._client.leases.worker()._device.launcher.compiled == 0
     history = answer_of(first)[0]
     (second,) = generate(llm, [history + tokens[:40]], [60])
     check("restored blocks", [second])
     llm.close()
     assert not failures, "\n".join(failures)
-    unsaved = (len(history) - 1) % PAGE if plan.spec.groups[-1].recurrent else 0
+    unsaved = (len(history) - 1) % PAGE if sizes.spec.groups[-1].recurrent else 0
     assert second.leases[0].cold and second.num_cached_tokens == len(history) - 1 - unsaved
 
 
@@ -86,7 +86,7 @@ def test_a_card_before_sm_80_runs_torch_ops_in_fp16(subject, monkeypatch, caplog
     for prompts in ([subject.tokens[:700]], [subject.tokens[:300], subject.tokens[800:850]]):
         outputs = generate(llm, prompts, [40] * len(prompts))
         subject.judge.check("sm_75", map(answer_of, outputs))
-    assert llm._leases.model.plan.dtype == torch.float16 and outputs[0].leases[0].gpu_bytes
+    assert llm._client.config.dtype == torch.float16 and outputs[0].leases[0].gpu_bytes
     assert caplog.text.count("plain torch ops") == 1
     llm.close()
 

@@ -66,7 +66,7 @@ def test_bf16_on_the_sampling_kernels_is_accurate_compiles_nothing_and_frees_all
     before = torch.cuda.memory_allocated()
     with llm.lease():
         outputs = llm.generate(prompts, params, use_tqdm=False)
-        assert llm._leases.worker()._device.launcher.compiled == 0
+        assert llm._client.leases.worker()._device.launcher.compiled == 0
     assert torch.cuda.memory_allocated() <= before
     answers = [output.outputs[0] for output in outputs]
     for answer, worst in zip(answers, (1, 2), strict=False):

@@ -36,7 +36,7 @@ def test_drafts_are_as_accurate_as_transformers(subject, recipe, monkeypatch):
             ("batch", batch, range(10, 80, 5), LONG_MATCH, 7),
         ):
             monkeypatch.setattr(scheduler, "LONG_MATCH", long_match)
-            monkeypatch.setattr(PromptLookup, "guess", lambda *arguments: [])
+            monkeypatch.setattr(PromptLookup, "propose", lambda *arguments: [])
             expected = generate(llm, prompts, lengths, **FORETOLD)
             guess_from(monkeypatch, expected, wrong_every)
             llm.reset_prefix_cache()
@@ -44,7 +44,7 @@ def test_drafts_are_as_accurate_as_transformers(subject, recipe, monkeypatch):
             assert [o.outputs[0].token_ids for o in outputs] == [o.outputs[0].token_ids for o in expected]
             assert min(tally(outputs[0])) > 10
             subject.judge.check(label, map(answer_of, outputs))
-        assert llm._leases.model.plan.gpu is None or llm._leases.worker()._device.launcher.compiled == 0
+        assert llm._client.config.gpu is None or llm._client.leases.worker()._device.launcher.compiled == 0
     (later,) = generate(llm, [answer_of(outputs[-1])[0]], [40], **FORETOLD)
     subject.judge.check("restored blocks", [answer_of(later)])
     assert later.num_cached_tokens == len(later.prompt_token_ids) - 1
@@ -54,19 +54,19 @@ def test_drafts_are_as_accurate_as_transformers(subject, recipe, monkeypatch):
 @pytest.mark.parametrize("subject", ["smollm2"], indirect=True)
 def test_penalties_count_each_accepted_draft_once(subject, monkeypatch):
     """With the real lookup, on three tokens that take turns, since each falls behind when it is drawn."""
-    guess = PromptLookup.guess
+    guess = PromptLookup.propose
 
     def spoil(self, tokens, count):
-        guesses = enumerate(guess(self, tokens, count), len(tokens))
-        return [each._replace(token=303) if at % 11 == 0 else each for at, each in guesses]
+        proposals = enumerate(guess(self, tokens, count), len(tokens))
+        return [each._replace(token=303) if at % 11 == 0 else each for at, each in proposals]
 
-    monkeypatch.setattr(PromptLookup, "guess", spoil)
+    monkeypatch.setattr(PromptLookup, "propose", spoil)
     llm = LLM(subject.folder, skip_tokenizer_init=True, lease="inline", speculative_config=NGRAM)
     settings = {"logit_bias": dict.fromkeys((300, 301, 302), 100), "frequency_penalty": 2}
     with llm.lease():
         (output,) = generate(llm, [subject.tokens[:100]], [90], temperature=0, **settings)
-        engine = llm._leases.worker()._loop.engine
-        counts = (engine._runner.program.penalty_memory()[0][0, 0].cpu() // 2).tolist()
+        engine = llm._client.leases.worker()._loop.engine
+        counts = (engine.runner.sampler.penalty_memory()[0][0, 0].cpu() // 2).tolist()
         assert engine.device.launcher is None or engine.device.launcher.compiled == 0
     llm.close()
     assert all(tally(output))

@@ -98,7 +98,7 @@ class Worker:
 def write(store, client, block):
     slot = client.claim(block)
     if slot is not None:
-        memory(store, block.group, slot)[:] = np.frombuffer(contents(block.group, block.name), np.uint8)
+        memory(store, block.group, slot)[:] = np.frombuffer(contents(block.group, block.hash), np.uint8)
         client.publish(block, slot)
     return slot
 
@@ -141,7 +141,7 @@ class Store(RuleBasedStateMachine):
     @rule(who=workers, block=blocks, priority=st.integers(1, 5), fatal_line=fatal_lines, finish=st.booleans())
     def claim(self, who, block, priority, fatal_line, finish):
         block, ready = replace(block, priority=priority), self.ready(block.group)
-        present = any(row["name"].tobytes() == block.name for row in ready.values())
+        present = any(row["hash"].tobytes() == block.hash for row in ready.values())
         lower = {slot for slot, row in ready.items() if row["priority"] < priority}
         unused = set(np.flatnonzero(self.store.rows[block.group]["state"] == FREE).tolist())
         busy = {slot for group, slot in self.held() | self.abandoned if group == block.group}
@@ -160,28 +160,28 @@ class Store(RuleBasedStateMachine):
     def publish(self, who, fatal_line):
         who = who if self.workers[who].claims else next(i for i, w in enumerate(self.workers) if w.claims)
         block, slot = self.workers[who].claims.pop()
-        memory(self.store, block.group, slot)[:] = np.frombuffer(contents(block.group, block.name), np.uint8)
+        memory(self.store, block.group, slot)[:] = np.frombuffer(contents(block.group, block.hash), np.uint8)
         if self.call(who, "publish", block, slot, fatal_line=fatal_line)[0]:
-            assert block.name in [row["name"].tobytes() for row in self.ready(block.group).values()]
+            assert block.hash in [row["hash"].tobytes() for row in self.ready(block.group).values()]
 
     @rule(who=workers, group=st.integers(0, GROUPS - 1), runs=st.sets(st.sampled_from(RUNS), min_size=1))
     def pin(self, who, group, runs):
-        wanted = {block.name: block for block in BLOCKS if block.group == group and block.tokens in runs}
-        there = {row["name"].tobytes(): slot for slot, row in self.ready(group).items()}
+        wanted = {block.hash: block for block in BLOCKS if block.group == group and block.keys in runs}
+        there = {row["hash"].tobytes(): slot for slot, row in self.ready(group).items()}
         _, slots = self.call(who, "pin", group, list(wanted))
         assert slots == {name: slot for name, slot in there.items() if name in wanted}
         self.workers[who].pins += [(wanted[name], slot) for name, slot in slots.items()]
 
     @rule(who=workers, block=blocks, fatal_line=fatal_lines)
     def pin_closest(self, who, block, fatal_line):
-        group, by_name = block.group, {b.name: b for b in BLOCKS if b.group == block.group}
-        there = {slot: by_name[row["name"].tobytes()] for slot, row in self.ready(group).items()}
-        best = max((common(other.tokens, block.tokens) for other in there.values()), default=0)
-        assert self.call(who, "pin_closest", group, block.name, [1]) == (True, None)
-        lived, hit = self.call(who, "pin_closest", group, PARENT, list(block.tokens), fatal_line=fatal_line)
+        group, by_name = block.group, {b.hash: b for b in BLOCKS if b.group == block.group}
+        there = {slot: by_name[row["hash"].tobytes()] for slot, row in self.ready(group).items()}
+        best = max((common(other.keys, block.keys) for other in there.values()), default=0)
+        assert self.call(who, "pin_closest", group, block.hash, [1]) == (True, None)
+        lived, hit = self.call(who, "pin_closest", group, PARENT, list(block.keys), fatal_line=fatal_line)
         assert not lived or (hit is None) == (best == 0)
         if hit is not None:
-            assert hit[1] == best == common(there[hit[0]].tokens, block.tokens)
+            assert hit[1] == best == common(there[hit[0]].keys, block.keys)
             self.workers[who].pins.append((there[hit[0]], hit[0]))
 
     @precondition(lambda self: any(worker.pins for worker in self.workers))
@@ -209,12 +209,12 @@ class Store(RuleBasedStateMachine):
         for group in range(GROUPS):
             names = []
             for slot, row in self.ready(group).items():
-                names.append(block_hash(row["parent"].tobytes(), row["tokens"][: row["count"]].tolist()))
-                assert row["name"].tobytes() == names[-1]
+                names.append(block_hash(row["parent"].tobytes(), row["keys"][: row["count"]].tolist()))
+                assert row["hash"].tobytes() == names[-1]
                 assert memory(self.store, group, slot).tobytes() == contents(group, names[-1])
             assert len(set(names)) == len(names)
         for block, slot in (pin for worker in self.workers for pin in worker.pins):
-            assert memory(self.store, block.group, slot).tobytes() == contents(block.group, block.name)
+            assert memory(self.store, block.group, slot).tobytes() == contents(block.group, block.hash)
 
     def teardown(self):
         """The dead leave no lock behind, and no slot is lost."""
@@ -248,19 +248,19 @@ def test_a_writer_may_die_at_every_line_of_an_eviction(method):
         write(store, client, old)
         try:
             slot = worker.call("claim", new, fatal_line=line * (method == "claim"))
-            memory(store, 0, slot)[:] = np.frombuffer(contents(0, new.name), np.uint8)
+            memory(store, 0, slot)[:] = np.frombuffer(contents(0, new.hash), np.uint8)
             worker.call("publish", new, slot, fatal_line=line * (method == "publish"))
         except EOFError:
             lived = False
         worker.kill()
-        visible = client.pin(0, [old.name, new.name])
+        visible = client.pin(0, [old.hash, new.hash])
         assert all(memory(store, 0, slot).tobytes() == contents(0, name) for name, slot in visible.items())
         client.unpin(0, visible.values())
         outlast_the_dead(store, client)
         assert write(store, client, newest) == 0
         if lived:
             break
-    assert line > 15 and list(visible) == [new.name]
+    assert line > 15 and list(visible) == [new.hash]
 
 
 def test_a_short_block_offers_nothing_of_the_one_that_it_replaced():
@@ -274,4 +274,4 @@ def test_a_short_block_offers_nothing_of_the_one_that_it_replaced():
 def test_a_store_without_a_slot_drops_every_block():
     client = StoreClient(new_store(slots=0))
     assert client.claim(replace(BLOCKS[0], priority=1)) is None
-    assert client.pin(0, [BLOCKS[0].name]) == {} and client.pin_closest(0, PARENT, [1]) is None
+    assert client.pin(0, [BLOCKS[0].hash]) == {} and client.pin_closest(0, PARENT, [1]) is None

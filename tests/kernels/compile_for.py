@@ -10,9 +10,10 @@ from functools import partial
 import torch
 import triton
 
-from lazyengine.backends.native.precompile import find_variants
-from lazyengine.backends.native.sizes import Plan
+from lazyengine.backends.native.dry_run import find_variants
+from lazyengine.backends.native.sizes import NativeSizes
 from lazyengine.core.speculation import Speculation
+from lazyengine.engine.config import EngineConfig
 from lazyengine.models.hf_config import describe
 from lazyengine.models.quantization import PRESETS, by_preset
 from lazyengine_kernels.runtime.compiler import compile_variant
@@ -51,7 +52,9 @@ def distinct(variants):
 
 def variants_of(config, target, quantize=lambda spec: spec, **settings):
     spec = quantize(describe("a model", config))
-    return find_variants(Plan(spec, torch.bfloat16, 8192, target.capability, target, **settings), target)
+    return find_variants(
+        NativeSizes(spec, EngineConfig(torch.bfloat16, 8192, target.capability, target, **settings)), target
+    )
 
 
 def act_order(spec):

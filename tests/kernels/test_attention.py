@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from lazyengine_kernels.attention.paging import PAGE, LayerCache, Pages, SequenceBatch
+from lazyengine_kernels.attention.paging import PAGE, CacheSlots, LayerCache, Pages, SequenceBatch
 from lazyengine_kernels.attention.rope_and_store import HeadLayout
 from lazyengine_kernels.pointwise.rms_norm import Norm
 
@@ -23,8 +23,9 @@ def scattered_pages(bench, kv_heads, size, count):
 
 @pytest.mark.parametrize("normed", [False, True])
 @pytest.mark.parametrize(("heads", "kv_heads", "size"), [*SHAPES, (20, 4, 16)])
-def test_rope(bench, heads, kv_heads, size, normed):
-    positions = [70, 5, 62, 63, 64, 65]
+@pytest.mark.parametrize("positions", [[70, 5, 62, 63, 64, 65], [9, 9, 9, 0, 99, 3]], ids=["in order", "any"])
+def test_rope(bench, heads, kv_heads, size, normed, positions):
+    offsets = [6, 5, 62, 63, 0, 1]
     qkv = bench.randn(len(positions), (heads + 2 * kv_heads) * size, dtype=torch.float32)
     cos_sin = bench.randn(100, size, dtype=torch.float32)
     norm = Norm(bench.randn(2, size), 0.01) if normed else None
@@ -33,8 +34,9 @@ def test_rope(bench, heads, kv_heads, size, normed):
         pages, addresses = scattered_pages(bench, kv_heads, size, 4)
         homes = [addresses[i] for i in (0, 1, 2, 2, 3, 3)]
         turned = qkv.clone()
-        ops.rope(turned, LayerCache(pages, 1, 0), bench.tensor(positions), bench.tensor(homes), cos_sin, norm)
-        written = [pages.view(home, 1)[:, :, p % PAGE] for home, p in zip(homes, positions, strict=True)]
+        slots = CacheSlots(bench.tensor(homes), bench.tensor(offsets))
+        ops.rope(turned, LayerCache(pages, 1, 0), bench.tensor(positions), slots, cos_sin, norm)
+        written = [pages.view(home, 1)[:, :, offset] for home, offset in zip(homes, offsets, strict=True)]
         results.append(torch.cat([turned[:, : heads * size], torch.stack(written).flatten(1)], dim=1))
         touched = sum(int((~pages.view(a, layer).isnan()).sum()) for a in addresses for layer in (0, 1))
         assert touched == len(positions) * 2 * kv_heads * size
@@ -63,7 +65,7 @@ def filled_batch(bench, kv_heads, size, window, spans):
 )
 def test_a_lone_sequences_drafts_share_its_keys(bench, heads, kv_heads, size, window, length):
     layer, batch = filled_batch(bench, kv_heads, size, window, [(length, 4)])
-    layer.pages.origin.zero_()
+    layer.pages.base_page.zero_()
     addresses = torch.cat([bench.tensor([0]), batch.addresses])
     fields = [*range(length - 3, length + 1), 1], [*range(6)], [1, 1, 1, 1, 0]  # the last row is padding
     batch = SequenceBatch(*map(bench.tensor, fields), addresses, decodes=5, longest=1, alone=True)
@@ -125,7 +127,8 @@ def test_rope_in_other_forms(bench, size, turned, form):
     results = []
     for ops in (bench.kernels, bench.reference):
         pages, (home, *_) = scattered_pages(bench, 2, size, 1)
-        rows, where = qkv.clone(), (bench.tensor([70, 71]), bench.tensor([home] * 2))
+        rows = qkv.clone()
+        where = bench.tensor([70, 71]), CacheSlots(bench.tensor([home] * 2), bench.tensor([6, 7]))
         ops.rope(rows, LayerCache(pages, 1, 0), *where, cos_sin, norm, form)
         written = pages.view(home, 1)[~pages.view(home, 1).isnan()]
         assert len(written) == (0 if form.queries_only else 2 * 4 * size)

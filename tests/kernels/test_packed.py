@@ -7,10 +7,10 @@ from lazyengine.weights.quant.qweight import QuantizedRows
 from lazyengine_kernels.linear.matmul import Linear
 from lazyengine_kernels.moe.matmul import Experts, MoeScratch
 from lazyengine_kernels.moe.route import Routes
+from lazyengine_kernels.packing.layout import PackedLayout
 from lazyengine_kernels.pointwise.activation import SILU
 from lazyengine_kernels.pointwise.rms_norm import Norm
 from lazyengine_kernels.quant import matmul_few_rows
-from lazyengine_kernels.quant.layout import PackedLayout
 
 # Whole and ragged tiles, a ragged last group, and groups that are narrower and wider than a tile.
 PACKINGS = [

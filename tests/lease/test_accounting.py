@@ -11,10 +11,11 @@ import torch
 
 from lazyengine import OutOfMemory, SamplingParams
 from lazyengine.backends.native import kv_pool as pool
-from lazyengine.backends.native.sizes import Plan
+from lazyengine.backends.native.sizes import NativeSizes
 from lazyengine.core.scheduler import Scheduler
 from lazyengine.device.base import Device
 from lazyengine.engine import engine
+from lazyengine.engine.config import EngineConfig
 from lazyengine.frontend import engine_args
 from lazyengine.models.hf_config import describe
 from tests.support.tiny import SHAPE, random_tokens
@@ -39,12 +40,14 @@ class Tenant(Device):
 def start_and_fill(device):
     """An engine's start and growth, a step at a time. It ends by yielding how many blocks it has."""
     shape = {"num_hidden_layers": 22, "num_key_value_heads": 1, "head_dim": 64, "model_type": "llama"}
-    plan = Plan(describe("1.1B", SHAPE | shape), torch.float16, 2048, 86, None, memory_share=0.2)
-    assert plan.page_bytes == [BLOCK]
+    sizes = NativeSizes(
+        describe("1.1B", SHAPE | shape), EngineConfig(torch.float16, 2048, 86, None, memory_share=0.2)
+    )
+    assert sizes.page_bytes == [BLOCK]
     device.allocate((NEED - BLOCK,), torch.uint8)
     yield
-    kv = pool.KvPool(plan, device)
-    kv.budget(0)
+    kv = pool.KvPool(sizes, device)
+    kv.set_budget(0)
     pages = kv.groups[0].pool
     assert (device.allocated, pages.capacity) == (NEED, 0)
     while pages.make_room(pages.capacity + 1):
@@ -54,10 +57,10 @@ def start_and_fill(device):
 
 def test_two_engines_at_a_fifth_of_a_card_get_the_same_blocks():
     tenants = []
-    retry_fork = [list(start_and_fill(Tenant(tenants)))[-1] for _ in range(2)]
+    in_turn = [list(start_and_fill(Tenant(tenants)))[-1] for _ in range(2)]
     tenants = []
     *_, together = zip_longest(start_and_fill(Tenant(tenants)), start_and_fill(Tenant(tenants)))
-    assert [*retry_fork, *together] == [(CARD // 5 - (128 << 20) - NEED) // BLOCK] * 4
+    assert [*in_turn, *together] == [(CARD // 5 - (128 << 20) - NEED) // BLOCK] * 4
     assert all(tenant.allocated <= CARD // 5 for tenant in tenants)
 
 
@@ -73,7 +76,7 @@ def test_a_neighbour_that_comes_and_goes_during_the_start_changes_nothing():
 def test_an_allocation_past_the_cap_gives_the_figures():
     tenants = []
     neighbour, device = Tenant(tenants), Tenant(tenants)
-    neighbour.allocated, device.cap = 1000, 500
+    neighbour.allocated, device.memory_limit = 1000, 500
     device.allocate((200,), torch.uint8)
     with pytest.raises(OutOfMemory, match="Raise gpu_memory_utilization") as raised:
         device.allocate((100,), torch.float32)
@@ -138,7 +141,7 @@ def test_it_does_not_wait_for_ever(build, card, monkeypatch):
 @pytest.mark.parametrize(("pages", "kept"), [(5, False), (1000, True)])
 def test_an_idle_engine_gives_back_a_pool_that_crowds_the_card(build, card, pages, kept):
     llm, prompt, card["pages"] = build(), random_tokens(100), pages
-    expected, worker = tokens(llm.generate(prompt, GREEDY)), llm._leases.worker()
+    expected, worker = tokens(llm.generate(prompt, GREEDY)), llm._client.leases.worker()
     before = worker._device.allocated
     if (thread := worker._thread) is not None:
         thread.join()

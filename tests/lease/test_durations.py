@@ -6,9 +6,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from lazyengine.backends.native.sizes import Plan
+from lazyengine.backends.native.sizes import NativeSizes
 from lazyengine.core.cost_model import TYPICAL_ANSWER, SpeedEstimate, Timing
 from lazyengine.core.request import Request, StopCriteria, Update
+from lazyengine.engine.config import EngineConfig
 from lazyengine.lease.call import CallProgress
 from lazyengine.models.hf_config import describe
 from lazyengine.outputs import LeaseReport
@@ -20,14 +21,16 @@ OPEN_ENDED = replace(STANDARD, stops=replace(STANDARD.stops, max_length=131072))
 
 @pytest.fixture(scope="module")
 def unmeasured():
-    return SpeedEstimate(Plan(describe("8B", LLAMA_8B), torch.bfloat16, 131072, gpu=120, target=None).cost())
+    return SpeedEstimate(
+        NativeSizes(
+            describe("8B", LLAMA_8B), EngineConfig(torch.bfloat16, 131072, gpu=120, target=None)
+        ).cost()
+    )
 
 
 def measure(speed, tokens_per_s=180, attach_s=0.9):
     """After one cold standard answer, whose prefill overlapped the upload and so was not timed."""
-    return speed.learn(
-        attach_s, Timing(), Timing(speed.cost.steps(255, 255, 255 * 640), 255 / tokens_per_s)
-    )
+    return speed.learn(attach_s, Timing(), Timing(speed.cost.steps(255, 255, 255 * 640), 255 / tokens_per_s))
 
 
 def asked(speed, *requests, call=None):

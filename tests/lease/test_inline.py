@@ -39,14 +39,14 @@ def second_step(monkeypatch):
 
 def wait_until_freed(model):
     deadline = time.monotonic() + 60
-    while model.shared.epoch:
+    while not model.counters.closed:
         assert time.monotonic() < deadline, "the model was never freed"
         time.sleep(0.005)
 
 
 def test_close_lets_a_stream_finish(build, second_step):
     llm, gate = build(), threading.Event()
-    expected, model = llm.generate([1, 2], PARAMS)[0].outputs, llm._leases.model
+    expected, model = llm.generate([1, 2], PARAMS)[0].outputs, llm._client.leases.model
     second_step(gate.wait)
     stream = llm.stream([1, 2], PARAMS)
     next(stream)
@@ -66,9 +66,9 @@ def test_the_last_stream_of_a_closed_engine_is_closed_at_once(build, second_step
     entered.wait()
     llm.close()
     stream.close()
-    assert llm._leases.model.shared.epoch
+    assert not llm._client.leases.model.counters.closed
     gate.set()
-    wait_until_freed(llm._leases.model)
+    wait_until_freed(llm._client.leases.model)
 
 
 def test_the_workers_own_thread_can_collect_a_lease_a_stream_and_the_engine(build, second_step):
@@ -77,7 +77,7 @@ def test_the_workers_own_thread_can_collect_a_lease_a_stream_and_the_engine(buil
             yield from llm.stream([1, 2], PARAMS)
 
     llm, dropped = build(), threading.Event()
-    model, abandoned = llm._leases.model, [handler(llm)]
+    model, abandoned = llm._client.leases.model, [handler(llm)]
     second_step(lambda: (dropped.wait(), abandoned.clear(), gc.collect()))
     next(abandoned[0])
     del llm

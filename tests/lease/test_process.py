@@ -41,7 +41,7 @@ PARAMS = SamplingParams(max_tokens=30, seed=1, ignore_eos=True, frequency_penalt
 
 
 def pid_of(llm):
-    return llm._leases.processes().current.pid
+    return llm._client.leases.processes().current.pid
 
 
 def is_gone(pid):
@@ -117,7 +117,7 @@ def test_the_end_of_a_lease_waits_for_a_long_job(build, steps, monkeypatch):
     shared, llm = steps(lambda number, step: time.sleep(0.02)), build(lease="process")
     with llm.lease():
         next(stream := llm.stream(PROMPT, PARAMS))
-    assert shared[0] == 30 and llm._leases.processes().current._ended.is_set()
+    assert shared[0] == 30 and llm._client.leases.processes().current._ended.is_set()
     stream.close()
 
 
@@ -130,7 +130,7 @@ def test_a_lease_keeps_a_worker_that_an_earlier_one_dismissed(build, steps):
     llm = build(lease="process")
     stream = llm.stream(PROMPT, SamplingParams(max_tokens=1900, ignore_eos=True))
     (thread := threading.Thread(target=lease_and_leave)).start()
-    eventually(lambda: getattr(llm._leases.processes().current, "_dismissed", False))
+    eventually(lambda: getattr(llm._client.leases.processes().current, "_dismissed", False))
     with llm.lease():
         stream.close()
         thread.join()
@@ -146,7 +146,7 @@ def test_a_reply_may_overtake_the_thread_that_sent_the_job(build, expected, step
     shared, send, me = steps(lambda number, step: None), Channel.send, os.getpid()
     llm = build(lease="process", max_leases=1)
     with llm.lease():
-        ended = llm._leases.processes().current._ended
+        ended = llm._client.leases.processes().current._ended
         monkeypatch.setattr(Channel, "send", send_and_dawdle)
         assert answer(llm) == expected
 
@@ -185,7 +185,7 @@ def test_calls_that_race_the_idle_timeout_leak_nothing(build, expected):
     llm, me = build(lease="process", idle_timeout=0, max_leases=1), psutil.Process()
 
     def usage():
-        eventually(lambda: llm._leases.processes().current._ended.is_set())
+        eventually(lambda: llm._client.leases.processes().current._ended.is_set())
         gc.collect()
         return me.num_fds(), len(me.children())
 
@@ -337,12 +337,14 @@ def test_a_stream_that_ends_while_python_exits_starts_no_thread(build, monkeypat
     with monkeypatch.context() as patch:
         patch.setattr(lifetime, "sys", SimpleNamespace(is_finalizing=lambda: True))
         stream.close()
-    assert llm._leases.lifetime._free
+    assert llm._client.leases.lifetime._free
 
 
 def test_taking_in_a_large_batch_is_progress(build, monkeypatch):
     llm, beats = build(lease="inline"), []
-    monkeypatch.setattr(ticket, "_guide", lambda *_: beats.append(llm._leases.worker()._heartbeat.beats))
+    monkeypatch.setattr(
+        ticket, "_guide", lambda *_: beats.append(llm._client.leases.worker()._heartbeat.beats)
+    )
     llm.generate([[1, 2]] * 3, SamplingParams(max_tokens=1), use_tqdm=False)
     assert beats == [0, 1, 2]
 
@@ -356,17 +358,17 @@ def test_a_slow_start_is_reported(build, monkeypatch, caplog):
 
 def test_it_runs_inline_where_cuda_was_started(build, expected, monkeypatch, caplog):
     llm, attach = build(lease="process"), worker.open_device
-    plan = llm._leases.model.plan
+    config = llm._client.config
 
     def on_the_cpu_after_all(model):
-        object.__setattr__(plan, "gpu", None)
+        object.__setattr__(config, "gpu", None)
         return attach(model)
 
-    object.__setattr__(plan, "gpu", 90)
+    object.__setattr__(config, "gpu", 90)
     monkeypatch.setattr(leases, "cuda_started", lambda: True)
     monkeypatch.setattr(worker, "open_device", on_the_cpu_after_all)
     assert answer(llm) == answer(llm) == expected
-    assert llm._leases.processes().current is None and caplog.text.count("runs inline") == 1
+    assert llm._client.leases.processes().current is None and caplog.text.count("runs inline") == 1
 
 
 def test_a_worker_outlives_the_thread_that_called_first(build):
@@ -381,7 +383,7 @@ import os, signal, sys
 from lazyengine import LLM, SamplingParams
 llm = LLM(sys.argv[1], skip_tokenizer_init=True, lease="process", idle_timeout=None)
 llm.generate([1, 2], SamplingParams(max_tokens=2))
-pid = llm._leases.processes().current.pid
+pid = llm._client.leases.processes().current.pid
 os.kill(pid, signal.SIGSTOP)  # so that only the kernel can end it
 print(pid, flush=True)
 input()

@@ -25,7 +25,7 @@ commit, steps = Scheduler.commit, iter(range(999, 0, -1))
 Scheduler.commit = lambda *arguments: (time.sleep(0.02), next(steps, 0) or os._exit(1), commit(*arguments))
 llm = LLM(sys.argv[1], skip_tokenizer_init=True)
 if sys.argv[2] == "zerogpu":
-    llm._leases._zerogpu.covering = lambda seconds: 80
+    llm._client.leases._zerogpu.covering = lambda seconds: 80
 stream = llm.stream([1, 2, 3], SamplingParams(max_tokens=2000))
 next(stream)
 """

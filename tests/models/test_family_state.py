@@ -4,9 +4,10 @@ import pytest
 import torch
 
 from lazyengine import LLM
-from lazyengine.backends.native.sizes import Plan
+from lazyengine.backends.native.sizes import NativeSizes
 from lazyengine.core.scheduler import Scheduler
 from lazyengine.device.base import Device
+from lazyengine.engine.config import EngineConfig
 from lazyengine.host.kv_store import BlockStore
 from lazyengine.models.hf_config import describe
 from tests.support.published_shapes import PUBLISHED
@@ -78,13 +79,13 @@ def test_a_stretched_sequence_shares_no_keys_with_a_short_one(build):
 
 
 def published(name):
-    return Plan(describe(name, PUBLISHED[name]), torch.bfloat16, 32768, 90, None)
+    return NativeSizes(describe(name, PUBLISHED[name]), EngineConfig(torch.bfloat16, 32768, 90, None))
 
 
 @pytest.mark.parametrize(("name", "counts"), [("qwen3.5-9b", [682, 54]), ("gemma-4-12b", [136, 1365])])
 def test_large_states_and_windows_leave_the_store_room_for_long_prefixes(name, counts):
-    plan = published(name)
-    store = BlockStore(4 << 30, plan.page_bytes, 64, plan.store_shares)
+    sizes = published(name)
+    store = BlockStore(4 << 30, sizes.page_bytes, 64, sizes.store_shares)
     assert store.counts == counts
     assert store.offset(1, 0) == store.segment(0, counts[0] - 1)[1]
     assert store.segment(1, counts[1] - 1)[1] == len(store.arena) <= 4 << 30

@@ -18,9 +18,9 @@ import typer
 
 import lazyengine
 import lazyengine.testing
-from lazyengine import LLM, llm, sampling_params
+from lazyengine import LLM, sampling_params
 from lazyengine.cli import main as cli
-from lazyengine.frontend import engine_args, speculative_args
+from lazyengine.frontend import engine_args, engine_client, speculative_args
 from lazyengine.serve.openai import requests as protocol
 from lazyengine.serve.openai.app import build_api
 from tests.support.tiny import save_tiny
@@ -79,9 +79,9 @@ def import_path_facts():
 def keyword_facts():
     """Keywords that no signature shows, among them those of vLLM's that are let through."""
     tables = {
-        "LLM": {*engine_args._IGNORED, *engine_args._LACKING},
-        "LLM.stream": llm._TEMPLATE_OPTIONS,
-        "SamplingParams": {*sampling_params._IGNORED, *sampling_params._UNSUPPORTED},
+        "LLM": {*engine_args._IGNORED, *engine_args._UNSUPPORTED},
+        "LLM.stream": engine_client.TEMPLATE_OPTIONS,
+        "SamplingParams": {*sampling_params._OTHERS.ignored, *sampling_params._OTHERS.unsupported},
         "speculative_config": speculative_args._NUMBERS,
     }
     for owner, names in tables.items():
@@ -112,7 +112,7 @@ def http_facts(engine):
         yield f"{route} exists"
         yield from (f"{route} takes {name}" for name in body.known())
         yield from _required_fields(route, body)
-    yield from (f"HTTP accepts {name}" for name in {*protocol._IGNORED, *protocol._IDLE})
+    yield from (f"HTTP accepts {name}" for name in {*protocol._IGNORED, *protocol._UNSUPPORTED})
 
 
 def gradio_facts(engine):

@@ -18,7 +18,7 @@ ray.init(address, log_to_driver=False)
 found = {"driver": ray_gpu_share(), "free": ray.available_resources()["GPU"]}
 
 code = code.replace("self.llm = ", "confine_replica(); self.llm = ")
-spy = "    def cap(self):\n        return self.llm._leases.model.plan.memory_share\n\n    async def write"
+spy = "    def cap(self):\n        return self.llm._client.config.memory_share\n\n    async def write"
 scope = {"__name__": "__main__", "confine_replica": confine_replica}
 exec(code.replace("    async def write", spy), scope)
 found["cap"] = scope["poet"].cap.remote().result()

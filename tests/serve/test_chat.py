@@ -63,14 +63,14 @@ class Call:
 
 @pytest.fixture
 def calls(llm, monkeypatch):
-    seen, real = [], llm._open
+    seen, real = [], llm._client.open
 
     def watched(messages, params, cache_salt, template):
         answers, stream = real(messages, params, cache_salt, template)
         seen.append(Call(messages, params, cache_salt))
         return answers, seen[-1].watch(stream)
 
-    monkeypatch.setattr(llm, "_open", watched)
+    monkeypatch.setattr(llm._client, "open", watched)
     return seen
 
 
@@ -114,7 +114,7 @@ def test_the_oldest_turns_are_dropped_and_the_model_never_hears_of_it(llm, calls
     sent, text = calls[0].messages, calls[0].output.outputs[0].text
     kept = len(sent) - 2
     assert sent == [say("system", "Be brief."), *history[-kept:], say("user", "Hi")]
-    one_more = llm._prompter.encode_chat([sent[0], *history[-kept - 2 :], sent[-1]])[1]
+    one_more = llm._client.prompter.encode_chat([sent[0], *history[-kept - 2 :], sent[-1]])[1]
     assert len(calls[0].output.prompt_token_ids) <= CONTEXT - SHORT.max_tokens < len(one_more)
     assert shown.startswith(text)
     assert f"The oldest {count - kept // 2} turns were dropped" in shown
@@ -188,7 +188,7 @@ def test_the_defaults_suit_a_zerogpu_space(llm, calls, monkeypatch):
     assert (demo._queue.max_size, demo.concurrency_limit) == (128, 16)
     controls = {control.label: control for control in demo.additional_inputs}
     assert controls["Temperature"].preprocess(3) == controls["Temperature"].value
-    assert controls["Top-p"].value == llm._sampling_defaults["top_p"]
+    assert controls["Top-p"].value == llm._client.sampling_defaults["top_p"]
 
 
 def test_an_authors_keywords_and_controls_win(llm, calls):

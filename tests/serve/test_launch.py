@@ -112,7 +112,7 @@ def test_a_fault_is_logged_without_its_message(llm, serve, monkeypatch, caplog):
     def fail(messages, *rest):
         raise RuntimeError(messages)
 
-    monkeypatch.setattr(llm, "_open", fail)
+    monkeypatch.setattr(llm._client, "open", fail)
     http = serve(llm, mcp_server=False, auth_dependency=lambda request: request.headers.get("x-user"))
     body = {"messages": [{"role": "user", "content": "My diary"}]}
     assert http.post("/v1/chat/completions", json=body).status_code == 401

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from lazyengine.backends.native.precompile import find_variants
+from lazyengine.backends.native.dry_run import find_variants
 from lazyengine.device.base import Device
 from lazyengine_kernels.runtime.launcher import Interpreter, Variant
 
@@ -26,5 +26,4 @@ def interpret(monkeypatch):
 
 
 def foreseen(llm):
-    plan = llm._leases.model.plan
-    return find_variants(plan, plan.target)
+    return find_variants(llm._client.leases.model.sizes, llm._client.config.target)

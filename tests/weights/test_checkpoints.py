@@ -28,7 +28,7 @@ def load(folder, **arguments):
 
 
 def packed(llm):
-    return {name.rpartition(".")[2] for name in llm._leases.model.plan.spec.packings}
+    return {name.rpartition(".")[2] for name in llm._client.leases.model.sizes.spec.packings}
 
 
 def widen(variant, folder, *modules):
@@ -113,7 +113,7 @@ def test_an_adapter_is_refused_before_weights_are_read(tmp_path):
 )
 def test_a_name_that_matches_changes_nothing(variant, names):
     engines = [load(CHECKPOINTS / variant, quantization=name) for name in (None, *names)]
-    assert len({llm._leases.model.weights.arena.bytes.tobytes() for llm in engines}) == 1
+    assert len({llm._client.leases.model.weights.arena.bytes.tobytes() for llm in engines}) == 1
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from peft import LoraConfig, get_peft_model
 from lazyengine import LLM, InvalidRequest, SamplingParams
 from lazyengine.models.hf_config import describe
 from lazyengine.models.quantization import by_preset
+from lazyengine.models.weight_map import count_bytes, count_parameters
 from tests.support.rounding import round_weights
 from tests.support.tiny import LLAMA_8B, SMOLLM, answer, random_tokens, save_tiny
 from tests.support.tiny_families import FAMILIES
@@ -63,13 +64,15 @@ def test_the_real_model_still_answers():
     question = [{"role": "user", "content": "What is the capital of France?"}]
     (output,) = llm.chat(question, SamplingParams(max_tokens=7, temperature=0), use_tqdm=False)
     assert "Paris" in output.outputs[0].text
-    assert llm._leases.model.weights.layout.size < 110e6  # of 269 MB in 16 bits
+    assert llm._client.leases.model.weights.layout.size < 110e6  # of 269 MB in 16 bits
 
 
 @pytest.mark.parametrize(("recipe", "bits"), [("fp8", 8.05), ("int4", 5.71)])
 def test_the_bits_that_the_manual_states(recipe, bits):
     spec = by_preset(describe("8b", LLAMA_8B), recipe)
-    assert 8 * spec.weight_bytes(torch.bfloat16)[0] / spec.parameters[0] == pytest.approx(bits, abs=0.005)
+    assert 8 * count_bytes(spec, torch.bfloat16).total / count_parameters(spec).total == pytest.approx(
+        bits, abs=0.005
+    )
 
 
 @pytest.mark.parametrize("recipe", ["fp8", "int4"])

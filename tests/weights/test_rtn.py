@@ -3,7 +3,7 @@ import torch
 
 from lazyengine.weights.quant.qweight import QuantScheme
 from lazyengine.weights.quant.rtn import quantize
-from lazyengine_kernels.quant.layout import PackedLayout
+from lazyengine_kernels.packing.layout import PackedLayout
 
 
 def through_memory(rows, scheme):

@@ -53,7 +53,7 @@ def launch(gpu: Launcher, out: Tensor, qkv: Tensor, layer: LayerCache, batch: Se
     gpu(
         _decode_attention,
         (splits, kv_heads, teams),
-        *(out, gpu.scratch, qkv, layer.pages.origin, layer.offset // UNIT),
+        *(out, gpu.scratch, qkv, layer.pages.base_page, layer.offset // UNIT),
         *(batch.lengths, batch.tables, batch.addresses, batch.decodes, ahead),
         **shape,
         TOGETHER=together,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,41 +18,48 @@ UNIT = 8
 class Pages:
     """The pages of one cache group, each [layers, 2, heads, PAGE, head_size] or a recurrent state.
 
-    Kernels find a page by its address, a signed distance from ``origin``. Pages may therefore lie in
+    Kernels find a page by its address, a signed distance from ``base_page``. Pages may therefore lie in
     any number of allocations, and a captured graph reaches those that are added later.
     """
 
-    def __init__(self, origin: Tensor) -> None:
-        """``origin`` is one page, with address 0."""
-        self.origin = origin
+    def __init__(self, base_page: Tensor) -> None:
+        """``base_page`` is one page, with address 0."""
+        self.base_page = base_page
         self.clear()
 
     def clear(self) -> None:
         """Let go of every page that was added."""
-        self._homes = {0: (self.origin[None], 0)}
+        self._homes = {0: (self.base_page[None], 0)}
 
     @cached_property
     def heads(self) -> int:
-        return self.origin.shape[2]
+        return self.base_page.shape[2]
 
     @cached_property
     def head_size(self) -> int:
-        return self.origin.shape[4]
+        return self.base_page.shape[4]
 
     def add(self, slab: Tensor) -> list[int]:
         """Take in a tensor of pages, and return their addresses."""
-        first, rest = divmod(slab.data_ptr() - self.origin.data_ptr(), UNIT * slab.element_size())
+        first, rest = divmod(slab.data_ptr() - self.base_page.data_ptr(), UNIT * slab.element_size())
         assert not rest
-        addresses = [first + i * self.origin.numel() // UNIT for i in range(len(slab))]
+        addresses = [first + i * self.base_page.numel() // UNIT for i in range(len(slab))]
         self._homes.update((address, (slab, i)) for i, address in enumerate(addresses))
         return addresses
 
     def pointer(self, address: int) -> int:
-        return self.origin.data_ptr() + address * UNIT * self.origin.element_size()
+        return self.base_page.data_ptr() + address * UNIT * self.base_page.element_size()
 
     def view(self, address: int, layer: int) -> Tensor:
         slab, index = self._homes[address]
         return slab[index, layer]
+
+
+class CacheSlots(NamedTuple):
+    """Where each token of a step is stored in one cache group, in int64."""
+
+    pages: Tensor  # [tokens] the address of its page
+    offsets: Tensor  # [tokens] its index within that page
 
 
 @dataclass(frozen=True)
@@ -75,7 +83,7 @@ class SequenceBatch:
 class LayerCache:
     """One layer's view of the cache. A ``window`` of 0 means that every earlier token is visible.
 
-    Scores are multiplied by ``scale``, by default head_size ** -0.5, and bent softly to within any ``softcap``.
+    Scores are multiplied by ``scale``, by default head_size ** -0.5, and soft-capped if ``softcap`` is set.
     """
 
     pages: Pages
@@ -87,7 +95,7 @@ class LayerCache:
     @property
     def offset(self) -> int:
         """Elements from the start of a page to this layer's keys."""
-        return self.index * self.pages.origin.stride(0)
+        return self.index * self.pages.base_page.stride(0)
 
     def read(self, batch: SequenceBatch, sequence: int, start: int, stop: int) -> Tensor:
         """The keys and values of a run of tokens, as [2, heads, stop - start, head_size]."""

@@ -39,7 +39,7 @@ def launch(gpu: Launcher, out: Tensor, qkv: Tensor, layer: LayerCache, batch: Se
     gpu(
         _prefill_attention,
         (shape["HEADS"], cdiv(batch.longest, tile.m), len(batch.lengths) - batch.decodes),
-        *(out, qkv, layer.pages.origin, layer.offset // UNIT),
+        *(out, qkv, layer.pages.base_page, layer.offset // UNIT),
         *(batch.lengths, batch.starts, batch.tables, batch.addresses, batch.decodes),
         **shape,
         M=tile.m,

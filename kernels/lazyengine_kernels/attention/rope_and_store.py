@@ -3,7 +3,7 @@
 A row of ``qkv`` holds one token's query heads, key heads and value heads. It is fp32, so that they
 are rounded once, after turning. Queries are rotated in place. ``cos_sin[position]`` holds the cosines and
 then the sines, in fp32; pairs of dimensions beyond those stay as they are, and all do without
-``cos_sin``. ``pages[token]`` is the address of the page that the token belongs in.
+``cos_sin``. ``slots`` says where each token is stored, which does not depend on its position.
 ``norm.weight`` is [2, head_size]: queries, then keys.
 """
 
@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from lazyengine_kernels.attention.paging import PAGE, UNIT, LayerCache
+from lazyengine_kernels.attention.paging import PAGE, UNIT, CacheSlots, LayerCache
 from lazyengine_kernels.pointwise.rms_norm import Norm
 from lazyengine_kernels.runtime.language import cdiv, jit, pdl_wait, power_of_two, tl
 from lazyengine_kernels.runtime.launcher import Launcher
@@ -49,7 +49,7 @@ def reference(
     qkv: Tensor,
     layer: LayerCache,
     positions: Tensor,
-    pages: Tensor,
+    slots: CacheSlots,
     cos_sin: Tensor | None,
     norm: Norm | None = None,
     form: HeadLayout = _USUAL,
@@ -70,11 +70,12 @@ def reference(
         return
 
     fresh = heads[:, queries:].unflatten(1, (2, kv_heads)).permute(1, 2, 0, 3)
-    addresses, places, start = pages.tolist(), positions.tolist(), 0
-    for stop in range(1, len(places) + 1):
-        if stop == len(places) or (addresses[stop], places[stop]) != (addresses[start], places[stop - 1] + 1):
-            page = layer.pages.view(addresses[start], layer.index)
-            page.narrow(2, places[start] % PAGE, stop - start).copy_(fresh[:, :, start:stop])
+    pages, offsets = slots.pages.tolist(), slots.offsets.tolist()
+    start = 0
+    for stop in range(1, len(pages) + 1):  # one copy for each run of neighbouring slots
+        if stop == len(pages) or (pages[stop], offsets[stop]) != (pages[start], offsets[stop - 1] + 1):
+            page = layer.pages.view(pages[start], layer.index)
+            page.narrow(2, offsets[start], stop - start).copy_(fresh[:, :, start:stop])
             start = stop
 
 
@@ -83,7 +84,7 @@ def launch(
     qkv: Tensor,
     layer: LayerCache,
     positions: Tensor,
-    pages: Tensor,
+    slots: CacheSlots,
     cos_sin: Tensor | None,
     norm: Norm | None = None,
     form: HeadLayout = _USUAL,
@@ -95,7 +96,7 @@ def launch(
     gpu(
         _rope,
         (tokens, cdiv(heads + 2 * kv_heads, block)),
-        *(qkv, layer.pages.origin, layer.offset // UNIT, positions, pages, cos_sin, gain, eps),
+        *(qkv, layer.pages.base_page, layer.offset // UNIT, positions, *slots, cos_sin, gain, eps),
         HEADS=heads,
         KV_HEADS=kv_heads,
         ROW=width // size,
@@ -117,6 +118,7 @@ def _rope(
     layer: tl.tensor,
     positions: tl.tensor,
     pages: tl.tensor,
+    offsets: tl.tensor,
     cos_sin: tl.tensor,
     gain: tl.tensor,
     eps: tl.tensor,
@@ -143,7 +145,8 @@ def _rope(
         at = tl.where(pair < SPAN // 2, pair, pair + SPAN // 2)
         apart = tl.where(pair < SPAN // 2, SPAN // 2, (SIZE - SPAN) // 2)
     source = qkv + (token * ROW + head) * SIZE + at
-    position, page = tl.load(positions + token), tl.load(pages + token)
+    position = tl.load(positions + token)
+    page, offset = tl.load(pages + token), tl.load(offsets + token)
     if cos_sin is None:
         cos, sin = 1.0, 0.0
     else:
@@ -170,6 +173,6 @@ def _rope(
     tl.store(source, new_low, inside & (head < HEADS))
     tl.store(source + apart, new_high, inside & (head < HEADS))
     # Key heads and value heads follow one another in a page as they do in the row.
-    slot = cache + (page + layer) * UNIT + ((head - HEADS) * PAGE + position % PAGE) * SIZE + at
+    slot = cache + (page + layer) * UNIT + ((head - HEADS) * PAGE + offset) * SIZE + at
     tl.store(slot, new_low, inside & (head >= HEADS))
     tl.store(slot + apart, new_high, inside & (head >= HEADS))

@@ -73,7 +73,7 @@ class Recurrence(NamedTuple):
     def arguments(self, batch: SequenceBatch, pages: Tensor) -> tuple[Any, ...]:
         """What ``locate`` takes."""
         layer = self.number * self.shape.floats // UNIT
-        return self.pages.origin, layer, batch.lengths, batch.starts, batch.tables, batch.addresses, pages
+        return self.pages.base_page, layer, batch.lengths, batch.starts, batch.tables, batch.addresses, pages
 
     def constants(self) -> dict[str, Any]:
         shape = self.shape

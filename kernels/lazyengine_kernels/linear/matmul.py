@@ -14,8 +14,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lazyengine_kernels.packing.layout import PackedLayout
 from lazyengine_kernels.pointwise.activation import REFERENCES, activate
-from lazyengine_kernels.quant.layout import PackedLayout
 from lazyengine_kernels.runtime.language import cdiv, jit, pdl_wait, power_of_two, prefetch, tl
 from lazyengine_kernels.runtime.launcher import COUNTERS, SCRATCH_FLOATS, Launcher, Target
 

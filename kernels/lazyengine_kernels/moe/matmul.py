@@ -14,8 +14,8 @@ from torch import Tensor
 from lazyengine_kernels.linear import matmul
 from lazyengine_kernels.linear.matmul import Linear, MatmulTile
 from lazyengine_kernels.moe.route import Routes
+from lazyengine_kernels.packing.dequant import plane_shifts
 from lazyengine_kernels.pointwise.activation import activate
-from lazyengine_kernels.quant.dequant import plane_shifts
 from lazyengine_kernels.quant.matmul import multiply
 from lazyengine_kernels.runtime.language import cdiv, jit, pdl_wait, power_of_two, tl
 from lazyengine_kernels.runtime.launcher import Launcher, Target

@@ -6,9 +6,9 @@ from torch import Tensor
 
 from lazyengine_kernels.moe.matmul import Experts, MoeScratch, mix
 from lazyengine_kernels.moe.route import Routes
+from lazyengine_kernels.packing.dequant import fetch, sum_runs
 from lazyengine_kernels.pointwise.activation import activate
 from lazyengine_kernels.pointwise.rms_norm import Norm
-from lazyengine_kernels.quant.dequant import fetch, sum_runs
 from lazyengine_kernels.quant.matvec import count_warps
 from lazyengine_kernels.runtime.language import cdiv, jit, pdl_fence, pdl_wait, power_of_two, tl
 from lazyengine_kernels.runtime.launcher import Launcher

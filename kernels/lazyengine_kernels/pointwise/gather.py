@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from lazyengine_kernels.quant.dequant import decode, fetch, plane_shifts
-from lazyengine_kernels.quant.layout import PackedLayout
+from lazyengine_kernels.packing.dequant import decode, fetch, plane_shifts
+from lazyengine_kernels.packing.layout import PackedLayout
 from lazyengine_kernels.runtime.language import cdiv, jit, pdl_fence, tl
 from lazyengine_kernels.runtime.launcher import Launcher
 

@@ -1,1 +1,1 @@
-"""Matmuls with FP8 and 4-bit weights, which are dequantised in registers."""
+"""Matmuls with FP8 and 4-bit weights."""

@@ -20,9 +20,9 @@ from lazyengine_kernels.linear.matmul import (
     split_k_reduce,
     split_k_store,
 )
+from lazyengine_kernels.packing.dequant import decode, fetch, plane_shifts
+from lazyengine_kernels.packing.layout import PackedLayout
 from lazyengine_kernels.quant import matmul_few_rows
-from lazyengine_kernels.quant.dequant import decode, fetch, plane_shifts
-from lazyengine_kernels.quant.layout import PackedLayout
 from lazyengine_kernels.runtime.language import cdiv, jit, pdl_wait, prefetch, tl
 from lazyengine_kernels.runtime.launcher import Launcher, Target
 

@@ -12,8 +12,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from lazyengine_kernels.linear.matmul import Linear, finish
-from lazyengine_kernels.quant.dequant import scales_and_zeros
-from lazyengine_kernels.quant.layout import PackedLayout
+from lazyengine_kernels.packing.dequant import scales_and_zeros
+from lazyengine_kernels.packing.layout import PackedLayout
 from lazyengine_kernels.quant.mma import fma, mma, twice, unstack, widen
 from lazyengine_kernels.runtime.language import cdiv, jit, pdl_wait, tl
 from lazyengine_kernels.runtime.launcher import Launcher

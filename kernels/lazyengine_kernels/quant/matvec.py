@@ -9,8 +9,8 @@ from torch import Tensor
 
 from lazyengine_kernels.linear.matmul import Linear, reference
 from lazyengine_kernels.linear.matvec import MatvecTile, finish
-from lazyengine_kernels.quant.dequant import fetch, sum_runs
-from lazyengine_kernels.quant.layout import PackedLayout
+from lazyengine_kernels.packing.dequant import fetch, sum_runs
+from lazyengine_kernels.packing.layout import PackedLayout
 from lazyengine_kernels.runtime.language import cdiv, jit, pdl_wait, power_of_two, tl
 from lazyengine_kernels.runtime.launcher import Launcher
 

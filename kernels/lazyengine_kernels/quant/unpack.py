@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from lazyengine_kernels.quant.dequant import decode, fetch, plane_shifts
-from lazyengine_kernels.quant.layout import PackedLayout
+from lazyengine_kernels.packing.dequant import decode, fetch, plane_shifts
+from lazyengine_kernels.packing.layout import PackedLayout
 from lazyengine_kernels.runtime.language import cdiv, jit, pdl_wait, tl
 from lazyengine_kernels.runtime.launcher import Launcher
 

@@ -53,7 +53,15 @@ _CTYPES = {"p": c_void_p, "z": c_size_t, "i": c_int}
 
 
 class CudaError(RuntimeError):
-    pass
+    """A call to the driver failed. ``name`` is its code's name, such as CUDA_ERROR_OUT_OF_MEMORY."""
+
+    def __init__(self, function: str, name: str) -> None:
+        super().__init__(function, name)
+        self.function = function
+        self.name = name
+
+    def __str__(self) -> str:
+        return f"{self.function} failed with {self.name}"
 
 
 class LaunchAttribute(ctypes.Structure):
@@ -88,7 +96,7 @@ class Driver:
         if code not in (0, _NOT_READY):
             name = c_char_p()
             self._library.cuGetErrorName(code, byref(name))
-            raise CudaError(f"{function.__name__} failed with {(name.value or b'an unknown error').decode()}")
+            raise CudaError(function.__name__, (name.value or b"an unknown error").decode())
         return code
 
     def create(self, name: str, *arguments: Any) -> int:

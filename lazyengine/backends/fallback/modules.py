@@ -67,14 +67,14 @@ def list_weights(module: Any, dummy: bool) -> list[WeightSpec]:
         weights.append(WeightSpec(name, (tensor.numel(),), tensor.dtype, compute=fill))
         tensor.data = tensor.data.contiguous()
         if is_random:
-            _hollow(tensor)
+            _drop_values(tensor)
     return weights
 
 
-def attach(hollow: Any, weights: dict[str, Tensor], device: str) -> Any:
+def attach(weightless: Any, weights: dict[str, Tensor], device: str) -> Any:
     """A copy of the modules that runs on ``weights``. Tensors that were tied stay so."""
     replaced: dict[int, Any] = {}
-    for name, tensor in _tensors(hollow):
+    for name, tensor in _tensors(weightless):
         if name in weights:
             values = weights[name].view(tensor.shape)
         else:
@@ -84,7 +84,7 @@ def attach(hollow: Any, weights: dict[str, Tensor], device: str) -> Any:
         elif device == "cpu":  # a model may write to a buffer, and the arena is every worker's
             values = values.clone()
         replaced[id(tensor)] = values
-    return copy.deepcopy(hollow, replaced)
+    return copy.deepcopy(weightless, replaced)
 
 
 def detach(module: Any) -> None:
@@ -99,7 +99,7 @@ def _tensors(module: Any) -> Iterator[tuple[str, Tensor]]:
     yield from module.named_buffers()
 
 
-def _hollow(tensor: Tensor) -> None:
+def _drop_values(tensor: Tensor) -> None:
     tensor.data = torch.zeros((), dtype=tensor.dtype).expand(tensor.shape)
 
 
@@ -107,7 +107,7 @@ def _move(tensor: Tensor, moved: list[int], out: Tensor, first: int) -> None:
     out.copy_(tensor.data.view(-1)[first : first + len(out)])
     moved.append(len(out))
     if sum(moved) == math.prod(tensor.shape):
-        _hollow(tensor)
+        _drop_values(tensor)
 
 
 @cache

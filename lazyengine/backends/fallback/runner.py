@@ -1,118 +1,123 @@
-"""Runs a step through transformers' modules, and draws from their logits as the native path does."""
+"""Runs a step through transformers' modules, and hands their logits to our sampler."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from lazyengine.backends.fallback.batch import ModuleBatch, warm_up
-from lazyengine.backends.fallback.modules import attach
-from lazyengine.backends.native.inputs import Encoder, SamplingFeatures, StepShape
-from lazyengine.backends.native.runner import InFlightStep, Runner
-from lazyengine.backends.native.sizes import Plan
-from lazyengine.backends.native.step import RESULT_WORDS, Program
-from lazyengine.core.padded_scheduler import PaddedBatch, PaddedScheduler
+from lazyengine.backends.fallback.modules import attach, detach
+from lazyengine.backends.fallback.sizes import FallbackSizes
+from lazyengine.core.padded_scheduler import PaddedBatch
 from lazyengine.core.request import TokenLogprobs
-from lazyengine.core.scheduler import Span, Step
-from lazyengine.device.base import Device, Upload
+from lazyengine.core.scheduler import Step
+from lazyengine.device.base import Allocate, Device, Upload, allocate_meta, is_out_of_memory
+from lazyengine.engine.runner import InFlightStep, Runner
+from lazyengine.engine.sampler import Sampler
+from lazyengine.engine.sampler_inputs import SamplerInputs
+from lazyengine.engine.step_inputs import SamplingFeatures, StepShape
 from lazyengine.errors import OutOfMemory
+from lazyengine.weights.layout import WeightLayout
 from lazyengine_kernels.ops import Ops
 from lazyengine_kernels.runtime.launcher import Recorder, Target, Variant
-
-if TYPE_CHECKING:
-    from lazyengine.backends.fallback.sizes import FallbackModel
 
 # The logit of a token that the model can read but not write. With -inf, a sum over such tokens is NaN.
 _NEVER = -1e30
 
 
-class Sampler(Program):
-    """A program without a decoder: it draws from the rows of ``given``, and scores them."""
+class _SamplingStep:
+    """What our own kernels run of a step: the sampler, on a copy of the modules' logits."""
 
-    given: Tensor
+    def __init__(self, sizes: FallbackSizes, ops: Ops, allocate: Allocate) -> None:
+        config = sizes.config
+        self.vocabulary = sizes.spec.vocabulary
+        largest = StepShape.decode(config.slots, SamplingFeatures(masks=True))
+        self.inputs = allocate((SamplerInputs.size(largest.counts(self.vocabulary)),), torch.int64)
+        latest_tokens = allocate((config.slots + 1,), torch.int64)
+        self.sampler = Sampler(config, self.vocabulary, ops, allocate, latest_tokens)
+        self._logits = allocate((config.slots, self.vocabulary), torch.float32)
 
-    def run(self, shape: StepShape, await_weight: Callable[[str], None] = lambda name: None) -> None:
-        sizes = shape.sizes(0, self._plan.spec.vocabulary)
-        fields = dict(zip(sizes, self.inbox[: sum(sizes.values())].split([*sizes.values()]), strict=True))
-        self._draw(self._compute_logits(shape.samples, None), fields, shape.features)
+    def run(self, shape: StepShape, logits: Tensor) -> None:
+        inputs = SamplerInputs.view(self.inputs, shape.counts(self.vocabulary))
+        self.sampler.sample(self.widen(logits), inputs, shape.features)
 
-    def _build_decoder(self, weights: object, pages: object) -> Any:
-        return None
-
-    def _compute_logits(self, count: int, rows: Tensor | None) -> Tensor:
-        logits, given = self._logits[:count], self.given if rows is None else self.given[rows]
-        width = min(logits.shape[1], given.shape[1])
-        logits[:, :width] = given[:, :width]
-        if width < logits.shape[1]:
-            logits[:, width:] = _NEVER
-        return logits
+    def widen(self, logits: Tensor) -> Tensor:
+        """The logits in fp32, with a column for each token of the vocabulary."""
+        wide = self._logits[: len(logits)]
+        width = min(self.vocabulary, logits.shape[1])
+        wide[:, :width] = logits[:, :width]
+        if width < self.vocabulary:
+            wide[:, width:] = _NEVER
+        return wide
 
 
-def find_variants(plan: Plan, target: Target) -> set[Variant]:
-    def allocate(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        return torch.empty(shape, dtype=dtype, device="meta")
-
-    ops = Ops(recorder := Recorder(target))
-    sampler = Sampler(plan, {}, [], ops, allocate)
-    sampler.given = allocate((1, plan.spec.vocabulary), plan.dtype)
-    ops.copy(sampler.inbox, sampler.results, 1)
-    for features in (
-        SamplingFeatures(),
-        SamplingFeatures(top_k=True, top_p=True, history=True, logprobs=True, masks=True),
-    ):
-        sampler.run(StepShape.decode(1, features))
+def find_variants(sizes: FallbackSizes, target: Target) -> set[Variant]:
+    """The kernels that a lease could launch, found by sampling from meta tensors."""
+    recorder = Recorder(target)
+    ops = Ops(recorder)
+    step = _SamplingStep(sizes, ops, allocate_meta)
+    ops.copy(step.inputs, step.sampler.results, 1)
+    for features in (SamplingFeatures(), SamplingFeatures.all_but_drafts()):
+        step.run(StepShape.decode(1, features), allocate_meta((1, step.vocabulary), sizes.config.dtype))
     return recorder.variants
 
 
-class _Pageless(Encoder):
-    def _pages(self, spans: list[Span], pad: list[int]) -> tuple[list[int], list[int], list[int]]:
-        return [], [], []
-
-
 class FallbackRunner(Runner):
-    program: Sampler
-    _program_type, _encoder_type = Sampler, _Pageless
+    """Only one step is in flight, since the modules take each token from the host."""
 
     def __init__(
-        self, model: FallbackModel, device: Device, upload: Upload, scheduler: PaddedScheduler
+        self,
+        sizes: FallbackSizes,
+        weightless: Any,
+        layout: WeightLayout,
+        device: Device,
+        upload: Upload,
+        batches: list[PaddedBatch],
     ) -> None:
-        super().__init__(model, device, upload, [], scheduler.cache)
-        self._batches = scheduler.batches
-        self.module = attach(model.hollow, self._layout.views(upload.memory), device.name)
-        self._new_batch = partial(ModuleBatch, self.module, device.name, model.plan.spec.replays)
+        """``batches`` is the scheduler's own list, which it keeps in the order of each step's spans."""
+        self._sampling = _SamplingStep(sizes, Ops(device.launcher), device.allocate)
+        super().__init__(device, self._sampling.sampler, self._sampling.inputs, sizes.config.slots, depth=1)
+        self._upload = upload
+        self._batches = batches
+        self._replays = sizes.spec.replays
+        self._module = attach(weightless, layout.views(upload.memory), device.name)
         if device.name == "cuda":
-            warm_up(model.plan.dtype, device.name)
+            warm_up(sizes.config.dtype, device.name)
 
     def launch(self, step: Step) -> InFlightStep:
         self._admit(step)
-        # Any module may read any weight, so none can start early.
-        self._upload.require(len(self._upload.memory))
-        logprobs: dict[int, list[TokenLogprobs]] = {}
+        self._upload.require_all()  # any module may read any weight, so none can start early
+        prompt_logprobs: dict[int, list[TokenLogprobs]] = {}
         try:
-            self.program.given = torch.cat([self._pass(batch, step, logprobs) for batch in self._batches])
+            logits = torch.cat([self._forward(batch, step, prompt_logprobs) for batch in self._batches])
         except RuntimeError as error:
-            # On a MIG slice, torch fails in NVML while it words its own error.
-            if not isinstance(error, torch.OutOfMemoryError) and "NVML" not in str(error):
+            if not is_out_of_memory(error):
                 raise
             raise OutOfMemory(
                 f"transformers' modules ran out of GPU memory on {len(step.spans):,} sequences of up to "
                 f"{max(span.stop for span in step.spans):,} tokens. Lower max_num_seqs, send a shorter "
                 "prompt or smaller images, or use a smaller model."
             ) from error
-        last = [span._replace(start=span.stop - 1) for span in step.spans]
-        shape = StepShape.decode(len(last), self._encoder.features([span.sequence for span in last]))
-        results = shape.samples * (RESULT_WORDS if shape.features.logprobs else 1)
-        mailbox = self._exchange(
-            self._encoder.encode(last, shape, {}), partial(self.program.run, shape), results
-        )
-        return InFlightStep(step, shape, mailbox, logprobs)
+        features = self._sampler_inputs.features([span.sequence for span in step.spans])
+        shape = StepShape.decode(len(step.spans), features)
+        counts = shape.counts(self._sampling.vocabulary)
+        inputs = self._sampler_inputs.build(step.spans, {}, counts).pack(counts)
+        in_flight = self._submit(step, shape, inputs, partial(self._sampling.run, shape, logits))
+        in_flight.prompt_logprobs = prompt_logprobs
+        return in_flight
 
-    def _pass(self, batch: PaddedBatch, step: Step, logprobs: dict[int, list[TokenLogprobs]]) -> Tensor:
-        """The logits of the next token for each row that has a sequence."""
+    def close(self) -> None:
+        self._batches.clear()
+        detach(self._module)
+        self._device.release_cublas()
+
+    def _forward(
+        self, batch: PaddedBatch, step: Step, prompt_logprobs: dict[int, list[TokenLogprobs]]
+    ) -> Tensor:
+        """The logits of the next token, for each row of a batch that still has a sequence."""
         self._device.heartbeat.beat()
         sequences = [row for row in batch.rows if row is not None]
         if batch.state is not None:
@@ -120,10 +125,12 @@ class FallbackRunner(Runner):
             if len(sequences) == len(batch.rows):
                 return logits
             return logits[[index for index, row in enumerate(batch.rows) if row is not None]]
-        batch.state, scored = self._new_batch(), sequences[0].wants_prompt_logprobs
-        logits = batch.state.prefill(sequences, every_token=scored)
-        if scored:
+        batch.state = ModuleBatch(self._module, self._device.name, self._replays)
+        every_token = sequences[0].wants_prompt_logprobs  # such a sequence has a batch to itself
+        logits = batch.state.prefill(sequences, every_token=every_token)
+        if every_token:
             index = [span.sequence for span in step.spans].index(sequences[0])
-            self.program.given = logits[0]
-            logprobs[index] = self._score(step.spans[index], 0)
+            prompt_logprobs[index] = self._prompt_logprobs(
+                step.spans[index], 0, lambda rows: self._sampling.widen(logits[0][rows])
+            )
         return logits[:, -1].clone()  # a view would keep those of every token

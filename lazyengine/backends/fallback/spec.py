@@ -30,7 +30,7 @@ _REPLAYED = {"cpmant", "fsmt", "moshi", "paligemma", "xlm", "xlnet"}
 
 @dataclass(frozen=True)
 class FallbackSpec:
-    """It stands where a native model has its ``ModelSpec``.
+    """What is known of a model's modules before they are loaded.
 
     Attributes:
         max_positions: The context that the config states, if it states one.
@@ -55,10 +55,6 @@ class FallbackSpec:
     recurrent: bool
     batching: Batching
 
-    # The modules keep their own hidden states and their own cache.
-    hidden = 0
-    groups = ()
-
     @property
     def has_encoder(self) -> bool:
         return bool(self.config.is_encoder_decoder)
@@ -67,11 +63,6 @@ class FallbackSpec:
     def replays(self) -> bool:
         """Whether an answer is resumed by decoding its tokens again, one at a time."""
         return self.config.model_type in _REPLAYED
-
-    @property
-    def scores_prompts(self) -> bool:
-        """Whether each token of a prompt is predicted from those before it."""
-        return not self.has_encoder and not self.replays
 
     @property
     def hub_options(self) -> dict[str, Any]:

@@ -1,163 +1,110 @@
-"""A step as one run of 64-bit words, which the host writes and the device reads after a single copy."""
+"""What the decoder is told about a step, and how the host builds that from the scheduler's spans."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping
-from typing import NamedTuple
-
-import numpy as np
+from dataclasses import dataclass
+from typing import Any
 
 from lazyengine.core.kv_cache import KvCache
-from lazyengine.core.scheduler import Span
-from lazyengine.core.sequence import Sequence
+from lazyengine.core.scheduler import Span, Step
+from lazyengine.engine.sampler_inputs import SamplerInputs
+from lazyengine.engine.step_inputs import InputCounts, words
 from lazyengine_kernels.attention.paging import PAGE
-from lazyengine_kernels.runtime.language import cdiv
 
 
-class SamplingFeatures(NamedTuple):
-    """The optional stages of sampling that at least one row needs."""
+@dataclass
+class NativeInputs(SamplerInputs):
+    """The sampler's inputs, and then the decoder's."""
 
-    top_k: bool = False
-    top_p: bool = False
-    history: bool = False
-    logprobs: bool = False
-    masks: bool = False
-    drafts: bool = False  # only a history tells a draft's row from any other
-
-
-class StepShape(NamedTuple):
-    """All that decides which kernels a step launches, and on what memory. Equal shapes share a graph."""
-
-    tokens: int
-    sequences: int
-    decodes: int  # sequences that bring one token
-    longest: int
-    samples: int
-    features: SamplingFeatures
-    alone: bool = False  # the rows are one sequence and its drafts
-
-    @classmethod
-    def decode(cls, rows: int, features: SamplingFeatures, alone: bool = False) -> StepShape:
-        return cls(rows, rows, rows, 1, rows, features, alone)
-
-    def sizes(self, groups: int, vocabulary: int) -> dict[str, int]:
-        """The fields in order. The block tables follow them, at whatever length."""
-        tokens, sequences, samples = self.tokens, self.sequences, self.samples
-        return {
-            "settings": 4 * samples,
-            "penalties": 4 * samples,
-            **dict.fromkeys(("seeds", "wanted", "slots", "rows", "places"), samples),
-            "masks": samples * cdiv(vocabulary, 64) * self.features.masks,
-            "drafts": samples * self.features.drafts,
-            "tokens": tokens,
-            "sources": tokens,
-            "positions": tokens,
-            "pages": groups * tokens,
-            "lengths": sequences,
-            "starts": sequences + 1,
-            "tables": groups * sequences,
-        }
+    token_ids: Any = words(lambda n: n.tokens)  # 0 for a token that the host has not seen yet
+    token_sources: Any = words(lambda n: n.tokens)  # where in `DeviceStep.token_buffer` each id is read
+    positions: Any = words(lambda n: n.tokens)  # rows of rope's table
+    slot_pages: Any = words(lambda n: n.cache_groups * n.tokens)  # a token's cache slot is a page
+    slot_offsets: Any = words(lambda n: n.tokens)  # and an index in it, which is the same in every group
+    logit_rows: Any = words(lambda n: n.samples)  # the tokens that the output head is run on
+    lengths: Any = words(lambda n: n.sequences)  # for these four, see `SequenceBatch`
+    starts: Any = words(lambda n: n.sequences + 1)
+    tables: Any = words(lambda n: n.cache_groups * n.sequences)
+    addresses: Any = words(None)
 
 
-class Encoder:
-    """Keeps each slot's sampling settings ready. Rows that only pad a step use page 0 and a spare slot."""
+def build_inputs(
+    step: Step, counts: InputCounts, sampler: SamplerInputs, cache: KvCache, inputs_start: int
+) -> NativeInputs:
+    """The inputs of a step, which will lie in the token buffer from index ``inputs_start``.
 
-    def __init__(self, cache: KvCache, slots: int, vocabulary: int) -> None:
-        self._cache, self._spare, self._mask_bytes = cache, slots, 8 * cdiv(vocabulary, 64)
-        self._floats = np.zeros((2, slots + 1, 4))  # settings, then penalties
-        self._integers = np.zeros((2, slots + 1), np.int64)  # seeds, then log-probabilities wanted
-        self._features = np.zeros((slots + 1, 4), bool)
-
-    def admit(self, sequence: Sequence) -> None:
-        s, slot = sequence.request.sampling, sequence.slot
-        self._floats[0, slot] = s.temperature, s.top_k, s.top_p, s.min_p
-        self._floats[1, slot] = s.needs_history, s.repetition_penalty, s.presence_penalty, s.frequency_penalty
-        self._integers[:, slot] = sequence.request.seed, s.logprobs or 0
-        self._features[slot] = s.top_k > 0, s.top_p < 1, s.needs_history, s.logprobs is not None
-
-    def features(self, sequences: list[Sequence], drafts: bool = False) -> SamplingFeatures:
-        wanted: np.ndarray = np.asarray(self._features[[s.slot or 0 for s in sequences]].any(0))
-        top_k, top_p, history, logprobs = wanted.tolist()
-        masks = any(s.guide is not None and s.guide.active for s in sequences)
-        return SamplingFeatures(top_k, top_p, history, logprobs, masks, drafts and history)
-
-    def encode(self, spans: list[Span], shape: StepShape, drafts: Mapping[int, int]) -> np.ndarray:
-        """``drafts`` holds the tokens of the spans that are drafts, by index."""
-        pad = [0] * (shape.sequences - len(spans))
-        starts = [0, *itertools.accumulate([stop - start for _, start, stop, _ in spans] + [1] * len(pad))]
-        drawing = [(span, end - 1) for span, end in zip(spans, starts[1:], strict=False) if span.samples]
-        slots = np.array([span.sequence.slot for span, _ in drawing] + [self._spare] * len(pad), np.int64)
-        samples = [row for _, row in drawing] + pad + [span.stop for span, _ in drawing] + pad
-        head = [
-            self._floats[:, slots].view(np.int64),
-            self._integers[:, slots],
-            slots,
-            np.array(samples, np.int64),
-        ]
-        if shape.features.masks:
-            head.append(self._masks([span.sequence for span, _ in drawing], shape.samples))
-        if shape.features.drafts:
-            head.append(numbers := np.zeros(shape.samples, np.int64))
-            for index in drafts:
-                numbers[index] = numbers[index - 1] + 1
-        tokens = _tokens(spans, drafts, pad, tape=self._spare + 1 + sum(part.size for part in head))
-        pages, tables, addresses = self._pages(spans, pad)
-        lengths = [span.stop for span in spans] + [1] * len(pad)
-        rest = np.array(tokens + pages + lengths + starts + tables + addresses, np.int64)
-        return np.concatenate([*head, rest], axis=None)
-
-    def _masks(self, sequences: list[Sequence], rows: int) -> np.ndarray:
-        size = self._mask_bytes
-        masks = [s.guide.mask() if s.guide is not None and s.guide.active else None for s in sequences]
-        masks += [None] * (rows - len(masks))
-        whole = [b"\xff" * size if mask is None else mask[:size].ljust(size, b"\0") for mask in masks]
-        return np.frombuffer(b"".join(whole), np.int64)
-
-    def _pages(self, spans: list[Span], pad: list[int]) -> tuple[list[int], list[int], list[int]]:
-        """Group by group: each token's page, and where each sequence's table lies among the addresses."""
-        pages: list[int] = []
-        tables, addresses = [], [0]
-        owned = [self._cache.tables(span.sequence) for span in spans]
-        for group, kind in enumerate(self._cache.groups):
-            previous = None
-            for (sequence, start, stop, _), each in zip(spans, owned, strict=True):
-                if kind.recurrent:  # its table is the page to read, and its tokens' is the page to write
-                    state_pages = self._cache.state_pages(sequence)
-                    tables.append(len(addresses))
-                    addresses.append(state_pages.source)
-                    pages += [state_pages.page] * (stop - start)
-                    continue
-                first, mine = each[group].first, each[group].pages
-                if sequence is not previous:  # its drafts share its table
-                    addresses += mine
-                tables.append(len(addresses) - len(mine) - first)
-                previous = sequence
-                if stop - start == 1:
-                    pages.append(mine[start // PAGE - first])
-                else:
-                    pages += [mine[position // PAGE - first] for position in range(start, stop)]
-            pages += pad
-            tables += pad
-        return pages, tables, addresses
-
-
-def _tokens(spans: list[Span], drafts: Mapping[int, int], pad: list[int], tape: int) -> list[int]:
-    """Tokens, their sources and their positions.
-
-    A source is an index into the device's tape, which holds each slot's latest draw and then the step's
-    words. The tokens start at index ``tape``.
+    A graph may have more rows than the step. Each row that pads it is a sequence of one token, on page 0.
     """
-    tokens: list[int] = []
-    sources: list[int] = []
+    spans = step.spans
+    padding = counts.sequences - len(spans)
+    zeros = [0] * padding
+    starts = [0, *itertools.accumulate([span.stop - span.start for span in spans] + [1] * padding)]
+    ids_start = inputs_start + NativeInputs.layout(counts)["token_ids"].start
+    token_ids, token_sources = _tokens(step, ids_start)
     positions: list[int] = []
-    for index, (sequence, start, stop, _) in enumerate(spans):
-        if start >= len(sequence.tokens):  # a draft, or a token that the host has not seen yet
-            sources.append(tape + len(tokens) if index in drafts else sequence.slot or 0)
-            tokens.append(drafts.get(index, 0))
-            positions.append(sequence.shift + start)
+    offsets: list[int] = []
+    for sequence, start, stop, _ in spans:
+        positions += sequence.rope_positions(start, stop)
+        offsets += [index % PAGE for index in range(start, stop)]
+    pages, tables, addresses = _pages(spans, cache, zeros)
+    return NativeInputs(
+        **vars(sampler),
+        token_ids=token_ids + zeros,
+        token_sources=token_sources + [ids_start] * padding,
+        positions=positions + zeros,
+        slot_pages=pages,
+        slot_offsets=offsets + zeros,
+        logit_rows=[end - 1 for span, end in zip(spans, starts[1:], strict=False) if span.samples] + zeros,
+        lengths=[span.stop for span in spans] + [1] * padding,
+        starts=starts,
+        tables=tables,
+        addresses=addresses,
+    )
+
+
+def _tokens(step: Step, ids_start: int) -> tuple[list[int], list[int]]:
+    """Each token's id, and its source: that id among the inputs, or else its slot's latest sampled token."""
+    ids: list[int] = []
+    sources: list[int] = []
+    for index, (sequence, start, stop, _) in enumerate(step.spans):
+        here = ids_start + len(ids)
+        if index in step.drafts:
+            ids.append(step.drafts[index])
+            sources.append(here)
+        elif start >= len(sequence.tokens):  # a step in flight is still sampling it
+            ids.append(0)
+            sources.append(sequence.slot or 0)
         else:
-            sources += range(tape + len(tokens), tape + len(tokens) + stop - start)
-            tokens += sequence.tokens[start:stop]
-            positions += range(sequence.shift + start, sequence.shift + stop)
-    return tokens + pad + sources + [tape] * len(pad) + positions + pad
+            ids += sequence.tokens[start:stop]
+            sources += range(here, here + stop - start)
+    return ids, sources
+
+
+def _pages(spans: list[Span], cache: KvCache, zeros: list[int]) -> tuple[list[int], list[int], list[int]]:
+    """Group by group: each token's page, where each block table starts, and the tables' entries."""
+    pages: list[int] = []
+    tables: list[int] = []
+    addresses = [0]  # the table of the rows that pad
+    block_tables = [cache.tables(span.sequence) for span in spans]
+    for index, group in enumerate(cache.groups):
+        previous = None
+        for (sequence, start, stop, _), own_tables in zip(spans, block_tables, strict=True):
+            if group.recurrent:  # its table is the page to read, and its tokens' page is the one to write
+                state = cache.state_pages(sequence)
+                tables.append(len(addresses))
+                addresses.append(state.source)
+                pages += [state.page] * (stop - start)
+                continue
+            table = own_tables[index]
+            if sequence is not previous:  # its drafts share its table
+                addresses += table.pages
+            tables.append(len(addresses) - len(table.pages) - table.first)
+            previous = sequence
+            if stop - start == 1:
+                pages.append(table.pages[start // PAGE - table.first])
+            else:
+                pages += [table.pages[token // PAGE - table.first] for token in range(start, stop)]
+        pages += zeros
+        tables += zeros
+    return pages, tables, addresses

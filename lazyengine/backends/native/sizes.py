@@ -1,86 +1,47 @@
-"""All that the main process prepares, and every worker inherits."""
+"""How much memory and time a native model takes under an engine's settings. It needs no weights."""
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
-from functools import cached_property
-
-import numpy as np
-import torch
+from bisect import bisect_right
+from dataclasses import dataclass
 
 from lazyengine.core import cost_model
-from lazyengine.core.speculation import MAX_SPECULATIVE_ROWS, Drafter, Speculation
-from lazyengine.host.arena import Arena
-from lazyengine.host.kv_store import BlockStore
+from lazyengine.core.kv_cache import pages_needed
+from lazyengine.core.recurrent_state import STATE_PAGES
+from lazyengine.engine.config import EngineConfig
 from lazyengine.models.spec import ModelSpec
-from lazyengine.weights.layout import HostWeights, WeightSpec
+from lazyengine.models.weight_map import count_bytes, count_parameters, list_weights
+from lazyengine.weights.layout import WeightSpec
 from lazyengine_kernels.attention.paging import PAGE
-from lazyengine_kernels.runtime.compiler import Binary
-from lazyengine_kernels.runtime.launcher import Target, Variant
 
-# Of a share, this much is left for what the engine cannot count: the allocator's rounding, and graphs.
-_UNCOUNTED_BYTES = 128 << 20
-# Plain torch ops unpack quantised weights at every step, which for each takes as long as reading this much.
-_UNPACKING_BYTES = 16
+# Plain torch ops dequantise weights at every step. That costs as much as reading so many bytes of each.
+_DEQUANT_BYTES = 16
+# Room for the recurrent states of this many sequences is kept, even where one long one could use it.
+_MIN_STATES = 4
 
 
 @dataclass(frozen=True)
-class Plan:
-    """How a model is to run. It is settled before any weight is read.
-
-    Attributes:
-        gpu: The compute capability to expect, or None to run on the CPU.
-        target: What kernels are compiled for, or None to run the torch references.
-        slots: How many sequences run at once.
-    """
+class NativeSizes:
+    """Each list has an entry for each of the model's cache groups."""
 
     spec: ModelSpec
-    dtype: torch.dtype
-    max_length: int
-    gpu: int | None
-    target: Target | None
-    slots: int = 256
-    graphs: bool = True
-    reuse_blocks: bool = True
-    memory_share: float = 0.9
-    cache_bytes: int | None = None
-    speculation: Speculation | None = None
+    config: EngineConfig
 
     @property
     def weights(self) -> list[WeightSpec]:
-        return self.spec.weights(self.dtype, self.max_length)
+        return list_weights(self.spec, self.config.dtype, self.config.max_length)
 
     @property
     def chunk(self) -> int:
         """The most tokens in a step: enough to keep the device busy, few enough to stop promptly."""
-        return max(self.slots, 256 if self.gpu is None or self.target is None else 4096)
-
-    @property
-    def draft_rows(self) -> int:
-        """The most rows of a step with drafts."""
-        return (
-            min(MAX_SPECULATIVE_ROWS, self.slots * (1 + self.speculation.drafts)) if self.speculation else 0
-        )
-
-    @property
-    def samples(self) -> int:
-        """The most rows of any step that draw."""
-        return max(self.slots, self.draft_rows)
-
-    def drafter(self) -> Drafter | None:
-        return Drafter(self.speculation, self.cost(), self.draft_rows) if self.speculation else None
-
-    def cap(self, total: int) -> int:
-        """The bytes that the engine may allocate on a device that has ``total``."""
-        if self.cache_bytes is not None:
-            return total
-        share = int(self.memory_share * total)
-        return share - min(_UNCOUNTED_BYTES, share // 16)
+        has_kernels = self.config.gpu is not None and self.config.target is not None
+        return max(self.config.slots, 4096 if has_kernels else 256)
 
     @property
     def page_bytes(self) -> list[int]:
-        return [math.prod(g.page_shape(PAGE)) * g.page_dtype(self.dtype).itemsize for g in self.spec.groups]
+        dtype = self.config.dtype
+        return [math.prod(g.page_shape(PAGE)) * g.page_dtype(dtype).itemsize for g in self.spec.groups]
 
     @property
     def store_shares(self) -> list[float]:
@@ -93,68 +54,39 @@ class Plan:
         full = sum(size for size, counts in zip(self.page_bytes, is_full, strict=True) if counts)
         return [max(1, (sum(self.page_bytes) - full) / (2 * full)) if counts else 1 for counts in is_full]
 
-    @cached_property
-    def _weight_bytes(self) -> tuple[int, int]:
-        """Counted once, before any fork: listing a large mixture's weights would cost each lease 15 ms."""
-        return self.spec.weight_bytes(self.dtype)
+    def pages_for(self, tokens: int) -> list[int]:
+        """The pages that one sequence of that length needs."""
+        states = STATE_PAGES * min(self.config.slots, _MIN_STATES)
+        return [
+            states if group.recurrent else pages_needed(tokens, group.window, self.chunk, PAGE)
+            for group in self.spec.groups
+        ]
+
+    def bytes_of(self, pages: list[int]) -> int:
+        return sum(count * size for count, size in zip(pages, self.page_bytes, strict=True))
+
+    def longest_sequence(self, size: int) -> int:
+        """How many tokens of one sequence fit in a KV pool of ``size`` bytes."""
+        lengths = range(1, self.config.max_length + 1)
+        return bisect_right(lengths, size, key=lambda tokens: self.bytes_of(self.pages_for(tokens)))
 
     def cost(self) -> cost_model.CostModel:
-        spec, (held, read) = self.spec, self._weight_bytes
+        """Ask before any fork: listing a large MoE's weights would cost each lease 15 ms."""
+        spec = self.spec
+        held, read = count_bytes(spec, self.config.dtype)
         idle = held - read
-        keys = [size for size, group in zip(self.page_bytes, spec.groups, strict=True) if not group.recurrent]
-        if spec.packings and self.target is None:
-            read = _UNPACKING_BYTES * spec.parameters[1]
+        active_parameters = count_parameters(spec).active
+        if spec.packings and self.config.target is None:
+            read = _DEQUANT_BYTES * active_parameters
         # Drafting takes about as long with quantised weights, whose steps are shorter.
-        toll = cost_model.GPU.draft_overhead * max(1, 2 * spec.parameters[1] / read)
+        overhead = cost_model.GPU.draft_overhead * max(1, 2 * active_parameters / read)
+        gpu = cost_model.GPU._replace(draft_overhead=overhead)
         return cost_model.CostModel(
-            hardware=cost_model.CPU if self.gpu is None else cost_model.GPU._replace(draft_overhead=toll),
+            hardware=cost_model.CPU if self.config.gpu is None else gpu,
             weight_bytes=read,
-            token_flops=2 * (spec.parameters[1] - spec.vocabulary * spec.hidden),
-            cache_bytes=sum(keys) // PAGE,
+            token_flops=2 * (active_parameters - spec.vocabulary * spec.hidden),
+            cache_bytes=self.bytes_of([0 if group.recurrent else 1 for group in spec.groups]) // PAGE,
             pair_flops=sum(4 * mixer.heads * mixer.head_size for mixer in spec.attentions),
             idle_bytes=idle,
             routed_share=max((moe.top_k / moe.experts for moe in spec.moes), default=0.0),
         )
-
-
-class SharedCounters:
-    """Counters that the main process and its workers all see."""
-
-    def __init__(self) -> None:
-        self._arena = Arena(16)
-        self._values = self._arena.bytes.view(np.int64)
-        self._values[0] = 1
-
-    @property
-    def epoch(self) -> int:
-        """Part of every block's name. It is 0 once the model's memory has been given back."""
-        return int(self._values[0])
-
-    def next_epoch(self) -> None:
-        self._values[0] += 1
-
-    def next_request(self) -> int:
-        self._values[1] += 1
-        return int(self._values[1])
-
-    def close(self) -> None:
-        self._values[0] = 0
-
-
-@dataclass(frozen=True)
-class Model:
-    """``origin`` is part of a block's name: a hash of the model's name, dtype, quantisation and adapter."""
-
-    plan: Plan
-    weights: HostWeights
-    store: BlockStore | None
-    binaries: dict[Variant, Binary] = field(repr=False)
-    shared: SharedCounters = field(default_factory=SharedCounters)
-    origin: bytes = b""
-
-    def release(self) -> None:
-        """Give the host memory back. A worker that still knows the model will refuse to run it."""
-        self.shared.close()
-        self.weights.arena.release()
-        if self.store is not None:
-            self.store.release()

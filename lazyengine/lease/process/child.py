@@ -72,11 +72,11 @@ def _ties_up_others(file: int) -> bool:
 
 
 def _serve(worker: Worker, channel: Channel) -> None:
-    tickets: dict[int, RunningJob] = {}
+    jobs: dict[int, RunningJob] = {}
 
     def reply(number: int, message: Message) -> None:
         if isinstance(message, Done | Failed):
-            tickets.pop(number, None)
+            jobs.pop(number, None)
         channel.send((number, message))
 
     while True:
@@ -84,12 +84,12 @@ def _serve(worker: Worker, channel: Channel) -> None:
             continue
         number, job, called = order
         if job is None:
-            if (ticket := tickets.get(number)) is not None:
-                ticket.cancelled = True
+            if (running := jobs.get(number)) is not None:
+                running.cancelled = True
             continue
         try:
-            tickets[number] = ticket = worker.ticket(job, called, partial(reply, number))
+            jobs[number] = running = worker.prepare(job, called, partial(reply, number))
             reply(number, Started.now(worker.cold, called))
-            worker.post(ticket)
+            worker.post(running)
         except Exception as error:
             reply(number, Failed.of(error, fatal=False))

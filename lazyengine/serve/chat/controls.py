@@ -5,16 +5,14 @@ from __future__ import annotations
 import dataclasses
 import re
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import gradio as gr
 
 from lazyengine.errors import InvalidRequest
+from lazyengine.frontend.engine_client import EngineClient
 from lazyengine.sampling_params import SamplingParams
 from lazyengine.validation import brief
-
-if TYPE_CHECKING:
-    from lazyengine.llm import LLM
 
 _SETTINGS = ("system_prompt", *(spec.name for spec in dataclasses.fields(SamplingParams)))
 _SYNONYMS = {"max_new_tokens": "max_tokens", "system_message": "system_prompt"}
@@ -34,32 +32,32 @@ _SLIDERS: dict[str, tuple[float, float, float, str]] = {
 
 
 def default_controls(
-    system_prompt: str | None, params: SamplingParams, llms: Sequence[LLM]
+    system_prompt: str | None, params: SamplingParams, clients: Sequence[EngineClient]
 ) -> list[gr.components.Component]:
     """A text box, then sliders that start at the author's settings, or else at the first model's."""
     controls: list[gr.components.Component] = [
         gr.Textbox(system_prompt or "", label="System prompt", lines=2, render=False)
     ]
     for label, (low, high, step, info) in _SLIDERS.items():
-        if _name(label) == "thinking_token_budget" and not any(map(_reasons, llms)):
+        if _name(label) == "thinking_token_budget" and not any(map(_reasons, clients)):
             continue
         if high == _MAX_ON_SLIDER:
-            high = min(high, max(llm.max_model_len for llm in llms))
-        values = [starting_value(_name(label), params, llm) for llm in llms]
+            high = min(high, max(client.config.max_length for client in clients))
+        values = [starting_value(_name(label), params, client) for client in clients]
         # Gradio refuses a value outside the range, even the starting one.
         low, high = min(low, *values), max(high, *values)
         controls.append(gr.Slider(low, high, values[0], step=step, label=label, info=info, render=False))
     return controls
 
 
-def starting_value(name: str, params: SamplingParams, llm: LLM) -> float:
+def starting_value(name: str, params: SamplingParams, client: EngineClient) -> float:
     if (value := getattr(params, name)) is not None:
         return value
-    return -1 if name == "thinking_token_budget" else llm._sampling_defaults.get(name) or 0
+    return -1 if name == "thinking_token_budget" else client.sampling_defaults.get(name) or 0
 
 
-def _reasons(llm: LLM) -> bool:
-    return llm._prompter is not None and llm._prompter.dialect().reasons
+def _reasons(client: EngineClient) -> bool:
+    return client.prompter is not None and client.prompter.dialect().reasons
 
 
 def setting_of(control: object) -> str:
@@ -70,7 +68,8 @@ def setting_of(control: object) -> str:
         raise InvalidRequest(
             f"additional_inputs has a control labelled {brief(label)}, which names no setting. Label it "
             '"System prompt" or after a field of SamplingParams, such as "Top-p", or build your own '
-            "gr.ChatInterface around chat_fn."
+            "gr.ChatInterface around chat_fn.",
+            field="additional_inputs",
         )
     return name
 

@@ -14,7 +14,8 @@ import gradio as gr
 from gradio.context import LocalContext
 
 from lazyengine.errors import InvalidRequest, LeaseLost
-from lazyengine.llm import LLM
+from lazyengine.frontend.engine_client import EngineClient
+from lazyengine.llm import LLM, client_of
 from lazyengine.sampling_params import SamplingParams
 from lazyengine.serve.chat import page
 from lazyengine.serve.chat.controls import apply_settings, default_controls, setting_of, starting_value
@@ -49,11 +50,11 @@ def chat_fn(
     it. Closing the generator cancels the answer.
     """
     if not isinstance(llm, LLM):
-        raise InvalidRequest(f"llm is {brief(llm)}. Pass one lazyengine.LLM.")
+        raise InvalidRequest(f"llm is {brief(llm)}. Pass one lazyengine.LLM.", field="llm")
     params = _checked(system_prompt, sampling_params)
 
     def chat(message: Any, history: Sequence[Any] | None = None) -> Generator[Shown, None, None]:
-        yield from _answer(llm, message, history, system_prompt, params, AnswerUsage)
+        yield from _answer(client_of(llm), message, history, system_prompt, params, AnswerUsage)
 
     return chat
 
@@ -77,7 +78,8 @@ def chat_interface(
     panel = LeasePanel() if as_bool("lease_panel", lease_panel) else None
     if taken := [name for name in ("fn", "additional_outputs") if gradio_kwargs.pop(name, None)]:
         raise InvalidRequest(
-            f"chat_interface cannot take {taken[0]}. Build your own gr.ChatInterface around chat_fn(llm)."
+            f"chat_interface cannot take {taken[0]}. Build your own gr.ChatInterface around chat_fn(llm).",
+            field=taken[0],
         )
     if "additional_inputs" in gradio_kwargs:
         given = gradio_kwargs.pop("additional_inputs") or []
@@ -105,19 +107,19 @@ def chat_interface(
     return demo
 
 
-def _by_name(given: Any) -> dict[str, LLM]:
+def _by_name(given: Any) -> dict[str, EngineClient]:
     """The engines under their names, without the owner or the folders, which a visitor need not see."""
     llms = list(given) if isinstance(given, list | tuple) else [given]
     if not llms or not all(isinstance(llm, LLM) for llm in llms):
-        raise InvalidRequest(f"llm is {brief(given)}. Pass a lazyengine.LLM, or a list of them.")
-    models: dict[str, LLM] = {}
-    for number, llm in enumerate(llms, 1):
-        name = PurePath(llm._model_name).name
-        models[f"{name} ({number})" if name in models else name] = llm
+        raise InvalidRequest(f"llm is {brief(given)}. Pass a lazyengine.LLM, or a list of them.", field="llm")
+    models: dict[str, EngineClient] = {}
+    for number, client in enumerate(map(client_of, llms), 1):
+        name = PurePath(client.name).name
+        models[f"{name} ({number})" if name in models else name] = client
     return models
 
 
-def _options(models: dict[str, LLM], controls: list[Any], given: dict[str, Any]) -> dict[str, Any]:
+def _options(models: dict[str, EngineClient], controls: list[Any], given: dict[str, Any]) -> dict[str, Any]:
     options = {
         "title": html.escape(next(iter(models))) if len(models) == 1 else "Chat",
         "api_name": "chat",
@@ -129,7 +131,7 @@ def _options(models: dict[str, LLM], controls: list[Any], given: dict[str, Any])
     if options.get("chatbot") is None:
         autoscroll = options.get("autoscroll", True)
         options["chatbot"] = gr.Chatbot(show_label=False, scale=1, autoscroll=autoscroll, render=False)
-    sees = any(llm._prompter is not None and llm._prompter.sees_images for llm in models.values())
+    sees = any(client.prompter is not None and client.prompter.sees_images for client in models.values())
     if options.get("textbox") is None and options.setdefault("multimodal", sees):
         options["textbox"] = image_box(options)
     if controls and isinstance(examples := options.get("examples"), list | tuple):
@@ -140,7 +142,7 @@ def _options(models: dict[str, LLM], controls: list[Any], given: dict[str, Any])
 def _place_picker(
     demo: gr.ChatInterface,
     picker: gr.Dropdown,
-    models: dict[str, LLM],
+    models: dict[str, EngineClient],
     sliders: list[Any],
     params: SamplingParams,
 ) -> None:
@@ -157,21 +159,26 @@ def _place_picker(
 
 def _checked(system_prompt: object, params: object) -> SamplingParams:
     if system_prompt is not None and not isinstance(system_prompt, str):
-        raise InvalidRequest(f"system_prompt is {brief(system_prompt)}. Pass a string.")
+        raise InvalidRequest(
+            f"system_prompt is {brief(system_prompt)}. Pass a string.", field="system_prompt"
+        )
     if params is None:
         return SamplingParams()
     if not isinstance(params, SamplingParams):
-        raise InvalidRequest(f"sampling_params is {brief(params)}. Pass a SamplingParams.")
+        raise InvalidRequest(
+            f"sampling_params is {brief(params)}. Pass a SamplingParams.", field="sampling_params"
+        )
     checked = params.clone()
     if checked.n != 1 or not checked.detokenize:
         raise InvalidRequest(
-            "A chat shows the text of one answer. Give sampling_params n=1, detokenize=True."
+            "A chat shows the text of one answer. Give sampling_params n=1, detokenize=True.",
+            field="sampling_params",
         )
     return checked
 
 
 def _chat_with_settings(
-    models: dict[str, LLM],
+    models: dict[str, EngineClient],
     system_prompt: str | None,
     params: SamplingParams,
     names: list[str],
@@ -179,13 +186,18 @@ def _chat_with_settings(
 ) -> Callable[..., Generator[Shown, None, None]]:
     """A chat function that takes the values of the settings `names` after the history."""
     if len(set(names)) < len(names):
-        raise InvalidRequest(f"additional_inputs sets {', '.join(names)}. Give each setting one control.")
+        raise InvalidRequest(
+            f"additional_inputs sets {', '.join(names)}. Give each setting one control.",
+            field="additional_inputs",
+        )
 
     def chat(message: Any, history: Sequence[Any] | None, *values: Any) -> Generator[Shown, None, None]:
         chosen = dict(zip(names, values, strict=False))
         # The picker has refused any other name.
-        llm = models[chosen.pop("model", None) or next(iter(models))]
-        yield from _answer(llm, message, history, *apply_settings(system_prompt, params, chosen), open_bill)
+        client = models[chosen.pop("model", None) or next(iter(models))]
+        yield from _answer(
+            client, message, history, *apply_settings(system_prompt, params, chosen), open_bill
+        )
 
     # Gradio names the API's parameters after the signature.
     kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
@@ -196,21 +208,21 @@ def _chat_with_settings(
 
 
 def _answer(
-    llm: LLM,
+    client: EngineClient,
     message: Any,
     history: Sequence[Any] | None,
     system_prompt: str | None,
     params: SamplingParams,
     open_bill: Callable[[], AnswerUsage],
 ) -> Generator[Shown, None, None]:
-    context = llm.max_model_len
+    context = client.config.max_length
     room = min(params.max_tokens, context // 2) if params.max_tokens else min(_ANSWER_ROOM, context // 4)
-    if llm._prompter is None:
+    if client.prompter is None:
         raise InvalidRequest("A chat needs a tokenizer. Build the LLM without skip_tokenizer_init.")
-    pictures = ChatImages(llm._prompter)
+    pictures = ChatImages(client.prompter)
     history, message = pictures.hide(history, message)
     messages, dropped = fit_conversation(
-        llm._prompter,
+        client.prompter,
         system_prompt,
         history,
         message,
@@ -224,8 +236,7 @@ def _answer(
     if dropped:
         turns = "turn was" if dropped == 1 else f"{dropped} turns were"
         notices.append(f"The oldest {turns} dropped, because this chat has outgrown the model's context.")
-    # `stream` alone would tell nothing of an answer that is stopped.
-    answers, stream = llm._open(messages, params, _visitor(), {})
+    outputs, stream = client.open(messages, params, _visitor(), {})
     bill, reasoning, text = open_bill(), "", ""
     try:
         with contextlib.closing(stream):
@@ -236,7 +247,7 @@ def _answer(
     except LeaseLost as error:
         notices.append(f"The answer stopped early. {error}")
     finally:
-        bill.settle(answers.outputs[0])
+        bill.settle(outputs[0])
     if notices:
         yield with_reasoning(reasoning, with_notices(text, notices))
 

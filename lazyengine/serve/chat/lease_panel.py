@@ -8,18 +8,13 @@ from dataclasses import dataclass, field
 import gradio as gr
 from gradio.context import LocalContext
 
+from lazyengine.host.heartbeat import LEASE_PHASES
 from lazyengine.outputs import LeaseReport, RequestOutput
 from lazyengine.serve.chat.page import answering_events, editing, move
 
 # Told apart also by those who see few colours, on a light page and on a dark one.
-_COLOURS = {
-    "attach": "#9ca3af",
-    "upload": "#e69f00",
-    "restore": "#cc79a7",
-    "prefill": "#009e73",
-    "decode": "#3b82f6",
-    "save": "#56d4e9",
-}
+_PALETTE = ("#9ca3af", "#e69f00", "#cc79a7", "#009e73", "#3b82f6", "#56d4e9")
+_COLOURS = dict(zip(LEASE_PHASES, _PALETTE, strict=True))
 _CSS = """
 .lease { display: grid; gap: 6px; font-size: var(--text-md); }
 .lease b { font-size: var(--text-lg); font-weight: 600; }

@@ -8,16 +8,16 @@ import logging
 import math
 import traceback
 from collections.abc import Callable, Generator, Sequence
+from functools import partial
 
 from fastapi import FastAPI, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from lazyengine import limits
 from lazyengine.errors import InvalidRequest, LazyEngineError, LeaseLost, LeaseRefused, OutOfMemory
-from lazyengine.frontend import input_processor
 from lazyengine.frontend.async_stream import in_thread
-from lazyengine.llm import LLM
+from lazyengine.frontend.engine_client import EngineClient
+from lazyengine.llm import LLM, client_of
 from lazyengine.serve.openai import requests as protocol
 from lazyengine.serve.openai.base_app import WhileConnected, base_app, choose_model, read_object
 from lazyengine.serve.openai.errors import HttpError, event
@@ -40,20 +40,19 @@ class ServedModels:
     def __init__(self, llms: Sequence[LLM]) -> None:
         if not llms or not all(isinstance(llm, LLM) for llm in llms):
             raise InvalidRequest(f"Cannot serve {brief(llms)}. Pass an LLM, or a list of them.")
-        self.models = {llm._model_name: llm for llm in llms}
+        self.models = {client.name: client for client in map(client_of, llms)}
         if len(self.models) < len(llms):
             raise InvalidRequest("Two of the engines have the same model name. Serve each model once.")
         self.admission = Admission()
 
-    def find(self, asked: object) -> tuple[str, LLM]:
-        name = choose_model(self.models, asked)
-        return name, self.models[name]
+    def find(self, asked: object) -> EngineClient:
+        return self.models[choose_model(self.models, asked)]
 
 
 def build_api(llms: Sequence[LLM]) -> FastAPI:
     """An app with every route of ``docs/serving.md``. It asks for no key: ``RequireKey`` adds that."""
     service = ServedModels(llms)
-    app = base_app({name: llm.max_model_len for name, llm in service.models.items()})
+    app = base_app({name: client.config.max_length for name, client in service.models.items()})
     app.state.service = service
     app.add_middleware(AsVisitor)
     app.add_api_route("/v1/chat/completions", _chat, methods=["POST"])
@@ -94,9 +93,7 @@ async def _complete(request: Request) -> Response:
 
 def _generate(request: Request, body: protocol.ChatRequest | protocol.CompletionRequest) -> Response:
     salt = cache_salt(request, body.cache_salt, body.user)
-    return _ThreadedResponse(
-        request, body, lambda name, llm: reply(llm, name, body, salt), streamed=body.stream
-    )
+    return _ThreadedResponse(request, body, lambda client: reply(client, body, salt), streamed=body.stream)
 
 
 async def _tokenize(request: Request) -> Response:
@@ -104,19 +101,13 @@ async def _tokenize(request: Request) -> Response:
     kind = protocol.TokenizePrompt if fields.get("messages") is None else protocol.TokenizeMessages
     body = protocol.parse(kind, fields)
 
-    def parts(name: str, llm: LLM) -> Parts:
-        prompter = input_processor.require(llm._prompter, "/tokenize")
+    def parts(client: EngineClient) -> Parts:
         if isinstance(body, protocol.TokenizeMessages):
-            tokens = input_processor.read_chat(
-                body.messages, prompter, None, body.template(), llm.model_impl
-            ).tokens
+            tokens = client.tokenize_chat(body.messages, body.template())
         else:
             assert isinstance(body, protocol.TokenizePrompt)
-            if body.add_special_tokens or len(body.prompt.encode()) > limits.MAX_PROMPT_BYTES:
-                tokens = prompter.encode(body.prompt)  # which refuses a text over the limit
-            else:
-                tokens = llm.get_tokenizer().encode(body.prompt, add_special_tokens=False, verbose=False)
-        counted = {"count": len(tokens), "max_model_len": llm.max_model_len, "tokens": tokens}
+            tokens = client.tokenize(body.prompt, body.add_special_tokens)
+        counted = {"count": len(tokens), "max_model_len": client.config.max_length, "tokens": tokens}
         yield json.dumps(counted).encode()
 
     return _ThreadedResponse(request, body, parts)
@@ -125,9 +116,8 @@ async def _tokenize(request: Request) -> Response:
 async def _detokenize(request: Request) -> Response:
     body = protocol.parse(protocol.Detokenize, await read_object(request))
 
-    def parts(name: str, llm: LLM) -> Parts:
-        llm._intake._check_tokens("tokens", body.tokens)
-        yield json.dumps({"prompt": llm.get_tokenizer().decode(body.tokens)}).encode()
+    def parts(client: EngineClient) -> Parts:
+        yield json.dumps({"prompt": client.detokenize(body.tokens)}).encode()
 
     return _ThreadedResponse(request, body, parts)
 
@@ -139,14 +129,15 @@ class _ThreadedResponse(WhileConnected):
         self,
         request: Request,
         body: protocol.Body,
-        parts: Callable[[str, LLM], Parts],
+        parts: Callable[[EngineClient], Parts],
         streamed: bool = False,
     ) -> None:
         super().__init__()
         service: ServedModels = request.app.state.service
-        name, llm = service.find(body.model)
-        self._open, self._admission = lambda: parts(name, llm), service.admission
-        self._request, self._streamed = body, streamed
+        self._open = partial(parts, service.find(body.model))
+        self._admission = service.admission
+        self._request = body
+        self._streamed = streamed
 
     async def respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         begun, last = False, b""

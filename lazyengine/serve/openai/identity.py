@@ -11,7 +11,7 @@ from gradio.context import LocalContext
 from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from lazyengine.host.gpu import on_zerogpu
+from lazyengine.host.zerogpu import on_zerogpu
 
 # The claims of an X-IP-Token that name a visitor. The token as a whole is new with each request.
 _NAMING_CLAIMS = ("user", "ip", "visitor")

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import difflib
-import re
+from dataclasses import replace
 from typing import Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError, field_validator, model_validator
@@ -13,6 +12,7 @@ from lazyengine.errors import InvalidRequest
 from lazyengine.media.images import refuse_files
 from lazyengine.sampling_params import SamplingParams
 from lazyengine.serve.openai.errors import HttpError
+from lazyengine.validation import OtherKeywords
 
 # Fields that go to SamplingParams as they are. It checks them, and its messages name them.
 _SAMPLING = frozenset(
@@ -27,16 +27,15 @@ _IGNORED = frozenset(
     | {"prediction", "prompt_cache_options", "prompt_cache_retention"}
 )
 # Fields of features that we lack, at the value that asks for nothing.
-_IDLE: dict[str, object] = {
-    **dict.fromkeys(("echo", "include_stop_str_in_output", "use_beam_search"), False),
-    **dict.fromkeys(("return_token_ids", "return_token_strs"), False),
-    **dict.fromkeys(("best_of", "length_penalty"), 1),
-    "bad_words": [],
-    "functions": [],
-    "include_reasoning": True,
-    "modalities": ["text"],
-    "suffix": "",
-    "verbosity": "medium",
+_UNSUPPORTED: dict[str, tuple[object, ...]] = {
+    **dict.fromkeys(("echo", "include_stop_str_in_output", "use_beam_search"), (False,)),
+    **dict.fromkeys(("return_token_ids", "return_token_strs"), (False,)),
+    **dict.fromkeys(("best_of", "length_penalty"), (1,)),
+    **dict.fromkeys(("bad_words", "functions"), ([],)),
+    "include_reasoning": (True,),
+    "modalities": (["text"],),
+    "suffix": ("",),
+    "verbosity": ("medium",),
 }
 # What other servers, and older versions of OpenAI's and vLLM's, call a field.
 _RENAMED = {
@@ -46,6 +45,12 @@ _RENAMED = {
     "function_call": "tool_choice",
     "functions": "tools",
 }
+_NO_FIELD = "This route has no field {name!r}."
+_OTHERS = OtherKeywords(
+    unknown=_NO_FIELD, refused=_NO_FIELD, ignored=_IGNORED, unsupported=_UNSUPPORTED, likeness=0.8
+)
+# The fields that a request may have sent in place of the engine's arguments.
+_SENT_AS = {"structured_outputs": "response_format", "max_tokens": "max_completion_tokens"}
 
 
 class Body(BaseModel):
@@ -61,19 +66,11 @@ class Body(BaseModel):
         return set(cls.model_fields)
 
     def refusal(self, error: InvalidRequest) -> HttpError:
-        """The engine's message, led by the field of this request that it is about if it does not name it."""
-        field = self._blame(error)
-        return HttpError(400, str(error) if field in str(error) else f"{field}: {error}", param=field)
-
-    def _blame(self, error: InvalidRequest) -> str:
-        # A message names its cause first, and goes on to remedies that name other fields.
-        words = re.findall(r"\w+", re.split(r"\.\s", str(error))[0])
-        sent = self._sent() - {"model", "user"}
-        if "response_format" in sent and "structured_outputs" in words:
-            return "response_format"
-        if "max_completion_tokens" in sent:
-            words = ["max_completion_tokens" if word == "max_tokens" else word for word in words]
-        return next((word for word in words if word in sent), self.subject)
+        """The engine's message, led by this request's field unless the engine knows that by the same name."""
+        sent = self._sent()
+        candidates = (_SENT_AS.get(error.field or ""), error.field)
+        field = next((name for name in candidates if name in sent), None) or self.subject
+        return HttpError(400, str(error) if field == error.field else f"{field}: {error}", param=field)
 
     def _sent(self) -> set[str]:
         return set(self.model_fields_set)
@@ -126,7 +123,10 @@ class _ResponseFormat(BaseModel):
         if self.type != "json_schema":
             return {"json_object": True} if self.type == "json_object" else None
         if self.json_schema is None:
-            raise InvalidRequest('response_format has no json_schema. Add {"name": ..., "schema": ...}.')
+            raise InvalidRequest(
+                'response_format has no json_schema. Add {"name": ..., "schema": ...}.',
+                field="response_format",
+            )
         return {"json": self.json_schema.value}
 
 
@@ -160,10 +160,14 @@ class Generation(Body):
         if settings.get("top_p") == 0:  # OpenAI's range includes it, and clients send it to mean greedy
             settings |= {"top_p": 1, "top_k": 1}
         if self.stream and "prompt_logprobs" in self.sampling:
-            raise InvalidRequest("prompt_logprobs cannot be streamed. Leave out stream.")
+            raise InvalidRequest(
+                "prompt_logprobs cannot be streamed. Leave out stream.", field="prompt_logprobs"
+            )
         if self.response_format and (constraint := self.response_format.constraint()):
             if "structured_outputs" in settings:
-                raise InvalidRequest("response_format and structured_outputs are both set. Send one.")
+                raise InvalidRequest(
+                    "response_format and structured_outputs are both set. Send one.", field="response_format"
+                )
             settings["structured_outputs"] = constraint
         return SamplingParams(**settings)
 
@@ -194,7 +198,7 @@ class ChatRequest(_Templated, Generation):
 
     def _own_settings(self) -> dict[str, Any]:
         if self.top_logprobs and not self.logprobs:
-            raise InvalidRequest("top_logprobs needs logprobs. Set that to true.")
+            raise InvalidRequest("top_logprobs needs logprobs. Set that to true.", field="top_logprobs")
         return {
             "max_tokens": self.max_completion_tokens or self.max_tokens,
             "logprobs": self.top_logprobs if self.logprobs else None,
@@ -217,12 +221,14 @@ class CompletionRequest(Generation):
         is_batch = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
         items = prompt if is_batch else [prompt]
         if not all(isinstance(item, str | list) for item in items):
-            raise InvalidRequest("prompt must be a string, a list of token ids, or a list of either.")
+            raise InvalidRequest(
+                "prompt must be a string, a list of token ids, or a list of either.", field="prompt"
+            )
         return [{"prompt" if isinstance(item, str) else "prompt_token_ids": item} for item in items]
 
     def _own_settings(self) -> dict[str, Any]:
         if self.echo and self.stream:
-            raise InvalidRequest("echo cannot be streamed. Leave out stream.")
+            raise InvalidRequest("echo cannot be streamed. Leave out stream.", field="echo")
         scored = {"prompt_logprobs": self.logprobs} if self.echo and self.logprobs is not None else {}
         return {"max_tokens": self.max_tokens, "logprobs": self.logprobs, **scored}
 
@@ -249,13 +255,14 @@ def parse(kind: type[B], fields: dict[str, Any]) -> B:
     asked = {name: value for name, value in fields.items() if not _is_idle(name, value)}
     if asked.get("add_special_tokens") is kind.adds_special_tokens:
         del asked["add_special_tokens"]
-    if unknown := asked.keys() - kind.known():
-        field = min(unknown)[:100]
-        raise HttpError(
-            400, f"This route has no field {field!r}. {_remedy(field, kind.known())}", param=field
-        )
+    known = kind.known()
     try:
+        for name in sorted(asked.keys() - known):
+            remedies = {old: f"Use {new}." for old, new in _RENAMED.items() if new in known}
+            replace(_OTHERS, remedies=remedies).check(name, asked[name], known)
         return kind.model_validate(asked)
+    except InvalidRequest as refused:
+        raise HttpError(400, str(refused), param=refused.field) from None
     except ValidationError as invalid:
         error = invalid.errors(include_url=False, include_input=False)[0]
     field = str(error["loc"][0])
@@ -263,14 +270,7 @@ def parse(kind: type[B], fields: dict[str, Any]) -> B:
     raise HttpError(400, f"{where}: {error['msg'].removeprefix('Value error, ')}.", param=field)
 
 
-def _remedy(field: str, known: set[str]) -> str:
-    if (name := _RENAMED.get(field)) in known:
-        return f"Use {name}."
-    near = difflib.get_close_matches(field, known, n=1, cutoff=0.8)
-    return f"Did you mean {near[0]}?" if near else "Leave it out."
-
-
 def _is_idle(name: str, value: object) -> bool:
     if value is None:
         return name != "max_tokens"  # there it lifts the default limit
-    return name in _IGNORED or value == _IDLE.get(name)
+    return _OTHERS.is_harmless(name, value)

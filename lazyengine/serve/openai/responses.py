@@ -10,15 +10,13 @@ import time
 from collections import defaultdict
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lazyengine.errors import LeaseLost
+from lazyengine.frontend.engine_client import EngineClient
 from lazyengine.outputs import Chunk, CompletionOutput, Logprob, RequestOutput
 from lazyengine.serve.openai.errors import event
 from lazyengine.serve.openai.requests import ChatRequest, CompletionRequest
-
-if TYPE_CHECKING:
-    from lazyengine.llm import LLM
 
 Json = dict[str, Any]
 Scores = Sequence[dict[int, Logprob] | None]
@@ -28,14 +26,17 @@ _MIN_LOGPROB = -9999.0
 
 
 def reply(
-    llm: LLM, name: str, request: ChatRequest | CompletionRequest, salt: str
+    client: EngineClient, request: ChatRequest | CompletionRequest, salt: str
 ) -> Generator[bytes, None, None]:
     """The response's body. Nothing is yielded before the first token, so a refusal can still set a status."""
     params = request.params()
-    shape = _Chat(request) if isinstance(request, ChatRequest) else _Text(request, llm, params.n)
-    head = {"id": f"{shape.prefix}-{secrets.token_hex(12)}", "created": int(time.time()), "model": name}
-    answers, stream = llm._open(request.prompts(), params, salt, request.template())
-    outputs = answers.outputs
+    shape = _Chat(request) if isinstance(request, ChatRequest) else _Text(request, client, params.n)
+    head = {
+        "id": f"{shape.prefix}-{secrets.token_hex(12)}",
+        "created": int(time.time()),
+        "model": client.name,
+    }
+    outputs, stream = client.open(request.prompts(), params, salt, request.template())
     with contextlib.closing(stream):
         chunks = _until_lost(stream, outputs)
         if request.stream:
@@ -181,8 +182,10 @@ class _Chat:
 class _Text:
     prefix, object, event_object = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, request: CompletionRequest, llm: LLM, n: int) -> None:
-        self._request, self._llm, self._n = request, llm, n
+    def __init__(self, request: CompletionRequest, client: EngineClient, n: int) -> None:
+        self._request = request
+        self._client = client
+        self._n = n
         self._offsets: defaultdict[int, int] = defaultdict(int)
 
     def whole(self, outputs: list[RequestOutput]) -> Json:
@@ -231,4 +234,4 @@ class _Text:
         }
 
     def _decode(self, tokens: list[int]) -> str:
-        return str(self._llm.get_tokenizer().decode(tokens))
+        return str(self._client.get_tokenizer().decode(tokens))

@@ -21,13 +21,14 @@ class Replica:
         os.environ.setdefault("GRADIO_ANALYTICS_ENABLED", "False")
         os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
         # Ray imports this module in the driver too, which needs no torch.
-        from lazyengine.llm import LLM
+        from lazyengine.llm import LLM, client_of
         from lazyengine.serve.openai.app import build_api
 
         llm = LLM(model, **options)
-        llm._model_name = name
+        client = client_of(llm)
+        client.name = name
         self._api = build_api([llm])
-        logger.info("%s is ready, with gpu_memory_utilization=%g.", name, llm._leases.model.plan.memory_share)
+        logger.info("%s is ready, with gpu_memory_utilization=%g.", name, client.config.memory_share)
 
     async def answer(self, scope: Scope, body: bytes) -> AsyncIterator[list[Message]]:
         """The response's ASGI messages. Each yield is a Ray object, so it takes all that are waiting."""

@@ -69,7 +69,7 @@ class CheckpointFormat:
         return QuantScheme(self.recipes[0].bits, self.recipes[0].columns)
 
     def assemble(self, stored: dict[str, TensorOnDisk]) -> dict[str, TensorOnDisk]:
-        """The tensors with one ``QuantizedTensor`` for each quantised matrix that we run, and no other codes."""
+        """The tensors with one ``QuantizedTensor`` for each quantised matrix that we run."""
         modules: defaultdict[str, dict[str, tuple[str, TensorOnDisk]]] = defaultdict(dict)
         for name, tensor in stored.items():
             module, part = _split(name)

@@ -62,7 +62,7 @@ def test_a_chat_on_fresh_workers_equals_transformers(smollm, leases, lease):
         seen = len(output.prompt_token_ids) + len(wanted[0]) - 1  # the last token was never fed back
     assert len({lease.pid for lease in leases()}) == len(leases()) == 3
     assert not torch.cuda.is_initialized()
-    assert llm._leases.worker()._device is None
+    assert llm._client.leases.worker()._device is None
     assert not [m for m in psutil.Process().memory_maps() if m.path.startswith("/dev/nvidia")]
 
 
@@ -93,7 +93,7 @@ def test_lease_is_for_an_authors_function(engine, leases):
     def twice():
         with llm.lease():
             outputs = [ask(llm, PROMPT, seeded(5)) for _ in range(2)]
-        return outputs, llm._leases.worker()._device
+        return outputs, llm._client.leases.worker()._device
 
     with pytest.raises(InvalidRequest, match=r"@spaces\.GPU"):
         twice()

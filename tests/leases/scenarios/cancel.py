@@ -18,13 +18,13 @@ PROMPT = random_tokens(200)
 @pytest.fixture
 def stall(each_step, monkeypatch):
     """Holds the second step until its job has been cancelled and `gate` is set. Returns (steps, gate)."""
-    steps, gate, tickets, begin = shared(), shared(), [], RunningJob.begin
-    monkeypatch.setattr(RunningJob, "begin", lambda self, *rest: (tickets.append(self), begin(self, *rest)))
+    steps, gate, jobs, begin = shared(), shared(), [], RunningJob.begin
+    monkeypatch.setattr(RunningJob, "begin", lambda self, *rest: (jobs.append(self), begin(self, *rest)))
 
     def hold(_):
         steps[0] += 1
         if steps[0] == 2:
-            eventually(lambda: gate[0] and tickets[0].cancelled)
+            eventually(lambda: gate[0] and jobs[0].cancelled)
 
     each_step(hold)
     return steps, gate
@@ -71,9 +71,9 @@ def test_a_stream_that_is_never_read_asks_for_nothing_and_holds_nothing(engine, 
     llm = engine()
     stream = llm.stream({"prompt_token_ids": PROMPT}, seeded(5))
     llm.close()
-    assert llm._leases.model.shared.epoch
+    assert not llm._client.leases.model.counters.closed
     del stream
-    eventually(lambda: not llm._leases.model.shared.epoch)
+    eventually(lambda: llm._client.leases.model.counters.closed)
     assert not leases()
 
 
@@ -95,7 +95,7 @@ def test_a_stream_closed_in_an_authors_function_is_saved_before_that_returns(eng
         stream = llm.stream({"prompt_token_ids": PROMPT}, seeded(1000))
         next(stream)
         stream.close()
-        return llm._leases.worker()._loop.tickets == []
+        return llm._client.leases.worker()._loop.jobs == []
 
     assert first_token()
     assert ask(llm, [*PROMPT, 7], seeded(1)).num_cached_tokens >= len(PROMPT)

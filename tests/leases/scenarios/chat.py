@@ -89,10 +89,10 @@ def test_each_visitor_has_a_cache_of_their_own(demo, each_step, skip_time, monke
 def test_stop_frees_the_gpu_and_never_stalls_the_server(demo, each_step, monkeypatch, leases):
     stopping, gate, withdraw = shared(), shared(), Loop._withdraw
 
-    def linger(self, ticket):
-        stopping[0] = ticket.cancelled
+    def linger(self, job):
+        stopping[0] = job.cancelled
         eventually(lambda: gate[0])
-        withdraw(self, ticket)
+        withdraw(self, job)
 
     monkeypatch.setattr(Loop, "_withdraw", linger)
     each_step(lambda _: time.sleep(0.03))

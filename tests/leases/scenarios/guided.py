@@ -103,9 +103,9 @@ def test_a_cancelled_astream_frees_the_gpu(llm, leases):
 
     withdrawn, withdraw = shared(), loop.Loop._withdraw
 
-    def note(self, ticket):
-        withdrawn[0] = ticket.cancelled
-        withdraw(self, ticket)
+    def note(self, job):
+        withdrawn[0] = job.cancelled
+        withdraw(self, job)
 
     with pytest.MonkeyPatch.context() as monkeypatch:
         monkeypatch.setattr(loop.Loop, "_withdraw", note)

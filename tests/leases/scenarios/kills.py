@@ -67,7 +67,7 @@ def check_nothing_leaked(llm, monkeypatch):
         lambda: not [t for t in threading.enumerate() if t.name.startswith(("lazyengine", "ThreadPool"))]
     )
     monkeypatch.setattr(stores, "GRACE_NS", 0)
-    client = stores.StoreClient(store := llm._leases.model.store)
+    client = stores.StoreClient(store := llm._client.leases.model.store)
     newest = Block(0, bytes(32), bytes(32), (0,) * PAGE, 2**62)
     assert {client.claim(newest) for _ in range(store.slots)} == set(range(store.slots))
     client.close()

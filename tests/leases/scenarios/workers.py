@@ -36,7 +36,7 @@ def held_slot():
 
 
 def arenas(llm):
-    model = llm._leases.model
+    model = llm._client.leases.model
     return [model.weights.arena, model.store.arena]
 
 
@@ -57,9 +57,9 @@ def test_eight_callers_on_a_tiny_store_get_the_answers_they_would_get_alone(engi
     alone = engine(enable_prefix_caching=False)
     expected = [converse(alone, caller) for caller in range(8)]
     llm = engine(kv_offloading_size=(gib := 0.0003))
-    store, earlier = llm._leases.model.store, len(leases())
+    store, earlier = llm._client.leases.model.store, len(leases())
     ask(llm, PROMPT, seeded(1))
-    first_blocks = {row["name"].tobytes() for row in store.rows[0] if row["state"] == READY}
+    first_blocks = {row["hash"].tobytes() for row in store.rows[0] if row["state"] == READY}
     with ThreadPoolExecutor(8) as callers:
         for slots in (2, 8, 3, 8):  # the workers of the slots that go are killed, and the others stay
             sim.configure(slots=slots)
@@ -69,7 +69,7 @@ def test_eight_callers_on_a_tiny_store_get_the_answers_they_would_get_alone(engi
     assert {lease.cold for lease in leases()[earlier + 8 :]} == {True, False}
     assert store.slots < 16
     assert len(store.arena) <= gib * 2**30
-    assert first_blocks - {row["name"].tobytes() for row in store.rows[0]}
+    assert first_blocks - {row["hash"].tobytes() for row in store.rows[0]}
 
 
 def test_a_long_idle_worker_sees_what_others_saved_and_evicted(engine, leases):
@@ -221,7 +221,7 @@ def test_dropping_an_engine_returns_its_memory_its_worker_and_its_files(folder, 
     before, engines = usage(main), [LLM(folder, skip_tokenizer_init=True)]
     stream = engines[0].stream({"prompt_token_ids": PROMPT}, seeded(5))
     ask(engines[0], PROMPT, seeded(5))
-    memory, inner = arenas(engines[0]), weakref.ref(engines[0]._leases)
+    memory, inner = arenas(engines[0]), weakref.ref(engines[0]._client.leases)
     threading.Thread(target=engines.clear, name=thread).start()
     eventually(lambda: not engines)
     assert list(stream)[-1].output.finished

@@ -1,0 +1,143 @@
+"""The interface of a backend, in its two stages.
+
+A ``Backend`` knows a model from its config.json, in the main process. Loading it gives a ``PreparedModel``,
+which every worker inherits, and from which a worker starts an ``Engine``.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple
+
+from lazyengine.core.cost_model import CostModel
+from lazyengine.device.base import Device, Upload
+from lazyengine.device.cuda import CudaDevice
+from lazyengine.engine.config import EngineConfig
+from lazyengine.engine.engine import Engine
+from lazyengine.errors import InvalidRequest
+from lazyengine.host.counters import SharedCounters
+from lazyengine.host.kv_store import BlockStore
+from lazyengine.text.prompts import Prompter
+from lazyengine.weights.checkpoint import ModelSource, read_json
+from lazyengine.weights.layout import HostWeights
+from lazyengine.weights.lora import Adapter
+from lazyengine_kernels.runtime.compiler import Binary
+from lazyengine_kernels.runtime.launcher import Interpreter, Variant
+
+# Where older multimodal checkpoints keep their chat template. Only a processor reads it, not a tokenizer.
+_PROCESSOR_TEMPLATE = "chat_template.json"
+
+
+class ModelTraits(NamedTuple):
+    """What the frontend needs to know of a model, in order to check arguments and requests.
+
+    Attributes:
+        why_no_images: Ends the message that refuses an image, where the model has no processor.
+        why_no_drafts: Ends the message that refuses speculative decoding. None if it is possible.
+        has_prompt_logprobs: Whether each token of a prompt is predicted from those before it.
+    """
+
+    vocabulary: int
+    max_positions: int
+    why_no_images: str
+    why_no_drafts: str | None
+    has_encoder: bool = False
+    has_prompt_logprobs: bool = True
+
+
+class Footprint(NamedTuple):
+    """The memory that a model would need, for ``lazyengine doctor``."""
+
+    weight_bytes: int
+    longest_sequence: Callable[[int], int]  # in so many bytes of device memory beside the weights
+    saves_blocks: bool
+    can_quantize: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class PreparedModel(ABC):
+    """All that the main process prepares.
+
+    Attributes:
+        store: Keeps KV blocks between leases, or is None.
+        model_hash: Part of every block's hash. It covers the model's name, dtype, quantisation and adapter.
+    """
+
+    config: EngineConfig
+    cost: CostModel
+    weights: HostWeights
+    binaries: dict[Variant, Binary] = field(repr=False)
+    store: BlockStore | None = None
+    model_hash: bytes = b""
+    counters: SharedCounters = field(default_factory=SharedCounters)
+
+    def start_engine(self, device: Device) -> Engine:
+        """In a worker: start the upload, and build an engine without waiting for it."""
+        if self.config.gpu is not None:
+            device.memory_limit = self.config.memory_limit(device.memory()[1])
+        return self._build_engine(device, device.upload(self.weights))
+
+    @abstractmethod
+    def _build_engine(self, device: Device, upload: Upload) -> Engine: ...
+
+    def reset_prefix_cache(self) -> None:
+        self.counters.next_epoch()
+        if self.store is not None:
+            self.store.clear()
+
+    def release(self) -> None:
+        """Give the host memory back. A worker that still knows the model will refuse to run it."""
+        self.counters.close()
+        self.weights.arena.release()
+        if self.store is not None:
+            self.store.release()
+
+
+class Backend(ABC):
+    """One way to run a model. Only ``load`` reads weights, and nothing here starts CUDA."""
+
+    name: ClassVar[str]  # as in `model_impl`
+    source: ModelSource
+    traits: ModelTraits
+
+    @abstractmethod
+    def quantize(self, quantization: object) -> None:
+        """Take ``LLM``'s argument of that name, which is not None, or refuse it."""
+
+    @abstractmethod
+    def footprint(self, config: EngineConfig) -> Footprint: ...
+
+    @abstractmethod
+    def load(
+        self, config: EngineConfig, dummy: bool, store_bytes: int | None, adapter: Adapter | None
+    ) -> PreparedModel:
+        """Read the weights, or make random ones with ``dummy``, and compile the kernels."""
+
+    def generation_config(self, saved: dict[str, Any]) -> dict[str, Any]:
+        """What the engine has to apply of a generation_config.json."""
+        return saved
+
+    def prompter(
+        self, config: EngineConfig, tokenizer: Any, chat_template: str | None, mm_processor_kwargs: object
+    ) -> Prompter:
+        """What turns this model's conversations into tokens. This one takes text alone."""
+        if mm_processor_kwargs:
+            raise InvalidRequest(
+                f"mm_processor_kwargs is set, but {self.traits.why_no_images}", field="mm_processor_kwargs"
+            )
+        if chat_template is None and not getattr(tokenizer, "chat_template", None):
+            with contextlib.suppress(InvalidRequest):  # a base model has no such file
+                path = self.source.fetch([_PROCESSOR_TEMPLATE]) / _PROCESSOR_TEMPLATE
+                tokenizer.chat_template = read_json(path).get("chat_template")
+        return Prompter(tokenizer, chat_template)
+
+
+def open_device(model: PreparedModel) -> Device:
+    """In a worker: the first touch of CUDA."""
+    target = model.config.target
+    if model.config.gpu is not None:
+        return CudaDevice(target, model.binaries)
+    return Device(None if target is None else Interpreter(target))

@@ -1,0 +1,55 @@
+"""Runs the real step on meta tensors, to learn which kernels it launches and how much memory it takes.
+
+So no list of kernels is kept by hand, and the main process can compile every one that a lease could need.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from lazyengine.backends.native.device_step import DeviceStep
+from lazyengine.backends.native.sizes import NativeSizes
+from lazyengine.device.base import Allocate, allocate_meta
+from lazyengine.engine.step_inputs import SamplingFeatures, StepShape
+from lazyengine_kernels.attention.paging import PAGE, Pages
+from lazyengine_kernels.ops import Ops
+from lazyengine_kernels.runtime.launcher import Recorder, Target, Variant
+
+
+def find_variants(sizes: NativeSizes, target: Target) -> set[Variant]:
+    config = sizes.config
+    recorder = Recorder(target)
+    ops = Ops(recorder)
+    step = _meta_step(sizes, ops, allocate_meta)
+    ops.copy(step.inputs, step.sampler.results, 1)
+    step.run(StepShape.decode(1, SamplingFeatures.all_but_drafts()))
+    if config.speculation is not None:
+        rows = 1 + config.speculation.drafts
+        step.run(StepShape.decode(rows, SamplingFeatures(history=True, drafts=True), alone=True))
+    # A kernel's variant depends on the number of rows only through the next power of two.
+    for power in range(sizes.chunk.bit_length() + 1):
+        tokens = min(1 << power, sizes.chunk)
+        samples = min(tokens, config.max_samples)
+        step.run(StepShape(tokens, samples, 1, tokens, samples, SamplingFeatures()))
+        step.logits_of(step.inputs[:samples])
+    return recorder.variants
+
+
+def workspace_bytes(sizes: NativeSizes) -> int:
+    """What an engine takes of a device besides its weights and its KV pool."""
+    tensors: list[Tensor] = []
+
+    def allocate(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        tensors.append(allocate_meta(shape, dtype))
+        return tensors[-1]
+
+    step = _meta_step(sizes, Ops(None), allocate)
+    return step.sampler.deferred_bytes + sum(tensor.nbytes for tensor in tensors)
+
+
+def _meta_step(sizes: NativeSizes, ops: Ops, allocate: Allocate) -> DeviceStep:
+    weights = {weight.name: allocate_meta(weight.shape, weight.dtype) for weight in sizes.weights}
+    dtype = sizes.config.dtype
+    pages = [Pages(allocate(group.page_shape(PAGE), group.page_dtype(dtype))) for group in sizes.spec.groups]
+    return DeviceStep(sizes, weights, pages, ops, allocate)

@@ -1,0 +1,59 @@
+"""The settings of an engine, whatever its backend. They are settled before any weight is read."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+from lazyengine.core.speculation import MAX_SPECULATIVE_ROWS, Speculation
+from lazyengine_kernels.runtime.launcher import Target
+
+# Of a share, this much is left for what the engine cannot count: the allocator's rounding, and graphs.
+_UNCOUNTED_BYTES = 128 << 20
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    """``LLM``'s arguments, checked.
+
+    Attributes:
+        max_length: ``max_model_len``.
+        gpu: The compute capability to expect, or None to run on the CPU.
+        target: What kernels are compiled for, or None to run the torch references.
+        slots: ``max_num_seqs``. A running sequence has a slot in the device's per-sequence tables.
+        graphs: The opposite of ``enforce_eager``.
+        reuse_blocks: ``enable_prefix_caching``.
+        memory_share: ``gpu_memory_utilization``.
+        cache_bytes: ``kv_cache_memory_bytes``.
+    """
+
+    dtype: torch.dtype
+    max_length: int
+    gpu: int | None
+    target: Target | None
+    slots: int = 256
+    graphs: bool = True
+    reuse_blocks: bool = True
+    memory_share: float = 0.9
+    cache_bytes: int | None = None
+    speculation: Speculation | None = None
+
+    @property
+    def max_draft_rows(self) -> int:
+        """The most rows of a step with drafts."""
+        if self.speculation is None:
+            return 0
+        return min(MAX_SPECULATIVE_ROWS, self.slots * (1 + self.speculation.drafts))
+
+    @property
+    def max_samples(self) -> int:
+        """The most tokens that one step samples."""
+        return max(self.slots, self.max_draft_rows)
+
+    def memory_limit(self, total: int) -> int:
+        """The bytes that the engine may allocate on a device that has ``total``."""
+        if self.cache_bytes is not None:
+            return total
+        share = int(self.memory_share * total)
+        return share - min(_UNCOUNTED_BYTES, share // 16)

@@ -1,0 +1,134 @@
+"""What the engine asks of a backend's runner, and the work that all runners share."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+from torch import Tensor
+
+from lazyengine.core.request import TokenLogprobs
+from lazyengine.core.scheduler import Span, Step, StepOutput
+from lazyengine.device.base import Device, DeviceEvent
+from lazyengine.engine.sampler import RESULT_WORDS, Sampler, read_logprobs
+from lazyengine.engine.sampler_inputs import PromptLogprobInputs, SamplerInputBuilder
+from lazyengine.engine.step_inputs import InputCounts, StepShape
+from lazyengine_kernels.ops import Ops
+
+_MIN_STAGING_WORDS = 1 << 15
+
+
+@dataclass
+class StagingBuffer:
+    """Pinned host memory for one step in flight. ``done`` is reached once its results are there."""
+
+    results: Tensor
+    inputs: Tensor
+    done: DeviceEvent
+
+
+@dataclass
+class InFlightStep:
+    """A step that has been queued on the device."""
+
+    step: Step
+    shape: StepShape
+    staging: StagingBuffer
+    prompt_logprobs: dict[int, list[TokenLogprobs]] = field(default_factory=dict)
+
+
+class Runner(ABC):
+    """Queues steps on a device, and reads back what they sampled. Steps finish in the order of their launch.
+
+    Attributes:
+        depth: How many steps may be in flight.
+    """
+
+    def __init__(self, device: Device, sampler: Sampler, inputs: Tensor, slots: int, depth: int) -> None:
+        """``inputs`` is the device memory that each step's inputs are copied to."""
+        self.sampler = sampler
+        self.depth = depth
+        self._device = device
+        self._ops = Ops(device.launcher)
+        self._inputs = inputs
+        self._slots = slots
+        self._sampler_inputs = SamplerInputBuilder(slots)
+        self._idle_staging: list[StagingBuffer] = []
+
+    @abstractmethod
+    def launch(self, step: Step) -> InFlightStep:
+        """Queue a step's forward pass and its sampling."""
+
+    def finish(self, in_flight: InFlightStep) -> StepOutput:
+        """Wait for a step."""
+        results = self._await_results(in_flight.staging)
+        sampling = [(index, span) for index, span in enumerate(in_flight.step.spans) if span.samples]
+        tokens = results[: len(sampling)].tolist()
+        logprobs = {}
+        if in_flight.shape.features.logprobs:
+            for row, (index, span) in enumerate(sampling):
+                if (count := span.sequence.request.sampling.logprobs) is not None:
+                    logprobs[index] = read_logprobs(results, in_flight.shape.samples, row, tokens[row], count)
+        return StepOutput(tokens, logprobs, in_flight.prompt_logprobs)
+
+    def close(self) -> None:  # noqa: B027 (a runner need not hold any)
+        """Let go of device memory that would otherwise wait for the garbage collector."""
+
+    def _admit(self, step: Step) -> None:
+        for sequence in step.admitted:
+            self._sampler_inputs.admit(sequence)
+            if sequence.request.sampling.needs_history:
+                self.sampler.write_history(sequence)
+
+    def _submit(
+        self, step: Step, shape: StepShape, inputs: np.ndarray, run: Callable[[], None]
+    ) -> InFlightStep:
+        result_words = shape.samples * (RESULT_WORDS if shape.features.logprobs else 1)
+        return InFlightStep(step, shape, self._queue(inputs, run, result_words))
+
+    def _queue(self, inputs: np.ndarray, run: Callable[[], None], result_words: int) -> StagingBuffer:
+        """Queue the copy of ``inputs`` to the device, then ``run``, then the copy of the results back."""
+        staging = self._idle_staging.pop() if self._idle_staging else None
+        if staging is None or len(staging.inputs) < len(inputs):
+            reserved = len(self.sampler.results)
+            memory = self._device.pinned_words(reserved + max(_MIN_STAGING_WORDS, 2 * len(inputs)))
+            staging = StagingBuffer(memory[:reserved], memory[reserved:], self._device.event())
+        staging.inputs.numpy()[: len(inputs)] = inputs
+        self._ops.copy(self._inputs, staging.inputs, len(inputs))
+        run()
+        if result_words:
+            self._ops.copy(staging.results, self.sampler.results, result_words)
+        staging.done.record()
+        return staging
+
+    def _await_results(self, staging: StagingBuffer) -> np.ndarray:
+        """They last until more work is queued."""
+        staging.done.wait()
+        self._idle_staging.append(staging)
+        return staging.results.numpy()
+
+    def _prompt_logprobs(
+        self, span: Span, first_row: int, logits_of: Callable[[Tensor], Tensor]
+    ) -> list[TokenLogprobs]:
+        """Those of a span's prompt tokens. ``logits_of(rows)`` gives logits from the last forward pass."""
+
+        def run(counts: InputCounts) -> None:
+            inputs = PromptLogprobInputs.view(self._inputs, counts)
+            self.sampler.logprobs(logits_of(inputs.rows), inputs.tokens, inputs.num_logprobs)
+
+        request = span.sequence.request
+        count = request.prompt_logprobs or 0
+        stop = min(span.stop, request.prompt_length - 1)
+        logprobs = []
+        for start in range(span.start, stop, self._slots):  # there is room for so many rows of logits
+            tokens = request.tokens[start + 1 : min(start + self._slots, stop) + 1]
+            rows = len(tokens)
+            first = first_row + start - span.start
+            counts = InputCounts(samples=rows)
+            inputs = PromptLogprobInputs(range(first, first + rows), tokens, [count] * rows).pack(counts)
+            results = self._await_results(self._queue(inputs, partial(run, counts), rows * RESULT_WORDS))
+            logprobs += [read_logprobs(results, rows, row, token, count) for row, token in enumerate(tokens)]
+        return logprobs

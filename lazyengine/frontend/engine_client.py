@@ -1,0 +1,170 @@
+"""The internal interface of an engine. ``LLM``, the chat page and the HTTP API are all views of it."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import warnings
+import weakref
+from collections.abc import Generator, Sequence
+from typing import Any, NamedTuple
+
+from lazyengine import limits
+from lazyengine.backends.base import ModelTraits
+from lazyengine.errors import InvalidRequest, LeaseLost
+from lazyengine.frontend.input_processor import InputProcessor, RequestGroup, match_params
+from lazyengine.frontend.output_processor import OutputProcessor
+from lazyengine.frontend.prompt_reader import is_chat_batch, read_chat, read_prompt, require, split_prompts
+from lazyengine.host.zerogpu import in_zerogpu_worker
+from lazyengine.lease.cancel_scope import is_cancelled
+from lazyengine.lease.manager import LeaseManager
+from lazyengine.outputs import Chunk, RequestOutput
+from lazyengine.sampling_params import SamplingParams
+from lazyengine.text.messages import is_conversation
+from lazyengine.text.prompts import Prompter
+
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+# The keywords of `LLM.chat` that go to the chat template and the image processor.
+TEMPLATE_OPTIONS = {
+    "chat_template",
+    "add_generation_prompt",
+    "continue_final_message",
+    "tools",
+    "tool_choice",
+    "chat_template_kwargs",
+    "mm_processor_kwargs",
+}
+
+
+class TokenStream(NamedTuple):
+    """One call. ``outputs`` grows as ``chunks`` is read, and keeps what has arrived if that stops early.
+
+    The first ``next`` asks for a lease, and closing ``chunks`` cancels it.
+    """
+
+    outputs: list[RequestOutput]
+    chunks: Generator[Chunk, None, None]
+
+
+class EngineClient:
+    """Any number of threads may use it. Each ``open`` method checks its input at once.
+
+    Attributes:
+        name: What a server calls the model.
+        prompter: None if the engine has no tokenizer.
+        sampling_defaults: The values of the sampling fields that a request leaves unset.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        traits: ModelTraits,
+        prompter: Prompter | None,
+        sampling_defaults: dict[str, Any],
+        inputs: InputProcessor,
+        leases: LeaseManager,
+    ) -> None:
+        self.name = name
+        self.config = leases.model.config
+        self.prompter = prompter
+        self.sampling_defaults = sampling_defaults
+        self.leases = leases
+        self._why_no_images = traits.why_no_images
+        self._inputs = inputs
+        weakref.finalize(self, leases.lifetime.close).atexit = False
+
+    def open(self, given: Any, params: Params, salt: str | None, template: dict[str, Any]) -> TokenStream:
+        """Answer conversations or raw prompts, whichever is ``given``."""
+        if unknown := set(template) - TEMPLATE_OPTIONS:
+            name = min(unknown)
+            raise InvalidRequest(
+                f"stream() has no argument {name!r}. Sampling options go in SamplingParams.", field=name
+            )
+        if is_conversation(given) or is_chat_batch(given):
+            return self.open_chat(given, params, salt, template)
+        if template:
+            name = min(template)
+            raise InvalidRequest(
+                f"{name} applies to messages, and this is a raw prompt. Pass messages.", field=name
+            )
+        return self.open_prompts(given, params, salt)
+
+    def open_prompts(self, given: Any, params: Params, salt: str | None) -> TokenStream:
+        items = split_prompts(given)
+        matched = match_params(params, len(items))
+        prompts = (read_prompt(item, self.prompter, salt) for item in items)
+        return self._start(self._inputs.process(prompts, matched))
+
+    def open_chat(
+        self, given: Any, params: Params, salt: str | None, template: dict[str, Any]
+    ) -> TokenStream:
+        prompter = require(self.prompter, "A chat")
+        conversations = given if is_chat_batch(given) else [given]
+        matched = match_params(params, len(conversations))
+        prompts = (read_chat(each, prompter, salt, template, self._why_no_images) for each in conversations)
+        return self._start(self._inputs.process(prompts, matched))
+
+    def get_tokenizer(self) -> Any:
+        return require(self.prompter, "get_tokenizer()").tokenizer
+
+    def tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
+        prompter = require(self.prompter, "/tokenize")
+        if add_special_tokens or len(text.encode()) > limits.MAX_PROMPT_BYTES:
+            return prompter.encode(text)  # which refuses a text over the limit
+        return prompter.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+    def tokenize_chat(self, messages: Any, template: dict[str, Any]) -> list[int]:
+        return read_chat(
+            messages, require(self.prompter, "/tokenize"), None, template, self._why_no_images
+        ).tokens
+
+    def detokenize(self, tokens: list[int]) -> str:
+        self._inputs.check_tokens("tokens", tokens)
+        return str(self.get_tokenizer().decode(tokens))
+
+    def _start(self, groups: list[RequestGroup]) -> TokenStream:
+        self.leases.check_open()
+        self.leases.check_callable()
+        params = [group.params for group in groups]
+        if any(each.stop for each in params):
+            require(self.prompter, "A stop string", "stop")
+        if in_zerogpu_worker() and any(each.max_time is None and each.max_tokens is None for each in params):
+            warnings.warn(
+                "This answer has no bound, and inside your own @spaces.GPU function the engine cannot see "
+                "the deadline or renew the lease. Set max_time a few seconds under the function's duration.",
+                stacklevel=4,
+            )
+        processor = OutputProcessor(groups, None if self.prompter is None else self.prompter.tokenizer)
+        user = self.leases.lifetime.retain()
+        # The visitor's token is in the context, and whoever iterates may have another.
+        chunks = _chunks(self.leases, groups, processor, contextvars.copy_context(), user)
+        # A generator that never starts runs no `finally`.
+        weakref.finalize(chunks, self.leases.lifetime.release, user).atexit = False
+        return TokenStream(processor.outputs, chunks)
+
+
+def _chunks(
+    leases: LeaseManager,
+    groups: list[RequestGroup],
+    processor: OutputProcessor,
+    context: contextvars.Context,
+    user: object,
+) -> Generator[Chunk, None, None]:
+    """Not a method, so that a stream does not keep its engine from being collected."""
+    requests = [request for group in groups for request in group.requests]
+    try:
+        if requests:
+            with contextlib.closing(leases.run(requests, processor.reports, context)) as batches:
+                for updates in batches:
+                    if is_cancelled(context):
+                        return
+                    yield from filter(None, [processor.add(update) for update in updates])
+    except LeaseLost as lost:
+        yield from processor.cut_off()
+        lost.outputs = processor.outputs
+        raise
+    finally:
+        leases.lifetime.release(user)
+    if processor.last is not None:
+        yield processor.last

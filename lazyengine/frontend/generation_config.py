@@ -1,0 +1,70 @@
+"""The defaults that a model's generation_config.json gives to every request. It is read once, at load."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+from lazyengine.errors import InvalidRequest
+from lazyengine.sampling_params import SamplingParams
+
+logger = logging.getLogger("lazyengine")
+
+_NEUTRAL: dict[str, Any] = {
+    "temperature": 1.0,
+    "top_p": 1.0,
+    "top_k": 0,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+    "presence_penalty": 0.0,
+    "frequency_penalty": 0.0,
+}
+# What the file can ask for that we lack, with the value at which each does nothing.
+_LACKING: dict[str, object] = {
+    **dict.fromkeys(("bad_words_ids", "sequence_bias", "exponential_decay_length_penalty"), None),
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "stop_strings"), None),
+    **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "min_length", "min_new_tokens"), 0),
+    **dict.fromkeys(("no_repeat_ngram_size", "penalty_alpha"), 0),
+    **dict.fromkeys(("guidance_scale", "num_beams", "typical_p"), 1),
+}
+
+
+@dataclass(frozen=True)
+class GenerationDefaults:
+    """``suppressed`` tokens are never sampled, and ``suppressed_first`` ones never start an answer."""
+
+    sampling: dict[str, Any]
+    eos_token_ids: frozenset[int]
+    suppressed: frozenset[int]
+    suppressed_first: frozenset[int]
+
+    @classmethod
+    def read(
+        cls, generation: dict[str, Any], hf_config: dict[str, Any], tokenizer: Any, vocabulary: int
+    ) -> GenerationDefaults:
+        def tokens(*values: Any) -> frozenset[int]:
+            flat = [token for value in values for token in (value if isinstance(value, list) else [value])]
+            return frozenset(token for token in flat if isinstance(token, int) and 0 <= token < vocabulary)
+
+        if lacking := [name for name, idle in _LACKING.items() if generation.get(name) not in (None, idle)]:
+            logger.warning("lazyengine does not apply %s of the generation_config.json.", ", ".join(lacking))
+        given = {name: generation[name] for name in _NEUTRAL if generation.get(name) is not None}
+        if generation.get("do_sample") is False:
+            given["temperature"] = 0.0
+        try:
+            checked = SamplingParams(**_NEUTRAL | given)
+        except InvalidRequest as error:
+            raise InvalidRequest(f"In the model's generation_config.json, {error}") from error
+        ends = (
+            generation.get("eos_token_id"),
+            hf_config.get("eos_token_id"),
+            (hf_config.get("text_config") or {}).get("eos_token_id"),
+            getattr(tokenizer, "eos_token_id", None),
+        )
+        return cls(
+            {name: getattr(checked, name) for name in _NEUTRAL},
+            tokens(*ends),
+            tokens(generation.get("suppress_tokens")),
+            tokens(generation.get("begin_suppress_tokens")),
+        )

@@ -1,0 +1,98 @@
+"""Reads raw prompts and conversations, in each form that a caller may pass, into token ids."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+from lazyengine import limits
+from lazyengine.core.request import Media
+from lazyengine.errors import InvalidRequest
+from lazyengine.media.images import replace_images
+from lazyengine.media.processor import VisionPrompter
+from lazyengine.text.messages import is_conversation
+from lazyengine.text.prompts import Prompter
+from lazyengine.text.turns import Turn
+from lazyengine.validation import as_int, brief
+
+
+@dataclass(frozen=True)
+class Prompt:
+    text: str | None
+    tokens: list[int]
+    turn: Turn | None = None  # only a chat's reply is parsed
+    salt: object = None
+    media: Media | None = None
+
+
+def split_prompts(prompts: object) -> list[Any]:
+    """The items of a batch of raw prompts, or a list of the one."""
+    if isinstance(prompts, str | Mapping):
+        return [prompts]
+    if hasattr(prompts, "tolist"):
+        prompts = prompts.tolist()
+    if not isinstance(prompts, list | tuple):
+        raise InvalidRequest(
+            f"prompts is {brief(prompts)}. Pass a string, a dict, or a list of them.", field="prompts"
+        )
+    return [prompts] if prompts and isinstance(prompts[0], Integral) else list(prompts)
+
+
+def is_chat_batch(given: object) -> bool:
+    if not isinstance(given, list | tuple) or not given:
+        return False
+    return is_conversation(given[0]) and not is_conversation(given)
+
+
+def read_prompt(item: Any, prompter: Prompter | None, salt: object) -> Prompt:
+    if not isinstance(item, Mapping):
+        is_ids = isinstance(item, list | tuple) or getattr(item, "ndim", 0) > 0
+        item = {"prompt_token_ids" if is_ids else "prompt": item}
+    if "role" in item:
+        raise InvalidRequest("generate() takes raw prompts, and this is a message. Call chat() instead.")
+    unknown = set(item) - {"prompt", "prompt_token_ids", "cache_salt"}
+    if unknown or not {"prompt", "prompt_token_ids"} & set(item):
+        raise InvalidRequest(
+            f"A prompt has the keys {brief(list(item))}. Use prompt or prompt_token_ids, and cache_salt.",
+            field="prompt",
+        )
+    text, ids = item.get("prompt"), item.get("prompt_token_ids")
+    salt = salt if item.get("cache_salt") is None else item["cache_salt"]
+    if ids is None:
+        return Prompt(text, require(prompter, "A text prompt", "prompt").encode(text), salt=salt)
+    ids = ids.tolist() if hasattr(ids, "tolist") else ids
+    if not isinstance(ids, list | tuple) or len(ids) > limits.MAX_PROMPT_BYTES:
+        raise InvalidRequest(
+            f"prompt_token_ids is {brief(ids)}. Pass a list of token ids that fits the context.",
+            field="prompt_token_ids",
+        )
+    tokens = [t if type(t) is int else as_int("prompt_token_ids", t, what="A token id") for t in ids]
+    return Prompt(text, tokens, salt=salt)
+
+
+def read_chat(
+    messages: object, prompter: Prompter, salt: object, options: dict[str, Any], why_no_images: str
+) -> Prompt:
+    """Apply the chat template. ``options`` are ``LLM.chat``'s keywords for it and for the processor."""
+    if isinstance(prompter, VisionPrompter):
+        text, tokens, turn, media = prompter.prepare_with_images(messages, **options)
+        return Prompt(text, tokens, turn, salt, media)
+
+    def refuse(source: object) -> str:
+        raise InvalidRequest(f"The messages hold an image or a file, but {why_no_images}", field="messages")
+
+    messages = replace_images(messages, refuse)
+    options = dict(options)
+    if options.pop("mm_processor_kwargs", None):
+        raise InvalidRequest(f"mm_processor_kwargs is set, but {why_no_images}", field="mm_processor_kwargs")
+    return Prompt(*prompter.prepare_chat(messages, **options), salt)
+
+
+def require(prompter: Prompter | None, what: str, field: str | None = None) -> Prompter:
+    if prompter is None:
+        raise InvalidRequest(
+            f"{what} needs a tokenizer. Build the LLM without skip_tokenizer_init=True.", field=field
+        )
+    return prompter

@@ -1,0 +1,42 @@
+"""From hidden states to logits: the final norm, the LM head, and logit soft-capping."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from lazyengine.device.base import Allocate
+from lazyengine.models.spec import ModelSpec
+from lazyengine.models.workspace import NamedWeights, Workspace
+
+
+class OutputHead:
+    """Gives logits for up to ``max_rows`` tokens at a time. It shares the decoder's workspace.
+
+    Attributes:
+        last_weight: The one of its weights that is uploaded last.
+    """
+
+    def __init__(
+        self, spec: ModelSpec, weights: dict[str, Tensor], work: Workspace, allocate: Allocate, max_rows: int
+    ) -> None:
+        named = NamedWeights(weights, spec.packings, spec.eps)
+        self.last_weight = "norm" if spec.tied else "head"
+        self._work = work
+        self._norm = named.norm("norm")
+        self._linear = named.linear("embedding" if spec.tied else "head")
+        self._softcap = spec.logit_softcap
+        self._selected = allocate((max_rows, spec.hidden), torch.float32)
+        self._logits = allocate((max_rows, spec.vocabulary), torch.float32)
+
+    def __call__(self, hidden: Tensor, rows: Tensor | None = None) -> Tensor:
+        """The logits of those ``rows``, or of all. They last until the next call."""
+        if rows is not None:
+            selected = self._selected[: len(rows)]
+            self._work.ops.gather(selected, hidden, rows)
+            hidden = selected
+        logits = self._logits[: len(hidden)]
+        self._work.project(logits, hidden, self._norm, self._linear)
+        if self._softcap:
+            self._work.ops.scale_softcap(logits, logits, softcap=self._softcap)
+        return logits
