@@ -177,7 +177,8 @@ class KvCache:
     def extend(self, sequence: Sequence, length: int) -> bool:
         """Give a sequence pages for ``length`` tokens, which the step being planned will compute."""
         entry = self._entries[sequence]
-        table, size = entry.tables[0], self.block_size
+        table = entry.tables[0]
+        size = self.block_size
         if entry.state_pages is not None and not entry.state_pages.make_room():
             return False
         if (lacking := -(-length // size) - table.first - len(table.pages)) > 0:
@@ -350,7 +351,8 @@ class KvCache:
         for position, page in (
             entry.state_pages.share(sequence.num_committed, closing) if entry.state_pages else ()
         ):
-            block, index = position // self.block_size, len(self._paged)
+            block = position // self.block_size
+            index = len(self._paged)
             parent, digest = entry.chain[block - 1 : block + 1]
             self.groups[index].pool.publish(page, digest)
             if self._host is not None:

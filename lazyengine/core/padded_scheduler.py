@@ -131,7 +131,8 @@ class PaddedScheduler(Scheduler):
             rows, tokens = open_groups.get(kind, ([], 0))
             tokens += len(sequence.tokens)
             if not rows or not self._fits(len(rows) + 1, len(rows[0].tokens), tokens):
-                rows, tokens = [], len(sequence.tokens)
+                rows = []
+                tokens = len(sequence.tokens)
                 groups.append(rows)
             rows.append(sequence)
             open_groups[kind] = rows, tokens

@@ -38,7 +38,9 @@ class StatePages:
 
     def __init__(self, pool: PagePool, block_size: int, start: Snapshot | None, reuse: bool) -> None:
         """It takes over the caller's hold on the page of ``start``. Without one, a page must be free."""
-        self._pool, self._size, self._reuse = pool, block_size, reuse
+        self._pool = pool
+        self._size = block_size
+        self._reuse = reuse
         self.source = self.page = pool.take() if start is None else start.page
         self.snapshots: list[Snapshot] = []
         self._wanted: set[int] = set()

@@ -78,7 +78,8 @@ class Scheduler:
     def end(self, sequence: Sequence, finish: Finish | None = None) -> None:
         """Finish a sequence, or withdraw it. What steps in flight compute for it is ignored."""
         if not sequence.ended:
-            sequence.ended, sequence.finish = True, finish
+            sequence.ended = True
+            sequence.finish = finish
             self.waiting.pop(sequence, None)
             if sequence in self.running:
                 self._stop_running(sequence)

@@ -85,11 +85,14 @@ class Drafter:
     """Weighs the tokens that drafts may save against what their rows add to a step."""
 
     def __init__(self, speculation: Speculation, cost: CostModel, rows: int) -> None:
-        self.speculation, self.rows, self._cost = speculation, rows, cost
+        self.speculation = speculation
+        self.rows = rows
+        self._cost = cost
 
     def choose(self, lengths: list[int], proposals: list[list[Proposal]], room: int) -> list[list[int]]:
         """The drafts of each sequence of a step, ``room`` at most in all."""
-        count, context = len(lengths), sum(lengths)
+        count = len(lengths)
+        context = sum(lengths)
         plain = self._cost.steps(1, count, context)
         offers = []
         for index, (length, own) in enumerate(zip(lengths, proposals, strict=True)):

@@ -71,7 +71,8 @@ class Sampler:
     def sample(self, logits: Tensor, inputs: SamplerInputs, features: SamplingFeatures) -> None:
         """``logits`` stays as it is, since log-probabilities are the model's own."""
         rows = len(logits)
-        slots, positions = inputs.slots, inputs.sample_positions
+        slots = inputs.slots
+        positions = inputs.sample_positions
         drafts = DraftRows(inputs.draft_tokens, inputs.draft_numbers) if features.drafts else None
         adjusted = logits
         history = None

@@ -156,7 +156,8 @@ class InputProcessor:
             raise InvalidRequest(f"cache_salt is {brief(prompt.salt)}. Pass a string.", field="cache_salt")
 
     def _guidance(self, turn: Turn | None, tokens: list[int], params: SamplingParams) -> Guidance | None:
-        shape, budget = params.structured_outputs, params.thinking_token_budget
+        shape = params.structured_outputs
+        budget = params.thinking_token_budget
         if turn is None:
             if shape is None and budget is None:
                 return None

@@ -46,10 +46,8 @@ class Arena:
 
         A GPU's driver page-locks those four times as fast. It is quickest before the range is written.
         """
-        start, stop = (
-            start // HUGE_PAGE * HUGE_PAGE,
-            min(stop + HUGE_PAGE - 1, len(self)) // HUGE_PAGE * HUGE_PAGE,
-        )
+        start = start // HUGE_PAGE * HUGE_PAGE
+        stop = min(stop + HUGE_PAGE - 1, len(self)) // HUGE_PAGE * HUGE_PAGE
         if os.environ.get("LAZYENGINE_HUGE_PAGES") == "0" or self._libc is None:
             return False
         self.bytes[start:stop:HUGE_PAGE].max(initial=0)  # the kernel leaves a wholly absent page alone
@@ -74,7 +72,8 @@ class Arena:
 
 def _load_libc() -> ctypes.CDLL:
     libc = ctypes.CDLL(None, use_errno=True)
-    libc.mmap.argtypes, libc.mmap.restype = (c_void_p, c_size_t, c_int, c_int, c_int, c_long), c_long
+    libc.mmap.argtypes = (c_void_p, c_size_t, c_int, c_int, c_int, c_long)
+    libc.mmap.restype = c_long
     libc.munmap.argtypes = (c_void_p, c_size_t)
     libc.madvise.argtypes = libc.msync.argtypes = (c_void_p, c_size_t, c_int)
     return libc

@@ -60,7 +60,9 @@ def probe_card(measure_free: bool = False) -> Card | None:
     """The first visible GPU, if there is one. Measuring what is free on it takes a context for a moment."""
     from lazyengine.errors import LazyEngineError  # it imports Gradio, which has to wait for `spaces`
 
-    command = [sys.executable, "-I", "-S", "-c", _PROBE, *["free"] * measure_free]
+    command = [sys.executable, "-I", "-S", "-c", _PROBE]
+    if measure_free:
+        command.append("free")
     try:
         child = subprocess.run(command, capture_output=True, timeout=_PROBE_S)
     except subprocess.TimeoutExpired as error:

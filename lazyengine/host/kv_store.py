@@ -103,7 +103,9 @@ class StoreClient:
     def pin(self, group: int, hashes: list[bytes]) -> dict[bytes, int]:
         with self._table(group) as rows:
             return {
-                digest: slot for digest, slot in _find(rows, hashes).items() if self._hold(group, slot, True)
+                digest: slot
+                for digest, slot in _find(rows, hashes).items()
+                if self._hold(group, slot, shared=True)
             }
 
     def pin_closest(self, group: int, parent: bytes, keys: list[int]) -> tuple[int, int] | None:
@@ -113,7 +115,7 @@ class StoreClient:
             slots = slots[(rows["parent"][slots] == key).all(1)]
             equal = rows["keys"][slots, : len(keys)] == np.array(keys)
             shared = np.minimum(equal.cumprod(1).sum(1), rows["count"][slots])
-            if shared.any() and self._hold(group, slot := int(slots[shared.argmax()]), True):
+            if shared.any() and self._hold(group, slot := int(slots[shared.argmax()]), shared=True):
                 return slot, int(shared.max())
         return None
 
@@ -135,7 +137,7 @@ class StoreClient:
             ranks[(states == ORPHANED) & (priorities < now - GRACE_NS)] = -1
             ranks[states == FREE] = -2
             while len(ranks) and ranks[slot := int(ranks.argmin())] < block.priority:
-                if (block.group, slot) not in self._held and self._hold(block.group, slot, False):
+                if (block.group, slot) not in self._held and self._hold(block.group, slot, shared=False):
                     rows["state"][slot] = WRITING
                     return slot
                 ranks[slot] = block.priority
@@ -172,7 +174,7 @@ class StoreClient:
 
     def _mark_orphans(self, group: int, rows: np.ndarray, now: int) -> None:
         for slot in np.flatnonzero(rows["state"] == WRITING).tolist():
-            if (group, slot) not in self._held and self._hold(group, slot, False):
+            if (group, slot) not in self._held and self._hold(group, slot, shared=False):
                 rows["priority"][slot] = now
                 rows["state"][slot] = ORPHANED
                 self._let_go(group, slot)
@@ -196,7 +198,8 @@ class StoreClient:
 
 
 def _find(rows: np.ndarray, hashes: list[bytes]) -> dict[bytes, int]:
-    wanted, held = np.frombuffer(b"".join(hashes), np.uint64)[::4], rows["hash"][:, 0]
+    wanted = np.frombuffer(b"".join(hashes), np.uint64)[::4]
+    held = rows["hash"][:, 0]
     slots = np.flatnonzero(held == wanted[0] if len(hashes) == 1 else np.isin(held, wanted)).tolist()
     found = {rows["hash"][slot].tobytes(): slot for slot in slots if rows["state"][slot] == READY}
     return {digest: found[digest] for digest in hashes if digest in found}

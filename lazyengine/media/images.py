@@ -40,7 +40,9 @@ def replace_images(messages: object, replace: Callable[[object], str]) -> object
 
 def open_images(sources: Iterable[object]) -> list[Image.Image]:
     """Each upright and in RGB, with white behind what is transparent."""
-    sources, images, pixels = list(sources), [], 0
+    sources = list(sources)
+    images = []
+    pixels = 0
     if len(sources) > limits.MAX_IMAGES:
         raise InvalidRequest(
             f"The messages hold {len(sources):,} images, and the limit is {limits.MAX_IMAGES}. Send fewer.",

@@ -37,8 +37,11 @@ class MultimodalProcessor:
     def __init__(
         self, name: str, hub_options: dict[str, Any], dtype: torch.dtype, patch_tokens: float, options: object
     ) -> None:
-        self._dtype, self._patch_tokens = dtype, patch_tokens
-        self._processor, self._lack, self._options = None, None, {}
+        self._dtype = dtype
+        self._patch_tokens = patch_tokens
+        self._processor = None
+        self._lack = None
+        self._options = {}
         try:
             self._processor = transformers.AutoProcessor.from_pretrained(name, **hub_options)
             if not hasattr(self._processor, "image_processor"):
@@ -73,7 +76,8 @@ class MultimodalProcessor:
 
     def process(self, text: str, sources: list[object], options: dict[str, Any]) -> tuple[list[int], Media]:
         """The ids of ``text`` with each image's place filled out, and all else that the model needs."""
-        processor, images = self._require(), open_images(sources)
+        processor = self._require()
+        images = open_images(sources)
         if (bos := processor.tokenizer.bos_token) and text.startswith(bos):
             options = {**options, "add_special_tokens": False}
         try:
@@ -119,7 +123,8 @@ class VisionPrompter(Prompter):
         if processor.chat_template:  # it knows images, where the tokenizer's may not
             tokenizer.chat_template = processor.chat_template
         super().__init__(tokenizer, chat_template)
-        self.processor, self.sees_images = processor, processor.works
+        self.processor = processor
+        self.sees_images = processor.works
         self._file_tokens = functools.lru_cache(maxsize=1024)(self._count)
         self._word = secrets.token_hex(16)
         self._takes_strings = functools.lru_cache(maxsize=8)(self._try_strings)

@@ -48,7 +48,8 @@ def read_dialect(template: str, response_template: object, special: Mapping[int,
     described = response_template if isinstance(response_template, Mapping) else None
     known = template + (json.dumps(described, ensure_ascii=False).replace("\\", "") if described else "")
     thinking = next((t for t in _THINKING if t.opening in known or t.closing in known), None)
-    thinking, reasons = thinking or _described_thinking(described) or _THINKING[0], thinking is not None
+    reasons = thinking is not None
+    thinking = thinking or _described_thinking(described) or _THINKING[0]
     takes_tools = _reads_variable(template, "tools")
     calls = _call_format(template) if takes_tools else HERMES
     written = [thinking.opening, thinking.closing, known[len(template) :]]

@@ -17,16 +17,18 @@ class _Stage(enum.Enum):
 
 
 class AnswerGuide:
-    """Its state is a function of the tokens drawn, so any worker can rebuild it from them.
+    """Its state is a function of the tokens sampled, so any worker can rebuild it from them.
 
     Attributes:
         stuck: The grammar allowed no way on, or was too costly to follow.
     """
 
     def __init__(
-        self, guidance: Guidance, index: LLTokenizer, matcher: LLMatcher | None, drawn: Iterable[int] = ()
+        self, guidance: Guidance, index: LLTokenizer, matcher: LLMatcher | None, sampled: Iterable[int] = ()
     ) -> None:
-        self._index, self._matcher, self._left = index, matcher, guidance.budget
+        self._index = index
+        self._matcher = matcher
+        self._left = guidance.budget
         self._thinking = thinking = guidance.thinking or ReasoningMarkers("", "")
         self._stage = _Stage.UNDECIDED if guidance.thinking else _Stage.ANSWER
         self._opening, self._closing = thinking.opening.encode(), thinking.closing.encode()
@@ -35,7 +37,7 @@ class AnswerGuide:
         self._allowed: bytes | None = None
         if thinking.begun:
             self._begin_reasoning()
-        for token in drawn:
+        for token in sampled:
             self._take(token)
 
     @property
@@ -89,11 +91,13 @@ class AnswerGuide:
             self._forced = self._spell(self._thinking.opening)[1:]
             self._begin_reasoning()
         else:
-            self._stage, self._allowed = _Stage.ANSWER, None
+            self._stage = _Stage.ANSWER
+            self._allowed = None
             matcher.consume_token(token)
 
     def _begin_reasoning(self) -> None:
-        self._stage, self._seen = _Stage.REASONING, b""
+        self._stage = _Stage.REASONING
+        self._seen = b""
         if self._left == 0:
             self._cut_reasoning()
 

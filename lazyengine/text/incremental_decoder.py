@@ -93,7 +93,8 @@ class IncrementalDecoder:
     def _feed(self, data: bytes, final: bool = False) -> str:
         text, self._unfinished = self._utf8(self._unfinished + data, final)
         if text and self._inherited:
-            text, self._inherited = text.removeprefix(_REPLACEMENT * self._inherited), 0
+            text = text.removeprefix(_REPLACEMENT * self._inherited)
+            self._inherited = 0
         return text
 
     def _utf8(self, data: bytes, final: bool) -> tuple[str, bytes]:

@@ -67,11 +67,14 @@ class _ReasoningSplitter:
         self._held = ""
 
     def push(self, text: str, last: bool) -> TextDelta:
-        text, self._held, reasoning = self._held + text, "", ""
+        text = self._held + text
+        self._held = ""
+        reasoning = ""
         opening, closing = self._markers.opening, self._markers.closing
         if self._undecided:
             if text.lstrip().startswith(opening):
-                text, self._inside = text.lstrip().removeprefix(opening), True
+                text = text.lstrip().removeprefix(opening)
+                self._inside = True
             elif opening.startswith(text.lstrip()) and not last:
                 self._held = text
                 return TextDelta("", "")
@@ -79,12 +82,17 @@ class _ReasoningSplitter:
         if self._inside:
             reasoning, closed, text = text.partition(closing)
             if closed:
-                self._inside, self._gap = False, len(self._markers.gap)
+                self._inside = False
+                self._gap = len(self._markers.gap)
             elif not last:
                 cut = unfinished_match(reasoning, closing)
                 reasoning, self._held = reasoning[:cut], reasoning[cut:]
         while self._gap and text:
-            text, self._gap = (text[1:], self._gap - 1) if text[0] == "\n" else (text, 0)
+            if text[0] == "\n":
+                text = text[1:]
+                self._gap -= 1
+            else:
+                self._gap = 0
         return TextDelta(self._trimmer.push(reasoning), text)
 
 
@@ -106,7 +114,8 @@ class _CallCatcher:
     """Passes text on until a call begins, and reads all that follows once the reply has ended."""
 
     def __init__(self, form: CallFormat, tools: Tools, only_first: bool) -> None:
-        self._form, self._tools = form, tools
+        self._form = form
+        self._tools = tools
         self._only_first = only_first or not form.opening
         self._watching = True
         self._caught: list[str] = []
@@ -125,17 +134,20 @@ class _CallCatcher:
         return shown + (self._held + rest if rest or not self._caught else ""), calls
 
     def _watch(self, text: str) -> str:
-        text, opening = self._held + text, self._form.opening or "{"
+        text = self._held + text
+        opening = self._form.opening or "{"
         start = text.find(opening)
         cut = unfinished_match(text, opening) if start < 0 else start
         shown = text[:cut].rstrip()
         if shown and self._only_first:
-            self._watching, self._held = False, ""
+            self._watching = False
+            self._held = ""
             return text
         if start < 0:
             self._held = text[len(shown) :]
         else:
-            self._held, self._caught = text[len(shown) : start], [text[start:]]
+            self._held = text[len(shown) : start]
+            self._caught = [text[start:]]
         return shown
 
 
@@ -148,7 +160,9 @@ class _DescribedReply:
 
     def __init__(self, turn: Turn, described: Mapping[str, Any], tokenizer: Any) -> None:
         self.calls: list[ToolCall] = []
-        self._turn, self._described, self._tokenizer = turn, described, tokenizer
+        self._turn = turn
+        self._described = described
+        self._tokenizer = tokenizer
         self._heard: list[str] = []
         self._shown = (0, 0)  # characters of reasoning and of text
         self._start(turn.tools)
@@ -177,7 +191,8 @@ class _DescribedReply:
             tools=[{"name": name, "parameters": schema} for name, schema in tools.items()],
         )
         begun = {event["field"] for event in self._parser.initial_events if event.get("text", "").strip()}
-        self._reasoning, self._text = _Trimmer(), _Trimmer(begun="content" in begun)
+        self._reasoning = _Trimmer()
+        self._text = _Trimmer(begun="content" in begun)
         self._held: list[dict[str, Any]] = []
 
     def _read(self, text: str, last: bool, ending: str) -> TextDelta:

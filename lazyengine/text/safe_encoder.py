@@ -56,7 +56,8 @@ class SafeEncoder:
             added_first = ids[:1] == self._tokenizer.encode("")[:1]
         else:
             encoding = self._fast.plain.encode(text)
-            ids, added_first = encoding.ids, encoding.special_tokens_mask[:1] == [1]
+            ids = encoding.ids
+            added_first = encoding.special_tokens_mask[:1] == [1]
         return ids[1:] if added_first and len(ids) > 1 and ids[0] == ids[1] else ids
 
     def mask(self, text: str) -> str:
@@ -117,7 +118,8 @@ class _FastEncoder:
     def encode_guarded(self, text: str, disarmed: str) -> list[int]:
         """The ids of `text`, in which a control token counts only if `disarmed` has it in the same place."""
         found = self._finder.encode(disarmed)
-        pieces, done = [], 0
+        pieces = []
+        done = 0
         for found_id, (start, end) in zip(found.ids, found.offsets, strict=True):
             if (token_id := self._found_ids.get(found_id)) is None:
                 continue

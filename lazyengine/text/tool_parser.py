@@ -50,7 +50,10 @@ def read_calls(form: CallFormat, text: str, tools: Tools) -> tuple[list[ToolCall
     """The calls in `text`, and the text around them. What cannot be read as a call stays text."""
     if not form.opening:
         return _read_bare(text, tools)
-    calls, around, done, at = [], [], 0, 0
+    calls = []
+    around = []
+    done = 0
+    at = 0
     while (start := text.find(form.opening, at)) >= 0:
         at = start + len(form.opening)
         if found := _read_marked(form, text, at, tools):
@@ -120,14 +123,16 @@ _PYTHON = {"True": True, "False": False, "None": None}
 def _read_tags(text: str, at: int, tools: Tools) -> tuple[ToolCall, int] | None:
     if not (function := _FUNCTION.match(text, at)):
         return None
-    name, at = function[1], function.end()
+    name = function[1]
+    at = function.end()
     arguments: dict[str, object] = {}
     properties = tools.get(name, {}).get("properties")
     if text.startswith("{", at):  # a forced call
         arguments, at = _JSON.raw_decode(text, at)
     while parameter := _PARAMETER.match(text, at):
         schema = properties.get(parameter[1]) if isinstance(properties, Mapping) else None
-        arguments[parameter[1]], at = _typed(parameter[2], schema), parameter.end()
+        arguments[parameter[1]] = _typed(parameter[2], schema)
+        at = parameter.end()
     return (tool_call(name, arguments), end.end()) if (end := _FUNCTION_END.match(text, at)) else None
 
 
@@ -165,7 +170,9 @@ def _read_gemma(text: str, at: int, tools: Tools) -> tuple[ToolCall, int] | None
     """The arguments are JSON but for bare keys, and strings that stand unescaped between control tokens."""
     if not (head := _GEMMA_NAME.match(text, at)):
         return None
-    pieces, depth, at = [], 0, head.end()
+    pieces = []
+    depth = 0
+    at = head.end()
     while piece := _GEMMA_PIECE.match(text, at):
         at = piece.end()
         if piece.lastgroup in ("string", "key"):

@@ -50,7 +50,8 @@ def thinking_after(prompt: str, markers: ReasoningMarkers, written: str = "") ->
 def guidance_for(
     turn: Turn, shape: StructuredOutputsParams | None, budget: int | None, vocabulary: Vocabulary
 ) -> Guidance | None:
-    grammar, thinking = _grammar(turn, shape, vocabulary), turn.thinking
+    grammar = _grammar(turn, shape, vocabulary)
+    thinking = turn.thinking
     if budget is not None:
         vocabulary.index("thinking_token_budget")
     if turn.muted and turn.dialect.reasons and vocabulary.can_guide:
@@ -78,7 +79,9 @@ def _grammar(turn: Turn, shape: StructuredOutputsParams | None, vocabulary: Voca
 
 
 def _call_parts(turn: Turn, form: CallFormat, start: str, vocabulary: Vocabulary) -> list[Part]:
-    spell, options, parts = vocabulary.expression, [], []
+    spell = vocabulary.expression
+    options = []
+    parts = []
     for number, (name, parameters) in enumerate(as_schema("tools", turn.tools, field="tools").items()):
         options.append(f"{spell(form.head.replace('NAME', name))} @arguments{number}")
         # A function takes no arguments but those that it lists, whatever JSON Schema's default is.

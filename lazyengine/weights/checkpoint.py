@@ -175,7 +175,8 @@ def list_tensors(source: ModelSource) -> dict[str, TensorOnDisk]:
 
     Integers and FP8 are listed only if config.json states a quantisation, whose format must assemble them.
     """
-    folder, tensors = source.describe(), {}
+    folder = source.describe()
+    tensors = {}
     # Saving a model in one file can leave the index of an earlier save beside it.
     sharded = (folder / _INDEX).exists() and not (folder / _SINGLE).exists()
     homes = _read_index(folder / _INDEX) if sharded else {}

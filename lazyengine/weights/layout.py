@@ -133,7 +133,8 @@ def _join_twins(layout: WeightLayout, stored: dict[str, TensorOnDisk]) -> dict[s
     stored = dict(stored)
     for weight in layout.weights.values():
         if weight.twin in stored:
-            name, twin = weight.parts[0][0], stored.pop(weight.twin)
+            name = weight.parts[0][0]
+            twin = stored.pop(weight.twin)
             if not torch.equal(_sample(stored.setdefault(name, twin)), _sample(twin)):
                 raise InvalidRequest(
                     f"config.json ties {weight.twin} to {name}, but the checkpoint holds two that differ. "

@@ -84,8 +84,10 @@ class Adapter:
             raise InvalidRequest(f"{source.name} has no {ADAPTER_CONFIG}. Pass a LoRA that PEFT has saved.")
         self._config = config = read_json(path)
         lacking = [name for name, value in config.items() if value and name not in _KNOWN]
-        lacking += ["peft_type"] * (config.get("peft_type") != "LORA")
-        lacking += ["init_lora_weights"] * (config.get("init_lora_weights", True) not in _PLAIN_STARTS)
+        if config.get("peft_type") != "LORA":
+            lacking.append("peft_type")
+        if config.get("init_lora_weights", True) not in _PLAIN_STARTS:
+            lacking.append("init_lora_weights")
         if lacking:
             raise self.refusal(f"sets {lacking[-1]} to {brief(config.get(lacking[-1]))}")
 
@@ -155,9 +157,10 @@ class Adapter:
 
     def _merge(self, module: str, base: TensorOnDisk | None, parts: dict[str, TensorOnDisk]) -> TensorOnDisk:
         is_dora = bool(self._config.get("use_dora"))
+        factors = {"lora_A", "lora_B", "lora_magnitude_vector"} if is_dora else {"lora_A", "lora_B"}
         if parts.keys() == {"lora_embedding_A", "lora_embedding_B"}:
             up, down = parts["lora_embedding_A"].read().float().T, parts["lora_embedding_B"].read().float().T
-        elif parts.keys() == {"lora_A", "lora_B", *["lora_magnitude_vector"] * is_dora}:
+        elif parts.keys() == factors:
             up, down = parts["lora_B"].read().float(), parts["lora_A"].read().float()
         else:
             raise self.refusal(f"has {', '.join(sorted(parts))} for {module}")

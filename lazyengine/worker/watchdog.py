@@ -15,17 +15,22 @@ _MAX_GAP_S = 1.0
 
 
 class Watchdog:
-    """One watcher's view of a pulse. Ask it several times a second, while the worker has work."""
+    """One watcher's view of a heartbeat. Ask it several times a second, while the worker has work."""
 
     def __init__(self, heartbeat: Heartbeat, patience_s: float) -> None:
-        self._heartbeat, self._patience_s = heartbeat, patience_s
-        self._beats, self._looked = heartbeat.beats, time.monotonic()
+        self._heartbeat = heartbeat
+        self._patience_s = patience_s
+        self._beats = heartbeat.beats
+        self._looked = time.monotonic()
         self._silent_s = self._starting_s = 0.0
 
     def stalled(self) -> bool:
-        now, beats = time.monotonic(), self._heartbeat.beats
-        gap, self._looked = min(now - self._looked, _MAX_GAP_S), now
-        self._silent_s, self._beats = (self._silent_s + gap if beats == self._beats else 0.0), beats
+        now = time.monotonic()
+        beats = self._heartbeat.beats
+        gap = min(now - self._looked, _MAX_GAP_S)
+        self._looked = now
+        self._silent_s = self._silent_s + gap if beats == self._beats else 0.0
+        self._beats = beats
         self._starting_s = self._starting_s + gap if self._heartbeat.phase in ("attach", "upload") else 0.0
         if self._starting_s > _REPORT_S:
             self._starting_s = 0.0

@@ -24,7 +24,9 @@ class Channel:
     """Any thread or finaliser may send. One thread receives, and closes."""
 
     def __init__(self, end: socket.socket) -> None:
-        self._socket, self._reassembler, self._readable = end, Reassembler(), select.poll()
+        self._socket = end
+        self._reassembler = Reassembler()
+        self._readable = select.poll()
         self._readable.register(end, select.POLLIN)
         self._unsent: queue.SimpleQueue[list[bytes] | None] = queue.SimpleQueue()
         self._writer = threading.Thread(target=self._write, name="lazyengine-channel", daemon=True)

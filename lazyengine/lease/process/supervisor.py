@@ -40,11 +40,16 @@ class WorkerProcess:
     ) -> None:
         """It ends once it has had no job for ``idle_s()`` seconds."""
         self.pid: int | None = None
-        self._build, self._idle_s, self._patience_s = build, idle_s, patience_s
-        self._owner, self._heartbeat, self._numbers = os.getpid(), Heartbeat(), itertools.count()
+        self._build = build
+        self._idle_s = idle_s
+        self._patience_s = patience_s
+        self._owner = os.getpid()
+        self._heartbeat = Heartbeat()
+        self._numbers = itertools.count()
         self._lock = threading.Lock()
         self._inboxes: dict[int, Inbox] = {}
-        self._accepting, self._dismissed = True, False
+        self._accepting = True
+        self._dismissed = False
         self._ended = threading.Event()
         self._failure: Failed | None = None
         ours, self._theirs = socket_pair()
@@ -56,7 +61,9 @@ class WorkerProcess:
 
         The generator may raise ``WorkerDied``. Closing it cancels the job, and does not wait.
         """
-        number, called, inbox = next(self._numbers), time.monotonic(), Inbox()
+        number = next(self._numbers)
+        called = time.monotonic()
+        inbox = Inbox()
         with self._lock:
             if not self._accepting:
                 return None
@@ -70,7 +77,8 @@ class WorkerProcess:
 
     def dismiss(self) -> None:
         """End the process as soon as it has no job, and wait for that while it gets anywhere."""
-        self._dismissed, watchdog = True, Watchdog(self._heartbeat, _EXIT_S)
+        self._dismissed = True
+        watchdog = Watchdog(self._heartbeat, _EXIT_S)
         if self._thread.ident not in (None, threading.get_ident()):
             while not self._ended.wait(_POLL_S) and self._dismissed and not watchdog.stalled():
                 pass
@@ -121,7 +129,8 @@ class WorkerProcess:
 
     def _relay(self, pid: int, stacks: IO[bytes]) -> None:
         """Hand out what the process says, and return when it should end."""
-        watchdog, busy = Watchdog(self._heartbeat, self._patience_s), time.monotonic()
+        watchdog = Watchdog(self._heartbeat, self._patience_s)
+        busy = time.monotonic()
         while True:
             if (item := self._channel.receive(_POLL_S)) is not None:
                 number, message = item
@@ -157,7 +166,8 @@ class WorkerProcesses:
     """Starts a worker process whenever a job finds none."""
 
     def __init__(self, start: Callable[[], WorkerProcess | None]) -> None:
-        self._start, self._lock = start, threading.Lock()
+        self._start = start
+        self._lock = threading.Lock()
         self.current: WorkerProcess | None = None
 
     def submit(self, job: Job) -> Generator[Message, None, None] | None:

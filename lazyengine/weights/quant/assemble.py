@@ -52,21 +52,21 @@ class CheckpointFormat:
     """What config.json says of a quantised checkpoint.
 
     Attributes:
-        recipes: The usual one first. Each matrix has to fit one of them.
+        schemes: The usual one first. Each matrix has to fit one of them.
         lowered: GPTQ's zero points are stored less one.
         layers: How many the text model runs. Any more predict further tokens.
     """
 
     name: str
     method: str
-    recipes: tuple[CheckpointScheme, ...]
+    schemes: tuple[CheckpointScheme, ...]
     lowered: bool = False
     layers: float = math.inf
 
     @property
     def scheme(self) -> QuantScheme:
         """That of most matrices, with a group of 0 for a whole row."""
-        return QuantScheme(self.recipes[0].bits, self.recipes[0].columns)
+        return QuantScheme(self.schemes[0].bits, self.schemes[0].columns)
 
     def assemble(self, stored: dict[str, TensorOnDisk]) -> dict[str, TensorOnDisk]:
         """The tensors with one ``QuantizedTensor`` for each quantised matrix that we run."""
@@ -102,7 +102,9 @@ class _Module:
     """Takes a module's tensors one by one, and refuses any that is amiss or left over."""
 
     def __init__(self, format: CheckpointFormat, name: str, parts: dict[str, TensorOnDisk]) -> None:
-        self._format, self._name, self._parts = format, name, parts
+        self._format = format
+        self._name = name
+        self._parts = parts
 
     def matrix(self) -> QuantizedTensor:
         method = self._format.method
@@ -118,44 +120,45 @@ class _Module:
 
     def _transposed(self) -> QuantizedTensor:
         is_awq = self._format.method == "awq"
-        codes, scales = self.take("qweight", _WORDS, (None, None)), self.take("scales", _SCALES, (None, None))
+        codes = self.take("qweight", _WORDS, (None, None))
+        scales = self.take("scales", _SCALES, (None, None))
         height, width = codes.shape
         rows, columns = (8 * width, height) if is_awq else (width, 8 * height)
         zeros = self.take("qzeros", _WORDS, (scales.shape[0], -(-rows // 8)))
-        recipes = self._fitting(4, (rows, columns), scales.shape[::-1])
-        common = self._common((rows, columns), recipes[0], codes, scales)
+        schemes = self._fitting(4, (rows, columns), scales.shape[::-1])
+        common = self._common((rows, columns), schemes[0], codes, scales)
         if is_awq:
             return Awq(*common, zeros, None)
-        groups = self._groups("g_idx", recipes, columns)
-        return Gptq(*common, zeros, groups, self._format.lowered, all(each.symmetric for each in recipes))
+        groups = self._groups("g_idx", schemes, columns)
+        return Gptq(*common, zeros, groups, self._format.lowered, all(each.symmetric for each in schemes))
 
     def _packed(self) -> QuantizedTensor:
         codes = self.take("weight_packed", _WORDS, (None, None))
         rows, columns = codes.shape[0], 8 * codes.shape[1]
         scales = self.take("weight_scale", _SCALES, (rows, None))
-        recipes = self._fitting(4, (rows, columns), scales.shape)
+        schemes = self._fitting(4, (rows, columns), scales.shape)
         self.take_optional("weight_shape", _INDICES, (2,))  # the loader holds ours against config.json
         zeros = self._parts.get("weight_zero_point")
         if zeros is not None and zeros.dtype == torch.int8:
             self.take("weight_zero_point", (torch.int8,), scales.shape)
-        elif zeros is not None or not any(recipe.symmetric for recipe in recipes):
+        elif zeros is not None or not any(scheme.symmetric for scheme in schemes):
             self.take("weight_zero_point", _WORDS, (-(-rows // 8), scales.shape[1]))
-        groups = self._groups("weight_g_idx", recipes, columns)
-        return Packed(*self._common((rows, columns), recipes[0], codes, scales), zeros, groups)
+        groups = self._groups("weight_g_idx", schemes, columns)
+        return Packed(*self._common((rows, columns), schemes[0], codes, scales), zeros, groups)
 
     def _stacked_packed(self) -> QuantizedTensor:
         """Rows are packed one by one, so the experts' are one tall matrix. Only symmetric ones are known."""
         codes = self.take("weight_packed", _WORDS, (None, None, None))
         experts, rows, words = codes.shape
         scales = self.take("weight_scale", _SCALES, (experts, rows, None))
-        recipes = self._fitting(4, (rows, 8 * words), scales.shape[1:])
-        if not all(recipe.symmetric and not recipe.reordered for recipe in recipes):
+        schemes = self._fitting(4, (rows, 8 * words), scales.shape[1:])
+        if not all(scheme.symmetric and not scheme.reordered for scheme in schemes):
             raise self._refusal("stacked experts with zero points or act-order")
         self.take_optional("weight_shape", _INDICES)
-        return Packed(*self._common((experts, rows, 8 * words), recipes[0], codes, scales), None, None)
+        return Packed(*self._common((experts, rows, 8 * words), schemes[0], codes, scales), None, None)
 
     def _fp8(self) -> QuantizedTensor:
-        stack = (None,) * bool(_STACKED.fullmatch(self._name))
+        stack = (None,) if _STACKED.fullmatch(self._name) else ()
         codes = self.take("weight", (torch.float8_e4m3fn,), (*stack, None, None))
         *experts, rows, columns = codes.shape
         # Despite its name, it is multiplied by like the other.
@@ -168,43 +171,43 @@ class _Module:
             raise self._refusal(f"{part} of the shape {scales.shape} for {experts[0]} experts")
         # Where each matrix has one scale, an expert's gate and up may keep their own.
         halves = bool(experts) and self._name.endswith("gate_up_proj") and grid == (2, 1) and rows % 2 == 0
-        if halves and CheckpointScheme(8, 0, 0) in self._format.recipes:
-            recipe = CheckpointScheme(8, 0, rows // 2)
+        if halves and CheckpointScheme(8, 0, 0) in self._format.schemes:
+            scheme = CheckpointScheme(8, 0, rows // 2)
         else:
-            recipe = self._fitting(8, (rows, columns), grid)[0]
+            scheme = self._fitting(8, (rows, columns), grid)[0]
         if (zeros := self._parts.pop("weight_zero_point", None)) and zeros.read().float().any():
             raise self._refusal("FP8 with zero points")
         scales = replace(scales, shape=(math.prod(experts) * grid[0], grid[1]))
-        return Fp8(*self._common(codes.shape, recipe, codes, scales), recipe.rows or rows)
+        return Fp8(*self._common(codes.shape, scheme, codes, scales), scheme.rows or rows)
 
     def _fitting(self, bits: int, shape: tuple[int, int], grid: tuple[int, ...]) -> list[CheckpointScheme]:
-        """The recipes that give a matrix this many scales each way. They agree on what each one serves."""
+        """The schemes that give a matrix this many scales each way. They agree on what each one serves."""
         fitting: defaultdict[tuple[int, ...], list[CheckpointScheme]] = defaultdict(list)
-        for recipe in self._format.recipes:
+        for scheme in self._format.schemes:
             block = tuple(
-                min(size or n, n) for size, n in zip((recipe.rows, recipe.columns), shape, strict=True)
+                min(size or n, n) for size, n in zip((scheme.rows, scheme.columns), shape, strict=True)
             )
-            if recipe.bits == bits and grid == tuple(
+            if scheme.bits == bits and grid == tuple(
                 -(-n // size) for size, n in zip(block, shape, strict=True)
             ):
-                fitting[block].append(recipe)
+                fitting[block].append(scheme)
         if len(fitting) != 1:
             how = "in more than one way" if fitting else "in no way"
             raise self._refusal(f"{grid} scales for {shape} {bits}-bit weights, fitting config.json {how}")
         return next(iter(fitting.values()))
 
-    def _groups(self, part: str, recipes: list[CheckpointScheme], columns: int) -> TensorOnDisk | None:
-        needed = all(recipe.reordered and 0 < recipe.columns < columns for recipe in recipes)
+    def _groups(self, part: str, schemes: list[CheckpointScheme], columns: int) -> TensorOnDisk | None:
+        needed = all(scheme.reordered and 0 < scheme.columns < columns for scheme in schemes)
         return (self.take if needed else self.take_optional)(part, _INDICES, (columns,))
 
     def _common(
-        self, shape: tuple[int, ...], recipe: CheckpointScheme, codes: TensorOnDisk, scales: TensorOnDisk
+        self, shape: tuple[int, ...], scheme: CheckpointScheme, codes: TensorOnDisk, scales: TensorOnDisk
     ) -> tuple[Path, int, torch.dtype, tuple[int, ...], QuantScheme, str, int, TensorOnDisk, TensorOnDisk]:
         """The fields that every layout starts with."""
-        group = min(recipe.columns or shape[-1], shape[-1])
+        group = min(scheme.columns or shape[-1], shape[-1])
         assert group == shape[-1] or group % GRAIN == 0
-        scheme = QuantScheme(recipe.bits, group)
-        return codes.path, codes.offset, torch.float32, shape, scheme, self._name, 0, codes, scales
+        held = QuantScheme(scheme.bits, group)
+        return codes.path, codes.offset, torch.float32, shape, held, self._name, 0, codes, scales
 
     def take(
         self, part: str, dtypes: tuple[torch.dtype, ...], shape: tuple[int | None, ...] | None = None

@@ -58,7 +58,8 @@ class _Settings:
     """Hands out an object's settings checked, and notes which were asked for."""
 
     def __init__(self, name: str, method: str, values: object) -> None:
-        self.name, self.method = name, method
+        self.name = name
+        self.method = method
         if not isinstance(values, dict):
             raise self.refusal(f"the settings {brief(values)}")
         self.values: dict[str, Any] = values
@@ -156,20 +157,20 @@ def _integers(settings: _Settings) -> CheckpointFormat:
     if settings.get("backend") == "llm-awq":  # any other is only a choice of kernel
         raise settings.refusal("backend='llm-awq'")
     settings.get("zero_point")  # they are stored either way
-    recipes = [usual := _integer_recipe(settings, CheckpointScheme(4, 128))]
+    schemes = [usual := _integer_scheme(settings, CheckpointScheme(4, 128))]
     # GPTQModel and auto-round list the modules that differ. A "-:" marks those that were left alone.
     for pattern, values in [*settings.each("dynamic"), *settings.each("extra_config")]:
         if not pattern.startswith("-:") and not _NEVER_RUN.search(pattern):
             own = settings.within(values)
             if own.get("bits") not in (16, 32):
-                recipes.append(_integer_recipe(own, usual))
+                schemes.append(_integer_scheme(own, usual))
                 own.finish(_SEARCH)
     settings.finish(_SEARCH)
     method = "awq" if layout == "gemm" else "gptq"
-    return CheckpointFormat(settings.name, method, tuple(dict.fromkeys(recipes)), lowered=layout == "gptq")
+    return CheckpointFormat(settings.name, method, tuple(dict.fromkeys(schemes)), lowered=layout == "gptq")
 
 
-def _integer_recipe(settings: _Settings, usual: CheckpointScheme) -> CheckpointScheme:
+def _integer_scheme(settings: _Settings, usual: CheckpointScheme) -> CheckpointScheme:
     settings.one_of("bits w_bit", 4, None)
     settings.one_of("data_type", "int", "int_sym", "int_asym", None)
     settings.one_of("act_bits", 16, 32, None)
@@ -189,13 +190,13 @@ def _fp8(settings: _Settings) -> CheckpointFormat:
     settings.one_of("scale_fmt", "float", "ue8m0", None)
     settings.one_of("expert_dtype", "fp8", None)
     blocked = settings.get("weight_block_size") is not None
-    recipes = (
+    schemes = (
         (settings.block("weight_block_size"),)
         if blocked
         else (CheckpointScheme(8, 0, 0), CheckpointScheme(8, 0, 1))
     )
     settings.finish(_FP8)
-    return CheckpointFormat(settings.name, "fp8", recipes)
+    return CheckpointFormat(settings.name, "fp8", schemes)
 
 
 def _compressed(settings: _Settings) -> CheckpointFormat:
@@ -207,24 +208,26 @@ def _compressed(settings: _Settings) -> CheckpointFormat:
         raise settings.refusal(f"sparsity in the format {brief(sparse)}")
     if any(settings.within(settings.get("transform_config") or {}).values.values()):
         raise settings.refusal("a transform_config, which rotates them")
-    layout, recipes = settings.get("format"), []
+    layout = settings.get("format")
+    schemes = []
     for _, values in settings.each("config_groups"):
         group = settings.within(values)
         targets = group.values.get("targets")
         is_run = not isinstance(targets, list) or not all(_NEVER_RUN.search(str(each)) for each in targets)
         if group.get("weights") and (is_run or not targets):
-            recipes.append((targets != ["Linear"], _compressed_recipe(group, layout)))
-    if not recipes:
+            schemes.append((targets != ["Linear"], _compressed_scheme(group, layout)))
+    if not schemes:
         raise settings.refusal("no config_groups for the text model's weights")
     settings.finish(_COMPRESSED)
-    recipes.sort(key=lambda entry: entry[0])
+    schemes.sort(key=lambda entry: entry[0])
     return CheckpointFormat(
-        settings.name, "compressed-tensors", tuple(dict.fromkeys(each for _, each in recipes))
+        settings.name, "compressed-tensors", tuple(dict.fromkeys(each for _, each in schemes))
     )
 
 
-def _compressed_recipe(group: _Settings, layout: object) -> CheckpointScheme:
-    weights, inputs = group.within(group.get("weights")), group.within(group.get("input_activations") or {})
+def _compressed_scheme(group: _Settings, layout: object) -> CheckpointScheme:
+    weights = group.within(group.get("weights"))
+    inputs = group.within(group.get("input_activations") or {})
     kind = f"{weights.get('type', default='int')}{weights.get('num_bits', default=8)}"
     fed = inputs.values and f"{inputs.get('type', default='int')}{inputs.get('num_bits', default=8)}"
     layout = group.get("format", default=layout)
@@ -237,15 +240,16 @@ def _compressed_recipe(group: _Settings, layout: object) -> CheckpointScheme:
     strategies = ("group", "channel") if is_int4 else ("group", "channel", "tensor", "block")
     strategy = weights.one_of("strategy", *strategies, default=implied)
     order = weights.one_of("actorder", None, False, True, "weight", "static", "group", "dynamic")
-    symmetric = weights.one_of("symmetric", True, *[False] * is_int4, default=True)
+    symmetries = (True, False) if is_int4 else (True,)
+    symmetric = weights.one_of("symmetric", *symmetries, default=True)
     if strategy == "block":
-        recipe = weights.block("block_structure")
+        scheme = weights.block("block_structure")
     else:
         columns = weights.group(size) if strategy == "group" else 0
         reordered = is_int4 and order in (True, "group", "dynamic")
-        recipe = CheckpointScheme(
+        scheme = CheckpointScheme(
             4 if is_int4 else 8, columns, int(strategy != "tensor"), symmetric, reordered
         )
     weights.finish(_OBSERVED)
     group.finish(frozenset({"output_activations"}))
-    return recipe
+    return scheme

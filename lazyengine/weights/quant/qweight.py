@@ -49,5 +49,6 @@ class QuantizedTensor(TensorOnDisk, ABC):
         return None
 
     def read_into(self, out: Tensor, first_row: int) -> None:
-        rows, order = self.read_codes(first_row, len(out)).weights(self.scheme.group), self.read_order()
+        rows = self.read_codes(first_row, len(out)).weights(self.scheme.group)
+        order = self.read_order()
         out.copy_(rows if order is None else rows[:, order.argsort()])

@@ -45,7 +45,8 @@ class Fp8(_Matrix):
     block_rows: int
 
     def read_codes(self, first_row: int, count: int) -> QuantizedRows:
-        first, height = self.top + first_row, self.codes.shape[-2]
+        first = self.top + first_row
+        height = self.codes.shape[-2]
         rows = torch.arange(first, first + count)
         # Each expert starts a block, though the last one of the expert before may be short.
         blocks = rows // height * -(-height // self.block_rows) + rows % height // self.block_rows
@@ -180,12 +181,14 @@ def _read_columns(matrix: TensorOnDisk, first: int, count: int) -> Tensor:
     They lie in thousands of short runs. A read for each would fight the other threads for the GIL, and
     reading all that lies between them would copy the matrix once for each piece. So this maps it, briefly.
     """
-    (height, width), size = matrix.shape, matrix.dtype.itemsize
+    (height, width) = matrix.shape
+    size = matrix.dtype.itemsize
     out = np.empty((count, height), f"i{size}")
     step = max(1, _WINDOW_BYTES // (width * size))
     with matrix.path.open("rb") as file:
         for top in range(0, height, step):
-            start, rows = matrix.offset + top * width * size, min(step, height - top)
+            start = matrix.offset + top * width * size
+            rows = min(step, height - top)
             lead = start % mmap.ALLOCATIONGRANULARITY
             try:
                 window = mmap.mmap(

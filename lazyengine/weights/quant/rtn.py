@@ -25,7 +25,8 @@ def quantize(rows: Tensor, scheme: QuantScheme) -> QuantizedRows:
     groups = rows.view(-1, scheme.group)
     if scheme.bits == 8:
         scales = torch.maximum(groups.amax(1), -groups.amin(1)).div_(_MAX_FP8).clamp_min_(1e-30)
-        values, zeros = groups.div_(scales[:, None]).to(torch.float8_e4m3fn), None
+        values = groups.div_(scales[:, None]).to(torch.float8_e4m3fn)
+        zeros = None
     else:
         values = torch.empty(groups.shape, dtype=torch.uint8)
         scales, zeros = torch.empty(2, len(groups))
@@ -43,7 +44,8 @@ def _search(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
     It takes turns: round to the grid, then fit the grid to those codes by least squares.
     """
-    size, mean = len(weights), weights.mean(0)
+    size = len(weights)
+    mean = weights.mean(0)
     # A range that holds 0, and a step that stays near its span, keep every zero within fp16.
     low, high = np.minimum(weights.min(0), 0), np.maximum(weights.max(0), 0)
     span = np.maximum((high - low) / 15, _MIN_FP16)
@@ -54,7 +56,8 @@ def _search(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         np.add(np.multiply(weights, 1 / scale, out=codes), centre, out=codes)
         np.clip(np.rint(codes, out=codes), 0, 15, out=codes)
 
-    scale, centre = span, (mean - low) / span  # the centre is the code of the mean
+    scale = span
+    centre = (mean - low) / span  # the centre is the code of the mean
     for _ in range(_REFINEMENTS):
         round_to(scale, centre)
         centre = codes.mean(0)
