@@ -1,129 +1,93 @@
-"""Measures lazyengine and its peers on this GPU, and prints one table.
+"""Measures lazyengine and its peers on this GPU. It prints a table for each model, and checks the targets.
 
-python benchmarks/run.py [--vllm-path FOLDER] [--json FILE]
+python -m benchmarks.compare.run [--models 8b 1b] [--peers ...] [--groups ...] [--processes N]
 
-vLLM is measured if it can be imported, if need be from FOLDER. All engines start together, which takes
-about 100 GB of host memory and 65 GB of the GPU's, and are then measured one at a time.
+All engines start together, which by default takes about 100 GB of host memory and 65 GB of the GPU's, and are
+then measured one at a time. It fails if a process does, but not for a missed target.
 """
 
 import argparse
 import importlib.util
-import json
 import os
 import subprocess
-import sys
-from collections.abc import Iterator
-from pathlib import Path
-from typing import NamedTuple
 
-from benchmarks.support.workloads import await_turn
+from benchmarks.compare.ours import GROUPS
+from benchmarks.report.markdown import render
+from benchmarks.report.tables import comparison, limit_records
+from benchmarks.support.card import card_name
+from benchmarks.support.records import median_value, select
+from benchmarks.support.targets import Targets
+from benchmarks.support.turns import exit_if_failed, start, take_turns
 
-SHAPES = ("8b", "1b")
-ENGINES = ("lazyengine", "transformers", "vLLM")
-# Bytes: all weights, those read for each token, and a token's keys and values.
-SIZES = {"8b": (16.06e9, 15.01e9, 131072), "1b": (2.47e9, 2.47e9, 32768)}
-READ_RATES = {"H100": 3.16e12, "H200": 4.38e12}
-EMPTY_LEASE_S, UPLOAD_RATE = 0.31, 50e9
+PEERS = ["transformers", "vllm"]
+ONLY_THE_8B = ("cancel", "scale")
+IN_EVERY_PROCESS = ("cold", "warm")
 
-
-class Row(NamedTuple):
-    figure: str
-    label: str
-    targets: tuple = (None, None)  # for the 8B and the 1B on an H100
-
-
-ROWS = [
-    Row("cold_first_s", "Cold first token, s", (0.95, 0.50)),
-    Row("cold_first_8_cores_s", "The same without huge pages, 8 cores", (1.4, None)),
-    Row("cold_first_4_cores_s", "The same without huge pages, 4 cores", (2.0, None)),
-    Row("cold_gpu_s", "Cold GPU-seconds for the standard answer", (2.4, None)),
-    Row("cold_gpu_8_cores_s", "The same without huge pages, 8 cores"),
-    Row("history_extra_s", "Extra cold time for 8,192 cached tokens, s", (0.1, 0.05)),
-    Row("warm_first_512_s", "Warm first token after 512 tokens, s", (0.03, None)),
-    Row("warm_first_8192_s", "Warm first token after 8,192 tokens, s", (0.26, None)),
-    Row("rate", "Tokens/s, one sequence", (180, 850)),
-    Row("rate_penalised", "The same with penalties and log-probabilities"),
-    Row("rate_after_8192", "Tokens/s after 8,192 tokens", (163, None)),
-    Row("rate_32", "Tokens/s, 32 sequences", (4200, None)),
-    Row("rate_mixed_256", "Output tokens/s, 256 mixed requests", (7700, 24000)),
-]
+# On an H100. A rate has to reach its target, and a time has to stay within it.
+TARGETS = {
+    "8b": {
+        "cold_first_s": 0.95,
+        "cold_first_8_cores_s": 1.4,
+        "cold_first_4_cores_s": 2.0,
+        "cold_gpu_s": 2.4,
+        "history_extra_s": 0.1,
+        "warm_first_512_s": 0.03,
+        "warm_first_8192_s": 0.26,
+        "rate": 180,
+        "rate_after_8192": 163,
+        "rate_32": 4200,
+        "rate_mixed_256": 7700,
+    },
+    "1b": {"cold_first_s": 0.50, "history_extra_s": 0.05, "rate": 850, "rate_mixed_256": 24000},
+}
 
 
-def limits(shape: str, card: str) -> dict[str, float]:
-    """What the bus and the memory allow."""
-    read = next((rate for name, rate in READ_RATES.items() if name in card), None)
-    if read is None:
-        return {}
-    whole, step, token = SIZES[shape]
-    first = EMPTY_LEASE_S + whole / UPLOAD_RATE
-    rates = {"rate": read / step, "rate_after_8192": read / (step + 8192 * token)}
-    return {"cold_first_s": first, "cold_gpu_s": first + 256 * step / read, **rates}
+def start_ours(model: str, chosen: list[str], count: int) -> list[subprocess.Popen]:
+    module = "benchmarks.compare.ours"
+    groups = [name for name in GROUPS if name in chosen and name != "few_cores"]
+    if model != "8b":
+        groups = [name for name in groups if name not in ONLY_THE_8B]
+    repeated = [name for name in groups if name in IN_EVERY_PROCESS]
+    processes = [start(module, model, *each) for each in [groups, *[repeated] * (count - 1)] if each]
+    if "few_cores" in chosen:
+        processes.append(start(module, model, "few_cores", LAZYENGINE_HUGE_PAGES="0"))
+    return processes
 
 
-def start(script: str, *arguments: str, **variables: str) -> subprocess.Popen:
-    command = [sys.executable, Path(__file__).with_name(script), *arguments]
-    environment = os.environ | variables | {"BENCHMARK_TAKES_TURNS": "1"}
-    return subprocess.Popen(
-        command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
-    )
+def start_all(options: argparse.Namespace) -> list[subprocess.Popen]:
+    processes = []  # vLLM goes first, since it holds the GPU's memory until it is done
+    if "vllm" in options.peers and (options.vllm_path or importlib.util.find_spec("vllm")):
+        path = os.pathsep.join(filter(None, [options.vllm_path, os.environ.get("PYTHONPATH")]))
+        for model in options.models:
+            processes.append(start("benchmarks.compare.vllm_peer", model, PYTHONPATH=path))
+    for model in options.models:
+        processes += start_ours(model, options.groups, options.processes)
+    if "transformers" in options.peers:
+        processes += [start("benchmarks.compare.transformers_peer", model) for model in options.models]
+    return processes
 
 
-def take_turns(processes: list[subprocess.Popen]) -> Iterator[tuple[int, str]]:
-    """Once all that were started have loaded, lets each measure alone. Yields its index and its lines."""
-    ready = [index for index, each in enumerate(processes) if "ready\n" in iter(each.stdout.readline, "")]
-    await_turn()
-    for index in ready:
-        print(file=processes[index].stdin, flush=True)
-        for line in processes[index].stdout:
-            yield index, line
-
-
-def measure(vllm_path: str | None) -> dict:
-    runs = []  # vLLM goes first, since it holds the GPU's memory until it is done
-    if vllm_path or importlib.util.find_spec("vllm"):
-        path = os.pathsep.join(filter(None, [vllm_path, os.environ.get("PYTHONPATH")]))
-        runs += [("vLLM", shape, start("vllm_peer.py", shape, PYTHONPATH=path)) for shape in SHAPES]
-    groups = {"8b": "cold history warm cancel mixed scale", "1b": "cold history warm mixed"}
-    runs += [("lazyengine", shape, start("ours.py", shape, *groups[shape].split())) for shape in SHAPES]
-    runs += [("lazyengine", s, start("ours.py", s, "few_cores", LAZYENGINE_HUGE_PAGES="0")) for s in SHAPES]
-    runs += [("transformers", shape, start("transformers_peer.py", shape)) for shape in SHAPES]
-    results = {shape: {engine: {} for engine in ENGINES} for shape in SHAPES}
-    for index, line in take_turns([process for _, _, process in runs]):
-        engine, shape, _ = runs[index]
-        print(engine, shape, line, end="", file=sys.stderr)
-        if line.startswith("{"):
-            record = json.loads(line)
-            results[shape][engine][record["figure"]] = record
-    for engine, shape, process in runs:
-        if process.wait():
-            print(f"{engine} failed on the {shape}; its figures may be missing", file=sys.stderr)
-    return results
-
-
-def show(value: float | None) -> str:
-    return "" if value is None else f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
-
-
-def print_table(card: str, results: dict) -> None:
-    for number, shape in enumerate(SHAPES):
-        print(f"\n| {shape.upper()} on an {card} | {' | '.join(ENGINES)} | Target | Limit | Our share |")
-        print("|---" * 7 + "|")
-        for figure, label, targets in ROWS:
-            values = [results[shape][engine].get(figure, {}).get("value") for engine in ENGINES]
-            limit, share = limits(shape, card).get(figure), ""
-            if limit and values[0]:
-                share = f"{values[0] / limit if figure.startswith('rate') else limit / values[0]:.0%}"
-            print("|", " | ".join([label, *map(show, (*values, targets[number], limit)), share]), "|")
+def summarize(model: str, records: list[dict], card: str | None) -> None:
+    print(f"\n{render(comparison(model), records + limit_records(model, card))}\n")
+    targets = Targets()
+    for figure, target in TARGETS.get(model, {}).items():
+        if measured := select(records, f"lazyengine {model}", figure):
+            bound = {"least": target} if figure.startswith("rate") else {"most": target}
+            targets.check(f"{model} {figure}", median_value(measured), **bound)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--vllm-path")
-    parser.add_argument("--json", type=Path, help="also write every run's figures there")
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--models", nargs="+", default=["8b", "1b"], help="with no peers, also as in 8b:fp8")
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS, help="name none to run none")
+    parser.add_argument("--groups", nargs="+", choices=GROUPS, default=list(GROUPS), help="of ours.py")
+    parser.add_argument(
+        "--processes", type=int, default=1, help="for each model; the further ones repeat only cold and warm"
+    )
+    parser.add_argument("--vllm-path", help="a folder to import vLLM from; it is left out if there is none")
     options = parser.parse_args()
-    query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
-    card = subprocess.check_output(query, text=True).splitlines()[0]
-    results = measure(options.vllm_path)
-    if options.json:
-        options.json.write_text(json.dumps({"card": card, **results}, indent=1))
-    print_table(card, results)
+    processes = start_all(options)
+    records = take_turns(processes)
+    for model in options.models:
+        summarize(model, records, card_name())
+    exit_if_failed(processes)

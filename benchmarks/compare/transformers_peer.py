@@ -1,6 +1,6 @@
-"""What a chat Space does without us: `transformers.generate` inside `@spaces.GPU`. One JSON line a figure.
+"""What a chat Space does without us: `transformers.generate` inside `@spaces.GPU`.
 
-python benchmarks/transformers_peer.py 8b|1b
+python -m benchmarks.compare.transformers_peer 8b|1b|tiny
 
 `spaces` packs the weights into the temporary folder. Point TMPDIR at RAM to keep the disk out of it.
 """
@@ -10,9 +10,12 @@ import sys
 import threading
 import time
 
-from benchmarks.support.workloads import ANSWER, LONG, SAMPLED, SHORT, await_turn, config, emit, prompt
+from benchmarks.support.records import Figures
+from benchmarks.support.turns import await_turn
+from benchmarks.support.workloads import ANSWER, LONG, SAMPLED, SHORT, config, prompt
 from lazyengine.testing import simulate
 
+figures = Figures(f"transformers {sys.argv[1]}")
 simulator = simulate(cold=True)
 
 import spaces  # noqa: E402
@@ -62,10 +65,10 @@ def arrivals(length: int, answer: int) -> list[float]:
 spaces.zero.startup()  # what `launch()` does: pack the weights and report to the scheduler
 simulator.configure(cold=False)
 await_turn()
-emit("cold_first_s", arrivals(SHORT, ANSWER)[0])
-emit("cold_gpu_s", simulator.leases()[-1].held_s)
+figures.emit("cold_first_s", arrivals(SHORT, ANSWER)[0])
+figures.emit("cold_gpu_s", simulator.leases()[-1].held_s)
 times = arrivals(SHORT, 64)
-emit("warm_first_512_s", times[0])
-emit("rate", (len(times) - 1) / (times[-1] - times[0]))
+figures.emit("warm_first_512_s", times[0])
+figures.emit("rate", (len(times) - 1) / (times[-1] - times[0]))
 arrivals(LONG, 1)
-emit("warm_first_8192_s", arrivals(LONG, 1)[0])
+figures.emit("warm_first_8192_s", arrivals(LONG, 1)[0])

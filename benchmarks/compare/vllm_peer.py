@@ -1,6 +1,6 @@
-"""vLLM 0.26, owning the GPU, with its compiled graphs and FlashAttention. One JSON line a figure.
+"""vLLM 0.26, owning the GPU, with its compiled graphs and FlashAttention.
 
-python benchmarks/vllm_peer.py 8b|1b
+python -m benchmarks.compare.vllm_peer 8b|1b
 """
 
 import itertools
@@ -9,15 +9,14 @@ import sys
 import tempfile
 import time
 
+from benchmarks.support.records import Figures
+from benchmarks.support.turns import await_turn
 from benchmarks.support.workloads import (
     ANSWER,
     GREEDY,
     LONG,
     SAMPLED,
     SHORT,
-    await_turn,
-    emit,
-    emit_median,
     mixed_requests,
     prompt,
     steady_rate,
@@ -62,6 +61,7 @@ def arrivals(
 def main(shape: str, folder: str) -> None:
     from vllm import LLM, SamplingParams
 
+    figures = Figures(f"vLLM {shape}")
     memory = {"kv_cache_memory_bytes": CACHE_GIB[shape] << 30, "gpu_memory_utilization": 0.2}
     llm = LLM(write_config(folder, shape), load_format="dummy", skip_tokenizer_init=True, **memory)
     engine = llm.llm_engine
@@ -69,14 +69,14 @@ def main(shape: str, folder: str) -> None:
     arrivals(engine, 32, SHORT, 16, GREEDY)
     await_turn()
     for figure, length in (("warm_first_512_s", SHORT), ("warm_first_8192_s", LONG)):
-        emit_median(figure, [arrivals(engine, 1, length, 1, GREEDY)[0][0][0] for _ in range(5)])
+        figures.emit_median(figure, [arrivals(engine, 1, length, 1, GREEDY)[0][0][0] for _ in range(5)])
     # Without FlashInfer its top-p is slow, so greedy is the fair figure.
     for figure, sequences, length in (
         ("rate", 1, SHORT),
         ("rate_after_8192", 1, LONG),
         ("rate_32", 32, SHORT),
     ):
-        emit_median(
+        figures.emit_median(
             figure, [steady_rate(arrivals(engine, sequences, length, ANSWER, GREEDY)) for _ in range(2)]
         )
     requests = mixed_requests()
@@ -85,7 +85,8 @@ def main(shape: str, folder: str) -> None:
     ]
     start = time.perf_counter()
     outputs = llm.generate([{"prompt_token_ids": tokens} for tokens, _ in requests], params, use_tqdm=False)
-    emit("rate_mixed_256", sum(len(o.outputs[0].token_ids) for o in outputs) / (time.perf_counter() - start))
+    seconds = time.perf_counter() - start
+    figures.emit("rate_mixed_256", sum(len(output.outputs[0].token_ids) for output in outputs) / seconds)
     engine.engine_core.shutdown()
 
 

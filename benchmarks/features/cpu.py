@@ -1,6 +1,6 @@
 """Decode speed of SmolLM2-135M on the CPU in fp32, beside `transformers.generate` in the same run.
 
-python benchmarks/cpu.py
+python -m benchmarks.features.cpu
 """
 
 import os
@@ -9,10 +9,12 @@ import time
 import torch
 from transformers import AutoModelForCausalLM
 
-from benchmarks.support.workloads import emit_median
+from benchmarks.support.records import Figures
 from lazyengine import LLM, SamplingParams
 
-MODEL, PROMPT, ANSWER = "HuggingFaceTB/SmolLM2-135M-Instruct", list(range(1000, 1128)), 96
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPT = list(range(1000, 1128))
+ANSWER = 96
 
 os.environ["LAZYENGINE_DEVICE"] = "cpu"
 llm = LLM(MODEL, dtype="float32", enable_prefix_caching=False)
@@ -39,5 +41,5 @@ def rate(generate) -> float:
 
 
 runs = [(rate(ours), rate(theirs)) for _ in range(4)][1:]
-emit_median("lazyengine_rate", [run[0] for run in runs])
-emit_median("transformers_rate", [run[1] for run in runs])
+Figures(f"lazyengine {MODEL}").emit_median("rate", [run[0] for run in runs])
+Figures(f"transformers {MODEL}").emit_median("rate", [run[1] for run in runs])

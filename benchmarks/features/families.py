@@ -1,59 +1,46 @@
-"""Published shapes with random weights, against what the GPU's memory and bus allow. One JSON line a figure.
+"""Published shapes with random weights, against what the GPU's memory and bus allow.
 
-python benchmarks/families.py [--profile] NAME ...     the names are those in published.py
+python -m benchmarks.features.families [--profile] [--quantization fp8|int4] NAME ...
 
-Several models load together, which takes all their weights of host memory, and are measured one at a time.
+The names are those in tests/support/published_shapes.py. Several models load together, which takes all their
+weights of host memory, and are measured one at a time.
 """
 
 import argparse
-import subprocess
 import sys
 import time
 
-from benchmarks.compare.ours import Bench, phases
-from benchmarks.compare.run import READ_RATES, start, take_turns
-from benchmarks.support.workloads import (
-    ANSWER,
-    GREEDY,
-    LONG,
-    SAMPLED,
-    SHORT,
-    await_turn,
-    emit,
-    emit_median,
-    prompt,
-    steady_rate,
-)
+from benchmarks.support.bench import Bench, phases
+from benchmarks.support.card import read_rate
+from benchmarks.support.targets import Targets
+from benchmarks.support.turns import await_turn, exit_if_failed, start, take_turns
+from benchmarks.support.workloads import ANSWER, GREEDY, LONG, SAMPLED, SHORT, prompt, steady_rate
 from tests.support.published_shapes import PUBLISHED
 
-# A cold first token may take this long, plus the weights at this rate.
-ATTACH_S, UPLOAD_RATE = 0.5, 28e9
-
-
-def read_rate() -> float:
-    query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
-    try:
-        card = subprocess.check_output(query, text=True)
-    except OSError:
-        card = ""
-    return next((rate for name, rate in READ_RATES.items() if name in card), float("nan"))
+# The target for a cold first token: this long, plus the weights at this many bytes a second.
+TARGET_ATTACH_S = 0.5
+TARGET_UPLOAD_RATE = 28e9
 
 
 def measure(bench: Bench) -> None:
     from lazyengine.models.weight_map import count_bytes
 
+    figures = bench.figures
     model = bench.llm._client.leases.model
     held, used = count_bytes(model.sizes.spec, model.config.dtype)
     calls = [bench.cold_call(prompt(SHORT), 2) for _ in range(3)]
-    target = round(ATTACH_S + held / UPLOAD_RATE, 3)
-    emit_median("cold_first_s", [call.first_s for call in calls], target=target, phases=phases(calls))
+    first_s = figures.emit_median("cold_first_s", [call.first_s for call in calls], phases=phases(calls))
+    target_s = TARGET_ATTACH_S + held / TARGET_UPLOAD_RATE
+    Targets().check(f"{figures.subject} cold_first_s", first_s, most=target_s)
     rates = [steady_rate(call.arrivals) for call in bench.warm_calls(2, 1, SHORT, ANSWER // 2, **SAMPLED)]
-    limit = read_rate() / used
-    emit_median("rate", rates, limit=round(limit, 1), share=round(min(rates) / limit, 3))
+    figures.emit_median("rate", rates)
+    if (read := read_rate(figures.card)) is not None:
+        limit = read / used
+        figures.emit("rate_over_limit", min(rates) / limit, limit=round(limit, 1))
     for length in (SHORT, LONG):
-        emit(f"warm_first_{length}_s", bench.call([prompt(length)], [1], **GREEDY).first_s)
+        figures.emit(f"warm_first_{length}_s", bench.call([prompt(length)], [1], **GREEDY).first_s)
     call = bench.call([prompt(64) for _ in range(32)], [48] * 32, **SAMPLED)
-    emit("rate_32", steady_rate(call.arrivals), gpu_bytes=call.outputs[0].leases[0].gpu_bytes)
+    figures.emit("rate_32", steady_rate(call.arrivals), gpu_bytes=call.outputs[0].leases[0].gpu_bytes)
 
 
 def profile(bench: Bench) -> None:
@@ -72,11 +59,21 @@ def profile(bench: Bench) -> None:
     in_a_lease()
 
 
-def measure_each(names: list[str], flags: list[str]) -> int:
-    processes = [start("families.py", *flags, name) for name in names]
-    for index, line in take_turns(processes):
-        print(names[index], line, end="", flush=True)
-    return sum(process.wait() != 0 for process in processes)
+def measure_each(names: list[str], flags: list[str]) -> None:
+    processes = [start("benchmarks.features.families", *flags, name) for name in names]
+    take_turns(processes)
+    exit_if_failed(processes)
+
+
+def measure_one(name: str, quantization: str | None, with_profile: bool) -> None:
+    began = time.perf_counter()
+    bench = Bench(f"{name}:{quantization}" if quantization else name)
+    loaded = time.perf_counter()
+    await_turn()
+    bench.figures.emit("random_load_s", loaded - began)
+    measure(bench)
+    if with_profile:
+        profile(bench)
 
 
 if __name__ == "__main__":
@@ -86,12 +83,6 @@ if __name__ == "__main__":
     parser.add_argument("--quantization", choices=["fp8", "int4"])
     options = parser.parse_args()
     if len(options.names) > 1:
-        sys.exit(measure_each(options.names, [word for word in sys.argv[1:] if word not in PUBLISHED]))
-    began = time.perf_counter()
-    bench = Bench(options.names[0], quantization=options.quantization)
-    loaded = time.perf_counter()
-    await_turn()
-    emit("load_s", loaded - began)
-    measure(bench)
-    if options.profile:
-        profile(bench)
+        measure_each(options.names, [word for word in sys.argv[1:] if word not in PUBLISHED])
+    else:
+        measure_one(options.names[0], options.quantization, options.profile)

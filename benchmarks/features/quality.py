@@ -1,9 +1,9 @@
 """How much each quantisation raises the real SmolLM2-360M-Instruct's perplexity on a text, beside NF4.
 
-python benchmarks/quality.py TEXT_FILE     it needs bitsandbytes, and runs on a CPU too
+python -m benchmarks.features.quality TEXT_FILE     it needs bitsandbytes, and runs on a CPU too
 
 The text is scored in windows that are spread evenly over it. Ours go through the engine, in fp32. It fails
-if a rise is over its limit.
+if a rise is over its target.
 """
 
 import math
@@ -14,7 +14,8 @@ import torch
 from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from benchmarks.support.workloads import emit, finish, hold
+from benchmarks.support.records import Figures
+from benchmarks.support.targets import Targets
 from lazyengine import LLM, SamplingParams
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -49,8 +50,12 @@ if __name__ == "__main__":
     if (stride := len(tokens) // WINDOWS) < LENGTH:
         sys.exit(f"The text has {len(tokens):,} tokens, and needs {WINDOWS * LENGTH:,}.")
     windows = [tokens[at : at + LENGTH] for at in range(0, WINDOWS * stride, stride)]
-    emit("perplexity", plain := theirs(windows, nf4=False), tokens=WINDOWS * (LENGTH - 1))
-    emit("nf4_rise", nf4 := theirs(windows, nf4=True) / plain - 1)
-    hold("fp8_rise", ours(windows, "fp8") / plain - 1, most=0.02)
-    hold("int4_rise", ours(windows, "int4") / plain - 1, most=1.2 * nf4)
-    finish()
+    figures = Figures(f"perplexity {MODEL}")
+    figures.emit("unquantized", plain := theirs(windows, nf4=False), tokens=WINDOWS * (LENGTH - 1))
+    figures.emit("nf4_rise", nf4 := theirs(windows, nf4=True) / plain - 1)
+    targets = Targets()
+    for quantization, most in (("fp8", 0.02), ("int4", 1.2 * nf4)):
+        rise = ours(windows, quantization) / plain - 1
+        figures.emit(f"{quantization}_rise", rise)
+        targets.check(f"{quantization}_rise", rise, most=most)
+    targets.exit_if_missed()

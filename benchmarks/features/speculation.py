@@ -1,7 +1,9 @@
-"""What prompt lookup gains on a real model, and what it costs on a GPU. One JSON line a figure.
+"""What speculative decoding by prompt lookup gains on a real model, and what it costs on a GPU.
 
-python benchmarks/speculation.py acceptance [MODEL]     on the CPU, with SmolLM2-360M-Instruct by default
-python benchmarks/speculation.py 8b|1b|tiny [QUANTIZATION]     it fails if a cost is over the 8B's target
+python -m benchmarks.features.speculation acceptance [MODEL]     on the CPU; SmolLM2-360M-Instruct by default
+python -m benchmarks.features.speculation 8b|1b|tiny[:fp8|:int4] ...
+
+The second fails if a cost is over the 8B's target. Several models load together, and are measured in turn.
 """
 
 import itertools
@@ -15,21 +17,14 @@ import time
 import numpy as np
 
 import lazyengine
-from benchmarks.compare.ours import Bench, Call
-from benchmarks.support.workloads import (
-    ANSWER,
-    LONG,
-    SHORT,
-    await_turn,
-    emit,
-    emit_median,
-    finish,
-    hold,
-    prompt,
-    steady_rate,
-)
+from benchmarks.support.bench import Bench, Call
+from benchmarks.support.records import Figures
+from benchmarks.support.targets import Targets
+from benchmarks.support.turns import await_turn, exit_if_failed, start, take_turns
+from benchmarks.support.workloads import ANSWER, LONG, SHORT, prompt, steady_rate
 
-NGRAM, DRAFTS = {"method": "ngram"}, 4
+NGRAM = {"method": "ngram"}
+DRAFTS = 4
 CODE = '''def summarise(orders, tax_rate):
     """Return the number of paid orders, their total and the largest one."""
     total = 0
@@ -64,8 +59,12 @@ TASKS = {
 # So hot that the seed alone decides the answer, which a prompt can then foretell, rightly or wrongly. The
 # kernels are those of any answer with top-p.
 FORETOLD = {"temperature": 1e9, "top_p": 1 - 1e-7}
-MOST_STEPS, MOST_LOSS = 1.25, 0.03
-COPIED, REPEATS, REPLAYS = 480, 3, 4
+# The targets: a step that verifies drafts, in plain steps; and the tokens/s lost with nothing to accept.
+MAX_STEPS = 1.25
+MAX_LOSS = 0.03
+COPIED = 480  # tokens of the answer that a short prompt foretells
+REPEATS = 3
+REPLAYS = 4
 
 
 def acceptance(model: str = "HuggingFaceTB/SmolLM2-360M-Instruct") -> None:
@@ -84,7 +83,8 @@ def acceptance(model: str = "HuggingFaceTB/SmolLM2-360M-Instruct") -> None:
     llm = lazyengine.LLM(model, **options)
     expected = llm.chat([case[1] for case in cases], [case[2] for case in cases], use_tqdm=False)
     llm.close()
-    llm, groups = lazyengine.LLM(model, speculative_config=NGRAM, **options), {}
+    llm = lazyengine.LLM(model, speculative_config=NGRAM, **options)
+    groups = {}
     for (task, messages, params), plain in zip(cases, expected, strict=True):
         (output,) = llm.chat(messages, params)
         tokens, (lease,) = output.outputs[0].token_ids, output.leases
@@ -92,16 +92,21 @@ def acceptance(model: str = "HuggingFaceTB/SmolLM2-360M-Instruct") -> None:
         groups.setdefault((task, params.temperature), []).append(row)
     for (task, temperature), rows in groups.items():
         tokens, drafts, accepted, changed = map(sum, zip(*rows, strict=True))
-        counts = {"tokens": tokens, "drafts": drafts, "accepted": accepted, "answers_changed": changed}
-        emit(f"{task}_acceptance", accepted / max(1, drafts), temperature=temperature, **counts)
-        emit(f"{task}_tokens_a_step", tokens / (tokens - accepted), temperature=temperature)
+        figures = Figures(f"ngram {model} {task} {temperature}")
+        figures.emit("tokens", tokens)
+        figures.emit("drafts", drafts)
+        figures.emit("accepted", accepted)
+        figures.emit("tokens_a_step", tokens / (tokens - accepted))
+        figures.emit("answers_changed", changed)
 
 
 class Probe:
     """One loaded model that speculates or not, as told through memory that its worker shares."""
 
-    def __init__(self, shape: str, quantization: str | None = None) -> None:
-        self.bench = Bench(shape, speculative_config=NGRAM, quantization=quantization)
+    def __init__(self, model: str) -> None:
+        self.bench = Bench(model, label="ngram", speculative_config=NGRAM)
+        self.figures = self.bench.figures
+        self.targets = Targets()
         self.bench.simulator.configure(cold=False)
         shared = np.frombuffer(mmap.mmap(-1, 4096), np.float64)
         self._speculating, self._waiting, self._timing, self._step_s = np.split(shared, [1, 2, 3])
@@ -127,12 +132,12 @@ class Probe:
             if self._timing[0] and len(step.spans) == self._timing[0] and step.is_decode:
                 graph, mark = runner._graph(flight.shape), flight.staging.done
                 mark.wait()
-                start = time.perf_counter()
+                began = time.perf_counter()
                 for _ in range(REPLAYS):
                     graph()
                 mark.record()
                 mark.wait()
-                self._step_s[np.count_nonzero(self._step_s)] = (time.perf_counter() - start) / REPLAYS
+                self._step_s[np.count_nonzero(self._step_s)] = (time.perf_counter() - began) / REPLAYS
             return flight
 
         Scheduler.add, NativeRunner.launch = switch, replay
@@ -150,6 +155,10 @@ class Probe:
         self.call(tokens, 8 + 8 * rows, seed, speculating=rows > 1)
         self._timing[0] = 0
         return statistics.median(self._step_s[self._step_s > 0])
+
+    def check(self, figure: str, value: float, most: float, **notes: object) -> None:
+        self.figures.emit(figure, value, **notes)
+        self.targets.check(f"{self.figures.subject} {figure}", value, most=most)
 
     def foretell(self, context: int, length: int, seed: int) -> list[int]:
         return self.call(prompt(context), length, seed, False).outputs[0].outputs[0].token_ids
@@ -176,13 +185,14 @@ def verifying_step_s(call: Call) -> float:
 def verification(probe: Probe, context: int, answer: list[int], seed: int, plain: int) -> None:
     copying = padded(answer, context, answer)
     one, five = (probe.device_s(copying, seed, rows) for rows in (1, 1 + DRAFTS))  # this captures both graphs
-    hold(f"verify_device_{context}", five / one, most=MOST_STEPS, **in_ms(one, five))
+    probe.check(f"verify_device_{context}", five / one, MAX_STEPS, **in_ms(one, five))
     one = plain_step_s(probe.call(copying, plain, seed, speculating=False))
+    probe.figures.emit(f"plain_step_{context}_ms", 1e3 * one)
     calls = [probe.call(copying, len(answer), seed) for _ in range(REPEATS)]
     five = statistics.median(map(verifying_step_s, calls))
-    hold(f"verify_caller_{context}", five / one, most=MOST_STEPS, copied=len(answer), **in_ms(one, five))
+    probe.check(f"verify_caller_{context}", five / one, MAX_STEPS, copied=len(answer), **in_ms(one, five))
     five = verifying_step_s(probe.call(copying, len(answer), seed, waiting=True))
-    emit(f"verify_waiting_{context}", five / one, **in_ms(one, five))
+    probe.figures.emit(f"verify_waiting_{context}", five / one, **in_ms(one, five))
 
 
 def in_ms(plain_s: float, verifying_s: float) -> dict[str, float]:
@@ -200,17 +210,14 @@ def nothing_to_accept(probe: Probe, answer: list[int], seed: int) -> None:
             assert calls[name][-1].outputs[0].outputs[0].token_ids == answer
     rates = {name: [steady_rate(call.arrivals) for call in each] for name, each in calls.items()}
     for name, each in rates.items():
-        emit_median(
-            f"rate_{name}", each, drafts=sum(c.outputs[0].leases[0].draft_tokens for c in calls[name])
-        )
+        drafts = sum(call.outputs[0].leases[0].draft_tokens for call in calls[name])
+        rate = probe.figures.emit_median(f"rate_{name}", each, drafts=drafts)
         if name != "off":
-            hold(
-                f"loss_{name}", 1 - statistics.median(each) / statistics.median(rates["off"]), most=MOST_LOSS
-            )
+            probe.check(f"loss_{name}", 1 - rate / statistics.median(rates["off"]), MAX_LOSS)
 
 
-def costs(shape: str, quantization: str | None = None) -> None:
-    probe = Probe(shape, quantization)
+def costs(model: str) -> None:
+    probe = Probe(model)
     await_turn()
     for seed in itertools.count(1):
         answer = probe.foretell(SHORT, COPIED, seed)
@@ -219,11 +226,15 @@ def costs(shape: str, quantization: str | None = None) -> None:
     verification(probe, SHORT, answer, seed, plain=ANSWER)
     nothing_to_accept(probe, answer[:ANSWER], seed)
     verification(probe, LONG, probe.foretell(LONG, ANSWER, seed), seed, plain=ANSWER // 2)
+    probe.targets.exit_if_missed()
 
 
 if __name__ == "__main__":
     if sys.argv[1] == "acceptance":
         acceptance(*sys.argv[2:])
+    elif len(sys.argv) == 2:
+        costs(sys.argv[1])
     else:
-        costs(*sys.argv[1:])
-        finish()
+        processes = [start("benchmarks.features.speculation", model) for model in sys.argv[1:]]
+        take_turns(processes)
+        exit_if_failed(processes)

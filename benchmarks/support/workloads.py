@@ -1,13 +1,10 @@
 """The model shapes and workloads that every engine is measured on."""
 
 import json
-import math
-import os
 import random
-import statistics
-import sys
 from pathlib import Path
 
+from benchmarks.support.turns import await_turn as await_turn
 from tests.support.published_shapes import PUBLISHED
 
 # Llama 3.1 8B and Llama 3.2 1B.
@@ -32,7 +29,6 @@ SAMPLED = {"temperature": 0.7, "top_p": 0.9}
 GREEDY = {"temperature": 0.0}
 
 _random = random.Random(1)
-_missed: list[str] = []
 
 
 def config(shape: str, positions: int = 16384) -> dict:
@@ -63,42 +59,13 @@ def prompt(length: int) -> list[int]:
 
 
 def mixed_requests(count: int = 256) -> list[tuple[list[int], int]]:
-    """Prompts and answer lengths of 100 to 1,024 tokens, drawn as in nano-vllm's benchmark."""
-    draw = random.Random(0)
-    prompts = [[draw.randint(0, 10000) for _ in range(draw.randint(100, 1024))] for _ in range(count)]
-    return [(tokens, draw.randint(100, 1024)) for tokens in prompts]
+    """Prompts and answer lengths of 100 to 1,024 tokens, chosen as in nano-vllm's benchmark."""
+    randint = random.Random(0).randint
+    prompts = [[randint(0, 10000) for _ in range(randint(100, 1024))] for _ in range(count)]
+    return [(tokens, randint(100, 1024)) for tokens in prompts]
 
 
 def steady_rate(arrivals: list[list[tuple[float, int]]]) -> float:
     """Tokens a second while every sequence decodes, from each one's (time, tokens) as they arrived."""
     start, stop = max(each[0][0] for each in arrivals), min(each[-1][0] for each in arrivals)
     return sum(count for each in arrivals for at, count in each if start < at <= stop) / (stop - start)
-
-
-def emit(figure: str, value: float, **notes: object) -> None:
-    print(json.dumps({"figure": figure, "value": round(value, 4), **notes}), flush=True)
-
-
-def emit_median(figure: str, values: list[float], **notes: object) -> None:
-    emit(figure, statistics.median(values), runs=[round(value, 4) for value in values], **notes)
-
-
-def hold(
-    figure: str, value: float, least: float = -math.inf, most: float = math.inf, **notes: object
-) -> None:
-    """Emit a figure that has a target. ``finish`` fails if any was missed."""
-    met = bool(least <= value <= most)
-    emit(figure, value, target=round(least if math.isfinite(least) else most, 4), met=met, **notes)
-    if not met:
-        _missed.append(figure)
-
-
-def finish() -> None:
-    sys.exit(f"Missed: {', '.join(_missed)}" if _missed else 0)
-
-
-def await_turn() -> None:
-    """Under run.py engines start together and are measured one at a time: a line on stdin says go."""
-    if os.environ.get("BENCHMARK_TAKES_TURNS"):
-        print("ready", flush=True)
-        input()

@@ -1,0 +1,1 @@
+"""lazyengine beside transformers and vLLM, on the same workloads."""

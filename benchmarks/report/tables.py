@@ -1,0 +1,196 @@
+"""Which figures each table shows. A column is a subject, and a row is a figure."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from benchmarks.support.card import hardware_limits
+
+# The tables show this card alone, since figures from different cards do not compare.
+CARD = "NVIDIA H100 80GB HBM3"
+SMOLLM_135M = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLLM_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+
+def plain(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def hundredths(value: float) -> str:
+    return f"{value:.2f}" if value < 10 else plain(value)
+
+
+def milliseconds(seconds: float) -> str:
+    return f"{1000 * seconds:,.0f}"
+
+
+def gigabytes(count: float) -> str:
+    return plain(count / 1e9)
+
+
+def percent(share: float) -> str:
+    return f"{share:.0%}"
+
+
+def loss(share: float) -> str:
+    return "0.1% or less" if share <= 0.001 else f"{share:.1%}"
+
+
+class Row(NamedTuple):
+    label: str
+    figure: str
+    show: Callable[[float], str] = plain
+
+
+class Table(NamedTuple):
+    title: str
+    columns: dict[str, str]  # from heading to subject
+    rows: list[Row]
+    card: str | None = CARD  # None is the CPU
+
+
+COLD_FIRST = Row("Cold first token, s", "cold_first_s", hundredths)
+COLD_FIRST_SMALL_PAGES = Row("Without huge pages, 8 cores", "cold_first_8_cores_s", hundredths)
+COLD_GPU = Row("Cold GPU-seconds for the answer", "cold_gpu_s", hundredths)
+WARM_FIRST = [
+    Row("Warm first token after 512 tokens, ms", "warm_first_512_s", milliseconds),
+    Row("Warm first token after 8,192 tokens, ms", "warm_first_8192_s", milliseconds),
+]
+RATE = Row("Tokens/s, one sequence", "rate")
+RATE_LONG = Row("Tokens/s after 8,192 tokens", "rate_after_8192")
+RATE_32 = Row("Tokens/s, 32 sequences", "rate_32")
+RATE_MIXED = Row("Output tokens/s, 256 mixed requests", "rate_mixed_256")
+LOADING = [
+    Row("`LLM(...)`, s", "load_s"),
+    Row("Peak host memory, over the loaded weights' size", "peak_over_weights", hundredths),
+]
+
+
+def comparison(model: str) -> Table:
+    columns = {name: f"{name} {model}" for name in ("lazyengine", "transformers", "vLLM")}
+    rows = [
+        COLD_FIRST,
+        Row("In a process's first call", "first_call_first_s", hundredths),
+        COLD_FIRST_SMALL_PAGES,
+        Row("Without huge pages, 4 cores", "cold_first_4_cores_s", hundredths),
+        COLD_GPU,
+        Row("Without huge pages, 8 cores", "cold_gpu_8_cores_s", hundredths),
+        Row("Extra cold time for 8,192 cached tokens, ms", "history_extra_s", milliseconds),
+        *WARM_FIRST,
+        RATE,
+        Row("With penalties and log-probabilities", "rate_penalised"),
+        RATE_LONG,
+        RATE_32,
+        RATE_MIXED,
+    ]
+    return Table(model.upper(), columns | {"Hardware limit": f"limit {model}"}, rows)
+
+
+def limit_records(model: str, card: str | None) -> list[dict]:
+    """The last column of ``comparison``, which is computed rather than measured."""
+    limits = hardware_limits(model, card)
+    return [{"subject": f"limit {model}", "figure": name, "value": value} for name, value in limits.items()]
+
+
+def by_precision(subject: str) -> dict[str, str]:
+    return {"bf16": subject, "fp8": f"{subject}:fp8", "int4": f"{subject}:int4"}
+
+
+def verification(context: int) -> list[Row]:
+    return [
+        Row(f"A plain step after {context:,} tokens, ms", f"plain_step_{context}_ms"),
+        Row("Verifying four drafts, in plain steps: on the GPU", f"verify_device_{context}", hundredths),
+        Row("For the caller, in a long copy", f"verify_caller_{context}", hundredths),
+        Row("For the caller, in a short copy", f"verify_waiting_{context}", hundredths),
+    ]
+
+
+# The keys are the names in the pages' `<!-- table: NAME -->` comments.
+TABLES = {
+    "headline": Table(
+        "8B",
+        {
+            "lazyengine, bf16": "lazyengine 8b",
+            "fp8": "lazyengine 8b:fp8",
+            "int4": "lazyengine 8b:int4",
+            "transformers in `@spaces.GPU`": "transformers 8b",
+            "vLLM, owning the GPU": "vLLM 8b",
+        },
+        [COLD_FIRST, COLD_FIRST_SMALL_PAGES, COLD_GPU, RATE, RATE_MIXED],
+    ),
+    "8b": comparison("8b"),
+    "1b": comparison("1b"),
+    "other": Table(
+        "8B",
+        {"bf16": "lazyengine 8b"},
+        [
+            Row("Duration asked for the standard answer, once its speed is known, s", "requested_s"),
+            Row("From closing a stream to the end of its lease, ms", "cancel_s", milliseconds),
+            Row("Warm first token after 16,384 tokens, s", "warm_first_16384_s", hundredths),
+            Row("After 65,536, which is 6.8 times the arithmetic, s", "warm_first_65536_s", hundredths),
+            Row("256 requests of 128 tokens in and 64 out, s", "requests_256_s"),
+            Row("2,560 such requests, s", "requests_2560_s"),
+            Row("GPU memory after the mixed requests, GB", "mixed_gpu_bytes", gigabytes),
+            Row('GPU memory of ten idle engines with `lease="process"`, GB', "idle_gpu_bytes", gigabytes),
+            Row("Cold first token of the 8B among them, s", "first_after_idle_s", hundredths),
+        ],
+    ),
+    "quantization": Table(
+        "8B",
+        by_precision("lazyengine 8b"),
+        [COLD_FIRST, COLD_GPU, *WARM_FIRST, RATE, RATE_LONG, RATE_32, RATE_MIXED],
+    ),
+    "capped": Table(
+        "Gemma 3 27B",
+        by_precision("capped gemma-3-27b"),
+        [
+            Row("GPU memory, GiB", "gpu_gib"),
+            Row("Cold first token after 32,768 tokens, s", "cold_first_32768_s"),
+            Row("Tokens/s after 32,768 tokens", "rate_after_32768"),
+            Row("Tokens/s after 512 tokens", "rate"),
+        ],
+    ),
+    "loading": Table("8B, on the GPU's host", by_precision("lazyengine 8b"), LOADING),
+    "loading-cpu": Table("8B, with no GPU or kernels", by_precision("lazyengine 8b"), LOADING, card=None),
+    "speculation": Table(
+        "8B",
+        by_precision("ngram 8b"),
+        [
+            *verification(512),
+            *verification(8192),
+            Row("Tokens/s lost when nothing matches", "loss_no_match", loss),
+            Row("Tokens/s lost when every match is wrong", "loss_wrong_matches", loss),
+        ],
+    ),
+    "acceptance": Table(
+        "Task and temperature",
+        {
+            f"{task.title()}, {temperature}": f"ngram {SMOLLM_360M} {task} {temperature}"
+            for task in ("editing", "chat")
+            for temperature in (0, 0.7)
+        },
+        [
+            Row("Tokens", "tokens"),
+            Row("Drafts", "drafts"),
+            Row("Drafts accepted", "accepted"),
+            Row("Tokens a step", "tokens_a_step", hundredths),
+            Row("Answers that speculation changed", "answers_changed"),
+        ],
+        card=None,
+    ),
+    "families": Table(
+        "",
+        {
+            "Qwen3.5 9B": "lazyengine qwen3.5-9b",
+            "Gemma 4 12B": "lazyengine gemma-4-12b",
+            "Qwen3 30B-A3B": "lazyengine qwen3-30b-a3b",
+        },
+        [COLD_FIRST, *WARM_FIRST, RATE, Row("Of the hardware limit", "rate_over_limit", percent), RATE_32],
+    ),
+    "fallback": Table("8B", {"bf16": "fallback 8b"}, [COLD_FIRST, *WARM_FIRST, RATE, RATE_32]),
+    "cpu": Table(
+        "SmolLM2-135M",
+        {name: f"{name} {SMOLLM_135M}" for name in ("lazyengine", "transformers")},
+        [RATE],
+        card=None,
+    ),
+}
