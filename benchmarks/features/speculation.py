@@ -92,7 +92,7 @@ def acceptance(model: str = "HuggingFaceTB/SmolLM2-360M-Instruct") -> None:
         groups.setdefault((task, params.temperature), []).append(row)
     for (task, temperature), rows in groups.items():
         tokens, drafts, accepted, changed = map(sum, zip(*rows, strict=True))
-        figures = Figures(f"ngram {model} {task} {temperature}")
+        figures = Figures(f"ngram {model} {task} {temperature:g}")
         figures.emit("tokens", tokens)
         figures.emit("drafts", drafts)
         figures.emit("accepted", accepted)
