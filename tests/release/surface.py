@@ -21,7 +21,7 @@ import lazyengine.testing
 from lazyengine import LLM, sampling_params
 from lazyengine.cli import main as cli
 from lazyengine.frontend import engine_args, engine_client, speculative_args
-from lazyengine.serve.openai import requests as protocol
+from lazyengine.serve.openai import requests
 from lazyengine.serve.openai.app import build_api
 from tests.support.tiny import save_tiny
 
@@ -29,11 +29,11 @@ RECORD = Path(__file__).with_name("released.txt")
 ROOT = Path(__file__).parents[2]
 
 _BODIES = {
-    "/v1/chat/completions": protocol.ChatRequest,
-    "/v1/completions": protocol.CompletionRequest,
-    "/tokenize with messages": protocol.TokenizeMessages,
-    "/tokenize with a prompt": protocol.TokenizePrompt,
-    "/detokenize": protocol.Detokenize,
+    "/v1/chat/completions": requests.ChatRequest,
+    "/v1/completions": requests.CompletionRequest,
+    "/tokenize with messages": requests.TokenizeMessages,
+    "/tokenize with a prompt": requests.TokenizePrompt,
+    "/detokenize": requests.Detokenize,
 }
 _VARIABLE = re.compile(r"LAZYENGINE_[A-Z_]+|GRADIO_SERVER_[A-Z]+|RAY_ADDRESS|MODEL_ID")
 
@@ -112,7 +112,7 @@ def http_facts(engine):
         yield f"{route} exists"
         yield from (f"{route} takes {name}" for name in body.known())
         yield from _required_fields(route, body)
-    yield from (f"HTTP accepts {name}" for name in {*protocol._IGNORED, *protocol._UNSUPPORTED})
+    yield from (f"HTTP accepts {name}" for name in {*requests._IGNORED, *requests._UNSUPPORTED})
 
 
 def gradio_facts(engine):
@@ -130,12 +130,10 @@ def gradio_facts(engine):
 
 def ray_facts():
     from lazyengine.serve import ray_app
+    from lazyengine.serve.ray.application import Arguments, ModelDeployment
 
     yield from _function_facts("lazyengine.serve.ray_app:build", ray_app.build)
-    for owner, model in {
-        "Ray's args": ray_app.Arguments,
-        "Ray's args.models": ray_app.ModelDeployment,
-    }.items():
+    for owner, model in {"Ray's args": Arguments, "Ray's args.models": ModelDeployment}.items():
         yield f"{owner} exists"
         yield from (f"{owner} takes {name}" for name in model.model_fields)
         yield from _required_fields(owner, model)

@@ -11,7 +11,7 @@ from ray._common.utils import import_attr
 from ray.serve.schema import ServeDeploySchema
 
 from lazyengine.host.ray_share import ray_gpu_share
-from lazyengine.serve.ray.cluster import confine_replica
+from lazyengine.serve.ray.replica import confine_replica
 
 address, code, config = sys.argv[1:]
 ray.init(address, log_to_driver=False)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ipaddress
 import logging
 import os
 import signal
@@ -13,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from unittest import mock
 
 if TYPE_CHECKING:
-    from lazyengine.serve.ray_app import ModelDeployment
+    from lazyengine.serve.ray.application import ModelDeployment
 
 APP_NAME = "lazyengine"
 
@@ -38,7 +37,8 @@ def run(models: list[dict[str, Any]], keys: list[str], host: str, port: int) -> 
         from ray import serve
     except ImportError as error:
         raise CannotServe(f"--ray needs Ray Serve ({error}). Install lazyengine[ray].") from None
-    from lazyengine.serve.ray_app import Arguments, application
+    from lazyengine.serve.ray.application import Arguments, build_application
+    from lazyengine.serve.ray.router import startup_failures
 
     with _cluster(address) as where, contextlib.suppress(KeyboardInterrupt):
         signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -51,7 +51,7 @@ def run(models: list[dict[str, Any]], keys: list[str], host: str, port: int) -> 
         serve.start(http_options={"host": host, "port": port}, logging_config=quiet)
         try:
             try:
-                serve.run(application(arguments, keys), name=APP_NAME, logging_config=quiet)
+                serve.run(build_application(arguments, keys), name=APP_NAME, logging_config=quiet)
             except RuntimeError as error:
                 causes = " ".join(startup_failures(APP_NAME).values()) or error
                 raise CannotServe(f"Ray could not start the models. {causes}") from None
@@ -61,34 +61,6 @@ def run(models: list[dict[str, Any]], keys: list[str], host: str, port: int) -> 
         finally:
             if address != "local":
                 serve.delete(APP_NAME)
-
-
-def startup_failures(application: str) -> dict[str, str]:
-    """The deployments that Ray has given up starting, each with the last line of its error."""
-    from ray import serve
-
-    status = serve.status().applications.get(application)
-    return {
-        name: deployment.message.strip().rpartition("\n")[2]
-        for name, deployment in (status.deployments if status else {}).items()
-        if deployment.status_trigger == "REPLICA_STARTUP_FAILED"
-        and not any(count for state, count in deployment.replica_states.items() if state == "RUNNING")
-    }
-
-
-def confine_replica() -> None:
-    """Call while a replica is being built. On a cluster that keeps to loopback, the replica then does too.
-
-    Serve gives each replica a gRPC port that takes pickles, on every interface whatever the node's address.
-    """
-    import ray
-    from ray.serve._private import replica
-
-    node = ray.util.get_node_ip_address()
-    with contextlib.suppress(ValueError):  # a node may go by its name
-        if ipaddress.ip_address(node).is_loopback:
-            bind, host = replica.add_port_to_grpc_server, f"[{node}]" if ":" in node else node
-            replica.add_port_to_grpc_server = lambda server, where: bind(server, where.replace("[::]", host))
 
 
 @contextlib.contextmanager

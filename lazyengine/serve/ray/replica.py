@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
+import ipaddress
 import logging
 import os
 from collections.abc import AsyncIterator
 from typing import Any
 
+import ray
 from starlette.types import Message, Scope
-
-from lazyengine.serve.ray.cluster import confine_replica
 
 logger = logging.getLogger("ray.serve")
 
@@ -46,3 +47,17 @@ class Replica:
             await serving
         finally:
             serving.cancel()
+
+
+def confine_replica() -> None:
+    """Call while a replica is being built. On a cluster that keeps to loopback, the replica then does too.
+
+    Serve gives each replica a gRPC port that takes pickles, on every interface whatever the node's address.
+    """
+    from ray.serve._private import replica
+
+    node = ray.util.get_node_ip_address()
+    with contextlib.suppress(ValueError):  # a node may go by its name
+        if ipaddress.ip_address(node).is_loopback:
+            bind, host = replica.add_port_to_grpc_server, f"[{node}]" if ":" in node else node
+            replica.add_port_to_grpc_server = lambda server, where: bind(server, where.replace("[::]", host))

@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fastapi import FastAPI, Request
+from ray import serve
 from ray.exceptions import RayActorError
 from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError, RequestCancelledError
 from ray.serve.handle import DeploymentHandle
@@ -19,7 +20,7 @@ from starlette.types import Receive, Scope, Send
 from lazyengine.serve.openai.base_app import WhileConnected, base_app, choose_model, read_object
 from lazyengine.serve.openai.errors import HttpError, event
 from lazyengine.serve.openai.middleware import RequireKey
-from lazyengine.serve.ray.cluster import confine_replica, startup_failures
+from lazyengine.serve.ray.replica import confine_replica
 
 _FORWARDED = ("/v1/chat/completions", "/v1/completions", "/tokenize", "/detokenize")
 _PLAIN_DATA = ("type", "method", "query_string", "headers", "client")
@@ -115,6 +116,17 @@ class _Forwarded(WhileConnected):
             await asyncio.sleep(_POLL_S)
             failures = await asyncio.to_thread(_failures, self._handle.app_name, time.monotonic() // _POLL_S)
         batches.cancel()
+
+
+def startup_failures(application: str) -> dict[str, str]:
+    """The deployments that Ray has given up starting, each with the last line of its error."""
+    status = serve.status().applications.get(application)
+    return {
+        name: deployment.message.strip().rpartition("\n")[2]
+        for name, deployment in (status.deployments if status else {}).items()
+        if deployment.status_trigger == "REPLICA_STARTUP_FAILED"
+        and not any(count for state, count in deployment.replica_states.items() if state == "RUNNING")
+    }
 
 
 @functools.lru_cache(maxsize=1)

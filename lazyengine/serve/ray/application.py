@@ -1,0 +1,89 @@
+"""The API as a Ray Serve application: a router, and a deployment for each model."""
+
+import re
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from ray import serve
+
+from lazyengine.serve.openai.middleware import MAX_OPEN_REQUESTS
+from lazyengine.serve.ray.replica import Replica
+from lazyengine.serve.ray.router import Router
+
+# Open requests for each replica, above which Ray starts another. Ray's default of 2 suits no batching server.
+_TARGET_REQUESTS = 32
+# The router only waits, and each model's queue has a limit of its own.
+_ROUTER_REQUESTS = 16 * MAX_OPEN_REQUESTS
+
+
+class ModelDeployment(BaseModel):
+    model_config = ConfigDict(extra="forbid", hide_input_in_errors=True)
+
+    model: str = Field(min_length=1)
+    name: str = ""
+    num_gpus: float = Field(1, ge=0, le=1)
+    replicas: int = Field(1, ge=1)
+    min_replicas: int | None = Field(None, ge=0)
+    engine: dict[str, Any] = {}
+
+    @model_validator(mode="after")
+    def _settle(self) -> "ModelDeployment":
+        if self.min_replicas is not None and self.min_replicas > self.replicas:
+            raise ValueError("min_replicas is more than replicas, which is the most that may run")
+        self.name = self.name.strip() or self.model
+        return self
+
+
+class Arguments(BaseModel):
+    model_config = ConfigDict(extra="forbid", hide_input_in_errors=True)
+
+    models: Annotated[list[ModelDeployment], Field(min_length=1)]
+    # Not the keys themselves: Ray logs a builder's arguments.
+    api_key_env: str | None = Field(None, pattern=r"^\w+$")
+
+    @field_validator("models")
+    @classmethod
+    def _differ(cls, models: list[ModelDeployment]) -> list[ModelDeployment]:
+        if len({_deployment_name(model) for model in models}) < len(models):
+            raise ValueError("two models have the same name, or names that differ only in punctuation")
+        return models
+
+
+def build_application(arguments: Arguments, keys: Sequence[str] = ()) -> serve.Application:
+    models = {model.name: _deployment(model) for model in arguments.models}
+    lengths = {model.name: _stated_length(model) for model in arguments.models}
+    router = serve.deployment(
+        serve.ingress()(Router),
+        name="router",
+        max_ongoing_requests=_ROUTER_REQUESTS,
+        ray_actor_options={"num_cpus": 0},
+    )
+    return router.bind(models, lengths, keys, arguments.api_key_env)
+
+
+def _deployment(model: ModelDeployment) -> serve.Application:
+    scaling: dict[str, Any] = {"num_replicas": model.replicas}
+    if model.min_replicas is not None:
+        bounds = {"min_replicas": model.min_replicas, "max_replicas": model.replicas}
+        scaling = {"autoscaling_config": {**bounds, "target_ongoing_requests": _TARGET_REQUESTS}}
+    deployment = serve.deployment(
+        Replica,
+        name=_deployment_name(model),
+        max_ongoing_requests=MAX_OPEN_REQUESTS,
+        max_queued_requests=MAX_OPEN_REQUESTS,
+        # On a GPU the share of it decides what fits. Without one, Ray sets torch's threads from this.
+        ray_actor_options={"num_gpus": model.num_gpus, "num_cpus": 0 if model.num_gpus else 1},
+        **scaling,
+    )
+    return deployment.bind(model.name, model.model, model.engine)
+
+
+def _deployment_name(model: ModelDeployment) -> str:
+    """Ray puts it in the names of actors and of log files."""
+    return "model-" + re.sub(r"[^\w.]+", "-", model.name).strip("-")
+
+
+def _stated_length(model: ModelDeployment) -> int | None:
+    length = model.engine.get("max_model_len")
+    return length if isinstance(length, int) and length > 0 else None
