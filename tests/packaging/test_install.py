@@ -104,4 +104,11 @@ def test_every_import_is_a_declared_dependency():
     assert "torch" in foreign
     assert foreign - provided == {"lazyengine", "lazyengine_kernels", "ray"}
     needing_the_extra = {file.name for file in files if "ray" in imports(file)}
-    assert needing_the_extra == {"ray_app.py", "application.py", "cluster.py", "replica.py", "router.py"}
+    assert needing_the_extra == {
+        "ray.py",
+        "ray_app.py",
+        "application.py",
+        "cluster.py",
+        "replica.py",
+        "router.py",
+    }

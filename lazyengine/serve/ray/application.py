@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 from ray import serve
 
+from lazyengine.internals.ray import check_ray
 from lazyengine.serve.openai.middleware import MAX_OPEN_REQUESTS
 from lazyengine.serve.ray.replica import Replica
 from lazyengine.serve.ray.router import Router
@@ -51,6 +52,7 @@ class Arguments(BaseModel):
 
 
 def build_application(arguments: Arguments, keys: Sequence[str] = ()) -> serve.Application:
+    check_ray("application")
     models = {model.name: _deployment(model) for model in arguments.models}
     lengths = {model.name: _stated_length(model) for model in arguments.models}
     router = serve.deployment(

@@ -9,7 +9,8 @@ import signal
 import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
-from unittest import mock
+
+from lazyengine.internals.ray import check_ray, without_dashboard_process
 
 if TYPE_CHECKING:
     from lazyengine.serve.ray.application import ModelDeployment
@@ -66,12 +67,12 @@ def run(models: list[dict[str, Any]], keys: list[str], host: str, port: int) -> 
 @contextlib.contextmanager
 def _cluster(address: str) -> Iterator[str]:
     import ray
-    from ray._private.node import Node
 
     if address == "local":
+        check_ray("own cluster")
         # Even with no dashboard and no usage statistics, Ray starts a process that asks the metadata
         # services of three clouds where it is. No setting stops that, and Serve does not need the process.
-        with mock.patch.object(Node, "start_api_server"):
+        with without_dashboard_process():
             context = ray.init(
                 "local",
                 include_dashboard=False,

@@ -13,6 +13,8 @@ from typing import Any
 import ray
 from starlette.types import Message, Scope
 
+from lazyengine.internals.ray import bind_replica_port_to
+
 logger = logging.getLogger("ray.serve")
 
 
@@ -54,10 +56,7 @@ def confine_replica() -> None:
 
     Serve gives each replica a gRPC port that takes pickles, on every interface whatever the node's address.
     """
-    from ray.serve._private import replica
-
     node = ray.util.get_node_ip_address()
     with contextlib.suppress(ValueError):  # a node may go by its name
         if ipaddress.ip_address(node).is_loopback:
-            bind, host = replica.add_port_to_grpc_server, f"[{node}]" if ":" in node else node
-            replica.add_port_to_grpc_server = lambda server, where: bind(server, where.replace("[::]", host))
+            bind_replica_port_to(f"[{node}]" if ":" in node else node)

@@ -1,0 +1,37 @@
+"""Ray's private names. Each function imports Ray itself, because Ray reads its settings on import."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+from typing import Any
+from unittest import mock
+
+from lazyengine.internals.names import require
+
+_TESTED = "2.61"
+_NAMES = {
+    "application": (
+        "ray.serve._private.replica:add_port_to_grpc_server",
+        "worker in ray.runtime_context:RuntimeContext",  # see host/ray_share.py
+    ),
+    "own cluster": ("ray._private.node:Node.start_api_server",),
+}
+
+
+def check_ray(feature: str) -> None:
+    require("ray", _TESTED, _NAMES[feature])
+
+
+def bind_replica_port_to(host: str) -> None:
+    """Have the replica that is being built open its gRPC port on ``host``, not on every interface."""
+    from ray.serve._private import replica
+
+    bind = replica.add_port_to_grpc_server
+    replica.add_port_to_grpc_server = lambda server, where: bind(server, where.replace("[::]", host))
+
+
+def without_dashboard_process() -> AbstractContextManager[Any]:
+    """A cluster that starts in this context lacks the process behind the dashboard and usage reports."""
+    from ray._private.node import Node
+
+    return mock.patch.object(Node, "start_api_server")
