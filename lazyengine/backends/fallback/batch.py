@@ -15,6 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lazyengine.core.request import Media
 from lazyengine.core.sequence import Sequence
+from lazyengine.internals.transformers import next_inputs
 
 Rows = list[list[int]]
 
@@ -72,9 +73,7 @@ class ModuleBatch:
         if every_token and "logits_to_keep" in inputs:
             inputs["logits_to_keep"] = 0
         outputs = module(**inputs, return_dict=True)
-        self._inputs = module._update_model_kwargs_for_generation(
-            outputs, self._inputs, is_encoder_decoder=self._has_encoder
-        )
+        self._inputs = next_inputs(module, outputs, self._inputs, self._has_encoder)
         return outputs.logits
 
 

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
-from transformers.initialization import no_init_weights
 
 from lazyengine.backends.fallback.spec import FallbackSpec
 from lazyengine.errors import InvalidRequest
+from lazyengine.internals.transformers import build_uninitialized, rescale_rwkv_layers
 from lazyengine.weights.layout import WeightSpec
 
 # All of a generation config that decides a model's inputs. Sampling and stopping are the engine's.
@@ -25,16 +25,12 @@ _NOISE = 1_000_003
 def load_modules(spec: FallbackSpec, dtype: torch.dtype, dummy: bool) -> Any:
     """The model on the CPU. With ``dummy`` its parameters are left unwritten, and so take no memory."""
     if dummy:
-        with no_init_weights():
-            module = spec.model_class._from_config(copy.deepcopy(spec.config), dtype=dtype)
+        module = build_uninitialized(spec.model_class, copy.deepcopy(spec.config), dtype)
         module.tie_weights()
     else:
         module = _read(spec, dtype)
     module.eval().requires_grad_(False)
-    for part in module.modules():
-        # RWKV divides its weights in place at its first pass, which every worker would do again.
-        if hasattr(part, "_rescale_layers") and not part.layers_are_rescaled:
-            part._rescale_layers()
+    rescale_rwkv_layers(module)  # now, or every worker's first pass would divide the shared weights again
     tokens = {name: getattr(module.generation_config, name, None) for name in _INPUT_TOKENS}
     module.generation_config = transformers.GenerationConfig(**tokens, use_cache=True)
     return module
@@ -90,8 +86,8 @@ def attach(weightless: Any, weights: dict[str, Tensor], device: str) -> Any:
 def detach(module: Any) -> None:
     """Let go of the weights now: modules may refer to each other, and then last until a collection."""
     for part in module.modules():
-        part._parameters.clear()
-        part._buffers.clear()
+        part._parameters.clear()  # noqa: SLF001 (torch's)
+        part._buffers.clear()  # noqa: SLF001
 
 
 def _tensors(module: Any) -> Iterator[tuple[str, Tensor]]:

@@ -14,7 +14,16 @@ import torch
 import transformers
 
 from lazyengine.core.padded_scheduler import Batching
-from lazyengine.errors import InvalidRequest
+from lazyengine.errors import InvalidRequest, LazyEngineError
+from lazyengine.internals.transformers import (
+    build_from_config,
+    check_transformers,
+    has_model_for,
+    has_own_decode_loop,
+    is_recurrent,
+    layer_configs,
+    per_layer_settings,
+)
 from lazyengine.weights.checkpoint import ModelSource, quantization_settings
 
 _LENGTHS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length")
@@ -90,7 +99,7 @@ def translating_errors(source: ModelSource) -> Iterator[None]:
     os.environ.setdefault(variable, "1")
     try:
         yield
-    except (InvalidRequest, MemoryError):
+    except (LazyEngineError, MemoryError):
         raise
     except Exception as error:  # a model's code can raise anything
         cause = " ".join(str(error).split())[:400]
@@ -120,6 +129,7 @@ def _needs_trust(source: ModelSource) -> InvalidRequest:
 
 
 def _survey(source: ModelSource, settings: dict[str, Any], trust: bool) -> FallbackSpec:
+    check_transformers("fallback")
     family = settings.get("model_type")
     if not settings.get("auto_map") and not (
         isinstance(family, str) and family in transformers.CONFIG_MAPPING
@@ -137,6 +147,8 @@ def _survey(source: ModelSource, settings: dict[str, Any], trust: bool) -> Fallb
     tables = (module.get_input_embeddings(), module.get_output_embeddings())
     sizes = [getattr(table, "num_embeddings", 0) or getattr(table, "out_features", 0) for table in tables]
     vision = _vision_parameters(module, set(accepted))
+    if vision:
+        check_transformers("images")
     depth, width = _first(text, "num_hidden_layers", "num_layers") or 1, _first(text, "hidden_size") or 1
     return FallbackSpec(
         source,
@@ -151,7 +163,7 @@ def _survey(source: ModelSource, settings: dict[str, Any], trust: bool) -> Fallb
         vision_parameters=vision,
         cache_values=_cache_values(text, depth, width),
         keeps_logits="logits_to_keep" in accepted,
-        recurrent=_is_recurrent(module, text),
+        recurrent=is_recurrent(module, text),
         batching=_batching(module, text, set(accepted)),
     )
 
@@ -167,13 +179,13 @@ def _build(source: ModelSource, config: Any, trust: bool) -> Any:
         )
     saved = next(iter(config.architectures or ()), "")
     if (known := getattr(transformers, saved, None)) and isinstance(config, known.config_class):
-        return known._from_config(config)
+        return build_from_config(known, config)
     if own_classes:
         raise _needs_trust(source)
     # For an encoder-decoder, the causal class is its decoder alone.
     names = [name for name in _AUTO_CLASSES if not (config.is_encoder_decoder and "Causal" in name)]
     for auto in (getattr(transformers, name) for name in names):
-        if type(config) in auto._model_mapping:
+        if has_model_for(auto, config):
             return auto.from_config(config, trust_remote_code=False)
     raise InvalidRequest(
         f"{source.name} is a {config.model_type}, which generates no text. Use a language model."
@@ -181,12 +193,12 @@ def _build(source: ModelSource, config: Any, trust: bool) -> Any:
 
 
 def _check_generates(source: ModelSource, module: Any) -> None:
-    kind, usual = type(module), transformers.GenerationMixin
-    if not isinstance(module, usual):
+    kind = type(module)
+    if not isinstance(module, transformers.GenerationMixin):
         lack = "generates no text"
     elif module.main_input_name != "input_ids":
         lack = f"reads {module.main_input_name}, not a text prompt"
-    elif kind.generate is not usual.generate or kind._sample is not usual._sample:
+    elif has_own_decode_loop(kind):
         lack = "generates in a way of its own, not one token after another"
     else:
         return
@@ -195,8 +207,7 @@ def _check_generates(source: ModelSource, module: Any) -> None:
 
 def _first(config: Any, *names: str) -> int | None:
     """The first of these sizes that the config has."""
-    varying = getattr(config, "per_layer_attributes", None) or ()  # reading one of these raises
-    sizes = (getattr(config, name, None) for name in names if name not in varying)
+    sizes = (getattr(config, name, None) for name in names if name not in per_layer_settings(config))
     return next((size for size in sizes if isinstance(size, int) and size > 0), None)
 
 
@@ -210,18 +221,11 @@ def _vision_parameters(module: Any, accepted: set[str]) -> int:
 def _cache_values(text: Any, depth: int, width: int) -> int:
     """As if every layer kept keys and values for every token, which few models exceed."""
     total = 0
-    for layer in text.per_layer_config if getattr(text, "is_heterogeneous", False) else [text] * depth:
+    for layer in layer_configs(text, depth):
         heads = _first(layer, "num_attention_heads") or 1
         size = _first(layer, "qk_head_dim", "head_dim") or max(1, width // heads)
         total += 2 * (_first(layer, "num_key_value_heads") or heads) * size
     return total
-
-
-def _is_recurrent(module: Any, text: Any) -> bool:
-    """Whether any layer keeps something other than keys and values."""
-    if getattr(module, "_is_stateful", False) or not module._supports_default_dynamic_cache():
-        return True
-    return any(hasattr(layer, "conv_states") for layer in transformers.DynamicCache(config=text).layers)
 
 
 def _batching(module: Any, text: Any, accepted: set[str]) -> Batching:
@@ -233,6 +237,6 @@ def _batching(module: Any, text: Any, accepted: set[str]) -> Batching:
         return Batching.SAME_LENGTH
     if module.config.is_encoder_decoder:
         return Batching.SAME_ANSWER_LENGTH
-    if _is_recurrent(module, text) or not {"attention_mask", "position_ids"} <= accepted:
+    if is_recurrent(module, text) or not {"attention_mask", "position_ids"} <= accepted:
         return Batching.SAME_LENGTH
     return Batching.ANY_LENGTH

@@ -1,0 +1,88 @@
+"""The private names of transformers, which only the fallback backend needs."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import transformers
+
+from lazyengine.internals.names import require
+
+_TESTED = "5.17 to 5.27"
+_NAMES = {
+    "fallback": (
+        "transformers:PreTrainedModel._from_config",
+        "transformers:AutoModelForCausalLM._model_mapping",
+        "transformers:GenerationMixin._sample",
+        "transformers:GenerationMixin._supports_default_dynamic_cache",
+        "transformers:GenerationMixin._update_model_kwargs_for_generation",
+        "transformers:PreTrainedConfig.is_heterogeneous",
+        "transformers:PreTrainedConfig.per_layer_attributes",
+        "transformers:PreTrainedConfig.per_layer_config",
+        "conv_states in transformers.cache_utils:LinearAttentionLayer",
+    ),
+    "dummy weights": ("transformers.initialization:no_init_weights",),
+    "rwkv": ("transformers:RwkvModel._rescale_layers", "layers_are_rescaled in transformers:RwkvModel"),
+    "images": (  # see media/processor.py
+        "transformers.processing_utils:ProcessorMixin.valid_processor_kwargs",
+        "transformers.image_processing_utils:BaseImageProcessor.valid_kwargs",
+    ),
+}
+
+
+def check_transformers(feature: str) -> None:
+    require("transformers", _TESTED, _NAMES[feature])
+
+
+def build_from_config(model_class: Any, config: Any) -> Any:
+    return model_class._from_config(config)
+
+
+def build_uninitialized(model_class: Any, config: Any, dtype: Any) -> Any:
+    """A model whose parameters are left unwritten."""
+    check_transformers("dummy weights")
+    from transformers.initialization import no_init_weights
+
+    with no_init_weights():
+        return model_class._from_config(config, dtype=dtype)
+
+
+def has_model_for(auto_class: Any, config: Any) -> bool:
+    return type(config) in auto_class._model_mapping
+
+
+def has_own_decode_loop(model_class: Any) -> bool:
+    usual = transformers.GenerationMixin
+    return model_class.generate is not usual.generate or model_class._sample is not usual._sample
+
+
+def is_recurrent(module: Any, config: Any) -> bool:
+    """Whether any layer keeps something other than keys and values."""
+    # `_is_stateful` is optional: transformers 5.17 has it, and 5.27 does not.
+    if getattr(module, "_is_stateful", False) or not module._supports_default_dynamic_cache():
+        return True
+    return any(hasattr(layer, "conv_states") for layer in transformers.DynamicCache(config=config).layers)
+
+
+def layer_configs(config: Any, depth: int) -> Any:
+    """A config for each layer. Most models have the same for all."""
+    return config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config] * depth
+
+
+def per_layer_settings(config: Any) -> Any:
+    """The names of the settings that differ between layers. Reading one from ``config`` raises."""
+    return getattr(config, "per_layer_attributes", None) or ()
+
+
+def next_inputs(module: Any, outputs: Any, inputs: dict[str, Any], has_encoder: bool) -> dict[str, Any]:
+    """The cache, masks and positions for the pass that follows the one that gave ``outputs``."""
+    return module._update_model_kwargs_for_generation(outputs, inputs, is_encoder_decoder=has_encoder)
+
+
+def rescale_rwkv_layers(module: Any) -> None:
+    """Divide an RWKV model's weights in place, as its first pass would. Other models are left alone."""
+    if module.config.model_type == "rwkv":
+        check_transformers("rwkv")
+    for part in module.modules():
+        if hasattr(part, "_rescale_layers") and not part.layers_are_rescaled:
+            part._rescale_layers()
