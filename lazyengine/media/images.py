@@ -17,11 +17,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gradio.utils import get_upload_folder
 from PIL import Image, ImageOps
 
 from lazyengine import limits
 from lazyengine.errors import InvalidRequest
+from lazyengine.internals.gradio import upload_folder
 from lazyengine.validation import brief
 
 _KINDS = ("image", "image_url", "image_pil", "input_image")
@@ -89,7 +89,7 @@ def _upload_path(name: object) -> Path | None:
     if not isinstance(name, str) or not os.path.isabs(name) or "\0" in name:
         return None
     path = Path(os.path.realpath(name))
-    return path if path.is_relative_to(os.path.realpath(get_upload_folder())) else None
+    return path if path.is_relative_to(os.path.realpath(upload_folder())) else None
 
 
 def _field(item: object, key: str) -> Any:

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import inspect
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import gradio as gr
 from fastapi import APIRouter, FastAPI, Request
-from gradio.context import LocalContext
 from starlette.middleware import Middleware
 from starlette.requests import HTTPConnection
 from starlette.routing import BaseRoute, Match
@@ -18,6 +16,7 @@ from starlette.websockets import WebSocketClose
 
 from lazyengine import limits
 from lazyengine.errors import InvalidRequest, LazyEngineError
+from lazyengine.internals.gradio import check_gradio, in_app, is_logged_in
 from lazyengine.llm import LLM
 from lazyengine.serve.chat.interface import chat_interface
 from lazyengine.serve.mcp_tool import add_chat_tool, choosing_tools
@@ -44,6 +43,9 @@ def launch(
     A GPU call in any of them is billed to the caller. Other keywords go to ``demo.launch``, whose result is
     returned; its ``auth`` or ``auth_dependency`` guards the API and your routes too.
     """
+    check_gradio("launch")
+    if gradio_kwargs.get("auth"):
+        check_gradio("password login")
     llms: list[Any] = list(llm_or_llms) if isinstance(llm_or_llms, list | tuple) else [llm_or_llms]
     api, own, takes_files = build_api(llms), _app_of(routes), demo is not None
     if demo is None:
@@ -102,15 +104,12 @@ class _Front:
             await LimitBody(self._gradio)(scope, receive, send)
 
     async def _serve(self, app: FastAPI, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["path"] not in ("/health", "/version") and not await _is_logged_in(scope):
+        request = Request(scope) if scope["type"] == "http" else HTTPConnection(scope)
+        if scope["path"] not in ("/health", "/version") and not await is_logged_in(scope["app"], request):
             refusal = HttpError(401, "This server needs a login.").response()
             return await (refusal if scope["type"] == "http" else WebSocketClose())(scope, receive, send)
-        # `spaces` finds the server's sockets through this, and closes them in a fresh worker.
-        before = LocalContext.blocks.set(self._demo)
-        try:
+        with in_app(self._demo):  # so that a fresh worker closes its copies of the server's sockets
             await app(scope, receive, send)
-        finally:
-            LocalContext.blocks.reset(before)
 
 
 def _is_meant_for_the_api(scope: Scope) -> bool:
@@ -120,12 +119,3 @@ def _is_meant_for_the_api(scope: Scope) -> bool:
 
 def _matches(app: FastAPI, scope: Scope) -> set[Match]:
     return {route.matches(dict(scope))[0] for route in app.routes}
-
-
-async def _is_logged_in(scope: Scope) -> bool:
-    gradio, request = scope["app"], HTTPConnection(scope)
-    if gradio.auth_dependency is not None:
-        user = gradio.auth_dependency(Request(scope) if scope["type"] == "http" else request)
-        return (await user if inspect.isawaitable(user) else user) is not None
-    cookies = (f"access-token-{kind}{gradio.cookie_id}" for kind in ("", "unsecure-"))
-    return gradio.auth is None or any(request.cookies.get(name) in gradio.tokens for name in cookies)

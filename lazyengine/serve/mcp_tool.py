@@ -5,10 +5,10 @@ from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 import gradio as gr
-from gradio.context import LocalContext
 
 from lazyengine.errors import LazyEngineError, LeaseLost
 from lazyengine.frontend.async_stream import in_thread
+from lazyengine.internals.gradio import check_gradio, current_request, named_event, set_mcp_tools
 from lazyengine.serve.chat.history import with_notices
 from lazyengine.serve.chat.page import check_data_quietly
 from lazyengine.serve.openai.app import ServedModels
@@ -19,6 +19,8 @@ _ENDPOINT = "mcp_chat"
 
 
 def add_chat_tool(demo: gr.Blocks, service: ServedModels) -> None:
+    check_gradio("MCP", "endpoint")
+
     async def chat(message: str, model: str = "") -> str:
         """Ask a language model. It remembers nothing between calls.
 
@@ -26,7 +28,7 @@ def add_chat_tool(demo: gr.Blocks, service: ServedModels) -> None:
             message: The question or instruction, with all the context that it needs.
             model: Which model answers. Empty takes the first.
         """
-        salt, text = cache_salt(LocalContext.request.get()), ""
+        salt, text = cache_salt(current_request()), ""
         try:
             client = service.find(model)
             stream = in_thread(
@@ -42,14 +44,14 @@ def add_chat_tool(demo: gr.Blocks, service: ServedModels) -> None:
             return with_notices(text, [f"The answer stopped early. {lost}"])
         return text
 
-    if not any(event.api_name == _ENDPOINT for event in demo.fns.values()):
+    if named_event(demo, _ENDPOINT) is None:
         with demo:
             # Unqueued, so that Gradio runs it inside the caller's own request, under the API's limit.
             description = (
                 f"Ask a language model, which remembers nothing. Models: {', '.join(service.models)}."
             )
             gr.api(chat, api_name=_ENDPOINT, api_description=description, queue=False)
-        check_data_quietly(demo, next(event for event in demo.fns.values() if event.api_name == _ENDPOINT))
+        check_data_quietly(demo, named_event(demo, _ENDPOINT))
 
 
 def choosing_tools(
@@ -62,20 +64,12 @@ def choosing_tools(
 
     @contextlib.asynccontextmanager
     async def choose(app: Any) -> AsyncIterator[Any]:
-        if (server := demo.mcp_server_obj) is not None:
-            tools = {
-                name: endpoint
-                for name, endpoint in server.tool_to_endpoint.items()
-                if others and endpoint != f"/{_ENDPOINT}"
-                if not _has_state(server.get_block_fn_from_endpoint_name(endpoint))
-            }
-            name = server.valid_and_unique_tool_name(f"{server.tool_prefix}chat", set(tools))
-            server.tool_to_endpoint = {name: f"/{_ENDPOINT}", **tools}
+        set_mcp_tools(demo, "chat", _ENDPOINT, keep=lambda inputs: others and not _has_state(inputs))
         async with contextlib.nullcontext() if lifespan is None else lifespan(app) as state:
             yield state
 
     return choose
 
 
-def _has_state(event: Any) -> bool:
-    return any(isinstance(block, gr.State) for block in event.inputs)
+def _has_state(inputs: list[Any]) -> bool:
+    return any(isinstance(block, gr.State) for block in inputs)

@@ -17,7 +17,8 @@ class Simulator(Controls):
         """Make calls in this context as if in a request from this visitor, with a token issued now."""
         import fastapi
         import gradio
-        from gradio.context import LocalContext
+
+        from lazyengine.internals.gradio import in_request
 
         scope = {
             "type": "http",
@@ -27,11 +28,8 @@ class Simulator(Controls):
             "headers": [(_tokens.HEADER.encode(), self.token(name).encode())],
             "client": (LOOPBACK, 0),
         }
-        previous = LocalContext.request.set(gradio.Request(fastapi.Request(scope), session_hash=name))
-        try:
+        with in_request(gradio.Request(fastapi.Request(scope), session_hash=name)):
             yield
-        finally:
-            LocalContext.request.reset(previous)
 
 
 _latest: Simulator | None = None  # `spaces` has one scheduler address for the whole process

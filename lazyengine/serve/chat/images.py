@@ -10,11 +10,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import gradio as gr
-from gradio.context import Context
-from gradio_client.utils import is_file_obj, is_http_url_like, traverse
 
 from lazyengine import limits
 from lazyengine.errors import InvalidRequest
+from lazyengine.internals.gradio import before_download
 from lazyengine.media.images import replace_images
 from lazyengine.media.processor import VisionPrompter
 from lazyengine.text.messages import Message
@@ -91,21 +90,8 @@ def refuse_urls(demo: gr.ChatInterface) -> None:
 
     This stops that for the chat's own events, also inside an author's Blocks.
     """
-    app = Context.root_block or demo
-    process, ours = app.process_api, {demo.textbox._id, demo.chatbot._id}
 
-    def refuse(file: dict[str, Any]) -> None:
-        if is_http_url_like(file["path"]):
-            raise InvalidRequest(
-                "A file was sent as a URL, and URLs are never fetched. Upload the file itself."
-            )
+    def refuse() -> None:
+        raise InvalidRequest("A file was sent as a URL, and URLs are never fetched. Upload the file itself.")
 
-    @functools.wraps(process)
-    async def guarded(block_fn: Any, inputs: list[Any], *args: Any, **options: Any) -> Any:
-        event = app.fns[block_fn] if isinstance(block_fn, int) else block_fn
-        is_ours = app is demo or any(block._id in ours for block in (*event.inputs, *event.outputs))
-        if is_ours and options.get("iterator") is None:
-            traverse([inputs, getattr(options.get("event_data"), "_data", None)], refuse, is_file_obj)
-        return await process(block_fn, inputs, *args, **options)
-
-    vars(app)["process_api"] = guarded
+    before_download(demo, refuse)

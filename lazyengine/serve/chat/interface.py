@@ -11,10 +11,18 @@ from pathlib import PurePath
 from typing import Any
 
 import gradio as gr
-from gradio.context import LocalContext
 
 from lazyengine.errors import InvalidRequest, LeaseLost
 from lazyengine.frontend.engine_client import EngineClient
+from lazyengine.internals.gradio import (
+    api_event,
+    app_of,
+    check_gradio,
+    current_request,
+    editing,
+    map_api_replies,
+    move_next_to,
+)
 from lazyengine.llm import LLM, client_of
 from lazyengine.sampling_params import SamplingParams
 from lazyengine.serve.chat import page
@@ -49,6 +57,7 @@ def chat_fn(
     answer that loses its GPU keeps its text; a notice under the answer says so, and the model never sees
     it. Closing the generator cancels the answer.
     """
+    check_gradio("visitor", "uploads")
     if not isinstance(llm, LLM):
         raise InvalidRequest(f"llm is {brief(llm)}. Pass one lazyengine.LLM.", field="llm")
     params = _checked(system_prompt, sampling_params)
@@ -74,6 +83,7 @@ def chat_interface(
     Other keywords go to Gradio and win over the defaults here. `additional_inputs` replaces the controls:
     each one's label names what it sets, and None leaves visitors no settings.
     """
+    check_gradio("visitor", "uploads", "endpoint", "chat page")
     models, params = _by_name(llm), _checked(system_prompt, sampling_params)
     panel = LeasePanel() if as_bool("lease_panel", lease_panel) else None
     if taken := [name for name in ("fn", "additional_outputs") if gradio_kwargs.pop(name, None)]:
@@ -98,7 +108,8 @@ def chat_interface(
     page.show_html_as_text(demo)
     page.recover_from_errors(demo)
     refuse_urls(demo)
-    page.reply_to_the_api_with(demo, without_reasoning)
+    map_api_replies(demo, without_reasoning)
+    page.check_data_quietly(app_of(demo), api_event(demo))
     if len(models) > 1:
         _place_picker(demo, picker, models, sliders, params)
     if panel is not None:
@@ -151,8 +162,8 @@ def _place_picker(
     def settings_of(name: str) -> dict[Any, float]:
         return {slider: starting_value(setting_of(slider), params, models[name]) for slider in sliders}
 
-    with page.editing(demo):
-        page.move(picker, demo.chatbot, after=False)
+    with editing(demo):
+        move_next_to(picker, demo.chatbot, after=False)
         if sliders:
             picker.change(settings_of, picker, sliders, api_visibility="undocumented", queue=False)
 
@@ -255,7 +266,7 @@ def _answer(
 def _visitor() -> str | None:
     """A cache salt that stays the same for one visitor's session. None outside a request."""
     # A `gr.Request` parameter would be lost wherever an author calls the chat function from their own.
-    request = LocalContext.request.get(None)
+    request = current_request()
     if request is None:
         return None
     return f"{request.username}:{request.session_hash or secrets.token_hex(16)}"

@@ -6,11 +6,10 @@ import threading
 from dataclasses import dataclass, field
 
 import gradio as gr
-from gradio.context import LocalContext
 
 from lazyengine.host.heartbeat import LEASE_PHASES
+from lazyengine.internals.gradio import answering_events, current_request, editing, move_next_to
 from lazyengine.outputs import LeaseReport, RequestOutput
-from lazyengine.serve.chat.page import answering_events, editing, move
 
 # Told apart also by those who see few colours, on a light page and on a dark one.
 _PALETTE = ("#9ca3af", "#e69f00", "#cc79a7", "#009e73", "#3b82f6", "#56d4e9")
@@ -71,7 +70,7 @@ class LeasePanel:
 
         with editing(demo):
             panel = gr.HTML(_WAITING, css_template=_CSS, elem_id="lease-panel", padding=False)
-            move(panel, demo.textbox, after=True)
+            move_next_to(panel, demo.textbox, after=True)
             for event in answering_events(demo):
                 event.then(
                     show, None, panel, api_visibility="undocumented", show_progress="hidden", queue=False
@@ -111,4 +110,5 @@ def _duration(seconds: float) -> str:
 
 
 def _session() -> str | None:
-    return getattr(LocalContext.request.get(None), "session_hash", None)
+    request = current_request()
+    return None if request is None else request.session_hash

@@ -17,6 +17,7 @@ from starlette.types import Receive, Scope, Send
 from lazyengine.errors import InvalidRequest, LazyEngineError, LeaseLost, LeaseRefused, OutOfMemory
 from lazyengine.frontend.async_stream import in_thread
 from lazyengine.frontend.engine_client import EngineClient
+from lazyengine.internals.gradio import check_gradio
 from lazyengine.llm import LLM, client_of
 from lazyengine.serve.openai import requests as protocol
 from lazyengine.serve.openai.base_app import WhileConnected, base_app, choose_model, read_object
@@ -51,6 +52,7 @@ class ServedModels:
 
 def build_api(llms: Sequence[LLM]) -> FastAPI:
     """An app with every route of ``docs/serving.md``. It asks for no key: ``RequireKey`` adds that."""
+    check_gradio("visitor", "cancel")
     service = ServedModels(llms)
     app = base_app({name: client.config.max_length for name, client in service.models.items()})
     app.state.service = service

@@ -7,11 +7,11 @@ import json
 from typing import Any
 
 import gradio as gr
-from gradio.context import LocalContext
 from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from lazyengine.host.zerogpu import on_zerogpu
+from lazyengine.internals.gradio import in_request, login_tokens
 
 # The claims of an X-IP-Token that name a visitor. The token as a whole is new with each request.
 _NAMING_CLAIMS = ("user", "ip", "visitor")
@@ -25,11 +25,8 @@ class AsVisitor:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         connection: Any = None if scope["type"] == "lifespan" else HTTPConnection(scope)
-        before = LocalContext.request.set(connection and gr.Request(connection))
-        try:
+        with in_request(connection and gr.Request(connection)):
             await self._app(scope, receive, send)
-        finally:
-            LocalContext.request.reset(before)
 
 
 def cache_salt(request: Any, chosen: str | None = None, user: str | None = None) -> str:
@@ -41,7 +38,7 @@ def cache_salt(request: Any, chosen: str | None = None, user: str | None = None)
     if chosen is not None:
         return json.dumps(["chosen", chosen])
     headers = request.headers
-    logins = sorted(value for name, value in request.cookies.items() if name.startswith("access-token"))
+    logins = sorted(login_tokens(request.cookies))
     place: object = [request.client and request.client.host, headers.get("x-forwarded-for")]
     # The Hub's proxies have many addresses. A forged token needs no second mark, as it gets no lease.
     if on_zerogpu() and (token := headers.get("x-ip-token")):
