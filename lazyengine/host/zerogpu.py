@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-import sys
+
+from lazyengine.internals.spaces import check_spaces, is_forked_worker
 
 
 def on_zerogpu() -> bool:
@@ -12,15 +13,20 @@ def on_zerogpu() -> bool:
 
 def in_zerogpu_worker() -> bool:
     """Whether this is a process that ``spaces`` forked for a decorated function, ours or an author's."""
-    return on_zerogpu() and getattr(sys.modules.get("spaces.zero.wrappers"), "forked", False)
+    return on_zerogpu() and is_forked_worker()
 
 
 def announce() -> None:
-    """ZeroGPU stops a Space that launches with no decorated function, and an engine may be built later."""
+    """On ZeroGPU, decorate a placeholder function, and check that ``spaces`` has the names that we use.
+
+    ZeroGPU stops a Space that launches with no decorated function, and an engine may be built only later.
+    """
     if on_zerogpu():
         import spaces
 
-        spaces.GPU(_placeholder)
+        # If `spaces` was imported before the variable was set, it decorates nothing and forks no workers.
+        if spaces.GPU(_placeholder) is not _placeholder:
+            check_spaces("engine")
 
 
 def _placeholder() -> None:

@@ -4,20 +4,14 @@ Plain tensors need no emulation, so they work at full speed in any thread. Only 
 decorated function pays for translating device names.
 """
 
-import functools
-import itertools
 import mmap
 import os
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import spaces.zero.torch
 import torch
-from spaces.zero import wrappers
-from spaces.zero.torch import patching
-from spaces.zero.torch.packing import ZeroGPUTensorPack
 from torch.overrides import TorchFunctionMode
+
+from lazyengine.internals import spaces as spaces_internals
 
 # Spaces call these in passing, and the real ones raise without a GPU. `is_available` is not among them:
 # code that asks is better off knowing.
@@ -33,41 +27,29 @@ _HARMLESS = (
 
 def install() -> None:
     """Replace the two steps of a worker's start that need a GPU. Call it in the main process."""
+    spaces_internals.check_spaces("simulated CPU worker")
     stand_ins = {name: getattr(torch.cuda, name) for name in _HARMLESS}
 
-    def init(nvidia_uuid: str) -> None:
+    def start_cpu() -> None:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
         vars(torch.cuda).update(stand_ins)
         vars(torch)["Generator"] = _Generator
-        # In a worker, `spaces` makes an executor only to run the decorated function.
-        vars(wrappers)["ThreadPoolExecutor"] = functools.partial(
-            ThreadPoolExecutor, initializer=_CudaMeansCpu().__enter__
-        )
+        spaces_internals.initialize_task_threads_with(_CudaMeansCpu().__enter__)
 
-    vars(spaces.zero.torch).update(init=init, move=_fill_placeholders)
+    spaces_internals.replace_worker_start(start_cpu, _fill_fake_tensors)
 
 
-def _fill_placeholders(callback: Callable[[int], object] | None = None) -> None:
-    for placeholder, original in patching.cuda_aliases.items():
-        if original is not None:
-            placeholder.data = original
-    for pack in patching.tensor_packs:
-        _unpack(pack)
-
-
-def _unpack(pack: ZeroGPUTensorPack) -> None:
-    """Map what `launch()` packed to disk, privately, so that one worker's writes reach no other."""
-    if pack.total_size == 0:
-        return
-    with open(pack.path(), "rb") as file:
-        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-    offset = 0
-    for like, size, padded_size in itertools.chain(*pack.batches, pack.big_tensors):
-        if size:
+def _fill_fake_tensors() -> None:
+    for fake, values in spaces_internals.tensors_in_memory():
+        fake.data = values
+    for path, tensors in spaces_internals.tensors_on_disk():
+        with open(path, "rb") as file:
+            # A private mapping, so that one worker's writes reach no other.
+            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        for fakes, like, offset in tensors:
             flat = torch.frombuffer(mapped, dtype=like.dtype, count=like.numel(), offset=offset)
-            for placeholder in pack.fakes[like]:
-                placeholder.data = flat.as_strided(like.shape, like.stride())
-        offset += padded_size
+            for fake in fakes:
+                fake.data = flat.as_strided(like.shape, like.stride())
 
 
 def _on_cpu(device: Any) -> Any:

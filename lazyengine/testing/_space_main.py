@@ -6,8 +6,10 @@ import os
 import runpy
 import socket
 import sys
+from collections.abc import Callable
 from typing import Any
 
+from lazyengine.internals.spaces import check_spaces, wrap_launch
 from lazyengine.testing import _zerogpu_mode
 from lazyengine.testing._control import LOOPBACK, Link
 from lazyengine.testing._processes import die_with_scheduler
@@ -19,7 +21,8 @@ def main(app: str, link: dict[str, Any], port: int | None, verbose: bool) -> Non
     scheduler = Link(**link)
     die_with_scheduler(scheduler.lifeline, whole_group=True)
     _zerogpu_mode.enter(scheduler)
-    _confine_launch(port)
+    check_spaces("simulated Space")
+    wrap_launch(lambda launch: _confine_launch(launch, port))
     _confine_servers(scheduler)
     if verbose:
         device = "the GPU" if scheduler.ask("facts")["gpu_uuid"] else "the CPU"
@@ -30,11 +33,8 @@ def main(app: str, link: dict[str, Any], port: int | None, verbose: bool) -> Non
     runpy.run_path(app, run_name="__main__")
 
 
-def _confine_launch(port: int | None) -> None:
+def _confine_launch(launch: Callable[..., Any], port: int | None) -> Callable[..., Any]:
     """Many Spaces ask for 0.0.0.0 or a share link, which is harmless on the Hub and not on a laptop."""
-    from spaces.zero import gradio as hooks
-
-    launch = hooks._orig_launch  # what `spaces` calls once it has packed tensors and reported
 
     @functools.wraps(launch)
     def confined(*args: Any, **kwargs: Any) -> Any:
@@ -45,7 +45,7 @@ def _confine_launch(port: int | None) -> None:
             call.arguments["server_port"] = port or _free_port()
         return launch(*call.args, **call.kwargs)
 
-    hooks._orig_launch = confined
+    return confined
 
 
 def _confine_servers(scheduler: Link) -> None:

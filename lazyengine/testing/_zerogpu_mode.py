@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from multiprocessing.context import ForkProcess
 from typing import Any
 
+from lazyengine.internals import spaces as spaces_internals
 from lazyengine.testing._card import ABSENT, SimulatedCard, find_card
 from lazyengine.testing._control import LOOPBACK, Link
 from lazyengine.testing._processes import die_with_scheduler
@@ -29,23 +30,11 @@ def check_possible() -> None:
 def enter(link: Link) -> None:
     """Send this process's `@spaces.GPU` calls to the scheduler behind ``link``."""
     global _card
-    offload_dir = os.path.join(link.folder, "tensors")
-    os.environ.update(
-        SPACES_ZERO_GPU="true",
-        SPACES_ZERO_DEVICE_API_URL=link.url,
-        ZEROGPU_V2="true",
-        # `spaces` empties the first, and deletes the weight files that match the second.
-        ZEROGPU_OFFLOAD_DIR=offload_dir,
-        ZEROGPU_MMAP_AUTOPRUNE_PATTERN=os.path.join(link.folder, "nothing"),
-        GRADIO_ANALYTICS_ENABLED="False",
-        HF_HUB_DISABLE_TELEMETRY="1",
-    )
+    os.environ.update(spaces_internals.zerogpu_environment(link.url, link.folder))
+    os.environ.update(GRADIO_ANALYTICS_ENABLED="False", HF_HUB_DISABLE_TELEMETRY="1")
     _bypass_proxies()
     if _card is None:
         _card = _import_spaces()
-
-    from spaces.config import Config
-    from spaces.zero import wrappers
 
     class WorkerProcess(ForkProcess):
         def run(self) -> None:
@@ -53,8 +42,7 @@ def enter(link: Link) -> None:
             die_with_scheduler(link.lifeline)
             super().run()
 
-    Config.zero_device_api_url, Config.zerogpu_offload_dir = link.url, offload_dir
-    wrappers.Process = WorkerProcess
+    spaces_internals.reconnect(WorkerProcess)
     link.ask("facts", gpu_uuid=_card.uuid)
 
 
@@ -71,19 +59,22 @@ def _import_spaces() -> SimulatedCard:
     card = (find_card() if built_for else None) or ABSENT
     if built_for is None:  # `spaces` expects three things that a CPU build of torch lacks
         vars(torch.version)["cuda"] = "12.8"
-        vars(torch._C)["_cuda_init"] = None
+        vars(torch._C)["_cuda_init"] = None  # noqa: SLF001
         vars(torch.cuda)["_is_in_bad_fork"] = bool
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Error while reading infos from Nvidia driver")
-            from spaces.zero import config, wrappers
+            import spaces  # noqa: F401 (here, so that its own errors do not read as missing names)
+
+            spaces_internals.check_spaces("engine")
+            spaces_internals.check_spaces("simulator")
     finally:
         torch.version.cuda = built_for
 
-    config.get_config()["duration_factor"] = DURATION_FACTOR
-    vars(wrappers)["debug"] = lambda *args: None  # two lines of pipe numbers for every fork
-    _report(card)
-    _hang_up_on_leaving_queue()
+    spaces_internals.silence_debug_output()  # two lines of pipe numbers for every fork
+    # Kernels are compiled in the main process, for the capability that `spaces` reports there.
+    spaces_internals.describe_gpu(card.name, card.capability, DURATION_FACTOR)
+    spaces_internals.wrap_queue_reader(_hang_up_on_leaving_queue)
     if card is ABSENT:
         from lazyengine.testing import _cpu_worker
 
@@ -92,30 +83,13 @@ def _import_spaces() -> SimulatedCard:
     return card
 
 
-def _report(card: SimulatedCard) -> None:
-    """Kernels are compiled in the main process, for the capability that `spaces` reports there."""
-    from spaces.zero.torch import patching
-
-    vars(patching).update(CUDA_DEVICE_NAME=card.name, CUDA_DEVICE_CAPABILITY=card.capability)
-    major, minor = card.capability
-    vars(patching.CUDA_DEVICE_PROPERTIES).update(name=card.name, major=major, minor=minor)
-
-
-def _hang_up_on_leaving_queue() -> None:
-    """Workers inherit the sockets of queued calls, so closing one would not tell the scheduler."""
-    from spaces.zero import api
-
-    read_events = api.sse_stream
-
-    def sse_stream(response: Any) -> Iterator[Any]:
-        connection = response.extensions["network_stream"].get_extra_info("socket")
-        events = read_events(response)
-        try:
-            for event in events:  # noqa: UP028 (`yield from` would close the socket before our shutdown)
-                yield event
-        finally:
-            with contextlib.suppress(OSError):
-                connection.shutdown(socket.SHUT_RDWR)
-            events.close()
-
-    vars(api)["sse_stream"] = sse_stream
+def _hang_up_on_leaving_queue(response: Any, events: Any) -> Iterator[Any]:
+    """Workers inherit the sockets of queued calls, so merely closing one would not tell the scheduler."""
+    connection = response.extensions["network_stream"].get_extra_info("socket")
+    try:
+        for event in events:  # noqa: UP028 (`yield from` would close the socket before our shutdown)
+            yield event
+    finally:
+        with contextlib.suppress(OSError):
+            connection.shutdown(socket.SHUT_RDWR)
+        events.close()

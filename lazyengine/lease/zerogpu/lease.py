@@ -16,15 +16,15 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
-from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import spaces
-from spaces.zero import client, decorator
 
 from lazyengine.errors import LazyEngineError, LeaseRefused
+from lazyengine.internals.gradio import check_gradio
+from lazyengine.internals.spaces import check_spaces, duration_factor, forget_decorated
 from lazyengine.lease.zerogpu.listener import LeaseListener
 from lazyengine.worker.protocol import Failed, Job, Message, Progress, Started, split
 from lazyengine.worker.worker import Worker
@@ -79,17 +79,21 @@ class ZeroGpu:
 
         self._task = lease
         self._lease = spaces.GPU(duration=lambda duration, flag, payload: duration, size=size)(lease)
+        if self._lease is not lease:  # else `spaces` is not in ZeroGPU mode, and runs the function in place
+            check_spaces("engine")
+            check_gradio("cancel", "ZeroGPU's queue")
 
     def covering(self, seconds: float) -> int:
         """The least that can be asked for that covers ``seconds``, but not more than ``max_duration``."""
-        factor = self._factor()
+        factor = duration_factor(self._size)
         return round(max(1, min(math.ceil(seconds / factor), self._max_duration // factor)) * factor)
 
     def affordable(self, refusal: LeaseRefused, refused: int) -> int:
         """The most that can be asked for, by what the refusal of ``refused`` seconds says is left, or 0."""
         quota = re.search(r"\(([1-9]\d*)s requested vs\. (\d+)s left\)", str(refusal))
         left = refused * int(quota[2]) / int(quota[1]) if quota else 0  # an xlarge second counts twice
-        return round(left // self._factor() * self._factor())
+        factor = duration_factor(self._size)
+        return round(left // factor * factor)
 
     def run(self, job: Job, context: contextvars.Context) -> Generator[Message, None, None]:
         """Ask for a lease as the visitor of ``context``. Raises ``LeaseRefused`` or ``WorkerDied``.
@@ -101,7 +105,9 @@ class ZeroGpu:
         flag, owner = next(self._numbers) % _CANCEL_FLAGS, os.getpid()
         self._cancelled[flag] = 0
         cancel = partial(self._cancelled.__setitem__, flag, 1)
-        listener = LeaseListener(job, partial(self._lease, round(job.seconds / self._factor()), flag), cancel)
+        listener = LeaseListener(
+            job, partial(self._lease, round(job.seconds / duration_factor(self._size)), flag), cancel
+        )
         try:
             for message in listener.messages(context):
                 if isinstance(message, Started):
@@ -119,19 +125,13 @@ class ZeroGpu:
         for child in multiprocessing.active_children():
             if child.pid in self._pids:
                 child.kill()
-        # `spaces` would keep the function for good, and with it the pipes of its last workers.
-        for function in (self._task, self._lease):
-            decorator.decorated_cache.pop(function, None)
+        forget_decorated(self._task, self._lease)  # they hold the pipes of their last workers
 
     def _await_leaving(self) -> None:
         deadline = time.monotonic() + _HANDOVER_S
         with contextlib.suppress(IndexError):
             while True:
                 self._leaving.popleft().wait(deadline - time.monotonic())
-
-    def _factor(self) -> float:
-        """What ``spaces`` multiplies a duration by."""
-        return client.get_duration_seconds(timedelta(seconds=1), self._size)
 
 
 def _work(worker: Callable[[], Worker] | None, payload: bytes | Path) -> Generator[Message, None, None]:

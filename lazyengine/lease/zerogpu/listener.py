@@ -19,6 +19,7 @@ from pathlib import Path
 import gradio as gr
 
 from lazyengine.errors import LeaseRefused
+from lazyengine.internals.spaces import is_worker_error, release_lease_behind
 from lazyengine.lease.fork_retry import retry_fork
 from lazyengine.worker.protocol import Job, Message, Reassembler, Started, WorkerDied
 
@@ -31,7 +32,7 @@ _SILENCE_S = 5.0
 # An exiting Python waits for the threads of `spaces`, and so for the lease, before it runs `atexit`.
 _exiting = threading.Event()
 with contextlib.suppress(AttributeError, RuntimeError):
-    threading._register_atexit(_exiting.set)  # type: ignore[attr-defined]
+    threading._register_atexit(_exiting.set)  # type: ignore[attr-defined]  # noqa: SLF001
 
 
 class LeaseListener:
@@ -91,7 +92,7 @@ class LeaseListener:
 
     def _translate(self, error: BaseException) -> Exception:
         words = str(getattr(error, "message", None) or error) or type(error).__name__
-        if _release_if_forgotten(error) or getattr(error, "title", "") == "ZeroGPU worker error":
+        if _release_if_forgotten(error) or is_worker_error(error):
             return self._death(words)
         refused = LeaseRefused(words, _wait_named_in(words))
         if isinstance(error, gr.Error):  # Gradio's page knows ZeroGPU's titles, and its links are HTML
@@ -128,13 +129,7 @@ def _release_if_forgotten(error: BaseException) -> bool:
     ``spaces`` does so only before its own errors. If the fork fails, or the worker dies before it has
     been sent its arguments, the slot stays taken and the visitor pays for the whole duration.
     """
-    if not isinstance(error, gr.Error):
-        for frame, _ in traceback.walk_tb(error.__traceback__):
-            if frame.f_globals.get("__name__") == "spaces.zero.wrappers" and "release" in frame.f_locals:
-                with contextlib.suppress(Exception):
-                    frame.f_locals["release"](fail=True, allow_404=True)
-                return True
-    return False
+    return not isinstance(error, gr.Error) and release_lease_behind(error)
 
 
 def _wait_named_in(words: str) -> float | None:

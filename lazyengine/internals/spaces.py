@@ -1,0 +1,187 @@
+"""The private names of ``spaces``: first the engine's, then the simulator's.
+
+Each function imports ``spaces`` itself, because ``spaces`` decides on import whether it is on ZeroGPU.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+from typing import Any
+
+from lazyengine.internals.names import incompatible, require
+
+_WRAPPERS = "spaces.zero.wrappers"
+_WORKER_ERROR = "ZeroGPU worker error"
+
+_TESTED = "0.51.0 to 0.51.3"
+_NAMES = {
+    "engine": (
+        f"{_WRAPPERS}:forked",
+        f"release in {_WRAPPERS}",
+        f"{_WORKER_ERROR} in {_WRAPPERS}",
+        "spaces.zero.client:get_duration_seconds",
+        "spaces.zero.decorator:decorated_cache",
+    ),
+    "simulator": (
+        "spaces.config:Config.zero_device_api_url",
+        "spaces.config:Config.zerogpu_mmap_autoprune_pattern",
+        "spaces.config:Config.zerogpu_offload_dir",
+        f"{_WRAPPERS}:Process",
+        "spaces.zero.api:sse_stream",
+        "spaces.zero.config:get_config",
+        "duration_factor in spaces.zero.client",
+        "spaces.zero.torch.patching:CUDA_DEVICE_CAPABILITY",
+        "spaces.zero.torch.patching:CUDA_DEVICE_NAME",
+        "spaces.zero.torch.patching:CUDA_DEVICE_PROPERTIES",
+    ),
+    "simulated CPU worker": (
+        f"{_WRAPPERS}:ThreadPoolExecutor",
+        "spaces.zero.torch:init",
+        "spaces.zero.torch:move",
+        "spaces.zero.torch.patching:cuda_aliases",
+        "spaces.zero.torch.patching:tensor_packs",
+        "spaces.zero.torch.packing:ZeroGPUTensorPack.path",
+    ),
+    "simulated Space": ("spaces.zero.gradio:_orig_launch",),
+}
+
+
+def check_spaces(feature: str) -> None:
+    require("spaces", _TESTED, _NAMES[feature])
+
+
+def is_forked_worker() -> bool:
+    wrappers = sys.modules.get(_WRAPPERS)
+    try:
+        return wrappers is not None and wrappers.forked
+    except AttributeError:
+        raise incompatible("spaces", _TESTED, f"{_WRAPPERS}:forked") from None
+
+
+def duration_factor(size: Any) -> float:
+    """What ``spaces`` multiplies a requested duration by, on a GPU of this size."""
+    from spaces.zero import client
+
+    return client.get_duration_seconds(timedelta(seconds=1), size)
+
+
+def forget_decorated(*functions: Callable[..., Any]) -> None:
+    """``spaces`` keeps each function for good, both as it was given and as it was decorated."""
+    from spaces.zero import decorator
+
+    for function in functions:
+        decorator.decorated_cache.pop(function, None)
+
+
+def is_worker_error(error: BaseException) -> bool:
+    """Whether ``spaces`` raised this because a worker died or failed."""
+    return getattr(error, "title", "") == _WORKER_ERROR
+
+
+def release_lease_behind(error: BaseException) -> bool:
+    """Release the lease that ``spaces`` held when ``error`` passed through it. False if it held none."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if frame.f_globals.get("__name__") == _WRAPPERS and "release" in frame.f_locals:
+            with contextlib.suppress(Exception):
+                frame.f_locals["release"](fail=True, allow_404=True)
+            return True
+    return False
+
+
+def zerogpu_environment(scheduler_url: str, folder: str) -> dict[str, str]:
+    """The variables that put ``spaces`` in ZeroGPU mode, and keep it from deleting outside ``folder``."""
+    return {
+        "SPACES_ZERO_GPU": "true",
+        "SPACES_ZERO_DEVICE_API_URL": scheduler_url,
+        "ZEROGPU_V2": "true",
+        # `spaces` empties this folder.
+        "ZEROGPU_OFFLOAD_DIR": os.path.join(folder, "tensors"),
+        # `spaces` deletes the weight files that match this pattern.
+        "ZEROGPU_MMAP_AUTOPRUNE_PATTERN": os.path.join(folder, "nothing"),
+    }
+
+
+def reconnect(worker_process: type) -> None:
+    """Take the scheduler and the folder from the environment again, and fork workers as this class."""
+    from spaces.config import Config
+    from spaces.zero import wrappers
+
+    Config.zero_device_api_url = os.environ["SPACES_ZERO_DEVICE_API_URL"]
+    Config.zerogpu_offload_dir = os.environ["ZEROGPU_OFFLOAD_DIR"]
+    vars(wrappers)["Process"] = worker_process
+
+
+def silence_debug_output() -> None:
+    from spaces.zero import wrappers
+
+    vars(wrappers)["debug"] = lambda *args: None
+
+
+def describe_gpu(name: str, capability: tuple[int, int], duration_factor: float) -> None:
+    """Set what the main process is told of the workers' GPU."""
+    from spaces.zero import config
+    from spaces.zero.torch import patching
+
+    config.get_config()["duration_factor"] = duration_factor
+    vars(patching).update(CUDA_DEVICE_NAME=name, CUDA_DEVICE_CAPABILITY=capability)
+    major, minor = capability
+    vars(patching.CUDA_DEVICE_PROPERTIES).update(name=name, major=major, minor=minor)
+
+
+def wrap_queue_reader(wrapper: Callable[[Any, Any], Iterator[Any]]) -> None:
+    """A queued call will read ``wrapper(response, events)`` in place of the scheduler's events."""
+    from spaces.zero import api
+
+    read_events = api.sse_stream
+    vars(api)["sse_stream"] = lambda response: wrapper(response, read_events(response))
+
+
+def wrap_launch(decorator: Callable[[Any], Any]) -> None:
+    """Decorate the ``Blocks.launch`` that ``spaces`` calls after it has packed tensors and reported."""
+    from spaces.zero import gradio
+
+    gradio._orig_launch = decorator(gradio._orig_launch)
+
+
+def replace_worker_start(start_gpu: Callable[[], None], load_tensors: Callable[[], None]) -> None:
+    """Replace the two steps of a worker's start that need a GPU."""
+    from spaces.zero import torch
+
+    vars(torch).update(init=lambda nvidia_uuid: start_gpu(), move=lambda callback=None: load_tensors())
+
+
+def initialize_task_threads_with(initializer: Callable[[], object]) -> None:
+    """Call it in a worker, where ``spaces`` makes an executor only to run the decorated function."""
+    from spaces.zero import wrappers
+
+    vars(wrappers)["ThreadPoolExecutor"] = functools.partial(ThreadPoolExecutor, initializer=initializer)
+
+
+def tensors_in_memory() -> list[tuple[Any, Any]]:
+    """Each fake "cuda" tensor whose values ``launch()`` has not packed to disk, with those values."""
+    from spaces.zero.torch import patching
+
+    return [(fake, values) for fake, values in patching.cuda_aliases.items() if values is not None]
+
+
+def tensors_on_disk() -> Iterator[tuple[str, list[tuple[list[Any], Any, int]]]]:
+    """Each file that ``launch()`` packed, with its tensors as (fakes, a tensor of that layout, offset)."""
+    from spaces.zero.torch import patching
+
+    for pack in patching.tensor_packs:
+        tensors = []
+        offset = 0
+        for like, size, padded_size in itertools.chain(*pack.batches, pack.big_tensors):
+            if size:
+                tensors.append((pack.fakes[like], like, offset))
+            offset += padded_size
+        if tensors:
+            yield pack.path(), tensors
