@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import platform
 from collections.abc import Iterator
-from importlib import metadata
 
 import torch
 
@@ -17,6 +16,7 @@ from lazyengine.host.arena import HUGE_PAGE, Arena
 from lazyengine.host.gpu import Card, expected_gpu, probe_card
 from lazyengine.host.memory import available_bytes, usable_cores
 from lazyengine.host.zerogpu import on_zerogpu
+from lazyengine.internals.names import version
 from lazyengine.weights.checkpoint import ModelSource, quantization_settings, read_json
 from lazyengine.weights.lora import find_adapter
 
@@ -34,7 +34,7 @@ def report(model: str | None, quantization: str | None = None) -> str:
         card = _card()
         rows += _machine(card)
         if model is not None:
-            rows.extend(_model(model, card, quantization))  # which keeps the rows that came before an error
+            rows.extend(_model(model, card, quantization))  # row by row, so an error keeps earlier ones
     except LazyEngineError as error:
         rows.append(("Problem", str(error)))
     return "\n".join(f"{label:<14}{text}" for label, text in rows)
@@ -43,10 +43,7 @@ def report(model: str | None, quantization: str | None = None) -> str:
 def _versions() -> Rows:
     yield "System", f"{platform.platform()}, Python {platform.python_version()}"
     for name in _PACKAGES:
-        try:
-            yield name, metadata.version(name)
-        except metadata.PackageNotFoundError:
-            yield name, "not installed as a package"
+        yield name, version(name, "not installed as a package")
 
 
 def _card() -> Card | None:
@@ -58,7 +55,8 @@ def _card() -> Card | None:
 
 
 def _machine(card: Card | None) -> Rows:
-    free, huge = available_bytes(), Arena(HUGE_PAGE).commit(0, HUGE_PAGE)
+    free = available_bytes()
+    huge = Arena(HUGE_PAGE).commit(0, HUGE_PAGE)
     memory = "memory unknown" if free is None else f"{_gib(free)} available"
     yield "Host", f"{usable_cores()} cores, {memory}, {'' if huge else 'no '}huge pages for shared memory"
     if card is None:
@@ -69,8 +67,8 @@ def _machine(card: Card | None) -> Rows:
         )
         yield "GPU", f"none{build}"
     else:
-        version = card.cuda_version
-        driver = f", driver for CUDA {version // 1000}.{version % 1000 // 10}" if version else ""
+        cuda = card.cuda_version
+        driver = f", driver for CUDA {cuda // 1000}.{cuda % 1000 // 10}" if cuda else ""
         memory = f"{_gib(card.free_bytes)} free of {_gib(card.total_bytes)}"
         yield "GPU", f"{card.name}, sm_{card.capability}, {memory}{driver}"
     gpu = card.capability if card else None

@@ -78,7 +78,7 @@ def serve(
 ) -> None:
     """Serve the chat at / and OpenAI's API beside it."""
     sources = _by_name([*(models or ()), *(model or ())], served_model_name)
-    # A variable that is set to nothing is a key that went missing, and must not open the server.
+    # An empty LAZYENGINE_API_KEY is a key that went missing, and must not leave the server unprotected.
     keys = [key.strip() for key in api_key or ([""] if "LAZYENGINE_API_KEY" in os.environ else [])]
     if not all(keys):
         raise typer.BadParameter("The API key is empty.")
@@ -160,19 +160,19 @@ def _serve(sources: dict[str, str], options: dict[str, Any], host: str, port: in
         llms = [LLM(source, **options) for source in sources.values()]
         for name, llm in zip(sources, llms, strict=True):
             client_of(llm).name = name
-        guards = [Middleware(RequireKey, keys=keys)] if keys else []
+        middleware = [Middleware(RequireKey, keys=keys)] if keys else []
         typer.echo(f"* OpenAI's API: http://{host}:{port}/v1, with {', '.join(sources)}")
-        launch(llms, server_name=host, server_port=port, share=False, app_kwargs={"middleware": guards})
+        launch(llms, server_name=host, server_port=port, share=False, app_kwargs={"middleware": middleware})
     except LazyEngineError as error:
         raise _failure(str(error)) from None
 
 
 def _serve_on_ray(models: list[dict[str, Any]], host: str, port: int, keys: list[str]) -> None:
-    from lazyengine.serve.ray import cluster as ray_cluster
+    from lazyengine.serve.ray import cluster
 
     try:
-        ray_cluster.run(models, keys, host, port)
-    except ray_cluster.CannotServe as error:
+        cluster.run(models, keys, host, port)
+    except cluster.CannotServe as error:
         raise _failure(str(error)) from None
 
 

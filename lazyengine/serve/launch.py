@@ -19,8 +19,8 @@ from lazyengine.errors import InvalidRequest, LazyEngineError
 from lazyengine.internals.gradio import check_gradio, in_app, is_logged_in
 from lazyengine.llm import LLM
 from lazyengine.serve.chat.interface import chat_interface
-from lazyengine.serve.mcp_tool import add_chat_tool, choosing_tools
-from lazyengine.serve.openai.app import build_api, refusal_for
+from lazyengine.serve.mcp_tool import add_chat_tool, lifespan_with_tools
+from lazyengine.serve.openai.app import build_api, to_http_error
 from lazyengine.serve.openai.errors import HttpError
 from lazyengine.serve.openai.identity import AsVisitor
 from lazyengine.serve.openai.middleware import LimitBody
@@ -47,7 +47,9 @@ def launch(
     if gradio_kwargs.get("auth"):
         check_gradio("password login")
     llms: list[Any] = list(llm_or_llms) if isinstance(llm_or_llms, list | tuple) else [llm_or_llms]
-    api, own, takes_files = build_api(llms), _app_of(routes), demo is not None
+    api = build_api(llms)
+    own = _app_of(routes)
+    takes_files = demo is not None
     if demo is None:
         demo = chat_interface(llms if len(llms) > 1 else llms[0], analytics_enabled=False)
         if takes_files := demo.multimodal:
@@ -57,12 +59,12 @@ def launch(
             f"demo is {brief(demo)}. Pass a gr.Blocks, such as chat_interface(llm).", field="demo"
         )
     app_kwargs = dict(gradio_kwargs.pop("app_kwargs", None) or {})
-    front = Middleware(_Front, demo=demo, api=api, own=own, takes_files=takes_files)
-    app_kwargs["middleware"] = [*(app_kwargs.get("middleware") or ()), front]
+    dispatch = Middleware(_Dispatch, demo=demo, api=api, own=own, takes_files=takes_files)
+    app_kwargs["middleware"] = [*(app_kwargs.get("middleware") or ()), dispatch]
     mcp_server = gradio_kwargs.pop("mcp_server", None)
     if mcp_server is not False:
-        add_chat_tool(demo, api.state.service)
-        app_kwargs["lifespan"] = choosing_tools(demo, bool(mcp_server), app_kwargs.get("lifespan"))
+        add_chat_tool(demo, api.state.models)
+        app_kwargs["lifespan"] = lifespan_with_tools(demo, bool(mcp_server), app_kwargs.get("lifespan"))
         warnings.filterwarnings("ignore", "This MCP server includes a tool that has a gr.State input")
     # Server-side rendering would put a Node proxy between a client and its stream.
     options = {"ssr_mode": False, **gradio_kwargs}
@@ -72,7 +74,7 @@ def launch(
 def _app_of(routes: APIRouter | Sequence[BaseRoute] | None) -> FastAPI:
     app = FastAPI(openapi_url=None)
     app.add_middleware(AsVisitor)
-    app.add_exception_handler(LazyEngineError, lambda request, error: refusal_for(error).response())
+    app.add_exception_handler(LazyEngineError, lambda request, error: to_http_error(error).response())
     if isinstance(routes, APIRouter):
         app.include_router(routes)
     elif isinstance(routes, Sequence) and all(isinstance(route, BaseRoute) for route in routes):
@@ -84,11 +86,14 @@ def _app_of(routes: APIRouter | Sequence[BaseRoute] | None) -> FastAPI:
     return app
 
 
-class _Front:
-    """Gives a request to the author's routes, to the API, or else to Gradio, whose page route takes any."""
+class _Dispatch:
+    """Gives a request to the author's routes, to the API, or else to Gradio, which answers every path."""
 
     def __init__(self, app: ASGIApp, demo: gr.Blocks, api: FastAPI, own: FastAPI, takes_files: bool) -> None:
-        self._gradio, self._demo, self._api, self._own = app, demo, api, own
+        self._gradio = app
+        self._demo = demo
+        self._api = api
+        self._own = own
         self._unlimited = _UPLOADS if takes_files else ()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -106,8 +111,8 @@ class _Front:
     async def _serve(self, app: FastAPI, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope) if scope["type"] == "http" else HTTPConnection(scope)
         if scope["path"] not in ("/health", "/version") and not await is_logged_in(scope["app"], request):
-            refusal = HttpError(401, "This server needs a login.").response()
-            return await (refusal if scope["type"] == "http" else WebSocketClose())(scope, receive, send)
+            response = HttpError(401, "This server needs a login.").response()
+            return await (response if scope["type"] == "http" else WebSocketClose())(scope, receive, send)
         with in_app(self._demo):  # so that a fresh worker closes its copies of the server's sockets
             await app(scope, receive, send)
 

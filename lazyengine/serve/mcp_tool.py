@@ -18,7 +18,7 @@ from lazyengine.serve.openai.identity import cache_salt
 _ENDPOINT = "mcp_chat"
 
 
-def add_chat_tool(demo: gr.Blocks, service: ServedModels) -> None:
+def add_chat_tool(demo: gr.Blocks, models: ServedModels) -> None:
     check_gradio("MCP", "endpoint")
 
     async def chat(message: str, model: str = "") -> str:
@@ -28,33 +28,34 @@ def add_chat_tool(demo: gr.Blocks, service: ServedModels) -> None:
             message: The question or instruction, with all the context that it needs.
             model: Which model answers. Empty takes the first.
         """
-        salt, text = cache_salt(current_request()), ""
+        salt = cache_salt(current_request())
+        text = ""
         try:
-            client = service.find(model)
+            client = models.find(model)
             stream = in_thread(
                 lambda: client.open([{"role": "user", "content": message}], None, salt, {}).chunks
             )
-            with service.admission.place():
+            with models.admission.admit():
                 async with contextlib.aclosing(stream):
                     async for chunk in stream:
                         text += chunk.text
-        except HttpError as refusal:
-            raise LazyEngineError(str(refusal)) from None
+        except HttpError as error:
+            raise LazyEngineError(str(error)) from None
         except LeaseLost as lost:
             return with_notices(text, [f"The answer stopped early. {lost}"])
         return text
 
     if named_event(demo, _ENDPOINT) is None:
         with demo:
-            # Unqueued, so that Gradio runs it inside the caller's own request, under the API's limit.
             description = (
-                f"Ask a language model, which remembers nothing. Models: {', '.join(service.models)}."
+                f"Ask a language model, which remembers nothing. Models: {', '.join(models.clients)}."
             )
+            # Unqueued, so that Gradio runs it inside the caller's own request, under the API's limit.
             gr.api(chat, api_name=_ENDPOINT, api_description=description, queue=False)
         check_data_quietly(demo, named_event(demo, _ENDPOINT))
 
 
-def choosing_tools(
+def lifespan_with_tools(
     demo: gr.Blocks, others: bool, lifespan: Callable[[Any], Any] | None
 ) -> Callable[[Any], Any]:
     """``lifespan``, after cutting the tools down to the chat and, with ``others``, the stateless endpoints.

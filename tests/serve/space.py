@@ -6,9 +6,9 @@ import spaces
 from fastapi import APIRouter
 
 from lazyengine import LLM, SamplingParams, launch
-from lazyengine.serve.openai import middleware as guards
+from lazyengine.serve.openai import middleware
 
-guards.MAX_OPEN_REQUESTS = int(os.environ["OPEN_REQUESTS"])
+middleware.MAX_OPEN_REQUESTS = int(os.environ["OPEN_REQUESTS"])
 smol, parrot = LLM(os.environ["SMOL"], max_model_len=1024), LLM("parrot")
 routes, brief = APIRouter(), SamplingParams(temperature=0, max_tokens=32)
 HELLO = [{"role": "user", "content": "Hi"}]

@@ -20,7 +20,7 @@ _SYNONYMS = {"max_new_tokens": "max_tokens", "system_message": "system_prompt"}
 # A slider across a whole long context would be too coarse to set.
 _MAX_ON_SLIDER = 8192
 
-# The least, the most, the step and a hint.
+# The minimum, the maximum, the step and a hint.
 _SLIDERS: dict[str, tuple[float, float, float, str]] = {
     "Max tokens": (0, _MAX_ON_SLIDER, 1, "0 lets the answer run to its end."),
     "Temperature": (0, 2, 0.01, "0 always takes the likeliest token."),
@@ -77,7 +77,10 @@ def setting_of(control: object) -> str:
 def apply_settings(
     system_prompt: str | None, params: SamplingParams, values: Mapping[str, Any]
 ) -> tuple[str | None, SamplingParams]:
-    """The author's settings with a visitor's `values` over them. None and a blank change no sampling."""
+    """The author's settings with a visitor's `values` over them.
+
+    None keeps the author's value. So does a blank, except that it clears the system prompt.
+    """
     changes = {name: value for name, value in values.items() if value is not None}
     system_prompt = changes.pop("system_prompt", system_prompt)
     changes = {name: value for name, value in changes.items() if value != ""}

@@ -23,7 +23,7 @@ _REASONING = "Reasoning"
 _MARK = "\u2063\u2063"
 _FENCE = re.compile(r"^ {0,3}(`{3,}|~{3,})([^`\n]*)$", re.MULTILINE)
 
-# Generous bounds, used only to leave untokenised what cannot fit.
+# Generous upper bounds. They only spare the tokenizer the turns that cannot possibly fit.
 _BYTES_PER_TOKEN = 32
 _TEMPLATE_BYTES_PER_MESSAGE = 256
 
@@ -87,7 +87,7 @@ def fit_conversation(
             f"The message and the system prompt take {least} tokens, which leaves no room for an answer in "
             f"this model's context of {context}. Shorten them."
         )
-    dropped = _hopeless(turns, head + latest, context)
+    dropped = _turns_over_byte_limit(turns, head + latest, context)
     if dropped < len(turns) and length(dropped) > context - room:
         dropped = bisect.bisect_left(
             range(len(turns)), True, lo=dropped + 1, key=lambda count: length(count) <= context - room
@@ -116,7 +116,7 @@ def _answered_turns(messages: list[Message]) -> list[list[Message]]:
     return [turn for turn in turns if turn and turn[-1]["role"] != "user"]
 
 
-def _hopeless(turns: list[list[Message]], kept: list[Message], context: int) -> int:
+def _turns_over_byte_limit(turns: list[list[Message]], kept: list[Message], context: int) -> int:
     """How many of the oldest turns cannot fit, going by their bytes alone."""
     size = count = 0
     for index, turn in reversed(list(enumerate([*turns, kept]))):

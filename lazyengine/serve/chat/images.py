@@ -1,4 +1,4 @@
-"""A chat's images. While the history is fitted to the context, a word stands in the text for each."""
+"""A chat's images. While the history is fitted to the context, a placeholder stands in the text for each."""
 
 from __future__ import annotations
 
@@ -25,31 +25,35 @@ class ChatImages:
 
     def __init__(self, prompter: Prompter) -> None:
         self.left_out = 0
-        self._prompter, self._secret = prompter, secrets.token_hex(6)
-        self._word = re.compile(rf"{self._secret}:(\d+):")
+        self._prompter = prompter
+        self._secret = secrets.token_hex(6)
+        self._placeholder = re.compile(rf"{self._secret}:(\d+):")
         self._sources: list[object] = []
-        self._size: Callable[[int], int] = functools.cache(self._measure)
+        self._image_tokens: Callable[[int], int] = functools.cache(self._count_tokens)
 
-    def hide(self, history: Sequence[Any] | None, message: object) -> tuple[Any, Any]:
-        latest: Any = replace_images([{"content": message}], self._note)
-        return replace_images(history, self._note), latest[0]["content"]
+    def replace(self, history: Sequence[Any] | None, message: object) -> tuple[Any, Any]:
+        """The history and the new message, with a placeholder for each image."""
+        latest: Any = replace_images([{"content": message}], self._add)
+        return replace_images(history, self._add), latest[0]["content"]
 
     def tokens(self, messages: list[Message]) -> int:
-        """What the images of these messages take. With more than a prompt may hold, no context suffices."""
-        numbers = [int(n) for message in messages for n in self._word.findall(message["content"])]
+        """The tokens that these messages' images take. Too many images count as more than any context."""
+        numbers = [int(n) for message in messages for n in self._placeholder.findall(message["content"])]
         if len(numbers) > limits.MAX_IMAGES:  # the engine refuses a new message that has too many itself
-            return sys.maxsize if len(numbers) > len(self._word.findall(messages[-1]["content"])) else 0
-        return sum(map(self._size, numbers))
+            return (
+                sys.maxsize if len(numbers) > len(self._placeholder.findall(messages[-1]["content"])) else 0
+            )
+        return sum(map(self._image_tokens, numbers))
 
-    def show(self, messages: list[Message]) -> list[Message]:
-        """An earlier image that is gone, or that this model cannot see, must not end the chat."""
+    def restore(self, messages: list[Message]) -> list[Message]:
+        """Put the images back. An earlier one that is gone or unusable is left out, so the chat goes on."""
         return [self._with_images(message, is_new=message is messages[-1]) for message in messages]
 
-    def _note(self, source: object) -> str:
+    def _add(self, source: object) -> str:
         self._sources.append(source)
         return f"{self._secret}:{len(self._sources) - 1}:"
 
-    def _measure(self, number: int) -> int:
+    def _count_tokens(self, number: int) -> int:
         """0 for an image that cannot be used."""
         if not isinstance(self._prompter, VisionPrompter):
             return 0
@@ -59,10 +63,10 @@ class ChatImages:
             return 0
 
     def _with_images(self, message: Message, is_new: bool) -> Message:
-        first, *rest = self._word.split(message["content"])
+        first, *rest = self._placeholder.split(message["content"])
         parts: list[object] = [first]
         for number, text in zip(map(int, rest[::2]), rest[1::2], strict=True):
-            if is_new or self._size(number):
+            if is_new or self._image_tokens(number):
                 parts.append({"type": "image", "image": self._sources[number]})
             else:
                 self.left_out += 1
@@ -71,7 +75,7 @@ class ChatImages:
 
 
 def image_box(options: dict[str, Any]) -> gr.MultimodalTextbox:
-    """A text box that takes images. Gradio wants its keywords for the box on a box that it is given."""
+    """A text box that takes images. It takes over the box's ``options``, which ChatInterface would ignore."""
     own = {name: options.pop(name, True) for name in ("submit_btn", "stop_btn", "autofocus")}
     return gr.MultimodalTextbox(
         file_types=["image"],

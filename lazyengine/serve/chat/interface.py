@@ -36,9 +36,10 @@ from lazyengine.serve.chat.history import (
 )
 from lazyengine.serve.chat.images import ChatImages, image_box, refuse_urls
 from lazyengine.serve.chat.lease_panel import AnswerUsage, LeasePanel
+from lazyengine.serve.engines import clients_of
 from lazyengine.validation import as_bool, brief
 
-# Each running answer holds one of Gradio's 40 threads, and the page and the API are counted apart.
+# Each running answer holds one of Gradio's 40 threads. The page and Gradio's API each get this many.
 _CONCURRENT_ANSWERS = 16
 _WAITING_CALLS = 128
 
@@ -84,7 +85,8 @@ def chat_interface(
     each one's label names what it sets, and None leaves visitors no settings.
     """
     check_gradio("visitor", "uploads", "endpoint", "chat page")
-    models, params = _by_name(llm), _checked(system_prompt, sampling_params)
+    models = _by_name(llm)
+    params = _checked(system_prompt, sampling_params)
     panel = LeasePanel() if as_bool("lease_panel", lease_panel) else None
     if taken := [name for name in ("fn", "additional_outputs") if gradio_kwargs.pop(name, None)]:
         raise InvalidRequest(
@@ -93,16 +95,18 @@ def chat_interface(
         )
     if "additional_inputs" in gradio_kwargs:
         given = gradio_kwargs.pop("additional_inputs") or []
-        controls, sliders = list(given) if isinstance(given, list | tuple) else [given], []
+        controls = _as_list(given)
+        sliders = []
     else:
         controls = default_controls(system_prompt, params, list(models.values()))
         sliders = controls[1:]
     names = [setting_of(control) for control in controls]
     if len(models) > 1:
         picker = gr.Dropdown(list(models), label="Model", container=False, filterable=False, render=False)
-        controls, names = [*controls, picker], [*names, "model"]
+        controls.append(picker)
+        names.append("model")
     chat = _chat_with_settings(
-        models, system_prompt, params, names, panel.open_bill if panel else AnswerUsage
+        models, system_prompt, params, names, panel.new_usage if panel else AnswerUsage
     )
     demo = gr.ChatInterface(chat, additional_inputs=controls, **_options(models, controls, gradio_kwargs))
     page.show_html_as_text(demo)
@@ -120,11 +124,10 @@ def chat_interface(
 
 def _by_name(given: Any) -> dict[str, EngineClient]:
     """The engines under their names, without the owner or the folders, which a visitor need not see."""
-    llms = list(given) if isinstance(given, list | tuple) else [given]
-    if not llms or not all(isinstance(llm, LLM) for llm in llms):
+    if not (clients := clients_of(given)):
         raise InvalidRequest(f"llm is {brief(given)}. Pass a lazyengine.LLM, or a list of them.", field="llm")
     models: dict[str, EngineClient] = {}
-    for number, client in enumerate(map(client_of, llms), 1):
+    for number, client in enumerate(clients, 1):
         name = PurePath(client.name).name
         models[f"{name} ({number})" if name in models else name] = client
     return models
@@ -146,8 +149,12 @@ def _options(models: dict[str, EngineClient], controls: list[Any], given: dict[s
     if options.get("textbox") is None and options.setdefault("multimodal", sees):
         options["textbox"] = image_box(options)
     if controls and isinstance(examples := options.get("examples"), list | tuple):
-        options["examples"] = [list(row) if isinstance(row, list | tuple) else [row] for row in examples]
+        options["examples"] = [_as_list(row) for row in examples]
     return options
+
+
+def _as_list(given: Any) -> list[Any]:
+    return list(given) if isinstance(given, list | tuple) else [given]
 
 
 def _place_picker(
@@ -157,7 +164,7 @@ def _place_picker(
     sliders: list[Any],
     params: SamplingParams,
 ) -> None:
-    """Above the chat. Choosing a model sets our own sliders to what suits it."""
+    """Move the model picker above the chat. Choosing a model resets the default sliders to its settings."""
 
     def settings_of(name: str) -> dict[Any, float]:
         return {slider: starting_value(setting_of(slider), params, models[name]) for slider in sliders}
@@ -193,7 +200,7 @@ def _chat_with_settings(
     system_prompt: str | None,
     params: SamplingParams,
     names: list[str],
-    open_bill: Callable[[], AnswerUsage],
+    new_usage: Callable[[], AnswerUsage],
 ) -> Callable[..., Generator[Shown, None, None]]:
     """A chat function that takes the values of the settings `names` after the history."""
     if len(set(names)) < len(names):
@@ -207,7 +214,7 @@ def _chat_with_settings(
         # The picker has refused any other name.
         client = models[chosen.pop("model", None) or next(iter(models))]
         yield from _answer(
-            client, message, history, *apply_settings(system_prompt, params, chosen), open_bill
+            client, message, history, *apply_settings(system_prompt, params, chosen), new_usage
         )
 
     # Gradio names the API's parameters after the signature.
@@ -224,14 +231,14 @@ def _answer(
     history: Sequence[Any] | None,
     system_prompt: str | None,
     params: SamplingParams,
-    open_bill: Callable[[], AnswerUsage],
+    new_usage: Callable[[], AnswerUsage],
 ) -> Generator[Shown, None, None]:
     context = client.config.max_length
     room = min(params.max_tokens, context // 2) if params.max_tokens else min(_ANSWER_ROOM, context // 4)
     if client.prompter is None:
         raise InvalidRequest("A chat needs a tokenizer. Build the LLM without skip_tokenizer_init.")
-    pictures = ChatImages(client.prompter)
-    history, message = pictures.hide(history, message)
+    images = ChatImages(client.prompter)
+    history, message = images.replace(history, message)
     messages, dropped = fit_conversation(
         client.prompter,
         system_prompt,
@@ -239,31 +246,34 @@ def _answer(
         message,
         context=context,
         room=room,
-        image_tokens=pictures.tokens,
+        image_tokens=images.tokens,
     )
-    messages, notices = pictures.show(messages), []
-    if pictures.left_out:
+    messages = images.restore(messages)
+    notices = []
+    if images.left_out:
         notices.append("The model cannot see all the earlier images of this chat.")
     if dropped:
         turns = "turn was" if dropped == 1 else f"{dropped} turns were"
         notices.append(f"The oldest {turns} dropped, because this chat has outgrown the model's context.")
-    outputs, stream = client.open(messages, params, _visitor(), {})
-    bill, reasoning, text = open_bill(), "", ""
+    outputs, stream = client.open(messages, params, _session_salt(), {})
+    usage = new_usage()
+    reasoning = text = ""
     try:
         with contextlib.closing(stream):
             for chunk in stream:
-                reasoning, text = reasoning + chunk.reasoning, text + chunk.text
-                # Also when no text is new: Gradio can close a generator only at a yield.
+                reasoning += chunk.reasoning
+                text += chunk.text
+                # Yield even if no text is new: Gradio can close a generator only at a yield.
                 yield with_reasoning(reasoning, with_notices(text, notices) if text or not reasoning else "")
     except LeaseLost as error:
         notices.append(f"The answer stopped early. {error}")
     finally:
-        bill.settle(outputs[0])
+        usage.record(outputs[0])
     if notices:
         yield with_reasoning(reasoning, with_notices(text, notices))
 
 
-def _visitor() -> str | None:
+def _session_salt() -> str | None:
     """A cache salt that stays the same for one visitor's session. None outside a request."""
     # A `gr.Request` parameter would be lost wherever an author calls the chat function from their own.
     request = current_request()

@@ -11,7 +11,7 @@ from lazyengine.host.heartbeat import LEASE_PHASES
 from lazyengine.internals.gradio import answering_events, current_request, editing, move_next_to
 from lazyengine.outputs import LeaseReport, RequestOutput
 
-# Told apart also by those who see few colours, on a light page and on a dark one.
+# Safe for colour-blind readers, on a light page and on a dark one.
 _PALETTE = ("#9ca3af", "#e69f00", "#cc79a7", "#009e73", "#3b82f6", "#56d4e9")
 _COLOURS = dict(zip(LEASE_PHASES, _PALETTE, strict=True))
 _CSS = """
@@ -25,9 +25,9 @@ _CSS = """
 """
 _WAITING = '<div class="lease"><span>After each answer, its GPU time is shown here.</span></div>'
 
-# Callers of the API never collect their bill.
-_UNREAD_BILLS = 256
-# A stopped answer is closed at its next chunk, which a heartbeat brings well within this.
+# Only the page reads an answer's usage, so that of API callers would pile up.
+_MAX_UNREAD = 256
+# The longest wait for a stopped answer's usage. The answer ends at its next chunk, which comes far sooner.
 _CLOSING_S = 5
 
 
@@ -40,33 +40,37 @@ class AnswerUsage:
     prompt_tokens: int = 0
     reused: int = 0
     finished: bool = False
-    settled: threading.Event = field(default_factory=threading.Event)
+    recorded: threading.Event = field(default_factory=threading.Event)
 
-    def settle(self, output: RequestOutput) -> None:
-        self.leases, self.finished = output.leases, output.finished
-        self.tokens, self.prompt_tokens = len(output.outputs[0].token_ids), len(output.prompt_token_ids)
+    def record(self, output: RequestOutput) -> None:
+        self.leases = output.leases
+        self.finished = output.finished
+        self.tokens = len(output.outputs[0].token_ids)
+        self.prompt_tokens = len(output.prompt_token_ids)
         self.reused = output.num_cached_tokens
-        self.settled.set()
+        self.recorded.set()
 
 
 class LeasePanel:
     """Is filled in after each answer. As an output of the chat function it would change the chat's API."""
 
     def __init__(self) -> None:
-        self._bills: dict[str | None, AnswerUsage] = {}
+        self._unread: dict[str | None, AnswerUsage] = {}
 
-    def open_bill(self) -> AnswerUsage:
-        """The bill of the answer that the present visitor is about to get."""
-        self._bills.pop(_session(), None)
-        self._bills[_session()] = bill = AnswerUsage()
-        for session in list(self._bills)[:-_UNREAD_BILLS]:
-            self._bills.pop(session, None)
-        return bill
+    def new_usage(self) -> AnswerUsage:
+        """An empty record for the answer that the present visitor is about to get."""
+        self._unread.pop(_session(), None)
+        self._unread[_session()] = usage = AnswerUsage()
+        for session in list(self._unread)[:-_MAX_UNREAD]:
+            self._unread.pop(session, None)
+        return usage
 
     def add_to(self, demo: gr.ChatInterface) -> None:
         def show() -> object:
-            bill = self._bills.pop(_session(), None)
-            return render(bill) if bill and bill.settled.wait(_CLOSING_S) and bill.leases else gr.skip()
+            usage = self._unread.pop(_session(), None)
+            if usage and usage.recorded.wait(_CLOSING_S) and usage.leases:
+                return render(usage)
+            return gr.skip()
 
         with editing(demo):
             panel = gr.HTML(_WAITING, css_template=_CSS, elem_id="lease-panel", padding=False)
@@ -77,24 +81,24 @@ class LeasePanel:
                 )
 
 
-def render(bill: AnswerUsage) -> str:
+def render(usage: AnswerUsage) -> str:
     """HTML that holds numbers and our own words only."""
-    leases = bill.leases
-    stretches = [(name, lease.phases[name]) for lease in leases for name in _COLOURS if name in lease.phases]
-    totals = {name: sum(seconds for phase, seconds in stretches if phase == name) for name in _COLOURS}
+    leases = usage.leases
+    spans = [(name, lease.phases[name]) for lease in leases for name in _COLOURS if name in lease.phases]
+    totals = {name: sum(seconds for phase, seconds in spans if phase == name) for name in _COLOURS}
     kind = f"{len(leases)} leases" if len(leases) > 1 else "cold lease" if leases[0].cold else "warm lease"
-    figures = [f"{'Last answer' if bill.finished else 'Stopped'}: {bill.tokens:,} tokens, {kind}"]
-    # Only a worker that ends its lease itself reports the phases. A lease's first token comes from prefill.
+    figures = [f"{'Last answer' if usage.finished else 'Stopped'}: {usage.tokens:,} tokens, {kind}"]
+    # Only a worker that ends its lease itself reports the phases.
     timed = all(lease.phases for lease in leases)
-    if timed and totals["decode"] and bill.tokens > len(leases):
-        figures.append(f"<b>{(bill.tokens - len(leases)) / totals['decode']:,.1f}</b> tokens/s")
-    figures.append(f"<b>{bill.reused:,}</b> of {bill.prompt_tokens:,} prompt tokens reused")
+    if timed and totals["decode"] and usage.tokens > len(leases):  # each lease's first token is from prefill
+        figures.append(f"<b>{(usage.tokens - len(leases)) / totals['decode']:,.1f}</b> tokens/s")
+    figures.append(f"<b>{usage.reused:,}</b> of {usage.prompt_tokens:,} prompt tokens reused")
     figures.append(f"<b>{sum(lease.held_s for lease in leases):.2f}</b> GPU-seconds")
     rows = {"figures": "".join(f"<span>{figure}</span>" for figure in figures)}
     if timed:
         rows["timeline"] = "".join(
             f'<i title="{name}" style="flex: {seconds * 1e6:.0f}; background: {_COLOURS[name]}"></i>'
-            for name, seconds in stretches
+            for name, seconds in spans
             if seconds
         )
         rows["legend"] = "".join(

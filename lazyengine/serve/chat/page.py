@@ -53,7 +53,7 @@ def show_html_as_text(demo: gr.ChatInterface) -> None:
 def recover_from_errors(demo: gr.ChatInterface) -> None:
     """After a failed answer, shows the chat again and unlocks the text box.
 
-    Gradio covers the one and leaves the other locked, so a spent quota would cost the conversation.
+    Gradio hides the chat behind the error and leaves the box locked, so a spent quota would end the chat.
     """
     submit_button = demo.textbox.submit_btn
 
@@ -105,14 +105,15 @@ def _escape_tags(text: str) -> str:
     return _escape_outside_code(text) if re.search(_TAG, text) else text
 
 
-# The whole history comes by again with every new token.
+# Cached, because Gradio postprocesses the whole history again for every new token.
 @functools.lru_cache(maxsize=128)
 def _escape_outside_code(text: str) -> str:
     lines = re.findall(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+", text)
     leaves = (token for token in _BLOCKS.parse(text) if token.content)
     # The cells of a table row share their line.
     spans = {(token.map[0], token.map[1]): token.type for token in leaves if token.map}
-    pieces, done = [], 0
+    pieces = []
+    done = 0
     for (start, end), kind in spans.items():
         block = "".join(lines[start:end])
         pieces.append(re.sub(_TAG, _LESS_THAN, "".join(lines[done:start])))

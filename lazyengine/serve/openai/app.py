@@ -18,20 +18,21 @@ from lazyengine.errors import InvalidRequest, LazyEngineError, LeaseLost, LeaseR
 from lazyengine.frontend.async_stream import in_thread
 from lazyengine.frontend.engine_client import EngineClient
 from lazyengine.internals.gradio import check_gradio
-from lazyengine.llm import LLM, client_of
-from lazyengine.serve.openai import requests as protocol
+from lazyengine.llm import LLM
+from lazyengine.serve.engines import clients_of
+from lazyengine.serve.openai import requests
 from lazyengine.serve.openai.base_app import WhileConnected, base_app, choose_model, read_object
-from lazyengine.serve.openai.errors import HttpError, event
+from lazyengine.serve.openai.errors import HttpError, server_sent_event
 from lazyengine.serve.openai.identity import AsVisitor, cache_salt
 from lazyengine.serve.openai.middleware import Admission
-from lazyengine.serve.openai.responses import reply
+from lazyengine.serve.openai.responses import response_body
 from lazyengine.validation import brief
 
 logger = logging.getLogger("lazyengine")
 
 Parts = Generator[bytes, None, None]
 
-# For a refusal in which ZeroGPU names no wait.
+# Sent as Retry-After when ZeroGPU refuses a lease and names no wait.
 _RETRY_AFTER_S = 60
 
 
@@ -39,23 +40,23 @@ class ServedModels:
     """The engines by the names that requests use, and the requests open on them. The first is the default."""
 
     def __init__(self, llms: Sequence[LLM]) -> None:
-        if not llms or not all(isinstance(llm, LLM) for llm in llms):
+        if not (clients := clients_of(llms)):
             raise InvalidRequest(f"Cannot serve {brief(llms)}. Pass an LLM, or a list of them.")
-        self.models = {client.name: client for client in map(client_of, llms)}
-        if len(self.models) < len(llms):
+        self.clients = {client.name: client for client in clients}
+        if len(self.clients) < len(llms):
             raise InvalidRequest("Two of the engines have the same model name. Serve each model once.")
         self.admission = Admission()
 
     def find(self, asked: object) -> EngineClient:
-        return self.models[choose_model(self.models, asked)]
+        return self.clients[choose_model(self.clients, asked)]
 
 
 def build_api(llms: Sequence[LLM]) -> FastAPI:
     """An app with every route of ``docs/serving.md``. It asks for no key: ``RequireKey`` adds that."""
     check_gradio("visitor", "cancel")
-    service = ServedModels(llms)
-    app = base_app({name: client.config.max_length for name, client in service.models.items()})
-    app.state.service = service
+    models = ServedModels(llms)
+    app = base_app({name: client.config.max_length for name, client in models.clients.items()})
+    app.state.models = models
     app.add_middleware(AsVisitor)
     app.add_api_route("/v1/chat/completions", _chat, methods=["POST"])
     app.add_api_route("/v1/completions", _complete, methods=["POST"])
@@ -64,7 +65,7 @@ def build_api(llms: Sequence[LLM]) -> FastAPI:
     return app
 
 
-def refusal_for(error: Exception) -> HttpError:
+def to_http_error(error: Exception) -> HttpError:
     if isinstance(error, HttpError):
         return error
     if isinstance(error, InvalidRequest):
@@ -86,28 +87,30 @@ def refusal_for(error: Exception) -> HttpError:
 
 
 async def _chat(request: Request) -> Response:
-    return _generate(request, protocol.parse(protocol.ChatRequest, await read_object(request)))
+    return _generate(request, requests.parse(requests.ChatRequest, await read_object(request)))
 
 
 async def _complete(request: Request) -> Response:
-    return _generate(request, protocol.parse(protocol.CompletionRequest, await read_object(request)))
+    return _generate(request, requests.parse(requests.CompletionRequest, await read_object(request)))
 
 
-def _generate(request: Request, body: protocol.ChatRequest | protocol.CompletionRequest) -> Response:
+def _generate(request: Request, body: requests.ChatRequest | requests.CompletionRequest) -> Response:
     salt = cache_salt(request, body.cache_salt, body.user)
-    return _ThreadedResponse(request, body, lambda client: reply(client, body, salt), streamed=body.stream)
+    return _ThreadedResponse(
+        request, body, lambda client: response_body(client, body, salt), streamed=body.stream
+    )
 
 
 async def _tokenize(request: Request) -> Response:
     fields = await read_object(request)
-    kind = protocol.TokenizePrompt if fields.get("messages") is None else protocol.TokenizeMessages
-    body = protocol.parse(kind, fields)
+    kind = requests.TokenizePrompt if fields.get("messages") is None else requests.TokenizeMessages
+    body = requests.parse(kind, fields)
 
     def parts(client: EngineClient) -> Parts:
-        if isinstance(body, protocol.TokenizeMessages):
+        if isinstance(body, requests.TokenizeMessages):
             tokens = client.tokenize_chat(body.messages, body.template())
         else:
-            assert isinstance(body, protocol.TokenizePrompt)
+            assert isinstance(body, requests.TokenizePrompt)
             tokens = client.tokenize(body.prompt, body.add_special_tokens)
         counted = {"count": len(tokens), "max_model_len": client.config.max_length, "tokens": tokens}
         yield json.dumps(counted).encode()
@@ -116,7 +119,7 @@ async def _tokenize(request: Request) -> Response:
 
 
 async def _detokenize(request: Request) -> Response:
-    body = protocol.parse(protocol.Detokenize, await read_object(request))
+    body = requests.parse(requests.Detokenize, await read_object(request))
 
     def parts(client: EngineClient) -> Parts:
         yield json.dumps({"prompt": client.detokenize(body.tokens)}).encode()
@@ -130,21 +133,22 @@ class _ThreadedResponse(WhileConnected):
     def __init__(
         self,
         request: Request,
-        body: protocol.Body,
+        body: requests.Body,
         parts: Callable[[EngineClient], Parts],
         streamed: bool = False,
     ) -> None:
         super().__init__()
-        service: ServedModels = request.app.state.service
-        self._open = partial(parts, service.find(body.model))
-        self._admission = service.admission
-        self._request = body
+        models: ServedModels = request.app.state.models
+        self._open = partial(parts, models.find(body.model))
+        self._admission = models.admission
+        self._body = body
         self._streamed = streamed
 
     async def respond(self, scope: Scope, receive: Receive, send: Send) -> None:
-        begun, last = False, b""
+        begun = False
+        last = b""
         try:
-            with self._admission.place():
+            with self._admission.admit():
                 async with contextlib.aclosing(in_thread(self._open)) as parts:
                     async for part in parts:
                         if not begun:
@@ -152,12 +156,10 @@ class _ThreadedResponse(WhileConnected):
                             begun = True
                         await send({"type": "http.response.body", "body": part, "more_body": True})
         except Exception as error:
-            refusal = (
-                self._request.refusal(error) if isinstance(error, InvalidRequest) else refusal_for(error)
-            )
+            failure = self._body.blame(error) if isinstance(error, InvalidRequest) else to_http_error(error)
             if not begun:
-                return await refusal.response()(scope, receive, send)
-            last = event(refusal.body())
+                return await failure.response()(scope, receive, send)
+            last = server_sent_event(failure.body())
         await send({"type": "http.response.body", "body": last})
 
     def _head(self) -> dict[str, object]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.metadata
 import time
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -15,6 +14,7 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from lazyengine.internals.names import version
 from lazyengine.serve.openai.errors import HttpError
 from lazyengine.serve.openai.middleware import LimitBody
 
@@ -26,10 +26,11 @@ _NO_ROUTE = (
 
 def base_app(lengths: Mapping[str, int | None]) -> FastAPI:
     """An app that lists these models with their context lengths, and answers errors in OpenAI's shape."""
-    app, version = FastAPI(openapi_url=None), _version()
+    app = FastAPI(openapi_url=None)
+    our_version = version("lazyengine")
     app.add_middleware(LimitBody)
     for kind in (HttpError, HTTPException, ClientDisconnect):
-        app.add_exception_handler(kind, _refuse)
+        app.add_exception_handler(kind, _error_response)
     card = {"object": "model", "created": int(time.time()), "owned_by": "lazyengine"}
     cards = {name: {"id": name, **card, "max_model_len": length} for name, length in lengths.items()}
 
@@ -48,7 +49,7 @@ def base_app(lengths: Mapping[str, int | None]) -> FastAPI:
 
     @app.get("/version")
     async def show_version() -> dict[str, str]:
-        return {"version": version}
+        return {"version": our_version}
 
     return app
 
@@ -65,7 +66,7 @@ def choose_model(names: Collection[str], asked: object) -> str:
 
 
 async def read_object(request: Request) -> dict[str, Any]:
-    # A page on any site may post other types to a server on loopback, without the browser asking first.
+    # A browser lets any site's page post other content types to a server on loopback, with no CORS check.
     if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
         raise HttpError(415, "Send the header 'Content-Type: application/json'.")
     try:
@@ -99,15 +100,8 @@ class WhileConnected(Response):
             tasks.cancel_scope.cancel()
 
 
-async def _refuse(request: Request, error: Exception) -> Response:
+async def _error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         message = _NO_ROUTE if error.status_code == 404 else error.detail
         error = HttpError(error.status_code, message, headers=error.headers)
     return (error if isinstance(error, HttpError) else HttpError(400, "The body was cut short.")).response()
-
-
-def _version() -> str:
-    try:
-        return importlib.metadata.version("lazyengine")
-    except importlib.metadata.PackageNotFoundError:  # a checkout on the path
-        return "unknown"

@@ -23,7 +23,10 @@ class HttpError(Exception):
         headers: Mapping[str, str] | None = None,
     ) -> None:
         super().__init__(message)
-        self.status, self.param, self.code, self.headers = status, param, code, headers
+        self.status = status
+        self.param = param
+        self.code = code
+        self.headers = headers
 
     def body(self) -> bytes:
         kind = _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
@@ -34,6 +37,5 @@ class HttpError(Exception):
         return Response(self.body(), self.status, self.headers, "application/json")
 
 
-def event(data: bytes) -> bytes:
-    """One server-sent event."""
+def server_sent_event(data: bytes) -> bytes:
     return b"data: " + data + b"\n\n"

@@ -30,24 +30,24 @@ class AsVisitor:
 
 
 def cache_salt(request: Any, chosen: str | None = None, user: str | None = None) -> str:
-    """The salt that a caller has ``chosen``, or else one for all that tells this caller from others.
+    """The salt that a caller has ``chosen``, or else one made of all that identifies this caller.
 
     A cache hit shows in `usage` and in timing, so sharing one would let a caller test guesses at another's
-    prompt. Some of these marks can be forged, but all must agree. The two kinds of salt never coincide.
+    prompt. Some identifiers can be forged, but all must match. The two kinds of salt never coincide.
     """
     if chosen is not None:
         return json.dumps(["chosen", chosen])
     headers = request.headers
     logins = sorted(login_tokens(request.cookies))
-    place: object = [request.client and request.client.host, headers.get("x-forwarded-for")]
-    # The Hub's proxies have many addresses. A forged token needs no second mark, as it gets no lease.
+    origin: object = [request.client and request.client.host, headers.get("x-forwarded-for")]
+    # The Hub's proxies have many addresses, so the token replaces the address. A forged one gets no lease.
     if on_zerogpu() and (token := headers.get("x-ip-token")):
-        place = _visitor(token)
-    return json.dumps(["caller", place, logins, user, headers.get("authorization")])
+        origin = _visitor(token)
+    return json.dumps(["caller", origin, logins, user, headers.get("authorization")])
 
 
 def _visitor(token: str) -> object:
-    """What a token says of its visitor. One that names nobody stands for itself, and shares nothing."""
+    """The claims that name a token's visitor. Without any, the token itself, so that no cache is shared."""
     try:
         claims = json.loads(base64.urlsafe_b64decode(token.split(".")[1] + "=="))
         return {name: claims[name] for name in _NAMING_CLAIMS if claims.get(name)} or token

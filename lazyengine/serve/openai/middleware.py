@@ -1,4 +1,4 @@
-"""What stands before the routes: the API key, and the limits on a body and on open requests."""
+"""Checks that run before the routes: the API key, and the limits on a body and on open requests."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ MAX_BODY_BYTES = 8 * 1024 * 1024
 # Running and waiting together. Each holds a thread, and on ZeroGPU a place in its queue.
 MAX_OPEN_REQUESTS = 256
 
-# Gradio's launch calls the last of these itself, and it does nothing a second time.
+# These need no key. Gradio's launch requests startup-events itself, and a second request does nothing.
 _KEYLESS = ("/health", "/version", "/gradio_api/startup-events")
 
 
@@ -32,7 +32,8 @@ class RequireKey:
     """
 
     def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
-        self._app, self._keys = app, [key.encode() for key in keys]
+        self._app = app
+        self._keys = [key.encode() for key in keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = scope.get("path", "").removeprefix(scope.get("root_path", ""))
@@ -41,13 +42,13 @@ class RequireKey:
             return
         challenge = {"WWW-Authenticate": 'Basic realm="The API key is the password", charset="UTF-8"'}
         message = "Send this server's API key in the header 'Authorization: Bearer KEY'."
-        refusal = HttpError(401, message, code="invalid_api_key", headers=challenge)
-        await (refusal.response() if scope["type"] == "http" else WebSocketClose())(scope, receive, send)
+        error = HttpError(401, message, code="invalid_api_key", headers=challenge)
+        await (error.response() if scope["type"] == "http" else WebSocketClose())(scope, receive, send)
 
     def _admits(self, headers: Headers) -> bool:
         scheme, _, value = headers.get("authorization", "").partition(" ")
         offered = value.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
-        # A browser adds a password that it knows also to the requests of another site's page.
+        # A browser also sends a saved password with requests from other sites' pages, so check the origin.
         with contextlib.suppress(ValueError):
             hosts = headers.get("host"), headers.get("x-forwarded-host")
             is_ours = "origin" not in headers or urlsplit(headers["origin"]).netloc in hosts
@@ -63,7 +64,8 @@ class LimitBody:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        message, left = f"The body is over the limit of {MAX_BODY_BYTES:,} bytes. Send less.", MAX_BODY_BYTES
+        message = f"The body is over the limit of {MAX_BODY_BYTES:,} bytes. Send less."
+        left = MAX_BODY_BYTES
 
         async def receive_counted() -> Message:
             nonlocal left
@@ -86,7 +88,7 @@ class Admission:
         self._open = 0
 
     @contextlib.contextmanager
-    def place(self) -> Iterator[None]:
+    def admit(self) -> Iterator[None]:
         if self._open >= MAX_OPEN_REQUESTS:
             message = f"The server has {MAX_OPEN_REQUESTS} requests open, which is its limit. Try again."
             raise HttpError(429, message, code="queue_full", headers={"Retry-After": "1"})

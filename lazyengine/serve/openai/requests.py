@@ -65,8 +65,8 @@ class Body(BaseModel):
     def known(cls) -> set[str]:
         return set(cls.model_fields)
 
-    def refusal(self, error: InvalidRequest) -> HttpError:
-        """The engine's message, led by this request's field unless the engine knows that by the same name."""
+    def blame(self, error: InvalidRequest) -> HttpError:
+        """A 400 that names this request's field, also in the message if the engine's name differs."""
         sent = self._sent()
         candidates = (_SENT_AS.get(error.field or ""), error.field)
         field = next((name for name in candidates if name in sent), None) or self.subject
@@ -252,7 +252,7 @@ B = TypeVar("B", bound=Body)
 
 
 def parse(kind: type[B], fields: dict[str, Any]) -> B:
-    asked = {name: value for name, value in fields.items() if not _is_idle(name, value)}
+    asked = {name: value for name, value in fields.items() if not _asks_for_nothing(name, value)}
     if asked.get("add_special_tokens") is kind.adds_special_tokens:
         del asked["add_special_tokens"]
     known = kind.known()
@@ -270,7 +270,7 @@ def parse(kind: type[B], fields: dict[str, Any]) -> B:
     raise HttpError(400, f"{where}: {error['msg'].removeprefix('Value error, ')}.", param=field)
 
 
-def _is_idle(name: str, value: object) -> bool:
+def _asks_for_nothing(name: str, value: object) -> bool:
     if value is None:
-        return name != "max_tokens"  # there it lifts the default limit
+        return name != "max_tokens"  # a null max_tokens lifts the default limit
     return _OTHERS.is_harmless(name, value)

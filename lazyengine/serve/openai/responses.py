@@ -15,24 +15,29 @@ from typing import Any
 from lazyengine.errors import LeaseLost
 from lazyengine.frontend.engine_client import EngineClient
 from lazyengine.outputs import Chunk, CompletionOutput, Logprob, RequestOutput
-from lazyengine.serve.openai.errors import event
+from lazyengine.serve.openai.errors import server_sent_event
 from lazyengine.serve.openai.requests import ChatRequest, CompletionRequest
 
 Json = dict[str, Any]
-Scores = Sequence[dict[int, Logprob] | None]
+# A row for each token: its own log-probability and those of the likeliest alternatives.
+TokenLogprobs = Sequence[dict[int, Logprob] | None]
 
 # JSON has no -inf. This is what OpenAI sends for it.
 _MIN_LOGPROB = -9999.0
 
 
-def reply(
+def response_body(
     client: EngineClient, request: ChatRequest | CompletionRequest, salt: str
 ) -> Generator[bytes, None, None]:
-    """The response's body. Nothing is yielded before the first token, so a refusal can still set a status."""
+    """Nothing is yielded before the first token, so that an error until then can still set the status."""
     params = request.params()
-    shape = _Chat(request) if isinstance(request, ChatRequest) else _Text(request, client, params.n)
+    formatter = (
+        _ChatFormatter(request)
+        if isinstance(request, ChatRequest)
+        else _CompletionFormatter(request, client, params.n)
+    )
     head = {
-        "id": f"{shape.prefix}-{secrets.token_hex(12)}",
+        "id": f"{formatter.prefix}-{secrets.token_hex(12)}",
         "created": int(time.time()),
         "model": client.name,
     }
@@ -40,16 +45,17 @@ def reply(
     with contextlib.closing(stream):
         chunks = _until_lost(stream, outputs)
         if request.stream:
-            head["object"] = shape.event_object
-            for choice in _streamed_choices(shape, chunks, outputs):
-                yield event(_encode({**head, "choices": [choice]}))
+            head["object"] = formatter.event_object
+            for choice in _streamed_choices(formatter, chunks, outputs):
+                yield server_sent_event(_encode({**head, "choices": [choice]}))
             if request.stream_options.include_usage:
-                yield event(_encode({**head, "choices": [], "usage": _usage(outputs)}))
-            yield event(b"[DONE]")
+                yield server_sent_event(_encode({**head, "choices": [], "usage": _usage(outputs)}))
+            yield server_sent_event(b"[DONE]")
         else:
             for _ in chunks:
                 pass
-            yield _encode({**head, "object": shape.object, **shape.whole(outputs), "usage": _usage(outputs)})
+            head["object"] = formatter.object
+            yield _encode({**head, **formatter.whole(outputs), "usage": _usage(outputs)})
 
 
 def _encode(value: Json) -> bytes:
@@ -57,7 +63,10 @@ def _encode(value: Json) -> bytes:
 
 
 def _until_lost(chunks: Iterator[Chunk], outputs: list[RequestOutput]) -> Iterator[Chunk]:
-    """The caller has paid for the tokens before a lost lease, and clients would retry an error unasked."""
+    """Ends the answers normally at a lost lease, if there are any tokens.
+
+    The caller has paid for those, and clients would retry an error unasked.
+    """
     try:
         yield from chunks
     except LeaseLost:
@@ -71,21 +80,22 @@ def _until_lost(chunks: Iterator[Chunk], outputs: list[RequestOutput]) -> Iterat
 
 
 def _streamed_choices(
-    shape: _Chat | _Text, chunks: Iterator[Chunk], outputs: list[RequestOutput]
+    formatter: _ChatFormatter | _CompletionFormatter, chunks: Iterator[Chunk], outputs: list[RequestOutput]
 ) -> Iterator[Json]:
     sent: defaultdict[tuple[int, int], int] = defaultdict(int)
     ended: set[int] = set()
     for chunk in chunks:
         if chunk.text or chunk.reasoning or chunk.token_ids:
             key = chunk.index, chunk.completion_index
-            start, sent[key] = sent[key], sent[key] + len(chunk.token_ids)
+            start = sent[key]
+            sent[key] += len(chunk.token_ids)
             # The outputs grow in step with the stream, in this thread.
-            scores = outputs[chunk.index].outputs[chunk.completion_index].logprobs
-            yield shape.piece(chunk, None if scores is None else scores[start : sent[key]])
+            rows = outputs[chunk.index].outputs[chunk.completion_index].logprobs
+            yield formatter.streamed(chunk, None if rows is None else rows[start : sent[key]])
         if chunk.output is not None and chunk.index not in ended:
             ended.add(chunk.index)
             for answer in chunk.output.outputs:
-                yield from shape.ending(chunk.index, answer)
+                yield from formatter.ending(chunk.index, answer)
 
 
 def _usage(outputs: list[RequestOutput]) -> Json:
@@ -103,22 +113,24 @@ def _finite(entry: Logprob) -> float:
     return entry.logprob if entry.logprob > _MIN_LOGPROB else _MIN_LOGPROB
 
 
-def _likeliest(score: dict[int, Logprob]) -> list[Logprob]:
-    return sorted(score.values(), key=lambda entry: entry.rank)
+def _likeliest(row: dict[int, Logprob]) -> list[Logprob]:
+    return sorted(row.values(), key=lambda entry: entry.rank)
 
 
 def _prompt_logprobs(request: ChatRequest | CompletionRequest, output: RequestOutput) -> Json:
     if "prompt_logprobs" not in request.sampling:
         return {}
-    scores = [
-        None if score is None else {t: {**asdict(e), "logprob": _finite(e)} for t, e in score.items()}
-        for score in output.prompt_logprobs or ()
+    rows = [
+        None if row is None else {t: {**asdict(e), "logprob": _finite(e)} for t, e in row.items()}
+        for row in output.prompt_logprobs or ()
     ]
-    return {"prompt_logprobs": scores}
+    return {"prompt_logprobs": rows}
 
 
-class _Chat:
-    prefix, object, event_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+class _ChatFormatter:
+    prefix = "chatcmpl"
+    object = "chat.completion"
+    event_object = "chat.completion.chunk"
 
     def __init__(self, request: ChatRequest) -> None:
         self._request = request
@@ -138,9 +150,9 @@ class _Chat:
             )
         return {"choices": choices, **_prompt_logprobs(self._request, outputs[0])}
 
-    def piece(self, chunk: Chunk, scores: list[dict[int, Logprob]] | None) -> Json:
+    def streamed(self, chunk: Chunk, rows: list[dict[int, Logprob]] | None) -> Json:
         delta = {"content": chunk.text, **({"reasoning": chunk.reasoning} if chunk.reasoning else {})}
-        logprobs = self._logprobs(chunk.token_ids, scores)
+        logprobs = self._logprobs(chunk.token_ids, rows)
         return {**self._delta(chunk.completion_index, delta), "logprobs": logprobs}
 
     def ending(self, prompt: int, answer: CompletionOutput) -> Iterator[Json]:
@@ -154,7 +166,8 @@ class _Chat:
         return {"index": index, "delta": role | delta, "logprobs": None, "finish_reason": None}
 
     def _calls(self, answer: CompletionOutput) -> list[Json]:
-        return list(answer.tool_calls or ())[: None if self._request.parallel_tool_calls else 1]
+        calls = list(answer.tool_calls or ())
+        return calls if self._request.parallel_tool_calls else calls[:1]
 
     def _end(self, answer: CompletionOutput) -> Json:
         reason = (
@@ -162,25 +175,26 @@ class _Chat:
         )
         return {"finish_reason": reason, "stop_reason": answer.stop_reason}
 
-    def _logprobs(self, tokens: list[int], scores: list[dict[int, Logprob]] | None) -> Json | None:
+    def _logprobs(self, tokens: list[int], rows: list[dict[int, Logprob]] | None) -> Json | None:
         def describe(entry: Logprob) -> Json:
             text = entry.decoded_token or ""
             # A token that is part of a character has no text from which to take its bytes.
-            spelt = None if "\ufffd" in text else list(text.encode())
-            return {"token": text, "logprob": _finite(entry), "bytes": spelt}
+            encoded = None if "\ufffd" in text else list(text.encode())
+            return {"token": text, "logprob": _finite(entry), "bytes": encoded}
 
-        if scores is None:
+        if rows is None:
             return None
         count = self._request.top_logprobs
         content = [
-            {**describe(score[token]), "top_logprobs": [describe(e) for e in _likeliest(score)[:count]]}
-            for token, score in zip(tokens, scores, strict=True)
+            {**describe(row[token]), "top_logprobs": [describe(e) for e in _likeliest(row)[:count]]}
+            for token, row in zip(tokens, rows, strict=True)
         ]
         return {"content": content}
 
 
-class _Text:
-    prefix, object, event_object = "cmpl", "text_completion", "text_completion"
+class _CompletionFormatter:
+    prefix = "cmpl"
+    object = event_object = "text_completion"
 
     def __init__(self, request: CompletionRequest, client: EngineClient, n: int) -> None:
         self._request = request
@@ -192,18 +206,20 @@ class _Text:
         choices = []
         for prompt, output in enumerate(outputs):
             for answer in output.outputs:
-                text, tokens, scores = answer.text, answer.token_ids, answer.logprobs
+                text = answer.text
+                tokens = answer.token_ids
+                rows = answer.logprobs
                 if self._request.echo:
                     typed = None if "truncate_prompt_tokens" in self._request.sampling else output.prompt
                     text = (typed or self._decode(output.prompt_token_ids)) + text
                     tokens = output.prompt_token_ids + tokens
-                    scores = scores and [*(output.prompt_logprobs or ()), *scores]  # type: ignore[list-item]
-                choice = self._choice(prompt, answer.index, text, tokens, scores)
+                    rows = rows and [*(output.prompt_logprobs or ()), *rows]  # type: ignore[list-item]
+                choice = self._choice(prompt, answer.index, text, tokens, rows)
                 choices.append(choice | self._end(answer) | _prompt_logprobs(self._request, output))
         return {"choices": choices}
 
-    def piece(self, chunk: Chunk, scores: Scores | None) -> Json:
-        return self._choice(chunk.index, chunk.completion_index, chunk.text, chunk.token_ids, scores)
+    def streamed(self, chunk: Chunk, rows: TokenLogprobs | None) -> Json:
+        return self._choice(chunk.index, chunk.completion_index, chunk.text, chunk.token_ids, rows)
 
     def ending(self, prompt: int, answer: CompletionOutput) -> Iterator[Json]:
         yield self._choice(prompt, answer.index, "", [], None) | self._end(answer)
@@ -211,25 +227,25 @@ class _Text:
     def _end(self, answer: CompletionOutput) -> Json:
         return {"finish_reason": answer.finish_reason, "stop_reason": answer.stop_reason}
 
-    def _choice(self, prompt: int, answer: int, text: str, tokens: list[int], scores: Scores | None) -> Json:
+    def _choice(
+        self, prompt: int, answer: int, text: str, tokens: list[int], rows: TokenLogprobs | None
+    ) -> Json:
         index = prompt * self._n + answer
-        logprobs = None if scores is None else self._logprobs(index, tokens, scores)
+        logprobs = None if rows is None else self._logprobs(index, tokens, rows)
         return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": None}
 
-    def _logprobs(self, index: int, tokens: list[int], scores: Scores) -> Json:
-        pairs = list(zip(tokens, scores, strict=False))
-        texts = [
-            (score[token].decoded_token or "") if score else self._decode([token]) for token, score in pairs
-        ]
+    def _logprobs(self, index: int, tokens: list[int], rows: TokenLogprobs) -> Json:
+        pairs = list(zip(tokens, rows, strict=False))
+        texts = [(row[token].decoded_token or "") if row else self._decode([token]) for token, row in pairs]
         *offsets, self._offsets[index] = itertools.accumulate(map(len, texts), initial=self._offsets[index])
         return {
             "tokens": texts,
             "text_offset": offsets,
-            "token_logprobs": [score and _finite(score[token]) for token, score in pairs],
+            "token_logprobs": [row and _finite(row[token]) for token, row in pairs],
             # Reversed, so that of two tokens with one spelling the likelier is kept.
             "top_logprobs": [
-                score and {entry.decoded_token: _finite(entry) for entry in reversed(_likeliest(score))}
-                for score in scores
+                row and {entry.decoded_token: _finite(entry) for entry in reversed(_likeliest(row))}
+                for row in rows
             ],
         }
 

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 APP_NAME = "lazyengine"
 
-# Only request bodies and tokens pass through it. Ray's default is 30% of the machine's memory.
+# Only request bodies and tokens pass through Ray's object store. Its default is 30% of the machine's memory.
 _OBJECT_STORE_BYTES = 256 * 2**20
 
 
@@ -30,7 +30,7 @@ def run(models: list[dict[str, Any]], keys: list[str], host: str, port: int) -> 
     address = os.environ.get("RAY_ADDRESS", "local") or "local"
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     if address == "local":
-        # Despite its name it holds on Linux too, and is all that keeps Ray's own ports on loopback.
+        # Only this variable keeps Ray's own ports on loopback. Despite its name it works on Linux too.
         # Ray reads it on import.
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     try:
@@ -46,7 +46,7 @@ def run(models: list[dict[str, Any]], keys: list[str], host: str, port: int) -> 
         resources = ray.cluster_resources()
         whole = {"num_gpus": 1 if resources.get("GPU") or address != "local" else 0}
         arguments = Arguments.model_validate({"models": [whole | m for m in models]})
-        if address == "local":  # another may grow
+        if address == "local":  # an existing cluster may autoscale
             _check_room(arguments.models, int(resources.get("GPU", 0)), int(resources.get("CPU", 0)))
         quiet = {"enable_access_log": False}
         serve.start(http_options={"host": host, "port": port}, logging_config=quiet)

@@ -1,4 +1,4 @@
-"""The API's front on Ray Serve. It holds no model, so it answers while every replica sleeps or starts."""
+"""The API's ingress on Ray Serve. It holds no model, so it answers while every replica sleeps or starts."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from lazyengine.serve.openai.base_app import WhileConnected, base_app, choose_model, read_object
-from lazyengine.serve.openai.errors import HttpError, event
+from lazyengine.serve.openai.errors import HttpError, server_sent_event
 from lazyengine.serve.openai.middleware import RequireKey
 from lazyengine.serve.ray.replica import confine_replica
 
@@ -41,7 +41,8 @@ class Router:
     ) -> None:
         confine_replica()
         self._handles = {name: handle.options(stream=True) for name, handle in handles.items()}
-        self._lengths, self._keys = lengths, keys
+        self._lengths = lengths
+        self._keys = keys
         if key_variable is not None:
             self._keys = os.environ.get(key_variable, "").split()
             if not self._keys:
@@ -65,36 +66,35 @@ class Router:
 class _Forwarded(WhileConnected):
     def __init__(self, handle: DeploymentHandle, scope: Scope, body: bytes) -> None:
         super().__init__()
-        self._handle, self._request = handle, (scope, body)
+        self._handle = handle
+        self._request = scope, body
         self._begun = self._ended = False
 
     async def respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         soon = {"Retry-After": "1"}
         for _ in range(_ATTEMPTS):
             try:
-                return await self._relay(send)
+                return await self._pass_on(send)
             except BackPressureError:
-                refusal = HttpError(
+                error = HttpError(
                     429, "The model's queue is full. Try again.", code="queue_full", headers=soon
                 )
                 break
             except (DeploymentUnavailableError, RequestCancelledError):
-                refusal = HttpError(503, "The model could not be started. The server's log says why.")
+                error = HttpError(503, "The model could not be started. The server's log says why.")
                 break
             except RayActorError:
-                refusal = HttpError(
-                    503, "The replica was lost. Try again.", code="replica_lost", headers=soon
-                )
+                error = HttpError(503, "The replica was lost. Try again.", code="replica_lost", headers=soon)
                 if self._begun:
                     break
         if not self._begun:
-            await refusal.response()(scope, receive, send)
+            await error.response()(scope, receive, send)
         elif not self._ended:
-            await send({"type": "http.response.body", "body": event(refusal.body())})
+            await send({"type": "http.response.body", "body": server_sent_event(error.body())})
 
-    async def _relay(self, send: Send) -> None:
+    async def _pass_on(self, send: Send) -> None:
         batches: Any = self._handle.answer.remote(*self._request)
-        watching = asyncio.create_task(self._cancel_if_hopeless(batches))
+        watching = asyncio.create_task(self._cancel_if_startup_fails(batches))
         held = []  # a plain JSON body is sent whole or not at all
         try:
             async for batch in batches:
@@ -109,8 +109,8 @@ class _Forwarded(WhileConnected):
             watching.cancel()
             batches.cancel()
 
-    async def _cancel_if_hopeless(self, batches: Any) -> None:
-        """Once Ray has given up on a model it refuses new requests, but leaves those that wait waiting."""
+    async def _cancel_if_startup_fails(self, batches: Any) -> None:
+        """Once Ray has given up on a model it refuses new requests, but lets queued ones wait for good."""
         failures: Mapping[str, str] = {}
         while self._handle.deployment_name not in failures:
             await asyncio.sleep(_POLL_S)
@@ -131,7 +131,7 @@ def startup_failures(application: str) -> dict[str, str]:
 
 @functools.lru_cache(maxsize=1)
 def _failures(application: str, period: float) -> Mapping[str, str]:
-    """All who ask in one period share the controller's answer."""
+    """Cached by ``period``, so that waiting requests share one call to Ray's controller."""
     return startup_failures(application)
 
 
