@@ -6,7 +6,7 @@ import contextvars
 
 from lazyengine.internals.gradio import leave_queue_when
 
-_scope: contextvars.ContextVar[CancelScope] = contextvars.ContextVar("lazyengine_reader")
+_scope: contextvars.ContextVar[CancelScope] = contextvars.ContextVar("lazyengine_cancel_scope")
 
 
 class CancelScope:

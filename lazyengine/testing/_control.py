@@ -62,8 +62,9 @@ class Controls:
                 "policy": asdict(policy),
                 "verbose": verbose,
             }
-            # An earlier simulator has left this process in ZeroGPU mode, which is not the scheduler's.
-            files, env = [listener.fileno(), held_end], {"SPACES_ZERO_GPU": "false"}
+            # The scheduler must not inherit ZeroGPU mode, in which an earlier simulator left this process.
+            env = {"SPACES_ZERO_GPU": "false"}
+            files = [listener.fileno(), held_end]
             self._scheduler = spawn("lazyengine.testing._server", arguments, files, env)
         os.close(held_end)
         atexit.register(self.close)

@@ -13,9 +13,9 @@ from torch.overrides import TorchFunctionMode
 
 from lazyengine.internals import spaces as spaces_internals
 
-# Spaces call these in passing, and the real ones raise without a GPU. `is_available` is not among them:
-# code that asks is better off knowing.
-_HARMLESS = (
+# Apps call these functions of `torch.cuda`, which raise without a GPU, so a worker keeps the fakes of
+# `spaces`. Not so for `is_available`: code that asks should learn that there is no GPU.
+_KEPT_FAKES = (
     "cudart",
     "current_device",
     "get_device_capability",
@@ -28,7 +28,7 @@ _HARMLESS = (
 def install() -> None:
     """Replace the two steps of a worker's start that need a GPU. Call it in the main process."""
     spaces_internals.check_spaces("simulated CPU worker")
-    stand_ins = {name: getattr(torch.cuda, name) for name in _HARMLESS}
+    stand_ins = {name: getattr(torch.cuda, name) for name in _KEPT_FAKES}
 
     def start_cpu() -> None:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""

@@ -21,7 +21,8 @@ class Refused(Exception):
     """A call is turned away, with the HTTP answer that `spaces` puts into words."""
 
     def __init__(self, status: int, body: dict[str, int] | None = None) -> None:
-        self.status, self.body = status, body
+        self.status = status
+        self.body = body
 
 
 @dataclass(eq=False)
@@ -43,7 +44,7 @@ class SimulatedCall:
 @dataclass(eq=False)
 class Grant:
     call: SimulatedCall
-    number: int  # its place in the ledger
+    number: int  # its index among all leases
     slot: int
     worker: WatchedWorker | None  # at first the idle worker to reuse, if there is one
     timer: threading.Timer
@@ -57,7 +58,7 @@ class ZeroGpuScheduler:
         self._policy = policy
         self._log = log
         self._lock = threading.Lock()
-        self._ledger: list[Lease] = []
+        self._leases: list[Lease] = []
         self._queue: list[SimulatedCall] = []
         self._held: dict[int, Grant] = {}  # by slot
         self._unreleased: dict[int, Grant] = {}  # by number; outlasts `_held` when a worker is killed
@@ -91,8 +92,9 @@ class ZeroGpuScheduler:
     def allow(self, number: int, pid: int) -> None:
         """A fresh worker reports for a lease."""
         with self._lock:
-            worker, grant = WatchedWorker.find(pid), self._unreleased.get(number)
-            self._ledger[number] = replace(self._ledger[number], cold=True, pid=pid)
+            worker = WatchedWorker.find(pid)
+            grant = self._unreleased.get(number)
+            self._leases[number] = replace(self._leases[number], cold=True, pid=pid)
             if grant is None or not self._holds(grant):
                 self._kill(worker)  # its lease ended before we knew whom to kill
             else:
@@ -115,7 +117,7 @@ class ZeroGpuScheduler:
 
     def leases(self) -> list[Lease]:
         with self._lock:
-            return list(self._ledger)
+            return list(self._leases)
 
     def kill(self) -> int:
         with self._lock:
@@ -181,10 +183,11 @@ class ZeroGpuScheduler:
 
         timer = threading.Timer(seconds, cut_short)
         timer.daemon = True
-        grant = call.grant = Grant(call, len(self._ledger), slot, worker, timer)
+        grant = call.grant = Grant(call, len(self._leases), slot, worker, timer)
         self._held[slot] = self._unreleased[grant.number] = grant
-        queued_s, pid = grant.started - call.arrived, worker.pid if worker else None
-        self._ledger.append(Lease(call.visitor, worker is None, call.requested_s, queued_s, call.size, pid))
+        queued_s = grant.started - call.arrived
+        pid = worker.pid if worker else None
+        self._leases.append(Lease(call.visitor, worker is None, call.requested_s, queued_s, call.size, pid))
         timer.start()
         call.answered.set()
 
@@ -206,12 +209,12 @@ class ZeroGpuScheduler:
         del self._held[grant.slot]
         held_s = time.monotonic() - grant.started
         self._spent[grant.call.visitor] += grant.call.cost(held_s)
-        self._ledger[grant.number] = replace(self._ledger[grant.number], held_s=held_s, outcome=outcome)
+        self._leases[grant.number] = replace(self._leases[grant.number], held_s=held_s, outcome=outcome)
         if outcome == "done" and grant.worker is not None and self._keeps_worker(grant.slot):
             self._idle[grant.slot] = grant.call.task, grant.worker
         else:
             self._kill(grant.worker)
-        self._log(f"lease {grant.number + 1}: {self._ledger[grant.number]}")
+        self._log(f"lease {grant.number + 1}: {self._leases[grant.number]}")
         self._serve_queue()
 
     def _holds(self, grant: Grant) -> bool:

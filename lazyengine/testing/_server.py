@@ -81,7 +81,8 @@ class Handler(BaseHTTPRequestHandler):
 
     def _schedule(self, query: dict[str, str]) -> None:
         scheduler = self.server.scheduler
-        requested_s, size = float(query["durationSeconds"]), query.get("gpuSize", "large")
+        requested_s = float(query["durationSeconds"])
+        size = query.get("gpuSize", "large")
         try:
             call = scheduler.admit(query["taskId"], query.get("token"), requested_s, size)
         except Refused as refusal:

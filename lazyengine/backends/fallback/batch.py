@@ -24,12 +24,14 @@ _ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBac
 
 
 class ModuleBatch:
-    """The rows of one cohort. ``prefill`` comes first. Logits are [rows, tokens kept, vocabulary]."""
+    """The rows of one padded batch. ``prefill`` comes first. Logits are [rows, tokens kept, vocabulary]."""
 
     _ids: Tensor
 
     def __init__(self, module: Any, device: str, replays: bool) -> None:
-        self._module, self._device, self._replays = module, device, replays
+        self._module = module
+        self._device = device
+        self._replays = replays
         self._has_encoder = module.config.is_encoder_decoder
         self._inputs: dict[str, Any] = {}
 
@@ -47,13 +49,13 @@ class ModuleBatch:
     def decode(self, tokens: list[int]) -> Tensor:
         self._ids = torch.cat([self._ids, torch.tensor(tokens, device=self._device)[:, None]], dim=1)
         with sdpa_kernel(_ATTENTION):
-            return self._pass(next_sequence_length=1)
+            return self._forward(next_sequence_length=1)
 
     def _start(self, prompts: Rows, answers: Rows, media: Media | None, every_token: bool) -> Tensor:
         if self._has_encoder:
-            opening = _opening(self._module.generation_config)
+            prefix = _decoder_prefix(self._module.generation_config)
             given = _pad(prompts, left=False)
-            given["decoder_input_ids"] = torch.tensor([opening + answer for answer in answers])
+            given["decoder_input_ids"] = torch.tensor([prefix + answer for answer in answers])
         else:
             given = _pad(
                 [prompt + answer for prompt, answer in zip(prompts, answers, strict=True)], left=True
@@ -65,9 +67,9 @@ class ModuleBatch:
             self._ids, self._inputs = type(self._module).generate(
                 self._module, **given, max_new_tokens=1, custom_generate=_hand_over
             )
-            return self._pass(every_token, is_first_iteration=True)
+            return self._forward(every_token, is_first_iteration=True)
 
-    def _pass(self, every_token: bool = False, **options: Any) -> Tensor:
+    def _forward(self, every_token: bool = False, **options: Any) -> Tensor:
         module = self._module
         inputs = module.prepare_inputs_for_generation(self._ids, **self._inputs | options)
         if every_token and "logits_to_keep" in inputs:
@@ -77,10 +79,10 @@ class ModuleBatch:
         return outputs.logits
 
 
-def _opening(tokens: Any) -> list[int]:
-    """What a generation config has a decoder read before its answer."""
-    start = tokens.bos_token_id if tokens.decoder_start_token_id is None else tokens.decoder_start_token_id
-    return [start] if tokens.forced_bos_token_id is None else [start, tokens.forced_bos_token_id]
+def _decoder_prefix(config: Any) -> list[int]:
+    """The tokens that an encoder-decoder's generation config puts before each answer."""
+    start = config.bos_token_id if config.decoder_start_token_id is None else config.decoder_start_token_id
+    return [start] if config.forced_bos_token_id is None else [start, config.forced_bos_token_id]
 
 
 def _hand_over(
@@ -91,6 +93,7 @@ def _hand_over(
     generation_config: Any,
     **model_kwargs: Any,
 ) -> tuple[Tensor, dict[str, Any]]:
+    """Takes the place of the decode loop in ``generate``, and returns the inputs that were prepared."""
     return input_ids, model_kwargs
 
 
@@ -115,7 +118,7 @@ def _media_inputs(media: Media, generated: int) -> dict[str, Tensor]:
         tensor.view(-1).view(torch.uint8).numpy()[:] = np.frombuffer(data, np.uint8)
         if name.endswith("token_type_ids"):  # 0 is text
             tensor = torch.nn.functional.pad(tensor, (0, generated))
-        elif name in ("cross_attention_mask", "image_attention_mask"):  # they see what the last token saw
+        elif name in ("cross_attention_mask", "image_attention_mask"):  # repeat the last token's row
             tensor = torch.cat([tensor, *[tensor[:, -1:]] * generated], dim=1)
         inputs[name] = tensor
     return inputs

@@ -19,6 +19,7 @@ from lazyengine.weights.layout import WeightSpec
 
 # All of a generation config that decides a model's inputs. Sampling and stopping are the engine's.
 _INPUT_TOKENS = ("bos_token_id", "pad_token_id", "decoder_start_token_id", "forced_bos_token_id")
+# Dummy weights repeat a block of this many random values.
 _NOISE = 1_000_003
 
 
@@ -53,13 +54,13 @@ def _read(spec: FallbackSpec, dtype: torch.dtype) -> Any:
 
 
 def list_weights(module: Any, dummy: bool) -> list[WeightSpec]:
-    """Each tensor once, flat. Filling in the last of one's values takes its memory from the module."""
+    """Each tensor once, flattened. When all of one has been copied to the arena, the module frees it."""
     weights = []
     for name, tensor in _tensors(module):
         if not tensor.numel():
             continue
         is_random = dummy and isinstance(tensor, nn.Parameter)
-        fill = partial(_randomise, name, tensor.ndim) if is_random else partial(_move, tensor, [])
+        fill = partial(_randomize, name, tensor.ndim) if is_random else partial(_move, tensor, [])
         weights.append(WeightSpec(name, (tensor.numel(),), tensor.dtype, compute=fill))
         tensor.data = tensor.data.contiguous()
         if is_random:
@@ -111,7 +112,7 @@ def _noise(dtype: torch.dtype) -> Tensor:
     return (torch.randn(_NOISE, generator=torch.Generator().manual_seed(0)) * 0.02).to(dtype)
 
 
-def _randomise(name: str, dimensions: int, out: Tensor, first: int) -> None:
+def _randomize(name: str, dimensions: int, out: Tensor, first: int) -> None:
     if dimensions < 2:
         out.fill_(0 if name.endswith("bias") else 1)
     else:

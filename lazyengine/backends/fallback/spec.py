@@ -29,11 +29,12 @@ from lazyengine.weights.checkpoint import ModelSource, quantization_settings
 _LENGTHS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length")
 _AUTO_CLASSES = ("AutoModelForImageTextToText", "AutoModelForCausalLM", "AutoModelForSeq2SeqLM")
 
-# Model types whose answers change where nothing in their classes says that they would: with padding;
+# Model types with limits that nothing in their classes shows.
+# Padding changes their answers.
 _UNPADDED = {"git", "kosmos-2.5"}
-# beside any other sequence, as when the state lies in the modules;
-_SOLITARY = {"recurrent_gemma", "reformer", "rwkv"}
-# or when the answer so far is read in one pass with the prompt.
+# Any other sequence in the batch changes their answers, for example because the state lies in the modules.
+_UNBATCHED = {"recurrent_gemma", "reformer", "rwkv"}
+# Their answers change if the tokens generated so far are prefilled in one pass with the prompt.
 _REPLAYED = {"cpmant", "fsmt", "moshi", "paligemma", "xlm", "xlnet"}
 
 
@@ -43,8 +44,8 @@ class FallbackSpec:
 
     Attributes:
         max_positions: The context that the config states, if it states one.
-        parameters: How many every token passes through.
-        vision_parameters: How many every patch of an image passes through. 0 if it takes no images.
+        parameters: The number of parameters that each token passes through.
+        vision_parameters: The same for each patch of an image. 0 if the model takes no images.
         cache_values: An estimate of the numbers that are cached for each token.
         keeps_logits: A pass can leave out the logits of all tokens but the last.
     """
@@ -87,7 +88,7 @@ def inspect_model(source: ModelSource, settings: dict[str, Any], trust_remote_co
         )
     # Not in the caller's thread, where `spaces` sends every torch op through Python.
     with ThreadPoolExecutor(1) as thread, translating_errors(source):
-        return thread.submit(_survey, source, settings, trust_remote_code).result()
+        return thread.submit(_inspect, source, settings, trust_remote_code).result()
 
 
 @contextlib.contextmanager
@@ -128,7 +129,7 @@ def _needs_trust(source: ModelSource) -> InvalidRequest:
     )
 
 
-def _survey(source: ModelSource, settings: dict[str, Any], trust: bool) -> FallbackSpec:
+def _inspect(source: ModelSource, settings: dict[str, Any], trust: bool) -> FallbackSpec:
     check_transformers("fallback")
     family = settings.get("model_type")
     if not settings.get("auto_map") and not (
@@ -143,13 +144,14 @@ def _survey(source: ModelSource, settings: dict[str, Any], trust: bool) -> Fallb
         module = _build(source, config, trust)
     _check_generates(source, module)
     text = module.config.get_text_config(decoder=True)
-    accepted = inspect.signature(module.forward).parameters
+    accepted = set(inspect.signature(module.forward).parameters)
     tables = (module.get_input_embeddings(), module.get_output_embeddings())
     sizes = [getattr(table, "num_embeddings", 0) or getattr(table, "out_features", 0) for table in tables]
-    vision = _vision_parameters(module, set(accepted))
+    vision = _vision_parameters(module, accepted)
     if vision:
         check_transformers("images")
-    depth, width = _first(text, "num_hidden_layers", "num_layers") or 1, _first(text, "hidden_size") or 1
+    depth = _first(text, "num_hidden_layers", "num_layers") or 1
+    width = _first(text, "hidden_size") or 1
     return FallbackSpec(
         source,
         trust,
@@ -164,7 +166,7 @@ def _survey(source: ModelSource, settings: dict[str, Any], trust: bool) -> Fallb
         cache_values=_cache_values(text, depth, width),
         keeps_logits="logits_to_keep" in accepted,
         recurrent=is_recurrent(module, text),
-        batching=_batching(module, text, set(accepted)),
+        batching=_batching(module, text, accepted),
     )
 
 
@@ -212,14 +214,14 @@ def _first(config: Any, *names: str) -> int | None:
 
 
 def _vision_parameters(module: Any, accepted: set[str]) -> int:
-    if "image" not in module.input_modalities and "pixel_values" not in accepted:  # some omit to say so
+    if "image" not in module.input_modalities and "pixel_values" not in accepted:  # some do not list it
         return 0
     named = module.named_parameters()
     return max(1, sum(weight.numel() for name, weight in named if "vision" in name or "visual" in name))
 
 
 def _cache_values(text: Any, depth: int, width: int) -> int:
-    """As if every layer kept keys and values for every token, which few models exceed."""
+    """The numbers cached for a token, if every layer kept keys and values. Few models cache more."""
     total = 0
     for layer in layer_configs(text, depth):
         heads = _first(layer, "num_attention_heads") or 1
@@ -229,7 +231,7 @@ def _cache_values(text: Any, depth: int, width: int) -> int:
 
 
 def _batching(module: Any, text: Any, accepted: set[str]) -> Batching:
-    if module.config.model_type in _SOLITARY | _REPLAYED:
+    if module.config.model_type in _UNBATCHED | _REPLAYED:
         return Batching.NONE
     if module.config.model_type in _UNPADDED or module.is_remote_code():
         return Batching.SAME_LENGTH

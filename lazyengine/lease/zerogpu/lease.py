@@ -1,4 +1,4 @@
-"""Leases from ZeroGPU, through the ``spaces`` package."""
+"""An engine's ``@spaces.GPU`` function: asking for a lease, cancelling it, and what runs in its worker."""
 
 from __future__ import annotations
 
@@ -29,13 +29,13 @@ from lazyengine.lease.zerogpu.listener import LeaseListener
 from lazyengine.worker.protocol import Failed, Job, Message, Progress, Started, split
 from lazyengine.worker.worker import Worker
 
-# Leases take turns with these. No lease lasts while so many others come and go.
+# Each lease takes the next of this many cancel flags, in a ring. None lasts until its flag is reused.
 _CANCEL_FLAGS = 1 << 16
-# How long a call waits for a cancelled lease to end, whose worker, blocks and quota it can then have.
+# How long a new call waits for a cancelled lease to end, so as to reuse its worker, KV blocks and quota.
 _HANDOVER_S = 0.3
 
 
-class _Birth:
+class _ForkTime:
     """When this process was forked, which for a fresh worker is the moment after its grant."""
 
     def __init__(self) -> None:
@@ -46,26 +46,28 @@ class _Birth:
         self._time = time.monotonic()
 
     def take(self) -> float | None:
-        born, self._time = self._time, None
-        return born
+        """The time of the fork for a worker's first lease, and None for its later ones."""
+        forked, self._time = self._time, None
+        return forked
 
 
-_birth = _Birth()
+_fork_time = _ForkTime()
 
 
 class ZeroGpu:
     """One engine's decorated function, which holds the engine weakly.
 
-    A cancel is a flag in shared memory. The way of ``spaces``, closing its generator, sets a flag of the
-    worker's: that may by then serve another call, or have died holding the flag's lock.
+    We cancel a lease with a flag in shared memory, not by closing the generator of ``spaces``. That would set
+    a flag that belongs to the worker, which may by then serve another call, or have died holding its lock.
     """
 
     def __init__(self, worker: Callable[[], Worker], size: Any, max_duration: float) -> None:
         find_worker = weakref.WeakMethod(worker)  # type: ignore[arg-type]
-        self._size, self._max_duration = size, max_duration
+        self._size = size
+        self._max_duration = max_duration
         self._cancelled = cancelled = mmap.mmap(-1, _CANCEL_FLAGS)
         self._numbers = itertools.count()
-        self._leaving: deque[LeaseListener] = deque(maxlen=8)
+        self._ending: deque[LeaseListener] = deque(maxlen=8)  # cancelled, and not yet over
         self._pids: set[int] = set()
 
         def lease(duration: int, flag: int, payload: bytes | Path) -> Iterator[bytes]:
@@ -84,12 +86,12 @@ class ZeroGpu:
             check_gradio("cancel", "ZeroGPU's queue")
 
     def covering(self, seconds: float) -> int:
-        """The least that can be asked for that covers ``seconds``, but not more than ``max_duration``."""
+        """The shortest duration on offer that covers ``seconds``, but not more than ``max_duration``."""
         factor = duration_factor(self._size)
         return round(max(1, min(math.ceil(seconds / factor), self._max_duration // factor)) * factor)
 
     def affordable(self, refusal: LeaseRefused, refused: int) -> int:
-        """The most that can be asked for, by what the refusal of ``refused`` seconds says is left, or 0."""
+        """The longest duration that the quota allows, or 0, by ZeroGPU's refusal of ``refused`` seconds."""
         quota = re.search(r"\(([1-9]\d*)s requested vs\. (\d+)s left\)", str(refusal))
         left = refused * int(quota[2]) / int(quota[1]) if quota else 0  # an xlarge second counts twice
         factor = duration_factor(self._size)
@@ -101,13 +103,13 @@ class ZeroGpu:
         Closing this generator cancels the lease, and does not wait for it.
         """
         assert job.seconds is not None
-        self._await_leaving()
-        flag, owner = next(self._numbers) % _CANCEL_FLAGS, os.getpid()
+        self._await_cancelled()
+        owner = os.getpid()
+        flag = next(self._numbers) % _CANCEL_FLAGS
         self._cancelled[flag] = 0
         cancel = partial(self._cancelled.__setitem__, flag, 1)
-        listener = LeaseListener(
-            job, partial(self._lease, round(job.seconds / duration_factor(self._size)), flag), cancel
-        )
+        duration = round(job.seconds / duration_factor(self._size))
+        listener = LeaseListener(job, partial(self._lease, duration, flag), cancel)
         try:
             for message in listener.messages(context):
                 if isinstance(message, Started):
@@ -115,30 +117,31 @@ class ZeroGpu:
                     self._pids -= set(self._pids) - {child.pid for child in multiprocessing.active_children()}
                 yield message
         finally:
-            if os.getpid() == owner and not listener.wait(0):  # a fork may collect its copy of any stream
+            # A forked process may garbage-collect its copy of this generator, and must not cancel.
+            if os.getpid() == owner and not listener.wait(0):
                 cancel()
-                self._leaving.append(listener)
+                self._ending.append(listener)
 
     def close(self) -> None:
         """End the idle workers, which hold device memory and keep host pages locked."""
-        self._await_leaving()
+        self._await_cancelled()
         for child in multiprocessing.active_children():
             if child.pid in self._pids:
                 child.kill()
         forget_decorated(self._task, self._lease)  # they hold the pipes of their last workers
 
-    def _await_leaving(self) -> None:
+    def _await_cancelled(self) -> None:
         deadline = time.monotonic() + _HANDOVER_S
         with contextlib.suppress(IndexError):
             while True:
-                self._leaving.popleft().wait(deadline - time.monotonic())
+                self._ending.popleft().wait(deadline - time.monotonic())
 
 
 def _work(worker: Callable[[], Worker] | None, payload: bytes | Path) -> Generator[Message, None, None]:
     """A lease inside its worker."""
-    if (born := _birth.take()) is not None:
+    if (forked := _fork_time.take()) is not None:
         gc.freeze()  # a full collection would copy every page that the fork shares
-    granted = born or time.monotonic()
+    granted = forked or time.monotonic()
     try:
         assert worker is not None, "the call that asked for this lease holds the engine"
         job = pickle.loads(payload.read_bytes() if isinstance(payload, Path) else payload)

@@ -1,8 +1,8 @@
-"""One lease as the main process sees it: a thread that talks to ``spaces``, and what it hears."""
+"""One lease as the main process sees it: a thread calls ``spaces``, and queues the worker's messages."""
 
 from __future__ import annotations
 
-import concurrent.futures.thread  # noqa: F401 (its exit hook has to be older than ours)
+import concurrent.futures.thread  # noqa: F401 (registers its exit hook first, so ours runs before it)
 import contextlib
 import contextvars
 import os
@@ -29,7 +29,7 @@ _INLINE_JOB_BYTES = 32 << 10
 # How long a worker may be silent, on top of its whole duration, before it is given up.
 _SILENCE_S = 5.0
 
-# An exiting Python waits for the threads of `spaces`, and so for the lease, before it runs `atexit`.
+# `atexit` would be too late to cancel a lease: an exiting Python first waits for the threads of `spaces`.
 _exiting = threading.Event()
 with contextlib.suppress(AttributeError, RuntimeError):
     threading._register_atexit(_exiting.set)  # type: ignore[attr-defined]  # noqa: SLF001
@@ -41,7 +41,9 @@ class LeaseListener:
     def __init__(
         self, job: Job, ask: Callable[[bytes | Path], Iterator[bytes]], cancel: Callable[[], None]
     ) -> None:
-        self._job, self._ask, self._cancel = job, ask, cancel
+        self._job = job
+        self._ask = ask
+        self._cancel = cancel
         self._inbox: queue.SimpleQueue[Message | Exception | None] = queue.SimpleQueue()
         self._granted: float | None = None
         self._caller = threading.current_thread()
@@ -54,12 +56,12 @@ class LeaseListener:
         threading.Thread(
             target=context.copy().run, args=(self._run,), name="lazyengine-lease", daemon=True
         ).start()
-        patience = None  # the wait in ZeroGPU's queue has its own limit
+        timeout = None  # the wait in ZeroGPU's queue has its own limit
         try:
-            while (item := self._inbox.get(timeout=patience)) is not None:
+            while (item := self._inbox.get(timeout=timeout)) is not None:
                 if isinstance(item, Exception):
                     raise item
-                patience = (self._job.seconds or 0) + _SILENCE_S
+                timeout = (self._job.seconds or 0) + _SILENCE_S
                 yield item
         except queue.Empty:
             raise self._death("it fell silent") from None
@@ -72,7 +74,7 @@ class LeaseListener:
         ending = None
         try:
             with _payload(self._job) as payload:
-                retry_fork(lambda: self._hear(payload), undo=_release_if_forgotten)
+                retry_fork(lambda: self._receive(payload), undo=_release_if_forgotten)
         except BaseException as error:
             ending = self._translate(error)
             ending.__cause__ = error
@@ -80,7 +82,7 @@ class LeaseListener:
         self._over.set()
         self._inbox.put(ending)
 
-    def _hear(self, payload: bytes | Path) -> None:
+    def _receive(self, payload: bytes | Path) -> None:
         reassembler = Reassembler()
         for frame in self._ask(payload):
             if (message := reassembler.add(frame)) is not None:
@@ -91,16 +93,16 @@ class LeaseListener:
                 self._cancel()
 
     def _translate(self, error: BaseException) -> Exception:
-        words = str(getattr(error, "message", None) or error) or type(error).__name__
+        text = str(getattr(error, "message", None) or error) or type(error).__name__
         if _release_if_forgotten(error) or is_worker_error(error):
-            return self._death(words)
-        refused = LeaseRefused(words, _wait_named_in(words))
+            return self._death(text)
+        refused = LeaseRefused(text, _wait_named_in(text))
         if isinstance(error, gr.Error):  # Gradio's page knows ZeroGPU's titles, and its links are HTML
             refused.title, refused.message = error.title, error.message
         return refused
 
-    def _death(self, words: str) -> WorkerDied:
-        return WorkerDied(words, 0.0 if self._granted is None else time.monotonic() - self._granted)
+    def _death(self, text: str) -> WorkerDied:
+        return WorkerDied(text, 0.0 if self._granted is None else time.monotonic() - self._granted)
 
 
 def _outlasts_main(thread: threading.Thread) -> bool:
@@ -109,10 +111,11 @@ def _outlasts_main(thread: threading.Thread) -> bool:
 
 @contextlib.contextmanager
 def _payload(job: Job) -> Iterator[bytes | Path]:
-    data, owner = pickle.dumps(job, pickle.HIGHEST_PROTOCOL), os.getpid()
+    data = pickle.dumps(job, pickle.HIGHEST_PROTOCOL)
     if len(data) <= _INLINE_JOB_BYTES:
         yield data
         return
+    owner = os.getpid()
     file, name = tempfile.mkstemp(prefix="lazyengine-job-")
     try:
         with os.fdopen(file, "wb") as stream:
@@ -132,7 +135,7 @@ def _release_if_forgotten(error: BaseException) -> bool:
     return not isinstance(error, gr.Error) and release_lease_behind(error)
 
 
-def _wait_named_in(words: str) -> float | None:
-    if wait := re.search(r"Try again in (?:(\d+) days?, )?(\d+):(\d+):(\d+)", words):
+def _wait_named_in(text: str) -> float | None:
+    if wait := re.search(r"Try again in (?:(\d+) days?, )?(\d+):(\d+):(\d+)", text):
         return sum(int(n or 0) * unit for n, unit in zip(wait.groups(), (86400, 3600, 60, 1), strict=True))
     return None
