@@ -122,6 +122,18 @@ def test_a_fault_is_logged_without_its_message(llm, serve, monkeypatch, caplog):
     assert "diary" not in caplog.text + response.text
 
 
+def test_a_clash_between_two_fields_names_the_one_at_fault(llm, serve):
+    http, as_json = serve(llm, mcp_server=False), {"response_format": {"type": "json_object"}}
+    for fields, param in (
+        ({"min_tokens": 1, **as_json}, "response_format"),
+        ({"min_tokens": 9, "max_tokens": 2, **as_json}, "min_tokens"),
+        ({"min_tokens": 1, "structured_outputs": {"regex": "a"}}, "min_tokens"),
+    ):
+        error = http.post("/v1/chat/completions", json={"messages": HELLO, **fields}).json()["error"]
+        assert error["param"] == param
+        assert error["message"].startswith(param)
+
+
 def test_launch_names_a_wrong_argument(llm):
     for arguments, words in (
         (("Qwen/Qwen3-8B",), "Pass an LLM"),

@@ -163,13 +163,16 @@ class Generation(Body):
             raise InvalidRequest(
                 "prompt_logprobs cannot be streamed. Leave out stream.", field="prompt_logprobs"
             )
-        if self.response_format and (constraint := self.response_format.constraint()):
-            if "structured_outputs" in settings:
-                raise InvalidRequest(
-                    "response_format and structured_outputs are both set. Send one.", field="response_format"
-                )
-            settings["structured_outputs"] = constraint
-        return SamplingParams(**settings)
+        constraint = self.response_format and self.response_format.constraint()
+        if constraint and "structured_outputs" in settings:
+            raise InvalidRequest(
+                "response_format and structured_outputs are both set. Send one.", field="response_format"
+            )
+        params = SamplingParams(**settings)
+        try:
+            return SamplingParams(**settings, structured_outputs=constraint) if constraint else params
+        except InvalidRequest as error:  # all else has passed, so response_format is at fault
+            raise InvalidRequest(str(error), field="structured_outputs") from None
 
     def _own_settings(self) -> dict[str, Any]:
         raise NotImplementedError
