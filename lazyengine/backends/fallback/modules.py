@@ -11,30 +11,27 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
-from transformers.initialization import no_init_weights
 
 from lazyengine.backends.fallback.spec import FallbackSpec
 from lazyengine.errors import InvalidRequest
+from lazyengine.internals.transformers import build_uninitialized, rescale_rwkv_layers
 from lazyengine.weights.layout import WeightSpec
 
 # All of a generation config that decides a model's inputs. Sampling and stopping are the engine's.
 _INPUT_TOKENS = ("bos_token_id", "pad_token_id", "decoder_start_token_id", "forced_bos_token_id")
+# Dummy weights repeat a block of this many random values.
 _NOISE = 1_000_003
 
 
 def load_modules(spec: FallbackSpec, dtype: torch.dtype, dummy: bool) -> Any:
     """The model on the CPU. With ``dummy`` its parameters are left unwritten, and so take no memory."""
     if dummy:
-        with no_init_weights():
-            module = spec.model_class._from_config(copy.deepcopy(spec.config), dtype=dtype)
+        module = build_uninitialized(spec.model_class, copy.deepcopy(spec.config), dtype)
         module.tie_weights()
     else:
         module = _read(spec, dtype)
     module.eval().requires_grad_(False)
-    for part in module.modules():
-        # RWKV divides its weights in place at its first pass, which every worker would do again.
-        if hasattr(part, "_rescale_layers") and not part.layers_are_rescaled:
-            part._rescale_layers()
+    rescale_rwkv_layers(module)  # now, or every worker's first pass would divide the shared weights again
     tokens = {name: getattr(module.generation_config, name, None) for name in _INPUT_TOKENS}
     module.generation_config = transformers.GenerationConfig(**tokens, use_cache=True)
     return module
@@ -57,13 +54,13 @@ def _read(spec: FallbackSpec, dtype: torch.dtype) -> Any:
 
 
 def list_weights(module: Any, dummy: bool) -> list[WeightSpec]:
-    """Each tensor once, flat. Filling in the last of one's values takes its memory from the module."""
+    """Each tensor once, flattened. When all of one has been copied to the arena, the module frees it."""
     weights = []
     for name, tensor in _tensors(module):
         if not tensor.numel():
             continue
         is_random = dummy and isinstance(tensor, nn.Parameter)
-        fill = partial(_randomise, name, tensor.ndim) if is_random else partial(_move, tensor, [])
+        fill = partial(_randomize, name, tensor.ndim) if is_random else partial(_move, tensor, [])
         weights.append(WeightSpec(name, (tensor.numel(),), tensor.dtype, compute=fill))
         tensor.data = tensor.data.contiguous()
         if is_random:
@@ -90,8 +87,8 @@ def attach(weightless: Any, weights: dict[str, Tensor], device: str) -> Any:
 def detach(module: Any) -> None:
     """Let go of the weights now: modules may refer to each other, and then last until a collection."""
     for part in module.modules():
-        part._parameters.clear()
-        part._buffers.clear()
+        part._parameters.clear()  # noqa: SLF001 (torch's)
+        part._buffers.clear()  # noqa: SLF001
 
 
 def _tensors(module: Any) -> Iterator[tuple[str, Tensor]]:
@@ -115,7 +112,7 @@ def _noise(dtype: torch.dtype) -> Tensor:
     return (torch.randn(_NOISE, generator=torch.Generator().manual_seed(0)) * 0.02).to(dtype)
 
 
-def _randomise(name: str, dimensions: int, out: Tensor, first: int) -> None:
+def _randomize(name: str, dimensions: int, out: Tensor, first: int) -> None:
     if dimensions < 2:
         out.fill_(0 if name.endswith("bias") else 1)
     else:

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-import ipaddress
 import logging
 import os
 import signal
 import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
-from unittest import mock
+
+from lazyengine.internals.ray import check_ray, without_dashboard_process
 
 if TYPE_CHECKING:
-    from lazyengine.serve.ray_app import ModelDeployment
+    from lazyengine.serve.ray.application import ModelDeployment
 
 APP_NAME = "lazyengine"
 
-# Only request bodies and tokens pass through it. Ray's default is 30% of the machine's memory.
+# Only request bodies and tokens pass through Ray's object store. Its default is 30% of the machine's memory.
 _OBJECT_STORE_BYTES = 256 * 2**20
 
 
@@ -30,7 +30,7 @@ def run(models: list[dict[str, Any]], keys: list[str], host: str, port: int) -> 
     address = os.environ.get("RAY_ADDRESS", "local") or "local"
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     if address == "local":
-        # Despite its name it holds on Linux too, and is all that keeps Ray's own ports on loopback.
+        # Only this variable keeps Ray's own ports on loopback. Despite its name it works on Linux too.
         # Ray reads it on import.
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     try:
@@ -38,20 +38,21 @@ def run(models: list[dict[str, Any]], keys: list[str], host: str, port: int) -> 
         from ray import serve
     except ImportError as error:
         raise CannotServe(f"--ray needs Ray Serve ({error}). Install lazyengine[ray].") from None
-    from lazyengine.serve.ray_app import Arguments, application
+    from lazyengine.serve.ray.application import Arguments, build_application
+    from lazyengine.serve.ray.router import startup_failures
 
     with _cluster(address) as where, contextlib.suppress(KeyboardInterrupt):
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         resources = ray.cluster_resources()
         whole = {"num_gpus": 1 if resources.get("GPU") or address != "local" else 0}
         arguments = Arguments.model_validate({"models": [whole | m for m in models]})
-        if address == "local":  # another may grow
+        if address == "local":  # an existing cluster may autoscale
             _check_room(arguments.models, int(resources.get("GPU", 0)), int(resources.get("CPU", 0)))
         quiet = {"enable_access_log": False}
         serve.start(http_options={"host": host, "port": port}, logging_config=quiet)
         try:
             try:
-                serve.run(application(arguments, keys), name=APP_NAME, logging_config=quiet)
+                serve.run(build_application(arguments, keys), name=APP_NAME, logging_config=quiet)
             except RuntimeError as error:
                 causes = " ".join(startup_failures(APP_NAME).values()) or error
                 raise CannotServe(f"Ray could not start the models. {causes}") from None
@@ -63,43 +64,15 @@ def run(models: list[dict[str, Any]], keys: list[str], host: str, port: int) -> 
                 serve.delete(APP_NAME)
 
 
-def startup_failures(application: str) -> dict[str, str]:
-    """The deployments that Ray has given up starting, each with the last line of its error."""
-    from ray import serve
-
-    status = serve.status().applications.get(application)
-    return {
-        name: deployment.message.strip().rpartition("\n")[2]
-        for name, deployment in (status.deployments if status else {}).items()
-        if deployment.status_trigger == "REPLICA_STARTUP_FAILED"
-        and not any(count for state, count in deployment.replica_states.items() if state == "RUNNING")
-    }
-
-
-def confine_replica() -> None:
-    """Call while a replica is being built. On a cluster that keeps to loopback, the replica then does too.
-
-    Serve gives each replica a gRPC port that takes pickles, on every interface whatever the node's address.
-    """
-    import ray
-    from ray.serve._private import replica
-
-    node = ray.util.get_node_ip_address()
-    with contextlib.suppress(ValueError):  # a node may go by its name
-        if ipaddress.ip_address(node).is_loopback:
-            bind, host = replica.add_port_to_grpc_server, f"[{node}]" if ":" in node else node
-            replica.add_port_to_grpc_server = lambda server, where: bind(server, where.replace("[::]", host))
-
-
 @contextlib.contextmanager
 def _cluster(address: str) -> Iterator[str]:
     import ray
-    from ray._private.node import Node
 
     if address == "local":
+        check_ray("own cluster")
         # Even with no dashboard and no usage statistics, Ray starts a process that asks the metadata
         # services of three clouds where it is. No setting stops that, and Serve does not need the process.
-        with mock.patch.object(Node, "start_api_server"):
+        with without_dashboard_process():
             context = ray.init(
                 "local",
                 include_dashboard=False,
