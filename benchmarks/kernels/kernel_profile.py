@@ -25,7 +25,7 @@ def show(llm: LLM, label: str, prompts: list[list[int]], answer: int) -> None:
         llm.generate(requests, params, use_tqdm=False)
     kernels = sorted((e.time_range.end, e.name) for e in profiler.events() if e.name.startswith("_"))
     if answer > 1:
-        ends = [index for index, (_, name) in enumerate(kernels) if name == "_pick"]
+        ends = [index for index, (_, name) in enumerate(kernels) if name == "_sample_store"]
         kernels = kernels[ends[-3] : ends[-2] + 1]
     times = defaultdict(list)
     for index in range(1, len(kernels)):

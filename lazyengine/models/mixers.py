@@ -62,7 +62,9 @@ class AttentionMixer(Mixer):
     def _mix(self, mixed: Tensor, qkv: Tensor, batch: ForwardBatch) -> None:
         ops = self._work.ops
         slots, sequences = batch.slots[self._group], batch.sequences[self._group]
-        ops.rope(qkv, self._cache, batch.positions, slots, self._cos_sin, self._head_norm, self._form)
+        ops.rope_and_store(
+            qkv, self._cache, batch.positions, slots, self._cos_sin, self._head_norm, self._form
+        )
         if sequences.decodes:
             ops.decode_attention(mixed, qkv, self._cache, sequences)
         if sequences.longest > 1:

@@ -71,7 +71,7 @@ class Moe:
             ops.moe_matvec(out, x, self._norm, self._experts, routes, room, accumulate)
             return
         if self._norm is not self._router_norm:  # otherwise the projection has left it there
-            ops.norm(work[work.normed], x, self._norm)
+            ops.rms_norm(work[work.normed], x, self._norm)
         ops.moe_matmul(out, work[work.normed], self._experts, routes, room, accumulate)
 
 
@@ -110,7 +110,7 @@ class ParallelMoe:
             self._norms,
         )
         work.multiply(branch, self._gated.expand(residual), self._down)
-        ops.norm(total, branch, after_beside)
+        ops.rms_norm(total, branch, after_beside)
         self._routed.mix(branch, residual)
         ops.add_norm(total, branch, after_experts)
         ops.add_norm(residual, total, after_both, self._scalar)

@@ -104,7 +104,7 @@ class Workspace:
             self.ops.matvec(out, x, linear, norm)
         else:
             normed = self._rows[self.normed][: x.shape[0]]
-            self.ops.norm(normed, x, norm)
+            self.ops.rms_norm(normed, x, norm)
             self.multiply(out, normed, linear)
 
     def multiply(self, out: Tensor, x: Tensor, linear: Linear, accumulate: bool = False) -> None:

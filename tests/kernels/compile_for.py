@@ -69,7 +69,7 @@ def packed(target):
     chosen = {}
     for variant in sorted(found, key=tile_size):
         form = dict(variant.constants).get("FORM")
-        if form or variant.kernel.__name__ == "_reorder":
+        if form or variant.kernel.__name__ == "_act_order_gather":
             chosen[variant.kernel, form and form.planes] = variant
     return list(chosen.values())
 
@@ -104,7 +104,7 @@ def choose(target):
 def compile_and_inspect(source, compile=triton.compile, **options):
     """fragments.py needs each value to stay with the thread that loaded it, which Triton does not promise."""
     compiled = compile(source, **options)
-    if compiled.name == "_packed_skinny":
+    if compiled.name == "_quant_matmul_few_rows":
         own = {source.fn.arg_names[index]: value for (index,), value in source.constants.items()}
         *before, _ = compiled.asm["ptx"].split("mma.sync")
         assert len(before) == own["DEPTH"] * own["N"] // 16 * (8 if own["FORM"].planes == 4 else 4)

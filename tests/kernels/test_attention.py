@@ -35,7 +35,7 @@ def test_rope(bench, heads, kv_heads, size, normed, positions):
         homes = [addresses[i] for i in (0, 1, 2, 2, 3, 3)]
         turned = qkv.clone()
         slots = CacheSlots(bench.tensor(homes), bench.tensor(offsets))
-        ops.rope(turned, LayerCache(pages, 1, 0), bench.tensor(positions), slots, cos_sin, norm)
+        ops.rope_and_store(turned, LayerCache(pages, 1, 0), bench.tensor(positions), slots, cos_sin, norm)
         written = [pages.view(home, 1)[:, :, offset] for home, offset in zip(homes, offsets, strict=True)]
         results.append(torch.cat([turned[:, : heads * size], torch.stack(written).flatten(1)], dim=1))
         touched = sum(int((~pages.view(a, layer).isnan()).sum()) for a in addresses for layer in (0, 1))
@@ -129,7 +129,7 @@ def test_rope_in_other_forms(bench, size, turned, form):
         pages, (home, *_) = scattered_pages(bench, 2, size, 1)
         rows = qkv.clone()
         where = bench.tensor([70, 71]), CacheSlots(bench.tensor([home] * 2), bench.tensor([6, 7]))
-        ops.rope(rows, LayerCache(pages, 1, 0), *where, cos_sin, norm, form)
+        ops.rope_and_store(rows, LayerCache(pages, 1, 0), *where, cos_sin, norm, form)
         written = pages.view(home, 1)[~pages.view(home, 1).isnan()]
         assert len(written) == (0 if form.queries_only else 2 * 4 * size)
         results.append(torch.cat([rows[:, : 3 * size].flatten(), rows[:, 7 * size :].flatten(), written]))

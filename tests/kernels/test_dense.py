@@ -27,11 +27,11 @@ def test_gather(bench, indirect):
 
 
 @pytest.mark.parametrize("width", [36, 576, 2560])
-def test_norm(bench, width):
+def test_rms_norm(bench, width):
     x, norm = bench.randn(3, width, dtype=torch.float32) * 0.01, Norm(bench.randn(width), 1e-4)
     out, expected = bench.poisoned(3, width), bench.poisoned(3, width)
-    bench.kernels.norm(out, x, norm)
-    bench.reference.norm(expected, x, norm)
+    bench.kernels.rms_norm(out, x, norm)
+    bench.reference.rms_norm(expected, x, norm)
     bench.assert_close(out, expected)
 
 
@@ -81,7 +81,7 @@ def test_a_product_gated_by_gelu(bench, rows):
 
 
 @pytest.mark.parametrize("softcap", [0.0, 2.5])
-def test_rescale(bench, softcap):
+def test_scale_softcap(bench, softcap):
     x, out, expected = (
         bench.randn(3, 1100, dtype=torch.float32),
         bench.poisoned(3, 1100),

@@ -61,6 +61,6 @@ def test_padded_steps_with_drafts_match_transformers_and_were_foreseen(tmp_path,
         exact = oracle_logprobs(model, prompt + completion.token_ids)[len(prompt) - 1 :]
         for token, scores, row in zip(completion.token_ids, completion.logprobs, exact, strict=False):
             assert abs(scores[token].logprob - row[token]) < 1e-4
-    assert "_count" in {variant.kernel.fn.__name__ for variant in launched}
+    assert "_count_accepted" in {variant.kernel.fn.__name__ for variant in launched}
     assert {dict(variant.constants).get("TOGETHER") for variant in launched} == {None, 1, 5}
     assert launched <= foreseen(llm)

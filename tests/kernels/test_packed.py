@@ -146,7 +146,7 @@ def test_experts(bench, tokens, bits, group):
     bench.assert_close(out, expected)
 
 
-def test_reorder(bench):
+def test_act_order_gather(bench):
     x, order = bench.randn(3, 700), torch.randperm(700).int().to(bench.device)
     bench.kernels.act_order_gather(out := bench.poisoned(3, 700), x, order)
     assert torch.equal(out, x[:, order.long()])

@@ -116,7 +116,7 @@ def test_logprobs(bench, vocabulary):
     torch.testing.assert_close(*results, atol=1e-5, rtol=0)
 
 
-def test_restrict(bench):
+def test_token_mask(bench):
     logits, allowed = bench.randn(2, 2100, dtype=torch.float32), torch.rand(2, 2112) < 0.5
     masks = torch.from_numpy(np.packbits(allowed.numpy(), axis=1, bitorder="little").view(np.int64))
     for ops in (bench.kernels, bench.reference):

@@ -56,7 +56,7 @@ def test_the_kernels_run_act_order_and_all_were_foreseen(monkeypatch):
     llm = load(folder)
     for prompt in PROMPTS:
         answer(llm, model, [prompt], 2)
-    assert {"_reorder", "_unpack", "_packed_matmul", "_packed_matvec"} <= {
+    assert {"_act_order_gather", "_unpack", "_quant_matmul", "_quant_matvec"} <= {
         v.kernel.__name__ for v in launched
     }
     assert launched <= foreseen(llm)

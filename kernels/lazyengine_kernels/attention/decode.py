@@ -65,7 +65,16 @@ def launch(gpu: Launcher, out: Tensor, qkv: Tensor, layer: LayerCache, batch: Se
     )
     if splits > 1 or out.is_meta:  # a recording has to cover every multiprocessor count
         grid = (batch.decodes * heads,)
-        gpu(_join, grid, out, gpu.scratch, splits, SIZE=size, PADDED=padded, SPLITS=_MAX_SPLITS)
+        gpu(
+            _decode_attention_merge,
+            grid,
+            out,
+            gpu.scratch,
+            splits,
+            SIZE=size,
+            PADDED=padded,
+            SPLITS=_MAX_SPLITS,
+        )
 
 
 @jit
@@ -145,7 +154,7 @@ def _decode_attention(
 
 
 @jit
-def _join(
+def _decode_attention_merge(
     out: tl.tensor,
     parts: tl.tensor,
     splits: tl.tensor,

@@ -94,7 +94,7 @@ def launch(
     (heads, kv_heads), size = form.heads(qkv, layer), layer.pages.head_size
     block = _HEADS_PER_PROGRAM // cdiv(power_of_two(size), 128)
     gpu(
-        _rope,
+        _rope_and_store,
         (tokens, cdiv(heads + 2 * kv_heads, block)),
         *(qkv, layer.pages.base_page, layer.offset // UNIT, positions, *slots, cos_sin, gain, eps),
         HEADS=heads,
@@ -112,7 +112,7 @@ def launch(
 
 
 @jit
-def _rope(
+def _rope_and_store(
     qkv: tl.tensor,
     cache: tl.tensor,
     layer: tl.tensor,

@@ -40,7 +40,7 @@ def launch(
         if not sequences:
             continue
         gpu(
-            _convolve,
+            _conv1d,
             (cdiv(shape.channels, _CHANNELS), cdiv(tokens, 4 * MAX_TAPS * sequences), sequences),
             *(mixed, projected, layer.filters, *layer.arguments(batch, pages), skipped),
             CHANNELS=shape.channels,
@@ -70,7 +70,7 @@ def _inputs(
 
 
 @jit
-def _convolve(
+def _conv1d(
     mixed: tl.tensor,
     projected: tl.tensor,
     filters: tl.tensor,

@@ -77,13 +77,22 @@ def launch(
     (tokens, chosen), count = routes.experts.shape, len(experts.down.weight)
     pairs, hidden = tokens * chosen, out.shape[1]
     tile = choose_tile(gpu.target, power_of_two(tokens) * chosen / count)
-    gpu(_list_pairs, (count,), room.lists, routes.experts, tokens, EXPERTS=count, CHOSEN=chosen, BLOCK=_BLOCK)
+    gpu(
+        _moe_list_pairs,
+        (count,),
+        room.lists,
+        routes.experts,
+        tokens,
+        EXPERTS=count,
+        CHOSEN=chosen,
+        BLOCK=_BLOCK,
+    )
     for result, source, linear in ((room.inner, x, experts.gate_up), (room.outer, room.inner, experts.down)):
         weight, gated = linear.weight, linear.gated
         # Each list may end in a tile that is not full.
         grid = (cdiv(weight.shape[1], tile.n), min(count, pairs) + pairs // tile.m)
         gpu(
-            _experts_matmul,
+            _moe_matmul,
             grid,
             *(result, source, weight, room.lists, tokens),
             EXPERTS=count,
@@ -100,11 +109,11 @@ def launch(
             num_stages=tile.stages,
         )
     constants = {"WIDTH": hidden, "CHOSEN": chosen, "ACCUMULATE": accumulate, "BLOCK": _BLOCK}
-    gpu(_add_pairs, (tokens, cdiv(hidden, _BLOCK)), out, room.outer, routes.shares, **constants)
+    gpu(_moe_sum_pairs, (tokens, cdiv(hidden, _BLOCK)), out, room.outer, routes.shares, **constants)
 
 
 @jit
-def _list_pairs(
+def _moe_list_pairs(
     lists: tl.tensor,
     choices: tl.tensor,
     tokens: tl.tensor,
@@ -124,7 +133,7 @@ def _list_pairs(
 
 
 @jit
-def _experts_matmul(
+def _moe_matmul(
     out: tl.tensor,
     x: tl.tensor,
     weight: tl.tensor,
@@ -198,7 +207,7 @@ def _multiply(
 
 
 @jit
-def _add_pairs(
+def _moe_sum_pairs(
     out: tl.tensor,
     outer: tl.tensor,
     shares: tl.tensor,

@@ -44,7 +44,7 @@ def launch(
     whole = power_of_two(hidden)
     rows = 4 if up.packing is None else 8  # a row of codes is short beside the input that each program reads
     gpu(
-        _experts_up,
+        _moe_matvec_gate_up,
         (cdiv(2 * size, rows), chosen),
         *(room.inner, x, *norm, up.weight, routes.experts),
         HIDDEN=hidden,
@@ -56,7 +56,7 @@ def launch(
         num_warps=_warps(4 * whole) if up.packing is None else count_warps(whole, up.packing),
     )
     gpu(
-        _experts_down,
+        _moe_matvec_down,
         (hidden,),
         *(out, room.inner, down.weight, *routes),
         HIDDEN=hidden,
@@ -75,7 +75,7 @@ def _warps(weights: int) -> int:
 
 
 @jit
-def _experts_up(
+def _moe_matvec_gate_up(
     inner: tl.tensor,
     x: tl.tensor,
     gain: tl.tensor,
@@ -110,7 +110,7 @@ def _experts_up(
 
 
 @jit
-def _experts_down(
+def _moe_matvec_down(
     out: tl.tensor,
     inner: tl.tensor,
     weight: tl.tensor,

@@ -28,11 +28,11 @@ def launch(gpu: Launcher, out: Tensor, x: Tensor, norm: Norm) -> None:
     rows, width = x.shape
     block = power_of_two(width)
     warps = 8 if block > 2048 else 4
-    gpu(_norm, (rows,), out, x, norm.weight, norm.eps, WIDTH=width, BLOCK=block, num_warps=warps)
+    gpu(_rms_norm, (rows,), out, x, norm.weight, norm.eps, WIDTH=width, BLOCK=block, num_warps=warps)
 
 
 @jit
-def _norm(
+def _rms_norm(
     out: tl.tensor,
     x: tl.tensor,
     weight: tl.tensor,

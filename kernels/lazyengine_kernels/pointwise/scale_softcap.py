@@ -19,7 +19,7 @@ def reference(out: Tensor, x: Tensor, factor: float = 1.0, softcap: float = 0.0)
 def launch(gpu: Launcher, out: Tensor, x: Tensor, factor: float = 1.0, softcap: float = 0.0) -> None:
     rows, width = x.shape
     gpu(
-        _rescale,
+        _scale_softcap,
         (rows, cdiv(width, _BLOCK)),
         out,
         x,
@@ -31,7 +31,7 @@ def launch(gpu: Launcher, out: Tensor, x: Tensor, factor: float = 1.0, softcap: 
 
 
 @jit
-def _rescale(
+def _scale_softcap(
     out: tl.tensor,
     x: tl.tensor,
     factor: tl.tensor,

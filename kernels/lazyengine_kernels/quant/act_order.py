@@ -16,11 +16,11 @@ def reference(out: Tensor, x: Tensor, order: Tensor) -> None:
 
 def launch(gpu: Launcher, out: Tensor, x: Tensor, order: Tensor) -> None:
     rows, width = out.shape
-    gpu(_reorder, (rows, cdiv(width, _BLOCK)), out, x, order, WIDTH=width, BLOCK=_BLOCK)
+    gpu(_act_order_gather, (rows, cdiv(width, _BLOCK)), out, x, order, WIDTH=width, BLOCK=_BLOCK)
 
 
 @jit
-def _reorder(
+def _act_order_gather(
     out: tl.tensor,
     x: tl.tensor,
     order: tl.tensor,

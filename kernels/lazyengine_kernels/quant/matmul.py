@@ -90,7 +90,7 @@ def launch(gpu: Launcher, out: Tensor, x: Tensor, linear: Linear, accumulate: bo
     tile = choose_tile(gpu.target, rows, outputs, linear.packing)
     tiles = cdiv(rows, tile.m) * cdiv(outputs, tile.n)
     gpu(
-        _packed_matmul,
+        _quant_matmul,
         (tiles, count_splits(gpu, tile, tiles, linear.inputs)),
         *(out, x, linear.weight, linear.bias, rows, gpu.scratch, gpu.counters),
         _AHEAD if gpu.target.hopper_tiles else 0,
@@ -134,7 +134,7 @@ def multiply(
 
 
 @jit
-def _packed_matmul(
+def _quant_matmul(
     out: tl.tensor,
     x: tl.tensor,
     weight: tl.tensor,

@@ -60,7 +60,7 @@ def launch(gpu: Launcher, out: Tensor, x: Tensor, linear: Linear, accumulate: bo
     outputs = len(linear.weight)
     tile = choose_tile(outputs, linear.packing)
     gpu(
-        _packed_skinny,
+        _quant_matmul_few_rows,
         (cdiv(outputs, tile.n),),
         *(out, x, linear.weight, linear.bias, len(x)),
         OUTPUTS=outputs,
@@ -166,7 +166,7 @@ def _gather_sums(sums: tl.tuple) -> tl.tensor:
 
 
 @jit
-def _packed_skinny(
+def _quant_matmul_few_rows(
     out: tl.tensor,
     x: tl.tensor,
     weight: tl.tensor,

@@ -37,7 +37,7 @@ def launch(gpu: Launcher, out: Tensor, x: Tensor, linear: Linear, accumulate: bo
     outputs = len(linear.weight)
     tile = choose_tile(outputs, linear.packing)
     gpu(
-        _packed_matvec,
+        _quant_matvec,
         (cdiv(outputs, tile.n),),
         *(out, x, linear.weight, linear.bias),
         OUTPUTS=outputs,
@@ -51,7 +51,7 @@ def launch(gpu: Launcher, out: Tensor, x: Tensor, linear: Linear, accumulate: bo
 
 
 @jit
-def _packed_matvec(
+def _quant_matvec(
     out: tl.tensor,
     x: tl.tensor,
     weight: tl.tensor,

@@ -36,7 +36,7 @@ def reference(history: Tensor, drawn: Tensor, slots: Tensor, drafts: DraftRows) 
 
 def launch(gpu: Launcher, history: Tensor, drawn: Tensor, slots: Tensor, drafts: DraftRows) -> None:
     gpu(
-        _count,
+        _count_accepted,
         (len(drawn),),
         history,
         drawn,
@@ -48,7 +48,7 @@ def launch(gpu: Launcher, history: Tensor, drawn: Tensor, slots: Tensor, drafts:
 
 
 @jit
-def _count(
+def _count_accepted(
     history: tl.tensor,
     drawn: tl.tensor,
     slots: tl.tensor,

@@ -34,9 +34,9 @@ def launch(
     chunks = cdiv(vocabulary, _CHUNK)
     assert rows * chunks * _RECORD <= SCRATCH_FLOATS
     common = (gpu.scratch, logits, tokens, wanted)
-    gpu(_survey, (chunks, rows), *common, VOCABULARY=vocabulary, CHUNK=_CHUNK)
+    gpu(_logprobs_chunks, (chunks, rows), *common, VOCABULARY=vocabulary, CHUNK=_CHUNK)
     gpu(
-        _merge,
+        _logprobs_merge,
         (rows,),
         *common,
         values,
@@ -56,7 +56,7 @@ def _take_best(logits: tl.tensor, ids: tl.tensor) -> tuple[tl.tensor, tl.tensor,
 
 
 @jit
-def _survey(
+def _logprobs_chunks(
     scratch: tl.tensor,
     all_logits: tl.tensor,
     tokens: tl.tensor,
@@ -81,7 +81,7 @@ def _survey(
 
 
 @jit
-def _merge(
+def _logprobs_merge(
     scratch: tl.tensor,
     all_logits: tl.tensor,
     tokens: tl.tensor,

@@ -58,7 +58,7 @@ def launch(
     rows, vocabulary = logits.shape
     grid = (cdiv(vocabulary, _BLOCK), rows)
     gpu(
-        _penalise,
+        _penalties,
         grid,
         out,
         logits,
@@ -73,7 +73,7 @@ def launch(
 
 
 @jit
-def _penalise(
+def _penalties(
     out: tl.tensor,
     logits: tl.tensor,
     history: tl.tensor,

@@ -95,11 +95,20 @@ def launch(
     grid, common = (chunks, rows), (gpu.scratch, logits, draws.settings)
     # Passes 0 to 5 search for top-k, and 6 to 11 for top-p.
     first, end = 0 if draws.top_k else _PASSES, 2 * _PASSES if draws.top_p else _PASSES
-    gpu(_maxima, grid, gpu.scratch, logits, **shape)
+    gpu(_sample_maxima, grid, gpu.scratch, logits, **shape)
     for number in range(first, end):
-        gpu(_histogram, grid, *common, first, number, **shape)
-    gpu(_contest, grid, *common, first, end, draws.seeds, draws.positions, **shape)
-    gpu(_pick, (rows,), gpu.scratch, out, latest, None if draws.drafts else history, draws.slots, **shape)
+        gpu(_sample_histogram, grid, *common, first, number, **shape)
+    gpu(_sample_argmax, grid, *common, first, end, draws.seeds, draws.positions, **shape)
+    gpu(
+        _sample_store,
+        (rows,),
+        gpu.scratch,
+        out,
+        latest,
+        None if draws.drafts else history,
+        draws.slots,
+        **shape,
+    )
     if history is not None and draws.drafts is not None:
         drafts.launch(gpu, history, out, draws.slots, draws.drafts)
 
@@ -160,7 +169,7 @@ def _search(
 
 
 @jit
-def _maxima(
+def _sample_maxima(
     scratch: tl.tensor,
     logits: tl.tensor,
     VOCABULARY: tl.constexpr,
@@ -175,7 +184,7 @@ def _maxima(
 
 
 @jit
-def _histogram(
+def _sample_histogram(
     scratch: tl.tensor,
     logits: tl.tensor,
     all_settings: tl.tensor,
@@ -205,7 +214,7 @@ def _histogram(
 
 
 @jit
-def _contest(
+def _sample_argmax(
     scratch: tl.tensor,
     logits: tl.tensor,
     all_settings: tl.tensor,
@@ -234,7 +243,7 @@ def _contest(
 
 
 @jit
-def _pick(
+def _sample_store(
     scratch: tl.tensor,
     out: tl.tensor,
     latest: tl.tensor,

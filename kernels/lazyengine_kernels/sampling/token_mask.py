@@ -19,11 +19,11 @@ def reference(out: Tensor, logits: Tensor, masks: Tensor) -> None:
 def launch(gpu: Launcher, out: Tensor, logits: Tensor, masks: Tensor) -> None:
     rows, vocabulary = logits.shape
     grid = (cdiv(vocabulary, _BLOCK), rows)
-    gpu(_restrict, grid, out, logits, masks, VOCABULARY=vocabulary, WORDS=masks.shape[1], BLOCK=_BLOCK)
+    gpu(_token_mask, grid, out, logits, masks, VOCABULARY=vocabulary, WORDS=masks.shape[1], BLOCK=_BLOCK)
 
 
 @jit
-def _restrict(
+def _token_mask(
     out: tl.tensor,
     logits: tl.tensor,
     masks: tl.tensor,
