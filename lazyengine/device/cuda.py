@@ -23,7 +23,9 @@ from lazyengine_kernels.runtime.cuda_launcher import CudaLauncher
 from lazyengine_kernels.runtime.launcher import Target, Variant
 
 logger = logging.getLogger("lazyengine")
-_MULTIPROCESSORS, _MAJOR, _MINOR = 16, 75, 76  # CUdevice_attribute
+_MULTIPROCESSORS = 16
+_MAJOR = 75
+_MINOR = 76  # CUdevice_attribute
 
 
 class CudaEvent(DeviceEvent):
@@ -69,7 +71,8 @@ class CudaDevice(Device):
         torch.cuda.set_stream(torch.cuda.ExternalStream(self._stream, self._index))
 
     def _start_launcher(self) -> None:
-        target, binaries = self._target, self._binaries
+        target = self._target
+        binaries = self._binaries
         if target is None:
             return
         count, major, minor = (
@@ -80,7 +83,8 @@ class CudaDevice(Device):
                 "Kernels were compiled for sm_%d, but this GPU is sm_%d. Compiling again, in the lease.",
                 *(target.capability, capability),
             )
-            target, binaries = replace(target, capability=capability), {}
+            target = replace(target, capability=capability)
+            binaries = {}
         if capability >= 80:
             self.launcher = CudaLauncher(self._driver, self._stream, target, count, binaries)
             self.allocated += self.launcher.scratch.nbytes

@@ -34,7 +34,10 @@ class CudaUpload(Upload):
     ) -> None:
         super().__init__(memory)
         self.finished = None
-        self._context, self._stream, self._weights, self._heartbeat = context, stream, weights, heartbeat
+        self._context = context
+        self._stream = stream
+        self._weights = weights
+        self._heartbeat = heartbeat
         self._piece = _LOCKED_PIECE if weights.on_huge_pages else _RING_PIECE
         count = -(-len(memory) // self._piece)
         self._unsent = iter(range(count))
@@ -73,20 +76,25 @@ class CudaUpload(Upload):
             raise self._error
 
     def _send(self) -> None:
-        context, arena, device = self._context, self._weights.arena, self.memory.data_ptr()
+        context = self._context
+        arena = self._weights.arena
+        device = self.memory.data_ptr()
         try:
             context.enter()
-            driver, stream = context.driver, context.stream()
+            driver = context.driver
+            stream = context.stream()
             ring = self._ring(stream)
             for piece in self._unsent:
                 if self._abandoned:
                     break
-                start, stop = piece * self._piece, min((piece + 1) * self._piece, len(arena))
+                start = piece * self._piece
+                stop = min((piece + 1) * self._piece, len(arena))
                 if self._weights.on_huge_pages and context.lock(arena.address + start, stop - start):
                     driver.cuMemcpyHtoDAsync_v2(device + start, arena.address + start, stop - start, stream)
                 else:
                     for at in range(start, stop, _RING_SLOT):
-                        slot, size = next(ring), min(_RING_SLOT, stop - at)
+                        slot = next(ring)
+                        size = min(_RING_SLOT, stop - at)
                         ctypes.memmove(slot, arena.address + at, size)
                         driver.cuMemcpyHtoDAsync_v2(device + at, slot, size, stream)
                 self._events[piece] = context.event()
@@ -105,7 +113,8 @@ class CudaUpload(Upload):
     def _ring(self, stream: int) -> Iterator[int]:
         """Two pinned slots in turn, each once the copy that was queued from it is over."""
         context = self._context
-        memory, events = context.pinned(2 * _RING_SLOT), (context.event(), context.event())
+        memory = context.pinned(2 * _RING_SLOT)
+        events = (context.event(), context.event())
         for turn in itertools.cycle((0, 1)):
             context.driver.cuEventSynchronize(events[turn])
             yield memory + turn * _RING_SLOT

@@ -43,16 +43,20 @@ class Decoder:
         tokens: int,
         dtype: torch.dtype,
     ) -> None:
-        self._spec, self._weights, self._ops = spec, NamedWeights(weights, spec.packings, spec.eps), ops
+        self._spec = spec
+        self._weights = NamedWeights(weights, spec.packings, spec.eps)
+        self._ops = ops
         self.workspace = work = Workspace(ops, spec.hidden, dtype)
         self._residual = work.reserve("residual", spec.hidden)
         if width := spec.layer_inputs * len(spec.layers):
-            self._inputs, self._projected = work.reserve("layer_inputs", width), work.reserve("qkv", width)
+            self._inputs = work.reserve("layer_inputs", width)
+            self._projected = work.reserve("qkv", width)
         last_weights = {name.partition(".")[0]: name for name in weights}  # they are listed as they arrive
         self._blocks = []
         for index in range(len(spec.layers)):
             own = NamedWeights(weights, spec.packings, spec.eps, f"{index}.")
-            mixer, rest = self._mixer(index, own, pages), self._rest(index, own)
+            mixer = self._mixer(index, own, pages)
+            rest = self._rest(index, own)
             self._blocks.append(_Block(mixer, rest, last_weights[str(index)]))
         for order in spec.orders.values():
             work.reserve("reordered", len(order), work.dtype)
@@ -85,8 +89,12 @@ class Decoder:
 
     def _embed_for_layers(self, unscaled: Tensor, batch: ForwardBatch) -> None:
         """A row of a second table and a normed projection of the first one's, summed and over sqrt(2)."""
-        ops, work, size = self._ops, self.workspace, self._spec.layer_inputs
-        inputs, projected, embedded = work[self._inputs], work[self._projected], work[work.normed]
+        ops = self._ops
+        work = self.workspace
+        size = self._spec.layer_inputs
+        inputs = work[self._inputs]
+        projected = work[self._projected]
+        embedded = work[work.normed]
         ops.gather(inputs, self._weights["layer_embedding"], batch.token_sources, batch.token_buffer)
         ops.scale_softcap(inputs, inputs, size**0.5)
         ops.scale_softcap(embedded, unscaled)
@@ -108,11 +116,14 @@ class Decoder:
         return AttentionMixer(spec, weights, self.workspace, group, pages[group], place, cos_sin)
 
     def _rest(self, index: int, weights: NamedWeights) -> list[Callable[[Tensor], None]]:
-        spec, work, scalar = self._spec.layers[index].mlp, self.workspace, weights.get("scalar")
+        spec = self._spec.layers[index].mlp
+        work = self.workspace
+        scalar = weights.get("scalar")
         last: list[Callable[[Tensor], None]] = []
         if self._spec.layer_inputs:
             activation = (spec if isinstance(spec, MlpSpec) else spec.expert).activation
-            last, scalar = [PerLayerInput(index, self._inputs, activation, weights, work, scalar)], None
+            last = [PerLayerInput(index, self._inputs, activation, weights, work, scalar)]
+            scalar = None
         if isinstance(spec, MlpSpec):
             return [GatedMlp(spec, weights, work, scalar), *last]
         if spec.parallel_dense:

@@ -124,7 +124,8 @@ def _qwen3_5_moe(config: Any, index: int) -> LayerSpec:
 
 
 def _qwen3_5_lacks(config: Any) -> dict[str, Any]:
-    taps, size = config.linear_conv_kernel_dim, config.linear_key_head_dim
+    taps = config.linear_conv_kernel_dim
+    size = config.linear_key_head_dim
     return {
         f"hidden_act={config.hidden_act!r}": ACTIVATIONS[config.hidden_act] != SILU,
         "attn_output_gate=False": not getattr(config, "attn_output_gate", True),
@@ -150,13 +151,15 @@ def _gemma_gated(config: Any, size: int) -> MlpSpec:
 
 
 def _gemma2(config: Any, index: int) -> LayerSpec:
-    scale, softcap = config.query_pre_attn_scalar**-0.5, float(config.attn_logit_softcapping or 0)
+    scale = config.query_pre_attn_scalar**-0.5
+    softcap = float(config.attn_logit_softcapping or 0)
     mixer = _attention(config, window=_window(config, index), scale=scale, softcap=softcap, **_biases(config))
     return LayerSpec(mixer, _gemma_gated(config, config.intermediate_size))
 
 
 def _gemma3(config: Any, index: int) -> LayerSpec:
-    scale, window = config.query_pre_attn_scalar**-0.5, _window(config, index)
+    scale = config.query_pre_attn_scalar**-0.5
+    window = _window(config, index)
     mixer = _attention(
         config, config.layer_types[index], window=window, scale=scale, head_norm=True, **_biases(config)
     )
@@ -164,10 +167,8 @@ def _gemma3(config: Any, index: int) -> LayerSpec:
 
 
 def _gemma4(config: Any, index: int) -> LayerSpec:
-    kind, owners = (
-        config.layer_types[index],
-        config.layer_types[: config.num_hidden_layers - config.num_kv_shared_layers],
-    )
+    kind = config.layer_types[index]
+    owners = config.layer_types[: config.num_hidden_layers - config.num_kv_shared_layers]
     # The last layers read the cache of the last layer of their kind that has one.
     source = None if index < len(owners) else max(i for i, other in enumerate(owners) if other == kind)
     mixer = _attention(
@@ -208,7 +209,8 @@ def _gemma4_lacks(config: Any) -> dict[str, Any]:
     overrides = {
         name for layer in (config.to_dict().get("per_layer_config") or {}).values() for name in layer
     }
-    inputs, experts = _gemma4_model(config)["layer_inputs"], getattr(config, "enable_moe_block", False)
+    inputs = _gemma4_model(config)["layer_inputs"]
+    experts = getattr(config, "enable_moe_block", False)
     unified = config.model_type == "gemma4_unified_text"
     return {
         # With "vision", only the tokens of an image see one another.

@@ -109,7 +109,8 @@ def _check_sizes(config: Any) -> None:
 
 
 def _check_layer(layer: LayerSpec) -> None:
-    mixer, moe = layer.mixer, layer.mlp
+    mixer = layer.mixer
+    moe = layer.mlp
     if not isinstance(mixer, AttentionSpec) and mixer.value_heads % mixer.key_heads:
         raise ValueError("linear_num_value_heads is no multiple of linear_num_key_heads")
     if isinstance(moe, MoeSpec) and not 1 <= moe.top_k <= moe.experts:
@@ -163,7 +164,8 @@ def _lacking_layers(config: Any, text: dict[str, Any], layers: tuple[LayerSpec, 
 
 
 def _max_positions(config: Any) -> int:
-    rope, limit = config.rope_parameters, config.max_position_embeddings
+    rope = config.rope_parameters
+    limit = config.max_position_embeddings
     if rope.get("rope_type") == "yarn" and rope.get("factor"):
         # Qwen's model cards switch YaRN on by adding it to a config whose limit stays as it was.
         limit = max(limit, int(rope["factor"] * rope["original_max_position_embeddings"]))

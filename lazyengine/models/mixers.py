@@ -17,15 +17,18 @@ class Mixer:
     """A projection, a mix with what the cache group ``group`` holds, and a projection back."""
 
     def __init__(self, weights: NamedWeights, work: Workspace, group: int) -> None:
-        self._work, self._group = work, group
-        self._norm, self._linear = weights.norm("mixer_norm"), weights.linear("qkv")
+        self._work = work
+        self._group = group
+        self._norm = weights.norm("mixer_norm")
+        self._linear = weights.linear("qkv")
         self._end = None if weights.get("qkv_end") is None else weights.linear("qkv_end")
         self._qkv = work.reserve("qkv", len(weights["qkv"]) + (len(self._end.weight) if self._end else 0))
         self._mixed = work.reserve("mixed", weights.linear("out").inputs, work.dtype)
         self._exit = OutputProjection(work, weights.linear("out"), weights.optional_norm("after_mixer"))
 
     def __call__(self, residual: Tensor, batch: ForwardBatch) -> None:
-        qkv, mixed = self._work[self._qkv], self._work[self._mixed]
+        qkv = self._work[self._qkv]
+        mixed = self._work[self._mixed]
         if self._end is None:
             self._work.project(qkv, residual, self._norm, self._linear)
         else:
@@ -51,7 +54,8 @@ class AttentionMixer(Mixer):
         cos_sin: Tensor | None,
     ) -> None:
         super().__init__(weights, work, group)
-        self._cache, self._cos_sin = LayerCache(pages, place, spec.window, spec.scale, spec.softcap), cos_sin
+        self._cache = LayerCache(pages, place, spec.window, spec.scale, spec.softcap)
+        self._cos_sin = cos_sin
         self._form = HeadLayout(
             spec.rope.span if spec.rope else 0, spec.value_norm, spec.source is not None, spec.gated
         )
@@ -61,7 +65,8 @@ class AttentionMixer(Mixer):
 
     def _mix(self, mixed: Tensor, qkv: Tensor, batch: ForwardBatch) -> None:
         ops = self._work.ops
-        slots, sequences = batch.slots[self._group], batch.sequences[self._group]
+        slots = batch.slots[self._group]
+        sequences = batch.sequences[self._group]
         ops.rope_and_store(
             qkv, self._cache, batch.positions, slots, self._cos_sin, self._head_norm, self._form
         )
@@ -85,8 +90,10 @@ class DeltaMixer(Mixer):
 
     def _mix(self, mixed: Tensor, qkv: Tensor, batch: ForwardBatch) -> None:
         ops = self._work.ops
-        pages, sequences = batch.slots[self._group].pages, batch.sequences[self._group]
-        convolved, recalled = self._work[self._convolved], self._work[self._recalled]
+        pages = batch.slots[self._group].pages
+        sequences = batch.sequences[self._group]
+        convolved = self._work[self._convolved]
+        recalled = self._work[self._recalled]
         ops.conv1d(convolved, qkv, self._layer, sequences, pages)
         if sequences.decodes:
             ops.decode_delta(recalled, convolved, qkv, self._layer, sequences, pages)

@@ -19,7 +19,8 @@ from lazyengine_kernels.pointwise.activation import SIGMOID
 
 class GatedMlp:
     def __init__(self, spec: MlpSpec, weights: NamedWeights, work: Workspace, scalar: Tensor | None) -> None:
-        self._work, self._norm = work, weights.norm("feed_forward_norm")
+        self._work = work
+        self._norm = weights.norm("feed_forward_norm")
         self._gate_up = weights.linear("gate_up", spec.activation)
         self._inner = work.reserve("inner", spec.size, work.dtype)
         self._exit = OutputProjection(
@@ -39,12 +40,15 @@ class Moe:
     """The device chooses the experts, so a graph replays it whatever they are."""
 
     def __init__(self, spec: MoeSpec, weights: NamedWeights, work: Workspace) -> None:
-        self._work, self._logits = work, work.reserve("router", len(weights["router"]))
+        self._work = work
+        self._logits = work.reserve("router", len(weights["router"]))
         self._norm = weights.optional_norm("experts_norm") or weights.norm("feed_forward_norm")
         self._router_norm = weights.optional_norm("router_norm") or self._norm
         self._linear = weights.linear("router")
         self._router = MoeRouter(spec.experts, spec.normalised, spec.shared, weights.get("router_scales"))
-        count, top_k, hidden = spec.experts + spec.shared, spec.top_k + spec.shared, work.normed.width
+        count = spec.experts + spec.shared
+        top_k = spec.top_k + spec.shared
+        hidden = work.normed.width
         both = weights.linear("experts_gate_up", spec.expert.activation), weights.linear("experts_down")
         self._experts = Experts(
             *(each._replace(weight=each.weight.unflatten(0, (count, -1))) for each in both)
@@ -60,11 +64,10 @@ class Moe:
         self.mix(residual, residual, accumulate=True)
 
     def mix(self, out: Tensor, x: Tensor, accumulate: bool = False) -> None:
-        work, ops = self._work, self._work.ops
-        routes, room = (
-            Routes(*[work[each] for each in self._routes]),
-            MoeScratch(*[work[each] for each in self._room]),
-        )
+        work = self._work
+        ops = self._work.ops
+        routes = Routes(*[work[each] for each in self._routes])
+        room = MoeScratch(*[work[each] for each in self._room])
         work.project(work[self._logits], x, self._router_norm, self._linear)
         ops.route(routes, work[self._logits], self._router)
         if x.shape[0] == 1:
@@ -80,11 +83,13 @@ class SharedExpertMoe(Moe):
 
     def __init__(self, spec: MoeSpec, weights: NamedWeights, work: Workspace) -> None:
         super().__init__(replace(spec, shared=False), weights, work)
-        self._gate_up, self._down = weights.linear("gate_up", spec.expert.activation), weights.linear("down")
+        self._gate_up = weights.linear("gate_up", spec.expert.activation)
+        self._down = weights.linear("down")
         self._shared = work.reserve("shared", spec.expert.size, work.dtype)
 
     def __call__(self, residual: Tensor) -> None:
-        work, inner = self._work, self._work[self._shared]
+        work = self._work
+        inner = self._work[self._shared]
         work.project(inner, residual, self._norm, self._gate_up)
         super().__call__(residual)
         work.ops.gate(inner, inner, work[self._logits], SIGMOID, gates_at=self._router.experts)
@@ -96,19 +101,20 @@ class ParallelMoe:
 
     def __init__(self, spec: MoeSpec, weights: NamedWeights, work: Workspace, scalar: Tensor | None) -> None:
         assert spec.parallel_dense is not None
-        self._work, self._scalar, self._down = work, scalar, weights.linear("down")
+        self._work = work
+        self._scalar = scalar
+        self._down = weights.linear("down")
         self._gated = GatedMlp(spec.parallel_dense, weights, work, None)
         self._routed = Moe(spec, weights, work)
         self._norms = [weights.norm(f"after_{name}") for name in ("beside", "experts", "feed_forward")]
         self._branch, self._sum = (work.reserve(name, work.normed.width) for name in ("branch", "sum"))
 
     def __call__(self, residual: Tensor) -> None:
-        work, ops = self._work, self._work.ops
-        branch, total, (after_beside, after_experts, after_both) = (
-            work[self._branch],
-            work[self._sum],
-            self._norms,
-        )
+        work = self._work
+        ops = self._work.ops
+        branch = work[self._branch]
+        total = work[self._sum]
+        (after_beside, after_experts, after_both) = self._norms
         work.multiply(branch, self._gated.expand(residual), self._down)
         ops.rms_norm(total, branch, after_beside)
         self._routed.mix(branch, residual)
@@ -128,14 +134,19 @@ class PerLayerInput:
         work: Workspace,
         scalar: Tensor | None,
     ) -> None:
-        self._work, self._inputs, self._activation = work, inputs, activation
-        self._linear, size = weights.linear("input_gate"), len(weights["input_gate"])
+        self._work = work
+        self._inputs = inputs
+        self._activation = activation
+        self._linear = weights.linear("input_gate")
+        size = len(weights["input_gate"])
         self._column = index * size
-        self._gates, self._inner = work.reserve("qkv", size), work.reserve("inner", size, work.dtype)
+        self._gates = work.reserve("qkv", size)
+        self._inner = work.reserve("inner", size, work.dtype)
         self._exit = OutputProjection(work, weights.linear("input_out"), weights.norm("after_input"), scalar)
 
     def __call__(self, residual: Tensor) -> None:
-        work, x = self._work, residual
+        work = self._work
+        x = residual
         if residual.shape[0] > 1:  # a product of many rows takes them in the weights' type
             x = work[work.normed]
             work.ops.scale_softcap(x, residual)

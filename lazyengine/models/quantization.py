@@ -22,7 +22,8 @@ from lazyengine_kernels.packing.layout import PackedLayout
 
 logger = logging.getLogger("lazyengine")
 
-_FP8, _INT4 = QuantScheme(8, 0), QuantScheme(4, 32)  # a group of 0 is a whole row
+_FP8 = QuantScheme(8, 0)
+_INT4 = QuantScheme(4, 32)  # a group of 0 is a whole row
 _TABLES = ("embedding", "head")
 _PROJECTIONS = ("qkv", "out", "gate_up", "down", "experts_gate_up", "experts_down")
 # Queries, keys and values are a ninth of a layer, and in 4 bits cause a quarter of SmolLM2's loss.
@@ -62,7 +63,10 @@ def assuming(spec: ModelSpec, scheme: QuantScheme) -> ModelSpec:
 
 def as_stored(spec: ModelSpec, stored: dict[str, TensorOnDisk]) -> ModelSpec:
     """Keep the checkpoint's own codes wherever one kernel can read all of a matrix's parts."""
-    spec, packings, orders, widened = _set_apart(spec, stored), {}, {}, []
+    spec = _set_apart(spec, stored)
+    packings = {}
+    orders = {}
+    widened = []
     for weight in _matrices(spec, (*_PROJECTIONS, "head")):
         if not (forms := _forms(weight, stored)) - {None}:
             continue
@@ -113,7 +117,8 @@ def _set_apart(spec: ModelSpec, stored: dict[str, TensorOnDisk]) -> ModelSpec:
 
     layers = []
     for index, layer in enumerate(spec.layers):
-        mixer, mlp = layer.mixer, layer.mlp
+        mixer = layer.mixer
+        mlp = layer.mlp
         # The second product's result has to start on a 16-byte boundary.
         if not isinstance(mixer, AttentionSpec) and (mixer.channels + mixer.values) % 4 == 0:
             layer = replace(layer, rates_apart=is_mixed(index, "qkv"))

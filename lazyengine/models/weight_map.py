@@ -33,7 +33,10 @@ class _Listing:
 
     def __init__(self, spec: ModelSpec, dtype: torch.dtype, ours: str = "", theirs: str = "model.") -> None:
         self.weights: list[WeightSpec] = []
-        self._spec, self._dtype, self._ours, self._theirs = spec, dtype, ours, theirs
+        self._spec = spec
+        self._dtype = dtype
+        self._ours = ours
+        self._theirs = theirs
 
     def matrix(self, name: str, parts: Parts, *width: int, bias: bool = False) -> None:
         self._add(name, [(f"{part}.weight", rows) for part, rows in parts], width, self._dtype)
@@ -67,7 +70,8 @@ class _Listing:
 
 def list_weights(spec: ModelSpec, dtype: torch.dtype, positions: int) -> list[WeightSpec]:
     """Every tensor, in the order of first use, so that a device can start before the last arrives."""
-    model, table = _Listing(spec, dtype), (spec.vocabulary, spec.hidden)
+    model = _Listing(spec, dtype)
+    table = (spec.vocabulary, spec.hidden)
     rows = (("model.embed_tokens.weight", spec.vocabulary),)
     model.weights.append(
         WeightSpec("embedding", table, dtype, rows, twin="lm_head.weight" if spec.tied else None)
@@ -154,10 +158,14 @@ def _list_layer(add: _Listing, spec: ModelSpec, layer: LayerSpec) -> None:
 
 
 def _list_attention(add: _Listing, mixer: AttentionSpec, hidden: int) -> None:
-    size, keys = mixer.head_size, mixer.kv_heads * mixer.head_size
-    queries, gates, norms = [("self_attn.q_proj", mixer.heads * size)], [], ["self_attn.q_norm"]
+    size = mixer.head_size
+    keys = mixer.kv_heads * mixer.head_size
+    queries = [("self_attn.q_proj", mixer.heads * size)]
+    gates = []
+    norms = ["self_attn.q_norm"]
     if mixer.gated:
-        queries, gates = _queries_and_gates(mixer)[0::2], _queries_and_gates(mixer)[1::2]
+        queries = _queries_and_gates(mixer)[0::2]
+        gates = _queries_and_gates(mixer)[1::2]
     if mixer.source is None:
         # Holding the keys' projection twice costs less than a percent of the weights, and no kernel.
         queries += [
@@ -237,7 +245,8 @@ def standardise(spec: ModelSpec, stored: dict[str, TensorOnDisk]) -> dict[str, T
             kind = ".bias" if name.endswith(".bias") else ".weight"
             if prefix + name in stored and prefix + parts[0][0] + kind not in stored:
                 whole = check_shape(stored, prefix + name, shape)
-                first, width = 0, shape[1:][-1:]
+                first = 0
+                width = shape[1:][-1:]
                 for part, rows in parts:
                     stored[prefix + part + kind] = whole.rows(first, (rows, *width))
                     first += rows
@@ -251,9 +260,11 @@ def standardise(spec: ModelSpec, stored: dict[str, TensorOnDisk]) -> dict[str, T
 
 def _fusions(layer: LayerSpec, hidden: int) -> Iterator[tuple[str, tuple[int, ...], Parts]]:
     """The tensors that a checkpoint may hold in place of several: name, shape, and the parts in order."""
-    mixer, mlp = layer.mixer, layer.mlp
+    mixer = layer.mixer
+    mlp = layer.mlp
     if isinstance(mixer, AttentionSpec):
-        queries, keys = mixer.heads * mixer.head_size, mixer.kv_heads * mixer.head_size
+        queries = mixer.heads * mixer.head_size
+        keys = mixer.kv_heads * mixer.head_size
         if mixer.gated:
             yield "self_attn.q_proj.weight", (2 * queries, hidden), _queries_and_gates(mixer)
             yield "self_attn.q_proj.bias", (2 * queries,), _queries_and_gates(mixer)
@@ -266,7 +277,8 @@ def _fusions(layer: LayerSpec, hidden: int) -> Iterator[tuple[str, tuple[int, ..
             _gates_and_ups(["mlp"], mlp),
         )
     else:
-        (module, experts), expert = _experts(mlp), mlp.expert
+        (module, experts) = _experts(mlp)
+        expert = mlp.expert
         yield (
             f"{module}.gate_up_proj",
             (len(experts), 2 * expert.size, hidden),

@@ -67,7 +67,8 @@ class Workspace:
     """Reserve every buffer, ``allocate`` once, and ``begin`` each step. Indexing gives a buffer's rows."""
 
     def __init__(self, ops: Ops, hidden: int, dtype: torch.dtype) -> None:
-        self.ops, self.dtype = ops, dtype
+        self.ops = ops
+        self.dtype = dtype
         self._reserved: set[Buffer] = set()
         self._memory: dict[tuple[str, torch.dtype], Tensor] = {}
         self._rows: dict[Buffer, Tensor] = {}
@@ -108,7 +109,8 @@ class Workspace:
             self.multiply(out, normed, linear)
 
     def multiply(self, out: Tensor, x: Tensor, linear: Linear, accumulate: bool = False) -> None:
-        ops, rows = self.ops, x.shape[0]
+        ops = self.ops
+        rows = x.shape[0]
         if linear.order is not None:
             x, unordered = self._rows[Buffer("reordered", linear.inputs, self.dtype)][:rows], x
             ops.act_order_gather(x, unordered, linear.order)
@@ -138,7 +140,10 @@ class OutputProjection:
         self, work: Workspace, linear: Linear, norm: Norm | None, scalar: Tensor | None = None
     ) -> None:
         assert scalar is None or norm is not None
-        self._work, self._linear, self._norm, self._scalar = work, linear, norm, scalar
+        self._work = work
+        self._linear = linear
+        self._norm = norm
+        self._scalar = scalar
         if norm is not None:
             self._branch = work.reserve("branch", len(linear.weight))
 

@@ -16,9 +16,13 @@ from lazyengine_kernels.runtime.language import jit, power_of_two, tl
 
 def attend(out: Tensor, qkv: Tensor, layer: LayerCache, batch: SequenceBatch, sequences: range) -> None:
     """Causal attention of some sequences' new queries, which lead each row of ``qkv``, over their pages."""
-    size, starts, lengths = layer.pages.head_size, batch.starts.tolist(), batch.lengths.tolist()
+    size = layer.pages.head_size
+    starts = batch.starts.tolist()
+    lengths = batch.lengths.tolist()
     for sequence in sequences:
-        start, stop, length = starts[sequence], starts[sequence + 1], lengths[sequence]
+        start = starts[sequence]
+        stop = starts[sequence + 1]
+        length = lengths[sequence]
         past = length - (stop - start)
         first = max(0, past - layer.window + 1) if layer.window else 0
         keys, values = layer.read(batch, sequence, first, length)[:, None]
@@ -95,7 +99,8 @@ def online_softmax_step(
     sees every key.
     """
     peak, mass, total = state
-    n, at = tl.arange(0, N), tl.arange(0, PADDED)[None, :]
+    n = tl.arange(0, N)
+    at = tl.arange(0, PADDED)[None, :]
     tile = head + tl.load(table + start // PAGE) * UNIT + (start % PAGE + n)[:, None] * SIZE + at
     if MASKED or SIZE != PADDED:
         # What lies past the end was never written, and a NaN there would survive a weight of zero.

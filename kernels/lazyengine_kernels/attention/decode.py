@@ -105,7 +105,8 @@ def _decode_attention(
     PDL: tl.constexpr,
 ) -> None:
     split, splits = tl.program_id(0), tl.num_programs(0)
-    kv_head, sequence = tl.program_id(1), tl.program_id(2) * TOGETHER
+    kv_head = tl.program_id(1)
+    sequence = tl.program_id(2) * TOGETHER
     length = tl.load(lengths + sequence).to(tl.int32)
     table = addresses + tl.load(tables + sequence)
     keys = cache + layer * UNIT + kv_head * PAGE * SIZE
@@ -113,7 +114,8 @@ def _decode_attention(
     # The rows of the tile are the query heads that share this key head, for each token in turn.
     GROUP: tl.constexpr = HEADS // KV_HEADS
     m = tl.arange(0, M)
-    head, is_head = kv_head * GROUP + m % GROUP, m < TOGETHER * GROUP
+    head = kv_head * GROUP + m % GROUP
+    is_head = m < TOGETHER * GROUP
     positions = tl.zeros((M,), tl.int32) + length - 1
     if TOGETHER > 1:
         sequence += m // GROUP
@@ -122,7 +124,8 @@ def _decode_attention(
         positions = tl.maximum(positions, tl.load(lengths + sequence, is_head, other=0).to(tl.int32) - 1)
         length = tl.max(positions) + 1
     share = tl.cdiv(tl.cdiv(length - first, N), splits) * N
-    begin, end = first + split * share, tl.minimum(first + (split + 1) * share, length)
+    begin = first + split * share
+    end = tl.minimum(first + (split + 1) * share, length)
     lane = tl.arange(0, 128)
     block = begin // PAGE + lane // 2
     wanted = (lane < 2 * ahead) & (block * PAGE < end)
@@ -164,7 +167,9 @@ def _decode_attention_merge(
     PDL: tl.constexpr,
 ) -> None:
     pdl_wait(PDL)
-    head, split, at = tl.program_id(0), tl.arange(0, SPLITS), tl.arange(0, PADDED)
+    head = tl.program_id(0)
+    split = tl.arange(0, SPLITS)
+    at = tl.arange(0, PADDED)
     part = parts + (head * splits + split) * (PADDED + 4)
     totals = tl.load(part[:, None] + at[None, :], (split < splits)[:, None], other=0.0)
     peaks = tl.load(part + PADDED, split < splits, other=-1e30)

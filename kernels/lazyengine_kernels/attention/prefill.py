@@ -75,7 +75,8 @@ def _prefill_attention(
     PDL: tl.constexpr,
 ) -> None:
     pdl_wait(PDL)
-    head, sequence = tl.program_id(0), skipped + tl.program_id(2)
+    head = tl.program_id(0)
+    sequence = skipped + tl.program_id(2)
     top = (tl.num_programs(1) - 1 - tl.program_id(1)) * M  # the longest rows go first
     row = tl.load(starts + sequence).to(tl.int32)
     count = tl.load(starts + sequence + 1).to(tl.int32) - row
@@ -85,12 +86,14 @@ def _prefill_attention(
     table = addresses + tl.load(tables + sequence)
     keys = cache + layer * UNIT + head // (HEADS // KV_HEADS) * PAGE * SIZE
 
-    m, at = top + tl.arange(0, M), tl.arange(0, PADDED)[None, :]
+    m = top + tl.arange(0, M)
+    at = tl.arange(0, PADDED)[None, :]
     inside = (m < count)[:, None] & (at < SIZE)
     queries = tl.load(qkv + ((row + m)[:, None] * ROW + head) * SIZE + at, inside, other=0.0).to(
         cache.dtype.element_ty
     )
-    positions, lowest = length - count + m, length - count + top
+    positions = length - count + m
+    lowest = length - count + top
 
     state = empty_state(M, PADDED)
     if WINDOW:

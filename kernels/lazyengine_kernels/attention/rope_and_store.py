@@ -54,7 +54,8 @@ def reference(
     norm: Norm | None = None,
     form: HeadLayout = _USUAL,
 ) -> None:
-    (queries, kv_heads), size = form.heads(qkv, layer), layer.pages.head_size
+    (queries, kv_heads) = form.heads(qkv, layer)
+    size = layer.pages.head_size
     heads = qkv.view(len(qkv), -1, size)[:, : queries + 2 * kv_heads]
     turned, values = heads.split([queries + kv_heads, kv_heads], dim=1)
     if norm is not None:
@@ -91,7 +92,8 @@ def launch(
 ) -> None:
     tokens, width = qkv.shape
     gain, eps = norm or (None, None)
-    (heads, kv_heads), size = form.heads(qkv, layer), layer.pages.head_size
+    (heads, kv_heads) = form.heads(qkv, layer)
+    size = layer.pages.head_size
     block = _HEADS_PER_PROGRAM // cdiv(power_of_two(size), 128)
     gpu(
         _rope_and_store,

@@ -99,7 +99,8 @@ def recur(
     sequences: range,
 ) -> None:
     """Token by token: fade the state, move what it recalls for the key towards the value, and query it."""
-    shape, heads = layer.shape, layer.shape.value_heads
+    shape = layer.shape
+    heads = layer.shape.value_heads
     log_rate, bias = layer.rates.chunk(2)
     for sequence in sequences:
         rows, before, after = layer.states(batch, pages, sequence)
@@ -110,7 +111,8 @@ def recur(
         strengths, steps = projected[rows, -2 * heads :].chunk(2, dim=1)
         fades = torch.exp(-log_rate.exp() * F.softplus(steps + bias))[..., None, None]
         writes = keys.mT * strengths.sigmoid()[..., None, None]
-        state, results = before[: shape.matrices].view(heads, -1, shape.key_size).clone(), []
+        state = before[: shape.matrices].view(heads, -1, shape.key_size).clone()
+        results = []
         for query, key, value, fade, write in zip(queries, keys, values, fades, writes, strict=True):
             state.mul_(fade).addcmul_(value - torch.bmm(state, key), write)
             results.append(torch.bmm(state, query))

@@ -31,7 +31,8 @@ def reference(
 def launch(
     gpu: Launcher, mixed: Tensor, projected: Tensor, layer: Recurrence, batch: SequenceBatch, pages: Tensor
 ) -> None:
-    shape, prefills = layer.shape, len(batch.lengths) - batch.decodes
+    shape = layer.shape
+    prefills = len(batch.lengths) - batch.decodes
     # Apart, so that many single tokens do not leave a long prompt with few programs.
     for skipped, sequences, tokens in (
         (0, batch.decodes, batch.decodes),
@@ -97,7 +98,8 @@ def _conv1d(
     )
     channel = (tl.program_id(0) * N + tl.arange(0, N))[None, :]
     inside = channel < CHANNELS
-    new, old = projected + row * ROW + channel, before + MATRICES + (TAPS - 1) * CHANNELS + channel
+    new = projected + row * ROW + channel
+    old = before + MATRICES + (TAPS - 1) * CHANNELS + channel
     pdl_wait(PDL)
     for top in range(tl.program_id(1) * M, count, tl.num_programs(1) * M):
         token = top + tl.arange(0, M)[:, None]

@@ -63,12 +63,16 @@ def _decode_delta(
     row, _, past, before, after = locate(
         states, layer, lengths, starts, tables, addresses, pages, tl.program_id(2), UNIT
     )
-    head, v, k = tl.program_id(1), tl.program_id(0) * V + tl.arange(0, V), tl.arange(0, PADDED)[None, :]
-    cell, inside = (head * VALUE + v[:, None]) * KEY + k, (v < VALUE)[:, None] & (k < KEY)
+    head = tl.program_id(1)
+    v = tl.program_id(0) * V + tl.arange(0, V)
+    k = tl.arange(0, PADDED)[None, :]
+    cell = (head * VALUE + v[:, None]) * KEY + k
+    inside = (v < VALUE)[:, None] & (k < KEY)
     state = tl.load(
         before + cell, inside & (v < VALUE * tl.minimum(past, 1))[:, None], other=0.0
     )  # an earlier step wrote it
-    rate, bias = tl.exp(tl.load(rates + head)), tl.load(rates + HEADS + head)
+    rate = tl.exp(tl.load(rates + head))
+    bias = tl.load(rates + HEADS + head)
     pdl_wait(PDL)
 
     # Each row loads the query and the key for itself, so that no sum crosses from warp to warp.

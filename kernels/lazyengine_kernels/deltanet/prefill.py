@@ -93,19 +93,25 @@ def _prefill_delta(
     row, count, past, before, after = locate(
         states, layer, lengths, starts, tables, addresses, pages, skipped + tl.program_id(2), UNIT
     )
-    head, c = tl.program_id(1), tl.arange(0, C)
-    v, k = (tl.program_id(0) * V + tl.arange(0, V))[:, None], tl.arange(0, PADDED)[None, :]
-    cell, inside = (head * VALUE + v) * KEY + k, (v < VALUE) & (k < KEY)
+    head = tl.program_id(1)
+    c = tl.arange(0, C)
+    v = (tl.program_id(0) * V + tl.arange(0, V))[:, None]
+    k = tl.arange(0, PADDED)[None, :]
+    cell = (head * VALUE + v) * KEY + k
+    inside = (v < VALUE) & (k < KEY)
     state = tl.load(before + cell, inside & (v < VALUE * tl.minimum(past, 1)), other=0.0)
-    rate, bias = tl.exp(tl.load(rates + head)), tl.load(rates + HEADS + head)
+    rate = tl.exp(tl.load(rates + head))
+    bias = tl.load(rates + HEADS + head)
 
     # In the [C, C] matrices a row is an earlier token and a column a later one.
     for top in range(0, count, C):
-        token, real = row + top + c, top + c < count
+        token = row + top + c
+        real = top + c < count
         source = mixed + token[:, None] * CHANNELS + head // (HEADS // KEY_HEADS) * KEY + k
         queries = tl.load(source, real[:, None] & (k < KEY), other=0.0)
         keys = tl.load(source + KEY_HEADS * KEY, real[:, None] & (k < KEY), other=0.0)
-        column, present = head * VALUE + v, real[None, :] & (v < VALUE)
+        column = head * VALUE + v
+        present = real[None, :] & (v < VALUE)
         values = tl.load(mixed + token[None, :] * CHANNELS + 2 * KEY_HEADS * KEY + column, present, other=0.0)
         scalars = projected + (token + 1) * ROW - 2 * HEADS + head
         strengths = tl.sigmoid(tl.load(scalars, real, other=0.0))[None, :]

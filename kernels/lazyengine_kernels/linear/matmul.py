@@ -49,10 +49,8 @@ class MatmulTile(NamedTuple):
     persistent: bool = False  # one program a multiprocessor walks the tiles, fed by Hopper's copy engine
 
 
-_SQUARE, _BROAD = (
-    MatmulTile(128, 128, 64, 8, 5, persistent=True),
-    MatmulTile(128, 256, 64, 8, 3, persistent=True),
-)
+_SQUARE = MatmulTile(128, 128, 64, 8, 5, persistent=True)
+_BROAD = MatmulTile(128, 256, 64, 8, 3, persistent=True)
 # By the most rows served: the tiles for weights with few, some and many outputs (see _OUTPUTS).
 # Measured on an H200 by benchmarks/tune.py, and for 32 rows on an H100 by benchmarks/tune_step.py.
 _HOPPER = {
@@ -174,7 +172,8 @@ def finish(
     M: tl.constexpr,
     N: tl.constexpr,
 ) -> None:
-    m, n = down * M + tl.arange(0, M), across * N + tl.arange(0, N)
+    m = down * M + tl.arange(0, M)
+    n = across * N + tl.arange(0, N)
     if bias is not None:
         total += tl.load(bias + n, n < outputs).to(tl.float32)[None, :]
     row = out + m[:, None] * width
@@ -216,7 +215,8 @@ def split_k_store(
 @jit
 def split_k_reduce(live: tl.tensor, partials: tl.tensor, M: tl.constexpr, N: tl.constexpr) -> tl.tensor:
     """The parts are always added in the same order, so results repeat."""
-    total, parts = tl.zeros((M, N), tl.float32), _parts(partials, M, N)
+    total = tl.zeros((M, N), tl.float32)
+    parts = _parts(partials, M, N)
     for split in range(tl.num_programs(1)):
         total += tl.load(parts + split * M * N, live[:, None], other=0.0, cache_modifier=".cg")
     return total
@@ -240,7 +240,9 @@ def _persistent_matmul(
     K: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    outputs, inputs, width = output_units * ALIGN, input_units * ALIGN, width_units * ALIGN
+    outputs = output_units * ALIGN
+    inputs = input_units * ALIGN
+    width = width_units * ALIGN
     pdl_wait(PDL)  # descriptors are written to the launcher's scratch
     xs = tl.make_tensor_descriptor(x, [rows, inputs], [inputs, 1], [M, K])
     ws = tl.make_tensor_descriptor(weight, [outputs, inputs], [inputs, 1], [N, K])
@@ -284,7 +286,9 @@ def _matmul(
     down, across = place(tile, rows, outputs, M, N)
     share = tl.cdiv(tl.cdiv(inputs, K), tl.num_programs(1)) * K
     first = tl.program_id(1) * share
-    m, n, k = down * M + tl.arange(0, M), across * N + tl.arange(0, N), tl.arange(0, K)
+    m = down * M + tl.arange(0, M)
+    n = across * N + tl.arange(0, N)
+    k = tl.arange(0, K)
     xs = x + m[:, None] * inputs + (first + k)[None, :]
     ws = weight + tl.minimum(n, outputs - 1).to(tl.int64)[None, :] * inputs + (first + k)[:, None]
     lane = tl.arange(0, 256)

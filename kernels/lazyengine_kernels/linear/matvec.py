@@ -75,7 +75,8 @@ def _matvec(
     K: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    n, k = tl.program_id(0) * N + tl.arange(0, N), tl.arange(0, K)[None, :]
+    n = tl.program_id(0) * N + tl.arange(0, N)
+    k = tl.arange(0, K)[None, :]
     ws = weight + tl.minimum(n, OUTPUTS - 1).to(tl.int64)[:, None] * INPUTS + k
     # Weights are loaded a tile ahead, the first while the previous kernel still runs.
     ahead = tl.load(ws, k < INPUTS, other=0.0, eviction_policy="evict_first")

@@ -74,8 +74,10 @@ def launch(
     room: MoeScratch,
     accumulate: bool = False,
 ) -> None:
-    (tokens, chosen), count = routes.experts.shape, len(experts.down.weight)
-    pairs, hidden = tokens * chosen, out.shape[1]
+    (tokens, chosen) = routes.experts.shape
+    count = len(experts.down.weight)
+    pairs = tokens * chosen
+    hidden = out.shape[1]
     tile = choose_tile(gpu.target, power_of_two(tokens) * chosen / count)
     gpu(
         _moe_list_pairs,
@@ -88,7 +90,8 @@ def launch(
         BLOCK=_BLOCK,
     )
     for result, source, linear in ((room.inner, x, experts.gate_up), (room.outer, room.inner, experts.down)):
-        weight, gated = linear.weight, linear.gated
+        weight = linear.weight
+        gated = linear.gated
         # Each list may end in a tile that is not full.
         grid = (cdiv(weight.shape[1], tile.n), min(count, pairs) + pairs // tile.m)
         gpu(
@@ -123,7 +126,8 @@ def _moe_list_pairs(
     PDL: tl.constexpr,
 ) -> None:
     pdl_wait(PDL)
-    expert, length = tl.program_id(0), 0
+    expert = tl.program_id(0)
+    length = 0
     for first in range(0, tokens * CHOSEN, BLOCK):
         pair = first + tl.arange(0, BLOCK)
         mine = (tl.load(choices + pair, pair < tokens * CHOSEN, other=-1) == expert).to(tl.int32)
@@ -162,7 +166,8 @@ def _moe_matmul(
     listed = m < tl.load(lists + expert)
     pairs = tl.load(lists + EXPERTS + expert * tokens + m, listed, other=0)
     n = tl.program_id(0) * N + tl.arange(0, N)
-    xs, rows = x + pairs // PAIRS_A_ROW * INPUTS, (expert * OUTPUTS + tl.minimum(n, OUTPUTS - 1)).to(tl.int64)
+    xs = x + pairs // PAIRS_A_ROW * INPUTS
+    rows = (expert * OUTPUTS + tl.minimum(n, OUTPUTS - 1)).to(tl.int64)
     if FORM is None:
         total = _multiply(xs, listed, weight + rows * INPUTS, INPUTS, M, N, K)
     else:
@@ -191,7 +196,8 @@ def _multiply(
     K: tl.constexpr,
 ) -> tl.tensor:
     k = tl.arange(0, K)
-    xs, ws = x_rows[:, None] + k[None, :], rows[None, :] + k[:, None]
+    xs = x_rows[:, None] + k[None, :]
+    ws = rows[None, :] + k[:, None]
     total = tl.zeros((M, N), tl.float32)
     for start in range(0, INPUTS, K):
         if INPUTS % K != 0:
@@ -218,7 +224,8 @@ def _moe_sum_pairs(
     PDL: tl.constexpr,
 ) -> None:
     pdl_wait(PDL)
-    token, at = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    token = tl.program_id(0)
+    at = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)
     for choice in tl.static_range(CHOSEN):
         pair = token * CHOSEN + choice

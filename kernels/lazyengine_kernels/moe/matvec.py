@@ -39,8 +39,10 @@ def launch(
     room: MoeScratch,
     accumulate: bool = False,
 ) -> None:
-    (up, down), chosen = experts, routes.experts.shape[1]
-    hidden, size = up.inputs, down.inputs
+    (up, down) = experts
+    chosen = routes.experts.shape[1]
+    hidden = up.inputs
+    size = down.inputs
     whole = power_of_two(hidden)
     rows = 4 if up.packing is None else 8  # a row of codes is short beside the input that each program reads
     gpu(
@@ -91,7 +93,9 @@ def _moe_matvec_gate_up(
     PDL: tl.constexpr,
 ) -> None:
     pdl_fence(PDL)  # so that the next kernel may read the routes early
-    choice, n, k = tl.program_id(1), tl.program_id(0) * N + tl.arange(0, N), tl.arange(0, K)[None, :]
+    choice = tl.program_id(1)
+    n = tl.program_id(0) * N + tl.arange(0, N)
+    k = tl.arange(0, K)[None, :]
     rows = tl.load(choices + choice).to(tl.int64) * (2 * SIZE) + tl.minimum(n, 2 * SIZE - 1)
     if FORM is None:
         tile = tl.load(
@@ -125,7 +129,9 @@ def _moe_matvec_down(
     K: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    n, choice, k = tl.program_id(0), tl.arange(0, PLACES)[:, None], tl.arange(0, K)[None, :]
+    n = tl.program_id(0)
+    choice = tl.arange(0, PLACES)[:, None]
+    k = tl.arange(0, K)[None, :]
     inside = (choice < CHOSEN) & (k < SIZE)
     rows = tl.load(choices + choice, choice < CHOSEN, other=0).to(tl.int64) * HIDDEN + n
     share = tl.load(shares + choice, choice < CHOSEN, other=0.0)

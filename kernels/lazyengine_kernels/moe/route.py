@@ -74,18 +74,22 @@ def _route(
     PLACES: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    token, expert, place = tl.program_id(0), tl.arange(0, BLOCK), tl.arange(0, PLACES)
+    token = tl.program_id(0)
+    expert = tl.arange(0, BLOCK)
+    place = tl.arange(0, PLACES)
     pdl_wait(PDL)
     logits = tl.load(all_logits + token * ROW + expert, expert < EXPERTS, other=0.0)
     # Even a row of NaN must choose experts that exist, each once: they become addresses.
     logits = tl.where(expert < EXPERTS, tl.where(logits > -1e30, logits, -1e30), -float("inf"))
     peak = tl.max(logits)
     mass = tl.sum(tl.exp(logits - peak))
-    winners, scores = tl.full((PLACES,), EXPERTS, tl.int32), tl.full((PLACES,), -float("inf"), tl.float32)
+    winners = tl.full((PLACES,), EXPERTS, tl.int32)
+    scores = tl.full((PLACES,), -float("inf"), tl.float32)
     for turn in tl.static_range(CHOSEN - SHARED):
         best = tl.max(logits)
         winner = tl.min(tl.where(logits == best, expert, BLOCK))
-        winners, scores = tl.where(place == turn, winner, winners), tl.where(place == turn, best, scores)
+        winners = tl.where(place == turn, winner, winners)
+        scores = tl.where(place == turn, best, scores)
         logits = tl.where(expert == winner, -float("inf"), logits)
     weights = tl.exp(scores - peak)
     if NORMALISED:

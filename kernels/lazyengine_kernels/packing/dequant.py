@@ -95,7 +95,9 @@ def sum_runs(
     U: tl.constexpr = codes.shape[1]
     unit = tl.arange(0, U)[None, :]
     inside = start + unit < FORM.units
-    sums, totals, squares = 0.0, 0.0, tl.zeros((1, U // 8), tl.float32)
+    sums = 0.0
+    totals = 0.0
+    squares = tl.zeros((1, U // 8), tl.float32)
     for plane in tl.static_range(tl.constexpr(FORM.planes)):
         k = start * FORM.planes + (unit // 8 * 32 + 8 * plane + unit % 8 if FORM.planes == 4 else unit)
         values = tl.load(x + k, inside, other=0.0).to(tl.float32)

@@ -33,7 +33,8 @@ def _add_norm(
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    row, at = tl.program_id(0) * WIDTH, tl.arange(0, BLOCK)
+    row = tl.program_id(0) * WIDTH
+    at = tl.arange(0, BLOCK)
     gain = tl.load(weight + at, at < WIDTH, other=0.0).to(tl.float32)
     factor = 1.0
     if scalar is not None:

@@ -25,7 +25,8 @@ def reference(
     gates_at: int = 0,
     norm: Norm | None = None,
 ) -> None:
-    values, gates = values.narrow(1, values_at, out.shape[1]), gates.narrow(1, gates_at, out.shape[1])
+    values = values.narrow(1, values_at, out.shape[1])
+    gates = gates.narrow(1, gates_at, out.shape[1])
     if norm is not None:
         values = norm(values.unflatten(1, (-1, len(norm.weight)))).flatten(1)
     out.copy_(values * REFERENCES[activation](gates))
@@ -78,7 +79,8 @@ def _gate(
     PADDED: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    row, at = tl.program_id(0), tl.arange(0, PADDED)[None, :]
+    row = tl.program_id(0)
+    at = tl.arange(0, PADDED)[None, :]
     column = (tl.program_id(1) * HEADS + tl.arange(0, HEADS))[:, None] * SIZE + at
     inside = (at < SIZE) & (column < WIDTH)
     pdl_wait(PDL)

@@ -41,7 +41,8 @@ def _scale_softcap(
     PDL: tl.constexpr,
 ) -> None:
     pdl_wait(PDL)
-    row, at = tl.program_id(0) * WIDTH, tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    row = tl.program_id(0) * WIDTH
+    at = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     y = tl.load(x + row + at, at < WIDTH, other=0.0).to(tl.float32) * factor
     if SOFTCAP > 0:
         y = tanh(y / SOFTCAP) * SOFTCAP

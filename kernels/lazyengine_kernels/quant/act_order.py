@@ -28,7 +28,8 @@ def _act_order_gather(
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    row, at = tl.program_id(0) * WIDTH, tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    row = tl.program_id(0) * WIDTH
+    at = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     sources = tl.load(order + at, at < WIDTH, other=0)
     pdl_wait(PDL)
     tl.store(out + row + at, tl.load(x + row + sources), at < WIDTH)

@@ -30,7 +30,8 @@ __all__ = ["MAX_FUSED_DEQUANT_ROWS", "launch", "reference"]
 
 # With more rows than this, it is faster to unpack the weight and use ``matmul``.
 MAX_FUSED_DEQUANT_ROWS = 256
-_NARROW, _SQUARE = MatmulTile(128, 64, 128, 4, 3, 2), MatmulTile(128, 128, 128, 8, 3, 1)
+_NARROW = MatmulTile(128, 64, 128, 4, 3, 2)
+_SQUARE = MatmulTile(128, 128, 128, 8, 3, 1)
 # By the bits and the most rows served: the tiles for weights with few, some and many outputs, as in matmul.
 # Measured on an H100 by benchmarks/tune_packed.py.
 _HOPPER = {
@@ -83,7 +84,8 @@ def choose_tile(target: Target, rows: int, outputs: int, packing: PackedLayout) 
 
 def launch(gpu: Launcher, out: Tensor, x: Tensor, linear: Linear, accumulate: bool = False) -> None:
     assert linear.packing is not None
-    rows, outputs = len(x), len(linear.weight)
+    rows = len(x)
+    outputs = len(linear.weight)
     if rows <= matmul_few_rows.MAX_FEW_ROWS and x.element_size() == 2:
         matmul_few_rows.launch(gpu, out, x, linear, accumulate)
         return
@@ -165,7 +167,8 @@ def _quant_matmul(
     halves = tl.where((lane < N) & (row < OUTPUTS), tl.minimum(ahead, (stop - first) // PER_BYTE) // 2, 0)
     prefetch(weight + row * FORM.stride + first // PER_BYTE, halves, PDL)
     pdl_wait(PDL)
-    m, n = down * M + tl.arange(0, M), across * N + tl.arange(0, N)
+    m = down * M + tl.arange(0, M)
+    n = across * N + tl.arange(0, N)
     rows = weight + tl.minimum(n, OUTPUTS - 1).to(tl.int64) * FORM.stride
     total = multiply(x + m * INPUTS, m < count, rows, plane_shifts(weight), first, stop, FORM, M, N, K)
     if SPLIT:  # noqa: SIM102 (one test is made at compile time, the other at run time)

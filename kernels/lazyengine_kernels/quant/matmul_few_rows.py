@@ -108,7 +108,8 @@ def _fetch_inputs(
     for i in tl.static_range(len(pieces)):
         first = (start + pieces[i]) * PAIRS
         pairs: tl.tuple = ()
-        at, inside = (row + first)[:, None] + tl.arange(0, 4)[None, :], live & (2 * first < FORM.inputs)
+        at = (row + first)[:, None] + tl.arange(0, 4)[None, :]
+        inside = live & (2 * first < FORM.inputs)
         for j in tl.static_range(0, PAIRS, 4):
             pairs += unstack(tl.load(at + j, inside[:, None], other=0))
         fetched += (pairs,)
@@ -127,14 +128,16 @@ def _decode(codes: tl.tensor, words: tl.tensor, FORM: tl.constexpr, DTYPE: tl.co
         # At the end of 2 ** FRACTION, a nibble adds itself. With a zero that the compiler cannot see,
         # masking it and merging it are one instruction.
         POWER: tl.constexpr = (BIAS + FRACTION << FRACTION) * 0x10001
-        power, one = zero + POWER + tl.program_id(2), zero + (BIAS << FRACTION) * 0x10001
+        power = zero + POWER + tl.program_id(2)
+        one = zero + (BIAS << FRACTION) * 0x10001
         parts: tl.tuple = ()
         for plane in tl.static_range(4):  # each nibble less 8, exactly
             parts += (fma(codes >> 4 * plane & 0xF000F | power, one, zero + POWER + 0x80088008, DTYPE),)
     else:
         # With its bits moved to their places in DTYPE, a code is 2 ** (7 - BIAS) times its value.
         # Scales make up for that, so they must be under 256, which allows weights of over 100,000.
-        scales, offset = words[:, None].to(tl.float32, bitcast=True) * 2.0 ** (BIAS - 7), zero
+        scales = words[:, None].to(tl.float32, bitcast=True) * 2.0 ** (BIAS - 7)
+        offset = zero
         moved = widen(codes) << FRACTION - 3 & (0x8000 | 0x7F << FRACTION - 3) * 0x10001
         low, high = tl.split(tl.permute(tl.reshape(moved, (codes.shape[0], 2, 4)), (0, 2, 1)))
         parts = low, high
@@ -203,7 +206,8 @@ def _quant_matmul_few_rows(
     row = x.to(tl.pointer_type(tl.uint32)) + quad * (FORM.inputs // 2)
     next_xs = _fetch_inputs(row, quad < count, pieces, 0, FORM)
     zero = tl.zeros(thread.shape, tl.float32)
-    first, second = (zero, zero, zero, zero), (zero, zero, zero, zero)
+    first = (zero, zero, zero, zero)
+    second = (zero, zero, zero, zero)
     for start in range(0, PIECES, STEP):
         weights, xs = next_weights, next_xs
         next_xs = _fetch_inputs(row, quad < count, pieces, start + STEP, FORM)

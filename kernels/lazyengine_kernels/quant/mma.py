@@ -68,7 +68,8 @@ def mma(sums: tl.tuple, a: tl.tuple, b: tl.tuple, DTYPE: tl.constexpr) -> tl.tup
     """
     if _INTERPRETED:
         WARPS: tl.constexpr = b[0].shape[0] // 32
-        left, right = tl.join(tl.join(a[0], a[2]), tl.join(a[1], a[3])), tl.join(b[0], b[1])
+        left = tl.join(tl.join(a[0], a[2]), tl.join(a[1], a[3]))
+        right = tl.join(b[0], b[1])
         # [warps, a's quads, b's quads, pairs of columns, a quad's two rows, halves]
         left = tl.reshape(_floats(left, DTYPE), (WARPS, 8, 1, 8, 2, 2))
         right = tl.reshape(_floats(right, DTYPE), (WARPS, 1, 8, 8, 1, 2))

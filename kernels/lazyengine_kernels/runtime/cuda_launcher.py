@@ -17,7 +17,8 @@ from lazyengine_kernels.runtime.language import cdiv
 from lazyengine_kernels.runtime.launcher import Argument, Launcher, Target, Variant
 
 _MAX_ARGUMENTS = 32
-_MAX_DYNAMIC_SHARED_BYTES, _CARVE_OUT = 8, 9  # CUfunction_attribute
+_MAX_DYNAMIC_SHARED_BYTES = 8
+_CARVE_OUT = 9  # CUfunction_attribute
 _RESERVED_SHARED_BYTES = 1024  # which the driver adds for each program
 _PROGRAMMATIC_SERIALIZATION = 6  # CUlaunchAttributeID
 _CAPTURE_RELAXED = 2  # CUstreamCaptureMode: other threads go on copying while we capture
@@ -73,7 +74,9 @@ class CudaLauncher(Launcher):
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         """Record what ``work`` launches, without running it, and return a function that replays it."""
-        driver, stream, graph = self._driver, self._stream, c_void_p()
+        driver = self._driver
+        stream = self._stream
+        graph = c_void_p()
         self._stream = driver.create("cuStreamCreate", _NON_BLOCKING)
         try:
             driver.cuStreamBeginCapture_v2(self._stream, _CAPTURE_RELAXED)

@@ -59,8 +59,10 @@ def _count_accepted(
     PDL: tl.constexpr,
 ) -> None:
     pdl_wait(PDL)
-    row, back = tl.program_id(0), tl.arange(0, MAX_DRAFTS)
-    at, behind = row - back, back < tl.load(numbers + row)
+    row = tl.program_id(0)
+    back = tl.arange(0, MAX_DRAFTS)
+    at = row - back
+    behind = back < tl.load(numbers + row)
     wrong = tl.load(tokens + at, behind, other=0) != tl.load(drawn + (at - 1), behind, other=0)
     if tl.sum(wrong.to(tl.int32)) == 0:
         tl.atomic_add(history + tl.load(slots + row) * 3 * VOCABULARY + tl.load(drawn + row), 2)

@@ -19,7 +19,8 @@ _RECORD = 64
 
 
 def reference(values: Tensor, ids: Tensor, logits: Tensor, tokens: Tensor, wanted: Tensor) -> None:
-    chosen, total = logits.gather(1, tokens[:, None]), logits.logsumexp(1, keepdim=True)
+    chosen = logits.gather(1, tokens[:, None])
+    total = logits.logsumexp(1, keepdim=True)
     values[:, :1] = chosen - total
     ids[:, 0] = (logits > chosen).sum(1) + 1
     best = logits.topk(int(wanted.max()))
@@ -66,7 +67,8 @@ def _logprobs_chunks(
     PDL: tl.constexpr,
 ) -> None:
     pdl_wait(PDL)
-    row, ids = tl.program_id(1), tl.program_id(0) * CHUNK + tl.arange(0, CHUNK)
+    row = tl.program_id(1)
+    ids = tl.program_id(0) * CHUNK + tl.arange(0, CHUNK)
     logits = tl.load(all_logits + row * VOCABULARY + ids, ids < VOCABULARY, -float("inf"))
     chosen = tl.load(all_logits + row * VOCABULARY + tl.load(tokens + row))
     record = scratch + (row * tl.num_programs(0) + tl.program_id(0)) * 64
@@ -95,17 +97,22 @@ def _logprobs_merge(
     PDL: tl.constexpr,
 ) -> None:
     pdl_wait(PDL)
-    row, chunk = tl.program_id(0), tl.arange(0, CHUNKS)
-    records, out = scratch + row * chunks * 64, row * (1 + MAX_LOGPROBS)
+    row = tl.program_id(0)
+    chunk = tl.arange(0, CHUNKS)
+    records = scratch + row * chunks * 64
+    out = row * (1 + MAX_LOGPROBS)
     peaks = tl.load(records + chunk * 64 + 29, chunk < chunks, -float("inf"))
     masses = tl.load(records + chunk * 64 + 30, chunk < chunks, 0.0)
     total = tl.max(peaks) + tl.log(tl.sum(masses * tl.exp(peaks - tl.max(peaks))))
     tl.store(out_values + out, tl.load(all_logits + row * VOCABULARY + tl.load(tokens + row)) - total)
     tl.store(out_ids + out, tl.sum(tl.load(records + chunk * 64 + 31, chunk < chunks, 0.0)).to(tl.int32) + 1)
 
-    count, at = tl.load(wanted + row).to(tl.int32), tl.arange(0, CHUNKS * 32)
-    entry, inside = records + at // 32 * 64 + at % 32, (at // 32 < chunks) & (at % 32 < count)
-    logits, ids = tl.load(entry, inside, -float("inf")), tl.load(entry + 32, inside, -1.0).to(tl.int32)
+    count = tl.load(wanted + row).to(tl.int32)
+    at = tl.arange(0, CHUNKS * 32)
+    entry = records + at // 32 * 64 + at % 32
+    inside = (at // 32 < chunks) & (at % 32 < count)
+    logits = tl.load(entry, inside, -float("inf"))
+    ids = tl.load(entry + 32, inside, -1.0).to(tl.int32)
     for place in range(count):
         best, winner, logits = _take_best(logits, ids)
         tl.store(out_values + out + 1 + place, best - total)

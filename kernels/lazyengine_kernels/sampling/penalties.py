@@ -87,7 +87,8 @@ def _penalties(
     PDL: tl.constexpr,
 ) -> None:
     pdl_wait(PDL)
-    row, token = tl.program_id(1), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    row = tl.program_id(1)
+    token = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     inside = token < VOCABULARY
     values = tl.load(logits + row * VOCABULARY + token, inside)
     if tl.load(penalties + 4 * row) != 0:

@@ -92,9 +92,11 @@ def launch(
     stride = 3 * power_of_two(chunks) + 2 * (16 * power_of_two(chunks) + 4)
     assert rows * stride <= SCRATCH_FLOATS
     shape = {"VOCABULARY": vocabulary, "CHUNK": _CHUNK, "CHUNKS": power_of_two(chunks), "STRIDE": stride}
-    grid, common = (chunks, rows), (gpu.scratch, logits, draws.settings)
+    grid = (chunks, rows)
+    common = (gpu.scratch, logits, draws.settings)
     # Passes 0 to 5 search for top-k, and 6 to 11 for top-p.
-    first, end = 0 if draws.top_k else _PASSES, 2 * _PASSES if draws.top_p else _PASSES
+    first = 0 if draws.top_k else _PASSES
+    end = 2 * _PASSES if draws.top_p else _PASSES
     gpu(_sample_maxima, grid, gpu.scratch, logits, **shape)
     for number in range(first, end):
         gpu(_sample_histogram, grid, *common, first, number, **shape)
@@ -151,13 +153,16 @@ def _search(
     digits = tl.zeros((), tl.int32)
     lacking = tl.zeros((), tl.float32)
     if number > first:
-        page, chunk, digit = _page(work, number - 1, CHUNKS), tl.arange(0, CHUNKS), tl.arange(0, 16)
+        page = _page(work, number - 1, CHUNKS)
+        chunk = tl.arange(0, CHUNKS)
+        digit = tl.arange(0, 16)
         counted = (chunk < tl.num_programs(0))[:, None]
         bins = tl.sum(tl.load(page + chunk[:, None] * 16 + digit[None, :], counted, other=0.0), 0)
         limit = tl.load(page + 16 * CHUNKS).to(tl.int32)
         digits = tl.load(page + 16 * CHUNKS + 1).to(tl.int32)
         lacking = tl.load(page + 16 * CHUNKS + 2)
-        top_k, top_p = tl.load(settings + 1).to(tl.float32), tl.load(settings + 2).to(tl.float32)
+        top_k = tl.load(settings + 1).to(tl.float32)
+        top_p = tl.load(settings + 2).to(tl.float32)
         lacking = tl.where(number == 1, tl.where(top_k > 0, top_k, float("inf")), lacking)
         lacking = tl.where(number == 7, tl.where(top_p < 1, top_p * tl.sum(bins), float("inf")), lacking)
         found = tl.minimum(tl.sum((tl.cumsum(bins, 0) < lacking).to(tl.int32)), 15)
@@ -197,14 +202,16 @@ def _sample_histogram(
     PDL: tl.constexpr,
 ) -> None:
     pdl_wait(PDL)
-    work, settings = scratch + tl.program_id(1) * STRIDE, all_settings + tl.program_id(1) * 4
+    work = scratch + tl.program_id(1) * STRIDE
+    settings = all_settings + tl.program_id(1) * 4
     token, values = _chunk(logits, VOCABULARY, CHUNK)
     depth, fixed = _depths(values, work, settings, CHUNKS)
     limit, digits, lacking = _search(work, settings, first, number, CHUNKS)
 
     leading = fixed >> (20 - 4 * (number % 6))
     weight = tl.where((fixed <= limit) & (token < VOCABULARY), tl.where(number < 6, 1.0, tl.exp(-depth)), 0.0)
-    digit, page = tl.arange(0, 16), _page(work, number, CHUNKS)
+    digit = tl.arange(0, 16)
+    page = _page(work, number, CHUNKS)
     bins = tl.sum(tl.where(leading[None, :] == (digits * 16 + digit)[:, None], weight[None, :], 0.0), 1)
     tl.store(page + tl.program_id(0) * 16 + digit, bins)
     if tl.program_id(0) == 0:
@@ -230,7 +237,8 @@ def _sample_argmax(
 ) -> None:
     pdl_wait(PDL)
     row = tl.program_id(1)
-    work, settings = scratch + row * STRIDE, all_settings + row * 4
+    work = scratch + row * STRIDE
+    settings = all_settings + row * 4
     token, scores = _chunk(logits, VOCABULARY, CHUNK)
     if tl.load(settings) > 0:
         depth, fixed = _depths(scores, work, settings, CHUNKS)
@@ -256,8 +264,10 @@ def _sample_store(
     PDL: tl.constexpr,
 ) -> None:
     pdl_wait(PDL)
-    row, chunk = tl.program_id(0), tl.arange(0, CHUNKS)
-    work, inside = scratch + row * STRIDE, chunk * CHUNK < VOCABULARY
+    row = tl.program_id(0)
+    chunk = tl.arange(0, CHUNKS)
+    work = scratch + row * STRIDE
+    inside = chunk * CHUNK < VOCABULARY
     scores = tl.load(work + CHUNKS + chunk, inside, -float("inf"))
     tokens = tl.load(work + 2 * CHUNKS + chunk, inside, VOCABULARY).to(tl.int32)
     token = tl.min(tl.where(scores == tl.max(scores), tokens, VOCABULARY))

@@ -33,7 +33,8 @@ def _token_mask(
     PDL: tl.constexpr,
 ) -> None:
     pdl_wait(PDL)
-    row, token = tl.program_id(1), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    row = tl.program_id(1)
+    token = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     inside = token < VOCABULARY
     allowed = (tl.load(masks + row * WORDS + token // 64, inside) >> (token % 64)) & 1
     values = tl.load(logits + row * VOCABULARY + token, inside)
