@@ -39,7 +39,7 @@ OTHERS = ("gemma-4-12b", "qwen3.5-35b-a3b")
 
 
 def distinct(variants):
-    """One product for each tile, with an fp32 result if there is one: that needs most shared memory."""
+    """One matmul for each tile, with an fp32 result if there is one: that needs most shared memory."""
     chosen = {}
     for variant in sorted(
         variants, key=lambda v: (v.types[0] == torch.float32, str(v.constants), str(v.types))
@@ -62,15 +62,15 @@ def act_order(spec):
 
 
 def packed(target):
-    """The kernels that read codes: of each, the largest tile for either kind of code."""
+    """The kernels that read quantised weights: of each, the largest tile for FP8 and for 4 bits."""
     found = variants_of(CONFIG, target, act_order)
-    for recipe in PRESETS:
-        found |= variants_of(shorten(OTHERS[1], 1000), target, partial(by_preset, name=recipe))
+    for preset in PRESETS:
+        found |= variants_of(shorten(OTHERS[1], 1000), target, partial(by_preset, name=preset))
     chosen = {}
     for variant in sorted(found, key=tile_size):
-        form = dict(variant.constants).get("FORM")
-        if form or variant.kernel.__name__ == "_act_order_gather":
-            chosen[variant.kernel, form and form.planes] = variant
+        packing = dict(variant.constants).get("PACKING")
+        if packing or variant.kernel.__name__ == "_act_order_gather":
+            chosen[variant.kernel, packing and packing.planes] = variant
     return list(chosen.values())
 
 
@@ -86,8 +86,8 @@ def choose(target):
     With LAZYENGINE_TEST_FAMILIES, every variant of every published shape, which takes minutes.
     """
     if "LAZYENGINE_TEST_FAMILIES" in os.environ:
-        forms = [lambda spec: spec, *(partial(by_preset, name=recipe) for recipe in PRESETS)]
-        found = [variants_of(config, target, form) for config in PUBLISHED.values() for form in forms]
+        quantizers = [lambda spec: spec, *(partial(by_preset, name=preset) for preset in PRESETS)]
+        found = [variants_of(config, target, each) for config in PUBLISHED.values() for each in quantizers]
         return variants_of(CONFIG, target, act_order, speculation=Speculation()).union(*found)
     chosen = list(distinct(variants_of(CONFIG, target, speculation=Speculation())))
     known = {variant.kernel for variant in chosen}
@@ -102,12 +102,12 @@ def choose(target):
 
 
 def compile_and_inspect(source, compile=triton.compile, **options):
-    """fragments.py needs each value to stay with the thread that loaded it, which Triton does not promise."""
+    """quant/mma.py needs each value to stay with the thread that loaded it. Triton does not promise that."""
     compiled = compile(source, **options)
     if compiled.name == "_quant_matmul_few_rows":
         own = {source.fn.arg_names[index]: value for (index,), value in source.constants.items()}
         *before, _ = compiled.asm["ptx"].split("mma.sync")
-        assert len(before) == own["DEPTH"] * own["N"] // 16 * (8 if own["FORM"].planes == 4 else 4)
+        assert len(before) == own["DEPTH"] * own["N"] // 16 * (8 if own["PACKING"].planes == 4 else 4)
         assert not re.search(r"shfl|st\.shared|stmatrix", "".join(before))
     return compiled
 

@@ -37,7 +37,7 @@ class Bench:
 
 
 def _cases():
-    if CAPABILITY is None:  # the interpreter's bf16 products are wrong
+    if CAPABILITY is None:  # the interpreter's bf16 matmuls are wrong
         return [
             pytest.param((torch.float32, False), id="fp32"),
             pytest.param((torch.float16, True), id="fp16"),

@@ -33,11 +33,11 @@ def test_rope(bench, heads, kv_heads, size, normed, positions):
     for ops in (bench.kernels, bench.reference):
         pages, addresses = scattered_pages(bench, kv_heads, size, 4)
         homes = [addresses[i] for i in (0, 1, 2, 2, 3, 3)]
-        turned = qkv.clone()
+        rotated = qkv.clone()
         slots = CacheSlots(bench.tensor(homes), bench.tensor(offsets))
-        ops.rope_and_store(turned, LayerCache(pages, 1, 0), bench.tensor(positions), slots, cos_sin, norm)
+        ops.rope_and_store(rotated, LayerCache(pages, 1, 0), bench.tensor(positions), slots, cos_sin, norm)
         written = [pages.view(home, 1)[:, :, offset] for home, offset in zip(homes, offsets, strict=True)]
-        results.append(torch.cat([turned[:, : heads * size], torch.stack(written).flatten(1)], dim=1))
+        results.append(torch.cat([rotated[:, : heads * size], torch.stack(written).flatten(1)], dim=1))
         touched = sum(int((~pages.view(a, layer).isnan()).sum()) for a in addresses for layer in (0, 1))
         assert touched == len(positions) * 2 * kv_heads * size
     bench.assert_close(*results)
@@ -63,7 +63,7 @@ def filled_batch(bench, kv_heads, size, window, spans):
     ("heads", "kv_heads", "size", "window", "length"),
     [(3, 1, 64, 0, 194), (4, 2, 24, 2, 131), (16, 2, 128, 100, 333), (2, 1, 16, 7, 4)],
 )
-def test_a_lone_sequences_drafts_share_its_keys(bench, heads, kv_heads, size, window, length):
+def test_a_single_sequences_drafts_share_its_keys(bench, heads, kv_heads, size, window, length):
     layer, batch = filled_batch(bench, kv_heads, size, window, [(length, 4)])
     layer.pages.base_page.zero_()
     addresses = torch.cat([bench.tensor([0]), batch.addresses])
@@ -111,7 +111,7 @@ def test_attention_with_other_scores_and_rows(bench, size, scale, softcap, row):
 
 
 @pytest.mark.parametrize(
-    ("size", "turned", "form"),
+    ("size", "rotated", "layout"),
     [
         (24, 0, HeadLayout()),
         (24, 18, HeadLayout(span=18)),
@@ -120,17 +120,17 @@ def test_attention_with_other_scores_and_rows(bench, size, scale, softcap, row):
         (16, 4, HeadLayout(value_norm=True, queries_only=True)),
     ],
 )
-def test_rope_in_other_forms(bench, size, turned, form):
-    row = 3 * (1 + form.gates) + 4 * (not form.queries_only)
+def test_rope_with_other_head_layouts(bench, size, rotated, layout):
+    row = 3 * (1 + layout.gates) + 4 * (not layout.queries_only)
     qkv, norm = bench.randn(2, row * size, dtype=torch.float32), Norm(bench.randn(2, size), 0.01)
-    cos_sin = bench.randn(100, turned, dtype=torch.float32) if turned else None
+    cos_sin = bench.randn(100, rotated, dtype=torch.float32) if rotated else None
     results = []
     for ops in (bench.kernels, bench.reference):
         pages, (home, *_) = scattered_pages(bench, 2, size, 1)
         rows = qkv.clone()
         where = bench.tensor([70, 71]), CacheSlots(bench.tensor([home] * 2), bench.tensor([6, 7]))
-        ops.rope_and_store(rows, LayerCache(pages, 1, 0), *where, cos_sin, norm, form)
+        ops.rope_and_store(rows, LayerCache(pages, 1, 0), *where, cos_sin, norm, layout)
         written = pages.view(home, 1)[~pages.view(home, 1).isnan()]
-        assert len(written) == (0 if form.queries_only else 2 * 4 * size)
+        assert len(written) == (0 if layout.queries_only else 2 * 4 * size)
         results.append(torch.cat([rows[:, : 3 * size].flatten(), rows[:, 7 * size :].flatten(), written]))
     bench.assert_close(*results)

@@ -60,9 +60,9 @@ def test_a_deltanet_layer(bench, shape, alike):
         matrices, tails = written[:, : shape.matrices], written[:, shape.matrices : used]
         results.append((slab.isnan(), mixed, tails, matrices, out.view(1, -1), out[: news.count(1)]))
     assert torch.equal(results[0][0], results[1][0])
-    # A GPU's products take operands of ten bits, rounded down. The interpreter's take them whole.
-    products = single if bench.device == "cpu" else torch.bfloat16
-    names = {"mixed": single, "tails": single, "matrices": products, "out": products, "decoded": single}
+    # A GPU's matmuls take operands of ten bits, rounded down. The interpreter's take them whole.
+    matmuls = single if bench.device == "cpu" else torch.bfloat16
+    names = {"mixed": single, "tails": single, "matrices": matmuls, "out": matmuls, "decoded": single}
     for (name, precision), actual, expected in zip(
         names.items(), results[0][1:], results[1][1:], strict=True
     ):

@@ -6,7 +6,7 @@ from lazyengine_kernels.linear.matmul import Linear
 from lazyengine_kernels.pointwise.activation import GELU, SIGMOID, SILU
 from lazyengine_kernels.pointwise.rms_norm import Norm
 
-# The interpreter of Triton 3.4 wants rows of whole 16 elements, where the copy engine needs 16 bytes.
+# The interpreter of Triton 3.4 wants rows of whole 16 elements, where TMA needs 16 bytes.
 RAGGED = 80 if triton.__version__.startswith("3.4.") else 72
 
 
@@ -35,7 +35,7 @@ def test_rms_norm(bench, width):
     bench.assert_close(out, expected)
 
 
-def product(bench, rows, outputs, inputs, kind):
+def layer_and_output(bench, rows, outputs, inputs, kind):
     """A layer of the given kind, and two equal places for its result."""
     bias = bench.randn(outputs) if kind != "plain" else None
     linear = Linear(bench.randn(outputs, inputs) * inputs**-0.5, bias, gated=kind == "gated")
@@ -52,8 +52,8 @@ def product(bench, rows, outputs, inputs, kind):
     [(2, 70, 36), (17, 96, 1024), (33, 130, 584), (130, 64, 512), (300, 272, RAGGED), (2100, 48, 64)],
 )
 def test_matmul(bench, rows, outputs, inputs, kind):
-    linear, out, expected = product(bench, rows, outputs, inputs, kind)
-    for _ in range(2):  # the second product finds the counters as the first left them
+    linear, out, expected = layer_and_output(bench, rows, outputs, inputs, kind)
+    for _ in range(2):  # the second matmul finds the counters as the first left them
         x = bench.randn(rows, inputs)
         bench.kernels.matmul(out, x, linear, kind == "accumulate")
         bench.reference.matmul(expected, x, linear, kind == "accumulate")
@@ -63,7 +63,7 @@ def test_matmul(bench, rows, outputs, inputs, kind):
 @pytest.mark.parametrize("kind", ["plain", "gated", "accumulate"])
 @pytest.mark.parametrize(("outputs", "inputs"), [(70, 36), (38, 576), (32, 4616)])
 def test_matvec(bench, outputs, inputs, kind):
-    linear, out, expected = product(bench, 1, outputs, inputs, kind)
+    linear, out, expected = layer_and_output(bench, 1, outputs, inputs, kind)
     norm = None if kind == "accumulate" else Norm(bench.randn(inputs), 1e-4)
     x = bench.randn(1, inputs) if norm is None else bench.randn(1, inputs, dtype=torch.float32) * 0.01
     bench.kernels.matvec(out, x, linear, norm, kind == "accumulate")
@@ -73,7 +73,7 @@ def test_matvec(bench, outputs, inputs, kind):
 
 @pytest.mark.parametrize("rows", [1, 5, 300])
 def test_a_product_gated_by_gelu(bench, rows):
-    linear, out, expected = product(bench, rows, 48, 64, "gated")
+    linear, out, expected = layer_and_output(bench, rows, 48, 64, "gated")
     x = bench.randn(rows, 64)
     (bench.kernels.matvec if rows == 1 else bench.kernels.matmul)(out, x, linear._replace(gated=GELU))
     bench.reference.matmul(expected, x, linear._replace(gated=GELU))

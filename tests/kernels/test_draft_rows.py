@@ -11,7 +11,7 @@ from tests.support.tiny import oracle_logprobs, random_tokens, save_tiny
 
 # Three sequences: with a wrong third draft, with none, and with one that is right.
 SLOTS, NUMBERS = [2, 2, 2, 2, 2, 0, 1, 1], [0, 1, 2, 3, 4, 0, 0, 1]
-TOKENS, DRAWN = [9, 5, 5, 6, 2099, 4, 3, 8], [5, 5, 7, 2099, 1, 3, 8, 2099]
+TOKENS, SAMPLED = [9, 5, 5, 6, 2099, 4, 3, 8], [5, 5, 7, 2099, 1, 3, 8, 2099]
 
 
 def test_a_row_is_penalised_for_the_drafts_up_to_its_own(bench):
@@ -26,18 +26,18 @@ def test_a_row_is_penalised_for_the_drafts_up_to_its_own(bench):
         assert rows == [{}, {5: -1.5}, five, six, six | {2099: -1.5}, {}, {}, {8: -1.5}]
 
 
-def test_a_history_counts_only_the_draws_that_stand(bench):
-    logits, zeros = torch.nn.functional.one_hot(bench.tensor(DRAWN), 2100).float(), bench.tensor([0] * 8)
+def test_a_history_counts_only_accepted_samples(bench):
+    logits, zeros = torch.nn.functional.one_hot(bench.tensor(SAMPLED), 2100).float(), bench.tensor([0] * 8)
     greedy, drafts = (
         bench.tensor([[0, 0, 1, 0]] * 8, torch.float64),
         DraftRows(*bench.tensor([TOKENS, NUMBERS])),
     )
-    draws = SampleBatch(greedy, zeros, zeros, bench.tensor(SLOTS), False, False, drafts)
+    batch = SampleBatch(greedy, zeros, zeros, bench.tensor(SLOTS), False, False, drafts)
     for ops in (bench.kernels, bench.reference):
         history, out = torch.zeros(3, 3, 2100, dtype=torch.int32, device=bench.device), zeros.clone()
-        ops.sample(out, logits, draws, zeros.clone(), history)
+        ops.sample(out, logits, batch, zeros.clone(), history)
         counts = [{token: n for token, n in enumerate(row) if n} for row in history.flatten(1).tolist()]
-        assert (out.tolist(), counts) == (DRAWN, [{3: 2}, {8: 2, 2099: 2}, {5: 4, 7: 2}])
+        assert (out.tolist(), counts) == (SAMPLED, [{3: 2}, {8: 2, 2099: 2}, {5: 4, 7: 2}])
 
 
 @interpreted
@@ -62,5 +62,5 @@ def test_padded_steps_with_drafts_match_transformers_and_were_foreseen(tmp_path,
         for token, scores, row in zip(completion.token_ids, completion.logprobs, exact, strict=False):
             assert abs(scores[token].logprob - row[token]) < 1e-4
     assert "_count_accepted" in {variant.kernel.fn.__name__ for variant in launched}
-    assert {dict(variant.constants).get("TOGETHER") for variant in launched} == {None, 1, 5}
+    assert {dict(variant.constants).get("TOKENS") for variant in launched} == {None, 1, 5}
     assert launched <= foreseen(llm)

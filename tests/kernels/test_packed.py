@@ -1,4 +1,4 @@
-"""Kernels that read codes, against plain products of the weights that the codes stand for."""
+"""Kernels that read quantised weights, against plain matmuls with the dequantised weights."""
 
 import pytest
 import torch
@@ -23,7 +23,7 @@ PACKINGS = [
 ]
 LONG = [PackedLayout(4, 8736, 32), PackedLayout(4, 8192, 4096), PackedLayout(8, 4640, 128)]
 KINDS = ["plain", "gated", "accumulate"]
-SKINNY = [(bits, tile) for bits, tiles in matmul_few_rows.TILES.items() for tile in tiles]
+FEW_ROWS = [(bits, tile) for bits, tiles in matmul_few_rows.TILES.items() for tile in tiles]
 
 
 def matrix(bench, outputs, packing):
@@ -43,9 +43,10 @@ def matrix(bench, outputs, packing):
     return rows.to(bench.device), codes.weights(packing.group).to(bench.device)
 
 
-def product(bench, rows, outputs, packing, kind):
+def layer_and_output(bench, rows, outputs, packing, kind):
     packed, weights = matrix(bench, outputs, packing)
-    bias, gated = None if kind == "plain" else bench.randn(outputs), SILU * (kind == "gated")
+    bias = None if kind == "plain" else bench.randn(outputs)
+    gated = SILU if kind == "gated" else 0
     if kind == "accumulate":
         out = bench.randn(rows, outputs, dtype=torch.float32)
     else:
@@ -67,7 +68,7 @@ def test_unpack_and_gather_give_the_weights(bench, packing):
 
 @pytest.mark.parametrize(("packing", "kind"), list(zip(PACKINGS + LONG, KINDS * 3, strict=True)), ids=str)
 def test_matvec(bench, packing, kind):
-    linear, plain, out = product(bench, 1, 22, packing, kind)
+    linear, plain, out = layer_and_output(bench, 1, 22, packing, kind)
     x, expected, same = bench.randn(1, packing.inputs), out.clone(), out.clone()
     bench.kernels.quant_matvec(out, x, linear, kind == "accumulate")
     bench.reference.quant_matvec(same, x, linear, kind == "accumulate")
@@ -79,9 +80,9 @@ def test_matvec(bench, packing, kind):
 @pytest.mark.parametrize(("packing", "kind"), list(zip(PACKINGS, KINDS * 2, strict=True)), ids=str)
 @pytest.mark.parametrize(("rows", "outputs"), [(2, 6), (5, 70), (9, 70), (33, 130), (150, 48)])
 def test_matmul(bench, packing, kind, rows, outputs):
-    linear, plain, out = product(bench, rows, outputs, packing, kind)
+    linear, plain, out = layer_and_output(bench, rows, outputs, packing, kind)
     expected = out.clone()
-    for _ in range(2):  # the second product finds the counters as the first left them
+    for _ in range(2):  # the second matmul finds the counters as the first left them
         x = bench.randn(rows, packing.inputs)
         bench.kernels.quant_matmul(out, x, linear, kind == "accumulate")
         bench.reference.matmul(expected, x, plain, kind == "accumulate")
@@ -89,12 +90,12 @@ def test_matmul(bench, packing, kind, rows, outputs):
 
 
 @pytest.mark.parametrize(
-    ("bits", "tile", "kind"), [(*case, KINDS[index % 3]) for index, case in enumerate(SKINNY)], ids=str
+    ("bits", "tile", "kind"), [(*case, KINDS[index % 3]) for index, case in enumerate(FEW_ROWS)], ids=str
 )
 def test_a_few_rows_over_several_steps_of_each_tile(bench, bits, tile, kind, monkeypatch):
     monkeypatch.setattr(matmul_few_rows, "choose_tile", lambda *_: tile)
     packing = PackedLayout(bits, 1024 * tile.warps * tile.depth // bits + 96, 64)
-    linear, plain, out = product(bench, 8, tile.n + 6, packing, kind)
+    linear, plain, out = layer_and_output(bench, 8, tile.n + 6, packing, kind)
     x, expected = bench.randn(8, packing.inputs), out.clone()
     bench.kernels.quant_matmul(out, x, linear, kind == "accumulate")
     bench.reference.matmul(expected, x, plain, kind == "accumulate")
@@ -115,8 +116,8 @@ def test_a_few_rows_see_each_weight_about_as_its_rounding_leaves_it(bench, packi
 
 
 @pytest.mark.parametrize("rows", [3, 300])
-def test_products_fill_their_own_columns_of_a_wider_result(bench, rows):
-    linear, plain, _ = product(bench, rows, 40, PACKINGS[0], "plain")
+def test_matmuls_fill_their_own_columns_of_a_wider_result(bench, rows):
+    linear, plain, _ = layer_and_output(bench, rows, 40, PACKINGS[0], "plain")
     x, out, end = bench.randn(rows, 96), bench.poisoned(rows, 48, dtype=torch.float32), bench.randn(8, 96)
     bench.kernels.matmul(out[:, 40:], x, Linear(end))
     bench.kernels.quant_matmul(out[:, :40], x, linear)
@@ -126,23 +127,23 @@ def test_products_fill_their_own_columns_of_a_wider_result(bench, rows):
 @pytest.mark.parametrize("tokens", [1, 7, 130])
 @pytest.mark.parametrize(("bits", "group"), [(4, 32), (8, 64)])
 def test_experts(bench, tokens, bits, group):
-    count, chosen, hidden, size, single = 4, 3, 160, 96, torch.float32
+    count, top_k, hidden, size, single = 4, 3, 160, 96, torch.float32
     packed, plain = [], []
     for outputs, inputs, gated in ((2 * size, hidden, SILU), (hidden, size, 0)):
         rows, weights = matrix(bench, count * outputs, packing := PackedLayout(bits, inputs, group))
         packed.append(Linear(rows.unflatten(0, (count, -1)), None, gated, packing))
         plain.append(Linear(weights.unflatten(0, (count, -1)), None, gated))
-    liking = bench.randn(tokens, count, dtype=single)
-    routes = Routes(liking.topk(chosen).indices.int(), bench.randn(tokens, chosen, dtype=single))
+    logits = bench.randn(tokens, count, dtype=single)
+    routes = Routes(logits.topk(top_k).indices.int(), bench.randn(tokens, top_k, dtype=single))
     lists = torch.full((tokens, 2 * count), -1, dtype=torch.int32, device=bench.device)
-    room = MoeScratch(lists, bench.poisoned(tokens, chosen * size), bench.poisoned(tokens, chosen * hidden))
+    scratch = MoeScratch(lists, bench.poisoned(tokens, top_k * size), bench.poisoned(tokens, top_k * hidden))
     x, norm = bench.randn(tokens, hidden), Norm(bench.randn(hidden), 0.1)
     out, expected = (bench.poisoned(tokens, hidden, dtype=single) for _ in range(2))
     for ops, result, linears in ((bench.kernels, out, packed), (bench.reference, expected, plain)):
         if tokens == 1:
-            ops.moe_matvec(result, x.float() * 1e5, norm, Experts(*linears), routes, room)
+            ops.moe_matvec(result, x.float() * 1e5, norm, Experts(*linears), routes, scratch)
         else:
-            ops.moe_matmul(result, x, Experts(*linears), routes, room)
+            ops.moe_matmul(result, x, Experts(*linears), routes, scratch)
     bench.assert_close(out, expected)
 
 

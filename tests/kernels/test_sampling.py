@@ -21,10 +21,10 @@ SETTINGS = [
 ]
 
 
-def draw(ops, logits, settings, seeds, positions, history=None):
+def sample(ops, logits, settings, seeds, positions, history=None):
     rows, device = len(logits), logits.device
     out, latest = (torch.full((rows,), -1, device=device) for _ in range(2))
-    draws = SampleBatch(
+    batch = SampleBatch(
         torch.tensor(settings, dtype=torch.float64, device=device),
         torch.tensor(seeds, device=device),
         torch.tensor(positions, device=device),
@@ -32,20 +32,20 @@ def draw(ops, logits, settings, seeds, positions, history=None):
         top_k=any(row[1] for row in settings),
         top_p=any(row[2] < 1 for row in settings),
     )
-    ops.sample(out, logits, draws, latest, history)
+    ops.sample(out, logits, batch, latest, history)
     assert torch.equal(latest.flip(0), out)
     return out.tolist()
 
 
 @pytest.mark.parametrize("rows", [SETTINGS, SETTINGS[:2], SETTINGS[2:3] * 3, SETTINGS[3:4] * 3])
-def test_the_kernel_draws_what_the_reference_draws(bench, rows):
+def test_the_kernel_samples_what_the_reference_samples(bench, rows):
     logits = bench.randn(len(rows), 4500, dtype=torch.float32) * 2
     logits[:, 100:900] = -torch.inf
     seeds = torch.randint(2**62, (len(rows),)).tolist()
     histories = torch.zeros(2, len(rows), 3, 4500, dtype=torch.int32, device=bench.device)
     positions = list(range(7, 7 + len(rows)))
-    tokens = draw(bench.kernels, logits, rows, seeds, positions, histories[0])
-    assert tokens == draw(bench.reference, logits, rows, seeds, positions, histories[1])
+    tokens = sample(bench.kernels, logits, rows, seeds, positions, histories[0])
+    assert tokens == sample(bench.reference, logits, rows, seeds, positions, histories[1])
     assert torch.equal(*histories) and histories[0].sum() == 2 * len(rows)
 
 
@@ -54,7 +54,7 @@ def test_broken_logits_still_give_a_token_of_the_vocabulary(bench):
     logits = bench.poisoned(4, 100, dtype=torch.float32)
     logits[2:] = -torch.inf
     for ops in (bench.kernels, bench.reference):
-        tokens = draw(ops, logits, [SETTINGS[0], SETTINGS[6]] * 2, [1] * 4, [1] * 4)
+        tokens = sample(ops, logits, [SETTINGS[0], SETTINGS[6]] * 2, [1] * 4, [1] * 4)
         assert all(0 <= token < 100 for token in tokens)
 
 
@@ -73,7 +73,7 @@ def assert_frequencies(ops, device, settings, vary, samples):
     for first in range(0, samples, 250):
         varied, fixed = list(range(first, first + 250)), [12345] * 250
         seeds, positions = (varied, fixed) if vary == "seed" else (fixed, varied)
-        tokens += draw(ops, logits.repeat(250, 1).to(device), [settings] * 250, seeds, positions)
+        tokens += sample(ops, logits.repeat(250, 1).to(device), [settings] * 250, seeds, positions)
     counts, p = np.bincount(tokens, minlength=50), exact_distribution(logits, *settings)
     assert counts[p == 0].sum() == 0
     assert stats.chisquare(counts[p > 0], p[p > 0] * samples).pvalue > 1e-3

@@ -72,7 +72,7 @@ def test_short_sequences_are_not_held_to_a_long_one_s_share_of_states(build, mon
     assert max(sizes) == 30
 
 
-def test_a_stretched_sequence_shares_no_keys_with_a_short_one(build):
+def test_a_longrope_sequence_shares_no_keys_with_a_short_one(build):
     llm, model = build("phi3-longrope")
     outputs = [answer(llm, model, [random_tokens(200)[:length]], 1)[0] for length in (100, 101, 90, 130)]
     assert [output.num_cached_tokens for output in outputs] == [0, 0, 89, 101]

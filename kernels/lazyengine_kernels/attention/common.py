@@ -14,7 +14,9 @@ from lazyengine_kernels.pointwise.activation import tanh
 from lazyengine_kernels.runtime.language import jit, power_of_two, tl
 
 
-def attend(out: Tensor, qkv: Tensor, layer: LayerCache, batch: SequenceBatch, sequences: range) -> None:
+def reference_attention(
+    out: Tensor, qkv: Tensor, layer: LayerCache, batch: SequenceBatch, sequences: range
+) -> None:
     """Causal attention of some sequences' new queries, which lead each row of ``qkv``, over their pages."""
     size = layer.pages.head_size
     starts = batch.starts.tolist()
@@ -28,19 +30,19 @@ def attend(out: Tensor, qkv: Tensor, layer: LayerCache, batch: SequenceBatch, se
         keys, values = layer.read(batch, sequence, first, length)[:, None]
         queries = qkv[start:stop, : out.shape[1]].to(keys.dtype)
         if stop - start == 1:
-            # The heads that share a key head stand in for a run of queries.
+            # GQA: the query heads that share a key head are passed as that head's several queries.
             queries = queries.view(1, layer.pages.heads, -1, size)
-            out[start] = _weigh(queries, keys, values, None, layer).flatten()
+            out[start] = _softmax_attention(queries, keys, values, None, layer).flatten()
             continue
         positions = torch.arange(first, length, device=out.device)
         distance = positions[past - first :, None] - positions
         visible = (distance >= 0) & (distance < (layer.window or length))
         queries = queries.view(1, stop - start, -1, size).transpose(1, 2)
-        mixed = _weigh(queries, keys, values, visible, layer)
-        out[start:stop] = mixed[0].transpose(0, 1).flatten(1)
+        attended = _softmax_attention(queries, keys, values, visible, layer)
+        out[start:stop] = attended[0].transpose(0, 1).flatten(1)
 
 
-def _weigh(
+def _softmax_attention(
     queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor | None, layer: LayerCache
 ) -> Tensor:
     group = queries.shape[1] // keys.shape[1]
@@ -57,6 +59,10 @@ def _weigh(
 
 
 def shape_constants(out: Tensor, qkv: Tensor, layer: LayerCache) -> dict[str, Any]:
+    """The compile-time arguments of both attention kernels.
+
+    ``SIZE`` is the head size and ``PADDED`` its power of two. ``ROW`` counts the heads in a row of ``qkv``.
+    """
     size = layer.pages.head_size
     scale = layer.scale or size**-0.5
     return {
@@ -65,7 +71,7 @@ def shape_constants(out: Tensor, qkv: Tensor, layer: LayerCache) -> dict[str, An
         "ROW": qkv.shape[1] // size,
         "SIZE": size,
         "PADDED": max(16, power_of_two(size)),
-        "SCALE": math.log2(math.e) * (layer.softcap or scale),  # scores are exponents of 2
+        "SCALE": math.log2(math.e) * (layer.softcap or scale),  # the softmax uses exp2
         "SOFTCAP_SCALE": scale / layer.softcap if layer.softcap else 0.0,
         "WINDOW": layer.window,
         "PAGE": PAGE,
@@ -93,12 +99,13 @@ def online_softmax_step(
     UNIT: tl.constexpr,
     N: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Fold the N keys from ``start`` into each query's (peak, mass, weighted sum).
+    """Add the N keys from ``start`` to the state of an online softmax, as in FlashAttention.
 
+    The state is each query's largest score, its sum of exponentials, and its weighted sum of values.
     ``head`` points at this head's keys in the page with address 0. Unless ``MASKED``, every query
     sees every key.
     """
-    peak, mass, total = state
+    row_max, row_sum, acc = state
     n = tl.arange(0, N)
     at = tl.arange(0, PADDED)[None, :]
     tile = head + tl.load(table + start // PAGE) * UNIT + (start % PAGE + n)[:, None] * SIZE + at
@@ -119,14 +126,14 @@ def online_softmax_step(
         if WINDOW:
             visible &= distance < WINDOW
         scores = tl.where(visible, scores, -float("inf"))
-    new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
-    weights = tl.exp2(scores * SCALE - new_peak[:, None])
-    fade = tl.exp2(peak - new_peak)
-    total = tl.dot(weights.to(values.dtype), values, total * fade[:, None])
-    return new_peak, mass * fade + tl.sum(weights, 1), total
+    new_max = tl.maximum(row_max, tl.max(scores, 1) * SCALE)
+    weights = tl.exp2(scores * SCALE - new_max[:, None])
+    correction = tl.exp2(row_max - new_max)
+    acc = tl.dot(weights.to(values.dtype), values, acc * correction[:, None])
+    return new_max, row_sum * correction + tl.sum(weights, 1), acc
 
 
 @jit
 def empty_state(M: tl.constexpr, PADDED: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    # The peak is finite, so that a tile with nothing visible gives weights of zero and not NaN.
+    # The maximum starts finite, so that a tile with nothing visible gives weights of zero and not NaN.
     return tl.full((M,), -1e30, tl.float32), tl.zeros((M,), tl.float32), tl.zeros((M, PADDED), tl.float32)

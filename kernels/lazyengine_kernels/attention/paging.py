@@ -11,7 +11,7 @@ from torch import Tensor
 
 # Tokens in a page. One page is one attention tile, so a tile needs a single table look-up.
 PAGE = 64
-# Addresses count this many elements, which tells the compiler that pages are aligned.
+# A page's address is in units of this many elements, which tells the compiler that pages are aligned.
 UNIT = 8
 
 
@@ -28,8 +28,8 @@ class Pages:
         self.clear()
 
     def clear(self) -> None:
-        """Let go of every page that was added."""
-        self._homes = {0: (self.base_page[None], 0)}
+        """Forget every page that was added."""
+        self._locations = {0: (self.base_page[None], 0)}
 
     @cached_property
     def heads(self) -> int:
@@ -40,18 +40,18 @@ class Pages:
         return self.base_page.shape[4]
 
     def add(self, slab: Tensor) -> list[int]:
-        """Take in a tensor of pages, and return their addresses."""
+        """Register a tensor of pages, and return their addresses."""
         first, rest = divmod(slab.data_ptr() - self.base_page.data_ptr(), UNIT * slab.element_size())
         assert not rest
         addresses = [first + i * self.base_page.numel() // UNIT for i in range(len(slab))]
-        self._homes.update((address, (slab, i)) for i, address in enumerate(addresses))
+        self._locations.update((address, (slab, i)) for i, address in enumerate(addresses))
         return addresses
 
     def pointer(self, address: int) -> int:
         return self.base_page.data_ptr() + address * UNIT * self.base_page.element_size()
 
     def view(self, address: int, layer: int) -> Tensor:
-        slab, index = self._homes[address]
+        slab, index = self._locations[address]
         return slab[index, layer]
 
 
@@ -66,8 +66,11 @@ class CacheSlots(NamedTuple):
 class SequenceBatch:
     """The sequences of a step, as one cache group sees them. All tensors are int64.
 
-    The first ``decodes`` sequences bring one token each, and none brings more than ``longest``. With
-    ``alone`` they are one sequence, then its drafts, then any padding.
+    Attributes:
+        decodes: How many sequences, from the first on, have exactly one new token.
+        longest: No sequence has more new tokens than this.
+        alone: Speculative decoding of a single sequence. The entries are that sequence, then one for each
+            of its draft tokens, then any padding.
     """
 
     lengths: Tensor  # [sequences] tokens in the cache, this step's included
@@ -81,9 +84,13 @@ class SequenceBatch:
 
 @dataclass(frozen=True)
 class LayerCache:
-    """One layer's view of the cache. A ``window`` of 0 means that every earlier token is visible.
+    """One layer's view of the KV cache, and how its attention scores are computed.
 
-    Scores are multiplied by ``scale``, by default head_size ** -0.5, and soft-capped if ``softcap`` is set.
+    Attributes:
+        index: The layer's place within a page.
+        window: The sliding window. 0 means that every earlier token is visible.
+        scale: What scores are multiplied by, if not head_size ** -0.5.
+        softcap: Logit soft-capping, ``softcap * tanh(score / softcap)``, unless it is 0.
     """
 
     pages: Pages

@@ -1,4 +1,4 @@
-"""Paged attention for the sequences of a step that bring more than one token."""
+"""Paged attention, as in FlashAttention, for the sequences of a step that have several new tokens."""
 
 from __future__ import annotations
 
@@ -6,15 +6,20 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from lazyengine_kernels.attention.common import attend, empty_state, online_softmax_step, shape_constants
+from lazyengine_kernels.attention.common import (
+    empty_state,
+    online_softmax_step,
+    reference_attention,
+    shape_constants,
+)
 from lazyengine_kernels.attention.paging import UNIT, LayerCache, SequenceBatch
 from lazyengine_kernels.runtime.language import cdiv, jit, pdl_wait, tl
 from lazyengine_kernels.runtime.launcher import Launcher, Target
 
 
 class PrefillTile(NamedTuple):
-    m: int
-    n: int
+    m: int  # queries
+    n: int  # keys at a time
     warps: int
     stages: int
 
@@ -23,11 +28,14 @@ _WIDE = PrefillTile(32, 16, 8, 2)  # heads of up to 512 within 99 KiB of shared 
 
 
 def reference(out: Tensor, qkv: Tensor, layer: LayerCache, batch: SequenceBatch) -> None:
-    attend(out, qkv, layer, batch, range(batch.decodes, len(batch.lengths)))
+    reference_attention(out, qkv, layer, batch, range(batch.decodes, len(batch.lengths)))
 
 
 def choose_tile(target: Target, head_size: int) -> PrefillTile:
-    """Hopper's was measured on an H200 by benchmarks/tune.py. The others fit 99 KiB of shared memory."""
+    """Hopper's was measured on an H200 by benchmarks/kernels/tune.py.
+
+    The others are chosen to fit 99 KiB of shared memory.
+    """
     if head_size > 128:
         return PrefillTile(64, 32, 4, 2)
     return PrefillTile(128, 64, 8, 5) if target.hopper_tiles else PrefillTile(64, 64, 4, 3)
@@ -59,7 +67,7 @@ def _prefill_attention(
     starts: tl.tensor,
     tables: tl.tensor,
     addresses: tl.tensor,
-    skipped: tl.tensor,
+    first_sequence: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     ROW: tl.constexpr,
@@ -76,40 +84,42 @@ def _prefill_attention(
 ) -> None:
     pdl_wait(PDL)
     head = tl.program_id(0)
-    sequence = skipped + tl.program_id(2)
-    top = (tl.num_programs(1) - 1 - tl.program_id(1)) * M  # the longest rows go first
+    sequence = first_sequence + tl.program_id(2)
+    first_query = (
+        tl.num_programs(1) - 1 - tl.program_id(1)
+    ) * M  # the last queries see most keys, so start first
     row = tl.load(starts + sequence).to(tl.int32)
     count = tl.load(starts + sequence + 1).to(tl.int32) - row
-    if top >= count:
+    if first_query >= count:
         return
     length = tl.load(lengths + sequence).to(tl.int32)
     table = addresses + tl.load(tables + sequence)
     keys = cache + layer * UNIT + head // (HEADS // KV_HEADS) * PAGE * SIZE
 
-    m = top + tl.arange(0, M)
+    m = first_query + tl.arange(0, M)
     at = tl.arange(0, PADDED)[None, :]
     inside = (m < count)[:, None] & (at < SIZE)
     queries = tl.load(qkv + ((row + m)[:, None] * ROW + head) * SIZE + at, inside, other=0.0).to(
         cache.dtype.element_ty
     )
     positions = length - count + m
-    lowest = length - count + top
+    first_position = length - count + first_query
 
     state = empty_state(M, PADDED)
     if WINDOW:
-        masked_from = tl.maximum(lowest - WINDOW + 1, 0) // N * N
+        masked_from = tl.maximum(first_position - WINDOW + 1, 0) // N * N
     else:
-        masked_from = (lowest + 1) // N * N
+        masked_from = (first_position + 1) // N * N
         for start in range(0, masked_from, N):
             state = online_softmax_step(
                 state, queries, positions, keys, table, start, length,
                 False, KV_HEADS, SIZE, PADDED, SCALE, SOFTCAP_SCALE, WINDOW, PAGE, UNIT, N,
             )  # fmt: skip
-    for start in range(masked_from, tl.minimum(lowest + M, length), N):
+    for start in range(masked_from, tl.minimum(first_position + M, length), N):
         state = online_softmax_step(
             state, queries, positions, keys, table, start, length,
             True, KV_HEADS, SIZE, PADDED, SCALE, SOFTCAP_SCALE, WINDOW, PAGE, UNIT, N,
         )  # fmt: skip
-    _, mass, total = state
-    mass = tl.where(m < count, mass, 1.0)
-    tl.store(out + ((row + m)[:, None] * HEADS + head) * SIZE + at, total / mass[:, None], inside)
+    _, row_sum, acc = state
+    row_sum = tl.where(m < count, row_sum, 1.0)
+    tl.store(out + ((row + m)[:, None] * HEADS + head) * SIZE + at, acc / row_sum[:, None], inside)

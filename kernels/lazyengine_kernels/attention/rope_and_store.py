@@ -1,10 +1,11 @@
-"""Norm and rotate queries and keys, and write keys and values to their pages.
+"""Apply RMSNorm and rope to queries and keys, and store keys and values in the KV cache.
 
-A row of ``qkv`` holds one token's query heads, key heads and value heads. It is fp32, so that they
-are rounded once, after turning. Queries are rotated in place. ``cos_sin[position]`` holds the cosines and
-then the sines, in fp32; pairs of dimensions beyond those stay as they are, and all do without
-``cos_sin``. ``slots`` says where each token is stored, which does not depend on its position.
-``norm.weight`` is [2, head_size]: queries, then keys.
+- A row of ``qkv`` holds one token's query heads, key heads and value heads. It is fp32, so that they are
+  rounded once, after the rotation. Queries are rotated in place.
+- ``cos_sin[position]`` holds the cosines and then the sines, in fp32. Pairs of dimensions beyond those are
+  not rotated, and without ``cos_sin`` none is.
+- ``slots`` says where each token is stored, which does not depend on its position.
+- ``norm.weight`` is [2, head_size]: for queries, then for keys.
 """
 
 from __future__ import annotations
@@ -22,13 +23,13 @@ _HEADS_PER_PROGRAM = 16
 
 
 class HeadLayout(NamedTuple):
-    """How a layer's heads depart from the usual.
+    """How a layer's heads differ from Llama's.
 
     Attributes:
-        span: The leading dimensions of a head, whose first half is paired with their second. 0 is all.
-        value_norm: Values are normed too, without a weight.
-        queries_only: The row has no keys or values, since the layer reads another's.
-        gates: The row ends in as many gates as it has queries.
+        span: Rope pairs the first half of so many leading dimensions with the second half. 0 is all.
+        value_norm: Values get an RMSNorm too, without a weight.
+        queries_only: The row has no keys or values, since the layer reads another layer's KV cache.
+        gates: The row ends in an output gate for each element of its queries.
     """
 
     span: int = 0
@@ -39,10 +40,11 @@ class HeadLayout(NamedTuple):
     def heads(self, qkv: Tensor, layer: LayerCache) -> tuple[int, int]:
         """The query heads and the key heads in a row."""
         kv_heads = 0 if self.queries_only else layer.pages.heads
-        return (qkv.shape[1] // layer.pages.head_size - 2 * kv_heads) // (1 + self.gates), kv_heads
+        others = qkv.shape[1] // layer.pages.head_size - 2 * kv_heads
+        return (others // 2 if self.gates else others), kv_heads
 
 
-_USUAL = HeadLayout()
+_PLAIN = HeadLayout()
 
 
 def reference(
@@ -52,31 +54,31 @@ def reference(
     slots: CacheSlots,
     cos_sin: Tensor | None,
     norm: Norm | None = None,
-    form: HeadLayout = _USUAL,
+    layout: HeadLayout = _PLAIN,
 ) -> None:
-    (queries, kv_heads) = form.heads(qkv, layer)
+    queries, kv_heads = layout.heads(qkv, layer)
     size = layer.pages.head_size
     heads = qkv.view(len(qkv), -1, size)[:, : queries + 2 * kv_heads]
-    turned, values = heads.split([queries + kv_heads, kv_heads], dim=1)
+    rotated, values = heads.split([queries + kv_heads, kv_heads], dim=1)
     if norm is not None:
-        turned[:, :queries] = Norm(norm.weight[0], norm.eps)(turned[:, :queries])
-        turned[:, queries:] = Norm(norm.weight[-1], norm.eps)(turned[:, queries:])
-        if form.value_norm:
+        rotated[:, :queries] = Norm(norm.weight[0], norm.eps)(rotated[:, :queries])
+        rotated[:, queries:] = Norm(norm.weight[-1], norm.eps)(rotated[:, queries:])
+        if layout.value_norm:
             values.copy_(Norm(values.new_ones(size), norm.eps)(values))
     if cos_sin is not None:
         cos, sin = cos_sin[positions, None].chunk(2, dim=-1)
-        low, high = (turned.narrow(2, at, cos.shape[2]) for at in (0, (form.span or size) // 2))
+        low, high = (rotated.narrow(2, at, cos.shape[2]) for at in (0, (layout.span or size) // 2))
         low[:], high[:] = low * cos - high * sin, high * cos + low * sin
-    if form.queries_only:
+    if layout.queries_only:
         return
 
-    fresh = heads[:, queries:].unflatten(1, (2, kv_heads)).permute(1, 2, 0, 3)
+    keys_and_values = heads[:, queries:].unflatten(1, (2, kv_heads)).permute(1, 2, 0, 3)
     pages, offsets = slots.pages.tolist(), slots.offsets.tolist()
     start = 0
     for stop in range(1, len(pages) + 1):  # one copy for each run of neighbouring slots
         if stop == len(pages) or (pages[stop], offsets[stop]) != (pages[start], offsets[stop - 1] + 1):
             page = layer.pages.view(pages[start], layer.index)
-            page.narrow(2, offsets[start], stop - start).copy_(fresh[:, :, start:stop])
+            page.narrow(2, offsets[start], stop - start).copy_(keys_and_values[:, :, start:stop])
             start = stop
 
 
@@ -88,11 +90,11 @@ def launch(
     slots: CacheSlots,
     cos_sin: Tensor | None,
     norm: Norm | None = None,
-    form: HeadLayout = _USUAL,
+    layout: HeadLayout = _PLAIN,
 ) -> None:
     tokens, width = qkv.shape
     gain, eps = norm or (None, None)
-    (heads, kv_heads) = form.heads(qkv, layer)
+    heads, kv_heads = layout.heads(qkv, layer)
     size = layer.pages.head_size
     block = _HEADS_PER_PROGRAM // cdiv(power_of_two(size), 128)
     gpu(
@@ -103,9 +105,9 @@ def launch(
         KV_HEADS=kv_heads,
         ROW=width // size,
         SIZE=size,
-        SPAN=form.span or size,
+        SPAN=layout.span or size,
         COS_SIN=0 if cos_sin is None else cos_sin.shape[1],
-        VALUE_NORM=form.value_norm,
+        VALUE_NORM=layout.value_norm,
         PAGE=PAGE,
         UNIT=UNIT,
         BLOCK=block,
@@ -142,10 +144,10 @@ def _rope_and_store(
     pair = tl.arange(0, HALF)[None, :]
     inside = (head < HEADS + 2 * KV_HEADS) & (pair < SIZE // 2)
     if SPAN == SIZE:
-        at, apart = pair, SIZE // 2
-    else:  # what lies past the span is paired up as well, and turned by no angle
+        at, partner = pair, SIZE // 2
+    else:  # dimensions past the span are paired up as well, and rotated by an angle of zero
         at = tl.where(pair < SPAN // 2, pair, pair + SPAN // 2)
-        apart = tl.where(pair < SPAN // 2, SPAN // 2, (SIZE - SPAN) // 2)
+        partner = tl.where(pair < SPAN // 2, SPAN // 2, (SIZE - SPAN) // 2)
     source = qkv + (token * ROW + head) * SIZE + at
     position = tl.load(positions + token)
     page, offset = tl.load(pages + token), tl.load(offsets + token)
@@ -158,14 +160,14 @@ def _rope_and_store(
             cos, sin = tl.where(pair < COS_SIN // 2, cos, 1.0), tl.where(pair < COS_SIN // 2, sin, 0.0)
     pdl_wait(PDL)
     raw_low = tl.load(source, inside, other=0.0).to(tl.float32)
-    raw_high = tl.load(source + apart, inside, other=0.0).to(tl.float32)
+    raw_high = tl.load(source + partner, inside, other=0.0).to(tl.float32)
 
     low, high = raw_low, raw_high
     if gain is not None:
         scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / SIZE + eps)[:, None]
         gains = gain + tl.where(head < HEADS, 0, SIZE) + at
         low *= scale * tl.load(gains, inside).to(tl.float32)
-        high *= scale * tl.load(gains + apart, inside).to(tl.float32)
+        high *= scale * tl.load(gains + partner, inside).to(tl.float32)
         if VALUE_NORM:
             raw_low, raw_high = raw_low * scale, raw_high * scale
     is_value = head >= HEADS + KV_HEADS
@@ -173,8 +175,8 @@ def _rope_and_store(
     new_high = tl.where(is_value, raw_high, high * cos + low * sin)
 
     tl.store(source, new_low, inside & (head < HEADS))
-    tl.store(source + apart, new_high, inside & (head < HEADS))
+    tl.store(source + partner, new_high, inside & (head < HEADS))
     # Key heads and value heads follow one another in a page as they do in the row.
     slot = cache + (page + layer) * UNIT + ((head - HEADS) * PAGE + offset) * SIZE + at
     tl.store(slot, new_low, inside & (head >= HEADS))
-    tl.store(slot + apart, new_high, inside & (head >= HEADS))
+    tl.store(slot + partner, new_high, inside & (head >= HEADS))

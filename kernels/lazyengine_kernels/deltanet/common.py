@@ -1,11 +1,13 @@
 """What the ops of a gated DeltaNet layer share: where its state lies, and the rule that updates it.
 
-A row of ``projected`` holds a token's queries, keys and values, then an output gate for each value, then a
-write strength for each value head, then a step size for each. A row of ``mixed`` holds the first three
-after the convolution. Both are fp32, and so is the state.
+A row of ``projected`` holds a token's queries, keys and values, then an output gate for each value (the
+checkpoint's z), a write strength for each value head (b, or beta before its sigmoid), and a step size for
+each (a). A row of ``convolved`` holds the queries, keys and values after the convolution. Both are fp32, and
+so is the state.
 
 A step reads a sequence's state from the page ``addresses[tables[sequence]]``, unless the sequence starts
-in it, and leaves it in the page of the sequence's tokens. The two may be the same.
+in that step. It writes the new state to the page that ``pages`` gives for the sequence's tokens. The two may
+be the same.
 """
 
 from __future__ import annotations
@@ -23,7 +25,11 @@ from lazyengine_kernels.runtime.language import cdiv, jit, power_of_two, tl
 
 @dataclass(frozen=True)
 class DeltaShape:
-    """A layer's state is a [value_size, key_size] matrix a value head, then the last ``taps - 1`` inputs."""
+    """A layer's sizes. ``taps`` is the convolution's kernel size.
+
+    Its state is a [value_size, key_size] matrix for each value head, and then the convolution's last
+    ``taps - 1`` inputs.
+    """
 
     key_heads: int
     value_heads: int
@@ -57,7 +63,7 @@ class Recurrence(NamedTuple):
 
     shape: DeltaShape
     pages: Pages
-    number: int
+    number: int  # the layer's place within a page
     filters: Tensor  # [channels, taps]
     rates: Tensor  # [2 * value_heads] the logarithm of each head's decay rate, then its step's bias
 
@@ -71,7 +77,7 @@ class Recurrence(NamedTuple):
         return slice(start, stop), before, after
 
     def arguments(self, batch: SequenceBatch, pages: Tensor) -> tuple[Any, ...]:
-        """What ``locate`` takes."""
+        """The kernels' arguments for ``locate``."""
         layer = self.number * self.shape.floats // UNIT
         return self.pages.base_page, layer, batch.lengths, batch.starts, batch.tables, batch.addresses, pages
 
@@ -89,32 +95,32 @@ class Recurrence(NamedTuple):
         }
 
 
-def recur(
+def reference_delta_rule(
     out: Tensor,
-    mixed: Tensor,
+    convolved: Tensor,
     projected: Tensor,
     layer: Recurrence,
     batch: SequenceBatch,
     pages: Tensor,
     sequences: range,
 ) -> None:
-    """Token by token: fade the state, move what it recalls for the key towards the value, and query it."""
+    """Token by token: decay the state, move what it recalls for the key towards the value, and query it."""
     shape = layer.shape
     heads = layer.shape.value_heads
     log_rate, bias = layer.rates.chunk(2)
     for sequence in sequences:
         rows, before, after = layer.states(batch, pages, sequence)
-        pairs = mixed[rows, : -shape.values].unflatten(1, (2, -1, shape.key_size, 1))
+        pairs = convolved[rows, : -shape.values].unflatten(1, (2, -1, shape.key_size, 1))
         pairs = pairs * torch.rsqrt(pairs.square().sum(3, keepdim=True) + 1e-6)
         queries, keys = pairs.repeat_interleave(heads // shape.key_heads, dim=2).unbind(1)
-        values = mixed[rows, -shape.values :].unflatten(1, (heads, -1, 1))
+        values = convolved[rows, -shape.values :].unflatten(1, (heads, -1, 1))
         strengths, steps = projected[rows, -2 * heads :].chunk(2, dim=1)
-        fades = torch.exp(-log_rate.exp() * F.softplus(steps + bias))[..., None, None]
+        decays = torch.exp(-log_rate.exp() * F.softplus(steps + bias))[..., None, None]
         writes = keys.mT * strengths.sigmoid()[..., None, None]
         state = before[: shape.matrices].view(heads, -1, shape.key_size).clone()
         results = []
-        for query, key, value, fade, write in zip(queries, keys, values, fades, writes, strict=True):
-            state.mul_(fade).addcmul_(value - torch.bmm(state, key), write)
+        for query, key, value, decay, write in zip(queries, keys, values, decays, writes, strict=True):
+            state.mul_(decay).addcmul_(value - torch.bmm(state, key), write)
             results.append(torch.bmm(state, query))
         out[rows] = torch.stack(results).flatten(1) * shape.key_size**-0.5
         after[: shape.matrices] = state.flatten()
@@ -132,7 +138,7 @@ def locate(
     sequence: tl.tensor,
     UNIT: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """A sequence's first row, its new tokens, its earlier tokens, and its states before and after."""
+    """A sequence's first row, its counts of new and earlier tokens, and its states before and after."""
     row = tl.load(starts + sequence).to(tl.int32)
     count = tl.load(starts + sequence + 1).to(tl.int32) - row
     before = states + (tl.load(addresses + tl.load(tables + sequence)) + layer) * UNIT

@@ -1,4 +1,4 @@
-"""A DeltaNet layer's causal convolution along the tokens of each sequence, a filter a channel, then SiLU."""
+"""A DeltaNet layer's causal depthwise convolution along the tokens of each sequence, and then SiLU."""
 
 from __future__ import annotations
 
@@ -11,39 +11,45 @@ from lazyengine_kernels.deltanet.common import Recurrence, locate
 from lazyengine_kernels.runtime.language import cdiv, jit, pdl_wait, power_of_two, tl
 from lazyengine_kernels.runtime.launcher import Launcher
 
-# Also the tokens in a tile. So only a sequence's first tile reads the old inputs, and can replace them.
+# This is also the number of tokens in a tile. So only a sequence's first tile reads the inputs that the state
+# holds, and that tile's program can overwrite them.
 MAX_TAPS = 8
 _CHANNELS = 128
 
 
 def reference(
-    mixed: Tensor, projected: Tensor, layer: Recurrence, batch: SequenceBatch, pages: Tensor
+    convolved: Tensor, projected: Tensor, layer: Recurrence, batch: SequenceBatch, pages: Tensor
 ) -> None:
     shape = layer.shape
     tail = slice(shape.matrices, shape.matrices + (shape.taps - 1) * shape.channels)
     for sequence in range(len(batch.lengths)):
         rows, before, after = layer.states(batch, pages, sequence)
         inputs = torch.cat([before[tail].view(-1, shape.channels), projected[rows, : shape.channels]])
-        mixed[rows] = F.silu((inputs.unfold(0, shape.taps, 1) * layer.filters).sum(2))
+        convolved[rows] = F.silu((inputs.unfold(0, shape.taps, 1) * layer.filters).sum(2))
         after[tail] = inputs[1 - shape.taps :].flatten()
 
 
 def launch(
-    gpu: Launcher, mixed: Tensor, projected: Tensor, layer: Recurrence, batch: SequenceBatch, pages: Tensor
+    gpu: Launcher,
+    convolved: Tensor,
+    projected: Tensor,
+    layer: Recurrence,
+    batch: SequenceBatch,
+    pages: Tensor,
 ) -> None:
     shape = layer.shape
     prefills = len(batch.lengths) - batch.decodes
-    # Apart, so that many single tokens do not leave a long prompt with few programs.
-    for skipped, sequences, tokens in (
+    # Decodes and prefills get a launch each, so that many decodes do not leave a long prompt few programs.
+    for first_sequence, sequences, tokens in (
         (0, batch.decodes, batch.decodes),
-        (batch.decodes, prefills, len(mixed) - batch.decodes),
+        (batch.decodes, prefills, len(convolved) - batch.decodes),
     ):
         if not sequences:
             continue
         gpu(
             _conv1d,
             (cdiv(shape.channels, _CHANNELS), cdiv(tokens, 4 * MAX_TAPS * sequences), sequences),
-            *(mixed, projected, layer.filters, *layer.arguments(batch, pages), skipped),
+            *(convolved, projected, layer.filters, *layer.arguments(batch, pages), first_sequence),
             CHANNELS=shape.channels,
             ROW=shape.projected,
             MATRICES=shape.matrices,
@@ -65,14 +71,17 @@ def _inputs(
     ROW: tl.constexpr,
     CHANNELS: tl.constexpr,
 ) -> tl.tensor:
-    """A negative ``token`` came before this step. ``old`` points just past the latest of those."""
+    """The inputs of those tokens. A negative ``token`` came before this step, and is read from the state.
+
+    ``old`` points just past the latest input there.
+    """
     fresh = tl.load(new + token * ROW, wanted & (token >= 0), other=0.0)
     return fresh + tl.load(old + token * CHANNELS, wanted & (token < 0) & (token >= -past), other=0.0)
 
 
 @jit
 def _conv1d(
-    mixed: tl.tensor,
+    convolved: tl.tensor,
     projected: tl.tensor,
     filters: tl.tensor,
     states: tl.tensor,
@@ -82,7 +91,7 @@ def _conv1d(
     tables: tl.tensor,
     addresses: tl.tensor,
     pages: tl.tensor,
-    skipped: tl.tensor,
+    first_sequence: tl.tensor,
     CHANNELS: tl.constexpr,
     ROW: tl.constexpr,
     MATRICES: tl.constexpr,
@@ -94,21 +103,21 @@ def _conv1d(
     PDL: tl.constexpr,
 ) -> None:
     row, count, past, before, after = locate(
-        states, layer, lengths, starts, tables, addresses, pages, skipped + tl.program_id(2), UNIT
+        states, layer, lengths, starts, tables, addresses, pages, first_sequence + tl.program_id(2), UNIT
     )
     channel = (tl.program_id(0) * N + tl.arange(0, N))[None, :]
     inside = channel < CHANNELS
     new = projected + row * ROW + channel
     old = before + MATRICES + (TAPS - 1) * CHANNELS + channel
     pdl_wait(PDL)
-    for top in range(tl.program_id(1) * M, count, tl.num_programs(1) * M):
-        token = top + tl.arange(0, M)[:, None]
+    for start in range(tl.program_id(1) * M, count, tl.num_programs(1) * M):
+        token = start + tl.arange(0, M)[:, None]
         wanted = (token < count) & inside
         total = tl.zeros((M, N), tl.float32)
         for tap in tl.static_range(TAPS):
             weight = tl.load(filters + channel * TAPS + tap, inside, other=0.0).to(tl.float32)
             total += weight * _inputs(new, old, token + (tap + 1 - TAPS), wanted, past, ROW, CHANNELS)
-        tl.store(mixed + (row + token) * CHANNELS + channel, total * tl.sigmoid(total), wanted)
+        tl.store(convolved + (row + token) * CHANNELS + channel, total * tl.sigmoid(total), wanted)
     if tl.program_id(1) == 0:
         place = tl.arange(0, TAIL)[:, None]
         kept = (place < TAPS - 1) & inside

@@ -1,11 +1,11 @@
-"""The gated delta rule for the sequences of a step that bring one token."""
+"""The gated delta rule for the sequences of a step that have one new token."""
 
 from __future__ import annotations
 
 from torch import Tensor
 
 from lazyengine_kernels.attention.paging import SequenceBatch
-from lazyengine_kernels.deltanet.common import Recurrence, locate, recur, softplus
+from lazyengine_kernels.deltanet.common import Recurrence, locate, reference_delta_rule, softplus
 from lazyengine_kernels.runtime.language import cdiv, jit, pdl_wait, tl
 from lazyengine_kernels.runtime.launcher import Launcher
 
@@ -13,15 +13,15 @@ _VALUES = 16  # rows of a head's state for each program: they do not depend on o
 
 
 def reference(
-    out: Tensor, mixed: Tensor, projected: Tensor, layer: Recurrence, batch: SequenceBatch, pages: Tensor
+    out: Tensor, convolved: Tensor, projected: Tensor, layer: Recurrence, batch: SequenceBatch, pages: Tensor
 ) -> None:
-    recur(out, mixed, projected, layer, batch, pages, range(batch.decodes))
+    reference_delta_rule(out, convolved, projected, layer, batch, pages, range(batch.decodes))
 
 
 def launch(
     gpu: Launcher,
     out: Tensor,
-    mixed: Tensor,
+    convolved: Tensor,
     projected: Tensor,
     layer: Recurrence,
     batch: SequenceBatch,
@@ -30,7 +30,7 @@ def launch(
     gpu(
         _decode_delta,
         (cdiv(layer.shape.value_size, _VALUES), layer.shape.value_heads, batch.decodes),
-        *(out, mixed, projected, layer.rates, *layer.arguments(batch, pages)),
+        *(out, convolved, projected, layer.rates, *layer.arguments(batch, pages)),
         **layer.constants(),
         V=_VALUES,
     )
@@ -39,7 +39,7 @@ def launch(
 @jit
 def _decode_delta(
     out: tl.tensor,
-    mixed: tl.tensor,
+    convolved: tl.tensor,
     projected: tl.tensor,
     rates: tl.tensor,
     states: tl.tensor,
@@ -68,18 +68,19 @@ def _decode_delta(
     k = tl.arange(0, PADDED)[None, :]
     cell = (head * VALUE + v[:, None]) * KEY + k
     inside = (v < VALUE)[:, None] & (k < KEY)
-    state = tl.load(
-        before + cell, inside & (v < VALUE * tl.minimum(past, 1))[:, None], other=0.0
-    )  # an earlier step wrote it
+    # An earlier step wrote the state, so it may be read before `pdl_wait`. A new sequence starts from zero.
+    state = tl.load(before + cell, inside & (v < VALUE * tl.minimum(past, 1))[:, None], other=0.0)
     rate = tl.exp(tl.load(rates + head))
     bias = tl.load(rates + HEADS + head)
     pdl_wait(PDL)
 
     # Each row loads the query and the key for itself, so that no sum crosses from warp to warp.
-    queries = tl.broadcast_to(mixed + row * CHANNELS + head // (HEADS // KEY_HEADS) * KEY + k, (V, PADDED))
+    queries = tl.broadcast_to(
+        convolved + row * CHANNELS + head // (HEADS // KEY_HEADS) * KEY + k, (V, PADDED)
+    )
     query = tl.load(queries, inside, other=0.0)
     key = tl.load(queries + KEY_HEADS * KEY, inside, other=0.0)
-    value = tl.load(mixed + row * CHANNELS + 2 * KEY_HEADS * KEY + head * VALUE + v, v < VALUE, other=0.0)
+    value = tl.load(convolved + row * CHANNELS + 2 * KEY_HEADS * KEY + head * VALUE + v, v < VALUE, other=0.0)
     strength = tl.sigmoid(tl.load(projected + (row + 1) * ROW - 2 * HEADS + head))
     step = tl.load(projected + (row + 1) * ROW - HEADS + head)
     query *= tl.rsqrt((tl.sum(query * query, 1) + 1e-6) * KEY)[:, None]

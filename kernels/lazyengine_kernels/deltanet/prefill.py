@@ -1,8 +1,8 @@
-"""The gated delta rule for the sequences of a step that bring more than one token, a chunk at a time.
+"""The gated delta rule for the sequences of a step that have several new tokens, a chunk at a time.
 
 Within a chunk, what each token writes depends linearly on what the earlier ones wrote. Solving that
-triangular system turns the recurrence into matrix products (Yang, Kautz and Hatamizadeh, "Gated Delta
-Networks", 2024). The products take their operands as TF32, and the state adds up in fp32.
+triangular system turns the recurrence into matmuls (Yang, Kautz and Hatamizadeh, "Gated Delta
+Networks", 2024). The matmuls take their operands as TF32, and the state is accumulated in fp32.
 """
 
 from __future__ import annotations
@@ -10,26 +10,28 @@ from __future__ import annotations
 from torch import Tensor
 
 from lazyengine_kernels.attention.paging import SequenceBatch
-from lazyengine_kernels.deltanet.common import Recurrence, locate, recur, softplus
+from lazyengine_kernels.deltanet.common import Recurrence, locate, reference_delta_rule, softplus
 from lazyengine_kernels.runtime.language import cdiv, jit, pdl_wait, tl
 from lazyengine_kernels.runtime.launcher import Launcher
 
 MAX_KEY_SIZE = 128
-# The largest tile that stays in registers at that size.
+# These give the largest tile that stays in registers at MAX_KEY_SIZE.
 _LEVELS = 4  # a chunk has 2 ** _LEVELS tokens
 _VALUES = 16  # rows of a head's state for each program
 
 
 def reference(
-    out: Tensor, mixed: Tensor, projected: Tensor, layer: Recurrence, batch: SequenceBatch, pages: Tensor
+    out: Tensor, convolved: Tensor, projected: Tensor, layer: Recurrence, batch: SequenceBatch, pages: Tensor
 ) -> None:
-    recur(out, mixed, projected, layer, batch, pages, range(batch.decodes, len(batch.lengths)))
+    reference_delta_rule(
+        out, convolved, projected, layer, batch, pages, range(batch.decodes, len(batch.lengths))
+    )
 
 
 def launch(
     gpu: Launcher,
     out: Tensor,
-    mixed: Tensor,
+    convolved: Tensor,
     projected: Tensor,
     layer: Recurrence,
     batch: SequenceBatch,
@@ -38,7 +40,7 @@ def launch(
     gpu(
         _prefill_delta,
         (cdiv(layer.shape.value_size, _VALUES), layer.shape.value_heads, len(batch.lengths) - batch.decodes),
-        *(out, mixed, projected, layer.rates, *layer.arguments(batch, pages), batch.decodes),
+        *(out, convolved, projected, layer.rates, *layer.arguments(batch, pages), batch.decodes),
         **layer.constants(),
         V=_VALUES,
         C=1 << _LEVELS,
@@ -52,7 +54,8 @@ def launch(
 def _invert(upper: tl.tensor, C: tl.constexpr, LEVELS: tl.constexpr) -> tl.tensor:
     """The inverse of the identity plus a strictly upper triangle, from diagonal blocks that double in size.
 
-    Every value on the way is an entry of the result. A power series would cancel huge ones when keys repeat.
+    Every intermediate value is an entry of the result. A power series would instead subtract huge terms
+    from one another when keys repeat.
     """
     i, j = tl.arange(0, C)[:, None], tl.arange(0, C)[None, :]
     inverse = tl.where(i == j, 1.0, tl.where((i ^ j) == 1, -upper, 0.0))
@@ -65,7 +68,7 @@ def _invert(upper: tl.tensor, C: tl.constexpr, LEVELS: tl.constexpr) -> tl.tenso
 @jit
 def _prefill_delta(
     out: tl.tensor,
-    mixed: tl.tensor,
+    convolved: tl.tensor,
     projected: tl.tensor,
     rates: tl.tensor,
     states: tl.tensor,
@@ -75,7 +78,7 @@ def _prefill_delta(
     tables: tl.tensor,
     addresses: tl.tensor,
     pages: tl.tensor,
-    skipped: tl.tensor,
+    first_sequence: tl.tensor,
     KEY_HEADS: tl.constexpr,
     HEADS: tl.constexpr,
     KEY: tl.constexpr,
@@ -91,7 +94,7 @@ def _prefill_delta(
 ) -> None:
     pdl_wait(PDL)
     row, count, past, before, after = locate(
-        states, layer, lengths, starts, tables, addresses, pages, skipped + tl.program_id(2), UNIT
+        states, layer, lengths, starts, tables, addresses, pages, first_sequence + tl.program_id(2), UNIT
     )
     head = tl.program_id(1)
     c = tl.arange(0, C)
@@ -104,31 +107,37 @@ def _prefill_delta(
     bias = tl.load(rates + HEADS + head)
 
     # In the [C, C] matrices a row is an earlier token and a column a later one.
-    for top in range(0, count, C):
-        token = row + top + c
-        real = top + c < count
-        source = mixed + token[:, None] * CHANNELS + head // (HEADS // KEY_HEADS) * KEY + k
+    for start in range(0, count, C):
+        token = row + start + c
+        real = start + c < count
+        source = convolved + token[:, None] * CHANNELS + head // (HEADS // KEY_HEADS) * KEY + k
         queries = tl.load(source, real[:, None] & (k < KEY), other=0.0)
         keys = tl.load(source + KEY_HEADS * KEY, real[:, None] & (k < KEY), other=0.0)
         column = head * VALUE + v
         present = real[None, :] & (v < VALUE)
-        values = tl.load(mixed + token[None, :] * CHANNELS + 2 * KEY_HEADS * KEY + column, present, other=0.0)
+        values = tl.load(
+            convolved + token[None, :] * CHANNELS + 2 * KEY_HEADS * KEY + column, present, other=0.0
+        )
         scalars = projected + (token + 1) * ROW - 2 * HEADS + head
         strengths = tl.sigmoid(tl.load(scalars, real, other=0.0))[None, :]
-        decays = tl.where(real, -rate * softplus(tl.load(scalars + HEADS, real, other=0.0) + bias), 0.0)
+        log_decays = tl.where(real, -rate * softplus(tl.load(scalars + HEADS, real, other=0.0) + bias), 0.0)
         queries *= tl.rsqrt((tl.sum(queries * queries, 1) + 1e-6) * KEY)[:, None]
         keys *= tl.rsqrt(tl.sum(keys * keys, 1) + 1e-6)[:, None]
 
-        # How much is left of the old state at each token, and of one token's write at another.
-        so_far = tl.cumsum(decays, 0)
-        whole = tl.min(so_far, 0)
-        left = tl.exp(so_far)[None, :]
-        fades = tl.exp(tl.minimum(so_far[None, :] - so_far[:, None], 0.0))
-        has_pdl = tl.where(c[:, None] < c[None, :], tl.dot(keys, tl.trans(keys)) * fades * strengths, 0.0)
-        surprises = (values - tl.dot(state, tl.trans(keys)) * left) * strengths
-        writes = tl.dot(surprises, _invert(has_pdl, C, LEVELS))
-        scores = tl.where(c[:, None] <= c[None, :], tl.dot(keys, tl.trans(queries)) * fades, 0.0)
-        results = tl.dot(writes, scores, tl.dot(state, tl.trans(queries)) * left)
+        # How much of the old state remains at each token, and how much of one token's write at a later one.
+        log_remaining = tl.cumsum(log_decays, 0)
+        log_chunk_decay = tl.min(log_remaining, 0)
+        remaining = tl.exp(log_remaining)[None, :]
+        decays = tl.exp(tl.minimum(log_remaining[None, :] - log_remaining[:, None], 0.0))
+        key_overlaps = tl.where(
+            c[:, None] < c[None, :], tl.dot(keys, tl.trans(keys)) * decays * strengths, 0.0
+        )
+        errors = (values - tl.dot(state, tl.trans(keys)) * remaining) * strengths
+        writes = tl.dot(errors, _invert(key_overlaps, C, LEVELS))
+        scores = tl.where(c[:, None] <= c[None, :], tl.dot(keys, tl.trans(queries)) * decays, 0.0)
+        results = tl.dot(writes, scores, tl.dot(state, tl.trans(queries)) * remaining)
         tl.store(out + token[None, :] * (HEADS * VALUE) + column, results, present)
-        state = tl.dot(writes * tl.exp(whole - so_far)[None, :], keys, state * tl.exp(whole))
+        state = tl.dot(
+            writes * tl.exp(log_chunk_decay - log_remaining)[None, :], keys, state * tl.exp(log_chunk_decay)
+        )
     tl.store(after + cell, state, inside)

@@ -1,7 +1,7 @@
-"""``x @ weight.T + bias`` for many rows, with the activation or the residual sum fused in.
+"""``x @ weight.T + bias`` for many rows, with the gated activation or the residual add fused in.
 
-cuBLAS would cost every fresh worker 0.13 s to start, and could fuse neither. Unless it is gated, the result
-may be some columns of a wider tensor.
+cuBLAS would cost every fresh worker 0.13 s to start, and could fuse neither. Unless the layer is gated,
+``out`` may be some columns of a wider tensor.
 """
 
 from __future__ import annotations
@@ -21,11 +21,13 @@ from lazyengine_kernels.runtime.launcher import COUNTERS, SCRATCH_FLOATS, Launch
 
 
 class Linear(NamedTuple):
-    """A weight of shape [outputs, inputs].
+    """A linear layer, whose weight is [outputs, inputs].
 
-    If ``gated`` names an activation, the rows alternate gate and up, and a pair gives activation(gate) * up.
-    With a ``packing``, the weight is rows of bytes. With an ``order``, its column i is for input order[i],
-    and it is the caller who reorders them.
+    Attributes:
+        gated: An activation, or 0. With one, the weight's rows alternate gate and up, and each pair gives
+            one output, activation(gate) * up.
+        packing: If the weight is quantised, the layout of its rows, which are then bytes.
+        order: GPTQ's act-order: the weight's column i is for input order[i]. The caller reorders the inputs.
     """
 
     weight: Tensor
@@ -40,19 +42,19 @@ class Linear(NamedTuple):
 
 
 class MatmulTile(NamedTuple):
-    m: int
-    n: int
-    k: int
+    m: int  # rows
+    n: int  # outputs
+    k: int  # inputs at a time
     warps: int
     stages: int
-    occupancy: int = 0  # programs wanted on each multiprocessor, if need be by splitting sums
-    persistent: bool = False  # one program a multiprocessor walks the tiles, fed by Hopper's copy engine
+    occupancy: int = 0  # programs wanted on each multiprocessor, if need be by split-K. 0 never splits.
+    persistent: bool = False  # a persistent kernel with TMA loads, for Hopper
 
 
 _SQUARE = MatmulTile(128, 128, 64, 8, 5, persistent=True)
 _BROAD = MatmulTile(128, 256, 64, 8, 3, persistent=True)
-# By the most rows served: the tiles for weights with few, some and many outputs (see _OUTPUTS).
-# Measured on an H200 by benchmarks/tune.py, and for 32 rows on an H100 by benchmarks/tune_step.py.
+# By the largest number of rows that they serve: tiles for few, some and many outputs (see _OUTPUT_BOUNDS).
+# Measured on an H200 by benchmarks/kernels/tune.py, and for 32 rows on an H100 by tune_step.py beside it.
 _HOPPER = {
     16: (MatmulTile(16, 64, 256, 4, 3, 2), MatmulTile(16, 32, 128, 2, 6, 2), MatmulTile(16, 64, 256, 4, 3)),
     32: (MatmulTile(32, 32, 128, 2, 6, 2), MatmulTile(32, 32, 128, 2, 6, 2), MatmulTile(32, 128, 128, 4, 4)),
@@ -69,19 +71,21 @@ _PORTABLE = {
     256: (MatmulTile(128, 64, 64, 4, 3, 1), MatmulTile(128, 64, 64, 4, 3, 1), MatmulTile(128, 128, 64, 8, 3)),
     math.inf: (MatmulTile(128, 128, 64, 8, 3),) * 3,
 }
-_OUTPUTS = (4096, 12288)
+_OUTPUT_BOUNDS = (4096, 12288)
 _MAX_SPLITS = 8
 # Columns of weights that a program prefetches. On an H100, 256 to 512 did best, and 2,048 did harm.
-_AHEAD = 256
-# The weights that the reference unpacks at a time: what a CPU's cache holds, and far more on a GPU.
-_UNPACKED = (1 << 19, 1 << 23)
+_PREFETCH_COLUMNS = 256
+# How many weights the reference dequantises at a time.
+_CPU_UNPACKED = 1 << 19  # what a CPU's cache holds
+_GPU_UNPACKED = 1 << 23
 
 
 def reference(out: Tensor, x: Tensor, linear: Linear, accumulate: bool = False) -> None:
     if linear.packing is None:
         y = F.linear(x.to(linear.weight.dtype), linear.weight, linear.bias)
     else:
-        pieces = linear.weight.split(max(1, _UNPACKED[x.is_cuda] // linear.inputs))
+        at_a_time = _GPU_UNPACKED if x.is_cuda else _CPU_UNPACKED
+        pieces = linear.weight.split(max(1, at_a_time // linear.inputs))
         y = torch.cat([F.linear(x.float(), linear.packing.unpack(rows)) for rows in pieces], 1)
         y = y if linear.bias is None else y + linear.bias
     if linear.gated:
@@ -93,19 +97,19 @@ def reference(out: Tensor, x: Tensor, linear: Linear, accumulate: bool = False) 
 
 
 def choose_tile(target: Target, rows: int, outputs: int, inputs: int) -> MatmulTile:
-    # The copy engine needs rows that start on a 16-byte boundary.
-    return look_up(_HOPPER if target.hopper_tiles and inputs % 8 == 0 else _PORTABLE, rows, outputs)
+    # TMA needs rows that start on a 16-byte boundary.
+    return look_up_tile(_HOPPER if target.hopper_tiles and inputs % 8 == 0 else _PORTABLE, rows, outputs)
 
 
-def look_up(
+def look_up_tile(
     table: dict[float, tuple[MatmulTile, MatmulTile, MatmulTile]], rows: int, outputs: int
 ) -> MatmulTile:
-    tiles = next(tiles for most, tiles in table.items() if power_of_two(rows) <= most)
-    return tiles[bisect.bisect_left(_OUTPUTS, outputs)]
+    tiles = next(tiles for max_rows, tiles in table.items() if power_of_two(rows) <= max_rows)
+    return tiles[bisect.bisect_left(_OUTPUT_BOUNDS, outputs)]
 
 
 def count_splits(gpu: Launcher, tile: MatmulTile, tiles: int, inputs: int) -> int:
-    """With too few tiles to occupy the GPU, several programs each sum a part of the inputs."""
+    """Split-K: with too few tiles to occupy the GPU, several programs each sum over a part of the inputs."""
     splits = max(1, min(_MAX_SPLITS, tile.occupancy * gpu.multiprocessors // tiles, inputs // (2 * tile.k)))
     assert splits == 1 or (tiles <= COUNTERS and splits * tiles * tile.m * tile.n <= SCRATCH_FLOATS)
     return splits
@@ -116,7 +120,7 @@ def launch(gpu: Launcher, out: Tensor, x: Tensor, linear: Linear, accumulate: bo
     outputs, inputs = linear.weight.shape
     tile = choose_tile(gpu.target, rows, outputs, inputs)
     tiles = cdiv(rows, tile.m) * cdiv(outputs, tile.n)
-    # Sizes arrive as multiples of a constant, so that layers share variants and loads still vectorise.
+    # Sizes are passed in units of ALIGN, so that layers share variants and loads still vectorise.
     align = math.gcd(outputs, inputs, out.stride(0), 16)
     arguments = (
         out,
@@ -142,15 +146,18 @@ def launch(gpu: Launcher, out: Tensor, x: Tensor, linear: Linear, accumulate: bo
         return
     splits = count_splits(gpu, tile, tiles, inputs)
     constants |= {"RAGGED": inputs % tile.k != 0, "SPLIT": tile.occupancy > 0}
-    ahead = _AHEAD if gpu.target.hopper_tiles else 0
-    gpu(_matmul, (tiles, splits), *arguments, gpu.scratch, gpu.counters, ahead, **constants)
+    prefetch_columns = _PREFETCH_COLUMNS if gpu.target.hopper_tiles else 0
+    gpu(_matmul, (tiles, splits), *arguments, gpu.scratch, gpu.counters, prefetch_columns, **constants)
 
 
 @jit
-def place(
+def locate_tile(
     tile: tl.tensor, rows: tl.tensor, outputs: tl.tensor, M: tl.constexpr, N: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Tiles go down a band of 16 before they go across, so that neighbours share operands in L2."""
+    """A tile's place along M and N, in grouped order.
+
+    Tiles go down a band of 16 before they go across, so that neighbours share operands in the L2 cache.
+    """
     per_band = 16 * tl.cdiv(outputs, N)
     band = tile // per_band * 16
     height = tl.minimum(tl.cdiv(rows, M) - band, 16)
@@ -158,10 +165,10 @@ def place(
 
 
 @jit
-def finish(
+def epilogue(
     total: tl.tensor,
-    down: tl.tensor,
-    across: tl.tensor,
+    tile_m: tl.tensor,
+    tile_n: tl.tensor,
     out: tl.tensor,
     bias: tl.tensor,
     rows: tl.tensor,
@@ -172,25 +179,26 @@ def finish(
     M: tl.constexpr,
     N: tl.constexpr,
 ) -> None:
-    m = down * M + tl.arange(0, M)
-    n = across * N + tl.arange(0, N)
+    """Add the bias to a tile's sums, apply any gated activation, and store or accumulate the result."""
+    m = tile_m * M + tl.arange(0, M)
+    n = tile_n * N + tl.arange(0, N)
     if bias is not None:
         total += tl.load(bias + n, n < outputs).to(tl.float32)[None, :]
     row = out + m[:, None] * width
     if GATED:
         gate, up = tl.split(tl.reshape(total, (M, N // 2, 2)))
-        column = across * (N // 2) + tl.arange(0, N // 2)
+        column = tile_n * (N // 2) + tl.arange(0, N // 2)
         inside = (m < rows)[:, None] & (column < width)[None, :]
         tl.store(row + column[None, :], activate(gate, GATED) * up, inside)
     elif ACCUMULATE:
-        # Each element has one writer, so this repeats exactly. Unlike a load, it needs no registers.
+        # Each element has one writer, so this is deterministic. Unlike a load, it needs no registers.
         tl.atomic_add(row + n[None, :], total, (m < rows)[:, None] & (n < outputs)[None, :], sem="relaxed")
     else:
         tl.store(row + n[None, :], total, (m < rows)[:, None] & (n < outputs)[None, :])
 
 
 @jit
-def _parts(partials: tl.tensor, M: tl.constexpr, N: tl.constexpr) -> tl.tensor:
+def _tile_partials(partials: tl.tensor, M: tl.constexpr, N: tl.constexpr) -> tl.tensor:
     first = partials + tl.program_id(0) * tl.num_programs(1) * M * N
     return first + tl.arange(0, M)[:, None] * N + tl.arange(0, N)[None, :]
 
@@ -204,8 +212,8 @@ def split_k_store(
     M: tl.constexpr,
     N: tl.constexpr,
 ) -> tl.tensor:
-    """Store this program's part of a tile's sum, and tell whether it was the last to arrive."""
-    tl.store(_parts(partials, M, N) + tl.program_id(1) * M * N, total, live[:, None])
+    """Store this program's partial sum of a tile, and return whether it was the last to arrive."""
+    tl.store(_tile_partials(partials, M, N) + tl.program_id(1) * M * N, total, live[:, None])
     tl.debug_barrier()
     is_last = tl.atomic_add(counters + tl.program_id(0), 1, sem="acq_rel") == tl.num_programs(1) - 1
     tl.store(counters + tl.program_id(0), 0, is_last)
@@ -214,9 +222,9 @@ def split_k_store(
 
 @jit
 def split_k_reduce(live: tl.tensor, partials: tl.tensor, M: tl.constexpr, N: tl.constexpr) -> tl.tensor:
-    """The parts are always added in the same order, so results repeat."""
+    """Add up a tile's partial sums, always in the same order, so that the result is deterministic."""
     total = tl.zeros((M, N), tl.float32)
-    parts = _parts(partials, M, N)
+    parts = _tile_partials(partials, M, N)
     for split in range(tl.num_programs(1)):
         total += tl.load(parts + split * M * N, live[:, None], other=0.0, cache_modifier=".cg")
     return total
@@ -243,19 +251,19 @@ def _persistent_matmul(
     outputs = output_units * ALIGN
     inputs = input_units * ALIGN
     width = width_units * ALIGN
-    pdl_wait(PDL)  # descriptors are written to the launcher's scratch
+    pdl_wait(PDL)  # TMA descriptors are written to scratch memory that all kernels share
     xs = tl.make_tensor_descriptor(x, [rows, inputs], [inputs, 1], [M, K])
     ws = tl.make_tensor_descriptor(weight, [outputs, inputs], [inputs, 1], [N, K])
     tiles = tl.cdiv(rows, M) * tl.cdiv(outputs, N)
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
-        down, across = place(tile, rows, outputs, M, N)
+        tile_m, tile_n = locate_tile(tile, rows, outputs, M, N)
         total = tl.zeros((M, N), tl.float32)
         for step in range(tl.cdiv(inputs, K)):
-            total = tl.dot(xs.load([down * M, step * K]), tl.trans(ws.load([across * N, step * K])), total)
-        # A tile leaves through shared memory, which has room for half of one beside the operands.
+            total = tl.dot(xs.load([tile_m * M, step * K]), tl.trans(ws.load([tile_n * N, step * K])), total)
+        # The result is stored through shared memory, where only half a tile fits beside the operands.
         left, right = tl.split(tl.permute(tl.reshape(total, (M, 2, N // 2)), (0, 2, 1)))
-        finish(left, down, 2 * across, out, bias, rows, outputs, width, GATED, ACCUMULATE, M, N // 2)
-        finish(right, down, 2 * across + 1, out, bias, rows, outputs, width, GATED, ACCUMULATE, M, N // 2)
+        epilogue(left, tile_m, 2 * tile_n, out, bias, rows, outputs, width, GATED, ACCUMULATE, M, N // 2)
+        epilogue(right, tile_m, 2 * tile_n + 1, out, bias, rows, outputs, width, GATED, ACCUMULATE, M, N // 2)
 
 
 @jit
@@ -270,7 +278,7 @@ def _matmul(
     width_units: tl.tensor,
     partials: tl.tensor,
     counters: tl.tensor,
-    ahead: tl.tensor,
+    prefetch_columns: tl.tensor,
     ALIGN: tl.constexpr,
     RAGGED: tl.constexpr,
     GATED: tl.constexpr,
@@ -283,21 +291,21 @@ def _matmul(
 ) -> None:
     outputs, inputs = output_units * ALIGN, input_units * ALIGN
     tile = tl.program_id(0)
-    down, across = place(tile, rows, outputs, M, N)
-    share = tl.cdiv(tl.cdiv(inputs, K), tl.num_programs(1)) * K
-    first = tl.program_id(1) * share
-    m = down * M + tl.arange(0, M)
-    n = across * N + tl.arange(0, N)
+    tile_m, tile_n = locate_tile(tile, rows, outputs, M, N)
+    inputs_per_split = tl.cdiv(tl.cdiv(inputs, K), tl.num_programs(1)) * K
+    first = tl.program_id(1) * inputs_per_split
+    m = tile_m * M + tl.arange(0, M)
+    n = tile_n * N + tl.arange(0, N)
     k = tl.arange(0, K)
     xs = x + m[:, None] * inputs + (first + k)[None, :]
     ws = weight + tl.minimum(n, outputs - 1).to(tl.int64)[None, :] * inputs + (first + k)[:, None]
     lane = tl.arange(0, 256)
-    row = (across * N + lane).to(tl.int64)
-    count = tl.minimum(ahead, tl.minimum(share, inputs - first))
+    row = (tile_n * N + lane).to(tl.int64)
+    count = tl.minimum(prefetch_columns, tl.minimum(inputs_per_split, inputs - first))
     prefetch(weight + row * inputs + first, tl.where((lane < N) & (row < outputs), count, 0), PDL)
     pdl_wait(PDL)
     total = tl.zeros((M, N), tl.float32)
-    for start in range(first, tl.minimum(first + share, inputs), K):
+    for start in range(first, tl.minimum(first + inputs_per_split, inputs), K):
         if RAGGED:
             inside = start + k < inputs
             a = tl.load(xs, (m < rows)[:, None] & inside[None, :], other=0.0)
@@ -314,4 +322,4 @@ def _matmul(
                 return
             total = split_k_reduce(m < rows, partials, M, N)
 
-    finish(total, down, across, out, bias, rows, outputs, width_units * ALIGN, GATED, ACCUMULATE, M, N)
+    epilogue(total, tile_m, tile_n, out, bias, rows, outputs, width_units * ALIGN, GATED, ACCUMULATE, M, N)

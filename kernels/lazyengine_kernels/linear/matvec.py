@@ -1,4 +1,4 @@
-"""``matmul`` for a single row, with the norm before it fused in too. Decoding spends its time here."""
+"""``matmul`` for a single row, with the RMSNorm before it fused in too. Decoding spends its time here."""
 
 from __future__ import annotations
 
@@ -27,17 +27,19 @@ def reference(
 
 
 def choose_tile(outputs: int, inputs: int, normed: bool) -> MatvecTile:
-    """Measured on an H100 by benchmarks/tune_step.py: a tile's speed depends on the kernels around it."""
-    whole = power_of_two(inputs)
+    """Measured on an H100 by benchmarks/kernels/tune_step.py, since speed depends on the kernels around."""
+    padded_inputs = power_of_two(inputs)
     if normed and outputs <= 12288:  # queries, keys and values
         tile = MatvecTile(4, 512, 4)
-    elif not normed and whole <= 4096:  # its rows arrive whole while attention leaves memory idle
-        tile = MatvecTile(4, whole, 8 if whole == 4096 else 4)
-    elif whole == 4096:
-        tile = MatvecTile(2, whole, 4)
+    elif (
+        not normed and padded_inputs <= 4096
+    ):  # whole rows are loaded early, while attention leaves memory idle
+        tile = MatvecTile(4, padded_inputs, 8 if padded_inputs == 4096 else 4)
+    elif padded_inputs == 4096:
+        tile = MatvecTile(2, padded_inputs, 4)
     else:
         tile = MatvecTile(2, 1024, 4)
-    return tile._replace(k=min(tile.k, whole))
+    return tile._replace(k=min(tile.k, padded_inputs))
 
 
 def launch(
@@ -78,27 +80,27 @@ def _matvec(
     n = tl.program_id(0) * N + tl.arange(0, N)
     k = tl.arange(0, K)[None, :]
     ws = weight + tl.minimum(n, OUTPUTS - 1).to(tl.int64)[:, None] * INPUTS + k
-    # Weights are loaded a tile ahead, the first while the previous kernel still runs.
-    ahead = tl.load(ws, k < INPUTS, other=0.0, eviction_policy="evict_first")
+    # Weights are loaded a tile ahead. With PDL, the first load runs beside the previous kernel.
+    next_tile = tl.load(ws, k < INPUTS, other=0.0, eviction_policy="evict_first")
     pdl_wait(PDL)
-    products = tl.zeros((N, K), tl.float32)
+    sums = tl.zeros((N, K), tl.float32)
     squares = tl.zeros((1, K), tl.float32)
     for start in range(0, INPUTS, K):
-        tile = ahead
-        ahead = tl.load(ws + start + K, start + K + k < INPUTS, other=0.0, eviction_policy="evict_first")
+        tile = next_tile
+        next_tile = tl.load(ws + start + K, start + K + k < INPUTS, other=0.0, eviction_policy="evict_first")
         values = tl.load(x + start + k, start + k < INPUTS, other=0.0).to(tl.float32)
         if gain is not None:
             squares += values * values
             values *= tl.load(gain + start + k, start + k < INPUTS, other=0.0).to(tl.float32)
-        products += tile.to(tl.float32) * values
-    total = tl.sum(products, 1)
+        sums += tile.to(tl.float32) * values
+    total = tl.sum(sums, 1)
     if gain is not None:
         total *= tl.rsqrt(tl.sum(squares) / INPUTS + eps)
-    finish(total, out, bias, OUTPUTS, GATED, ACCUMULATE, N)
+    epilogue(total, out, bias, OUTPUTS, GATED, ACCUMULATE, N)
 
 
 @jit
-def finish(
+def epilogue(
     total: tl.tensor,
     out: tl.tensor,
     bias: tl.tensor,
@@ -107,6 +109,7 @@ def finish(
     ACCUMULATE: tl.constexpr,
     N: tl.constexpr,
 ) -> None:
+    """Add the bias to N sums, apply any gated activation, and store or accumulate the result."""
     n = tl.program_id(0) * N + tl.arange(0, N)
     if bias is not None:
         total += tl.load(bias + n, n < OUTPUTS).to(tl.float32)

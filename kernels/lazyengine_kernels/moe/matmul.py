@@ -1,7 +1,8 @@
-"""The weighted sum of each token's experts, for many tokens. Grids do not depend on the routes.
+"""The weighted sum of each token's experts, for many tokens, as a grouped matmul.
 
-A pair is one choice of one token, numbered token * chosen + choice. The pairs are listed by expert, each
-list is multiplied in tiles, and every token adds up its own in a fixed order, so results repeat.
+A *pair* is one token with one of its experts, numbered token * top_k + choice. The pairs are listed by
+expert, and each list is multiplied in tiles. Every token then adds up its own pairs in a fixed order, so the
+result is deterministic. Grids do not depend on the routes, so a CUDA graph can replay them.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ from lazyengine_kernels.linear.matmul import Linear, MatmulTile
 from lazyengine_kernels.moe.route import Routes
 from lazyengine_kernels.packing.dequant import plane_shifts
 from lazyengine_kernels.pointwise.activation import activate
-from lazyengine_kernels.quant.matmul import multiply
+from lazyengine_kernels.quant.matmul import quant_tile_sums
 from lazyengine_kernels.runtime.language import cdiv, jit, pdl_wait, power_of_two, tl
 from lazyengine_kernels.runtime.launcher import Launcher, Target
 
@@ -24,7 +25,7 @@ _BLOCK = 1024
 
 
 class Experts(NamedTuple):
-    """The weights of each have a first dimension for the expert, and no bias."""
+    """The experts' MLPs. Each weight has a first dimension for the expert, and there is no bias."""
 
     gate_up: Linear  # [experts, 2 * size, hidden]
     down: Linear  # [experts, hidden, size]
@@ -34,35 +35,35 @@ class MoeScratch(NamedTuple):
     """Memory to work in, with a row for each token."""
 
     lists: Tensor  # [tokens, 2 * experts] int32. Flat, it holds the lists' lengths and then the lists.
-    inner: Tensor  # [tokens, chosen * size]
-    outer: Tensor  # [tokens, chosen * hidden]
+    activations: Tensor  # [tokens, top_k * size] each pair's gated activations
+    results: Tensor  # [tokens, top_k * hidden] each pair's result
 
 
-def mix(out: Tensor, x: Tensor, experts: Experts, routes: Routes, accumulate: bool) -> None:
+def reference_moe(out: Tensor, x: Tensor, experts: Experts, routes: Routes, accumulate: bool) -> None:
     total = torch.zeros_like(out)
     for expert in routes.experts.unique().tolist():
         tokens, choices = (routes.experts == expert).nonzero(as_tuple=True)
         gate_up, down = (linear._replace(weight=linear.weight[expert]) for linear in experts)
-        inner, outer = (out.new_empty(len(tokens), width) for width in (down.inputs, gate_up.inputs))
-        matmul.reference(inner, x[tokens], gate_up)
-        matmul.reference(outer, inner, down)
-        total[tokens] += outer * routes.shares[tokens, choices, None]
+        activations, results = (out.new_empty(len(tokens), width) for width in (down.inputs, gate_up.inputs))
+        matmul.reference(activations, x[tokens], gate_up)
+        matmul.reference(results, activations, down)
+        total[tokens] += results * routes.topk_weights[tokens, choices, None]
     out.copy_(out + total if accumulate else total)
 
 
 def reference(
-    out: Tensor, x: Tensor, experts: Experts, routes: Routes, room: MoeScratch, accumulate: bool = False
+    out: Tensor, x: Tensor, experts: Experts, routes: Routes, scratch: MoeScratch, accumulate: bool = False
 ) -> None:
-    mix(out, x, experts, routes, accumulate)
+    reference_moe(out, x, experts, routes, accumulate)
 
 
 def choose_tile(target: Target, rows: float) -> MatmulTile:
     """By the rows that an expert gets on average. These are reasoned, not tuned."""
     if rows <= 16:
         return MatmulTile(16, 64, 128, 4, 4)
-    return (
-        MatmulTile(128, 128, 64, 8, 4) if target.hopper_tiles and rows > 64 else MatmulTile(64, 128, 64, 4, 3)
-    )
+    if target.hopper_tiles and rows > 64:
+        return MatmulTile(128, 128, 64, 8, 4)
+    return MatmulTile(64, 128, 64, 4, 3)
 
 
 def launch(
@@ -71,25 +72,28 @@ def launch(
     x: Tensor,
     experts: Experts,
     routes: Routes,
-    room: MoeScratch,
+    scratch: MoeScratch,
     accumulate: bool = False,
 ) -> None:
-    (tokens, chosen) = routes.experts.shape
+    tokens, top_k = routes.experts.shape
     count = len(experts.down.weight)
-    pairs = tokens * chosen
+    pairs = tokens * top_k
     hidden = out.shape[1]
-    tile = choose_tile(gpu.target, power_of_two(tokens) * chosen / count)
+    tile = choose_tile(gpu.target, power_of_two(tokens) * top_k / count)
     gpu(
         _moe_list_pairs,
         (count,),
-        room.lists,
+        scratch.lists,
         routes.experts,
         tokens,
         EXPERTS=count,
-        CHOSEN=chosen,
+        TOP_K=top_k,
         BLOCK=_BLOCK,
     )
-    for result, source, linear in ((room.inner, x, experts.gate_up), (room.outer, room.inner, experts.down)):
+    for result, source, linear in (
+        (scratch.activations, x, experts.gate_up),
+        (scratch.results, scratch.activations, experts.down),
+    ):
         weight = linear.weight
         gated = linear.gated
         # Each list may end in a tile that is not full.
@@ -97,13 +101,13 @@ def launch(
         gpu(
             _moe_matmul,
             grid,
-            *(result, source, weight, room.lists, tokens),
+            *(result, source, weight, scratch.lists, tokens),
             EXPERTS=count,
             PADDED=power_of_two(count),
             OUTPUTS=weight.shape[1],
             INPUTS=linear.inputs,
-            FORM=linear.packing and linear.packing.form(gpu.target),
-            PAIRS_A_ROW=chosen if gated else 1,
+            PACKING=linear.packing and linear.packing.constants(gpu.target),
+            PAIRS_PER_ROW=top_k if gated else 1,
             GATED=gated,
             M=tile.m,
             N=tile.n,
@@ -111,8 +115,10 @@ def launch(
             num_warps=tile.warps,
             num_stages=tile.stages,
         )
-    constants = {"WIDTH": hidden, "CHOSEN": chosen, "ACCUMULATE": accumulate, "BLOCK": _BLOCK}
-    gpu(_moe_sum_pairs, (tokens, cdiv(hidden, _BLOCK)), out, room.outer, routes.shares, **constants)
+    constants = {"WIDTH": hidden, "TOP_K": top_k, "ACCUMULATE": accumulate, "BLOCK": _BLOCK}
+    gpu(
+        _moe_sum_pairs, (tokens, cdiv(hidden, _BLOCK)), out, scratch.results, routes.topk_weights, **constants
+    )
 
 
 @jit
@@ -121,16 +127,16 @@ def _moe_list_pairs(
     choices: tl.tensor,
     tokens: tl.tensor,
     EXPERTS: tl.constexpr,
-    CHOSEN: tl.constexpr,
+    TOP_K: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     pdl_wait(PDL)
     expert = tl.program_id(0)
     length = 0
-    for first in range(0, tokens * CHOSEN, BLOCK):
+    for first in range(0, tokens * TOP_K, BLOCK):
         pair = first + tl.arange(0, BLOCK)
-        mine = (tl.load(choices + pair, pair < tokens * CHOSEN, other=-1) == expert).to(tl.int32)
+        mine = (tl.load(choices + pair, pair < tokens * TOP_K, other=-1) == expert).to(tl.int32)
         tl.store(lists + EXPERTS + expert * tokens + length + tl.cumsum(mine, 0) - 1, pair, mine != 0)
         length += tl.sum(mine)
     tl.store(lists + expert, length)
@@ -147,8 +153,8 @@ def _moe_matmul(
     PADDED: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
-    FORM: tl.constexpr,
-    PAIRS_A_ROW: tl.constexpr,
+    PACKING: tl.constexpr,
+    PAIRS_PER_ROW: tl.constexpr,
     GATED: tl.constexpr,
     M: tl.constexpr,
     N: tl.constexpr,
@@ -156,6 +162,7 @@ def _moe_matmul(
     PDL: tl.constexpr,
 ) -> None:
     pdl_wait(PDL)
+    # The grid's second axis numbers the tiles of all lists in order. Find this tile's expert.
     every = tl.arange(0, PADDED)
     tiles = tl.cdiv(tl.load(lists + every, every < EXPERTS, other=0), M)
     earlier = tl.cumsum(tiles, 0) <= tl.program_id(1)
@@ -166,13 +173,13 @@ def _moe_matmul(
     listed = m < tl.load(lists + expert)
     pairs = tl.load(lists + EXPERTS + expert * tokens + m, listed, other=0)
     n = tl.program_id(0) * N + tl.arange(0, N)
-    xs = x + pairs // PAIRS_A_ROW * INPUTS
+    xs = x + pairs // PAIRS_PER_ROW * INPUTS
     rows = (expert * OUTPUTS + tl.minimum(n, OUTPUTS - 1)).to(tl.int64)
-    if FORM is None:
-        total = _multiply(xs, listed, weight + rows * INPUTS, INPUTS, M, N, K)
+    if PACKING is None:
+        total = _tile_sums(xs, listed, weight + rows * INPUTS, INPUTS, M, N, K)
     else:
-        total = multiply(
-            xs, listed, weight + rows * FORM.stride, plane_shifts(weight), 0, INPUTS, FORM, M, N, K
+        total = quant_tile_sums(
+            xs, listed, weight + rows * PACKING.stride, plane_shifts(weight), 0, INPUTS, PACKING, M, N, K
         )
 
     pair = pairs[:, None]
@@ -186,7 +193,7 @@ def _moe_matmul(
 
 
 @jit
-def _multiply(
+def _tile_sums(
     x_rows: tl.tensor,
     live: tl.tensor,
     rows: tl.tensor,
@@ -215,10 +222,10 @@ def _multiply(
 @jit
 def _moe_sum_pairs(
     out: tl.tensor,
-    outer: tl.tensor,
-    shares: tl.tensor,
+    results: tl.tensor,
+    topk_weights: tl.tensor,
     WIDTH: tl.constexpr,
-    CHOSEN: tl.constexpr,
+    TOP_K: tl.constexpr,
     ACCUMULATE: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
@@ -227,11 +234,10 @@ def _moe_sum_pairs(
     token = tl.program_id(0)
     at = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)
-    for choice in tl.static_range(CHOSEN):
-        pair = token * CHOSEN + choice
-        total += tl.load(shares + pair) * tl.load(outer + pair * WIDTH + at, at < WIDTH, other=0.0).to(
-            tl.float32
-        )
+    for choice in tl.static_range(TOP_K):
+        pair = token * TOP_K + choice
+        weight = tl.load(topk_weights + pair)
+        total += weight * tl.load(results + pair * WIDTH + at, at < WIDTH, other=0.0).to(tl.float32)
     if ACCUMULATE:
         total += tl.load(out + token * WIDTH + at, at < WIDTH, other=0.0)
     tl.store(out + token * WIDTH + at, total, at < WIDTH)

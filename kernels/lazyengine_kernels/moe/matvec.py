@@ -1,10 +1,10 @@
-"""``moe_matmul`` for a single token, with the norm fused in. It reads only the chosen experts."""
+"""``moe_matmul`` for a single token, with the RMSNorm fused in. It reads only that token's top-k experts."""
 
 from __future__ import annotations
 
 from torch import Tensor
 
-from lazyengine_kernels.moe.matmul import Experts, MoeScratch, mix
+from lazyengine_kernels.moe.matmul import Experts, MoeScratch, reference_moe
 from lazyengine_kernels.moe.route import Routes
 from lazyengine_kernels.packing.dequant import fetch, sum_runs
 from lazyengine_kernels.pointwise.activation import activate
@@ -14,7 +14,7 @@ from lazyengine_kernels.runtime.language import cdiv, jit, pdl_fence, pdl_wait, 
 from lazyengine_kernels.runtime.launcher import Launcher
 
 # A program loads all its weights at once, about this many for each of its warps. Reasoned, not tuned.
-_WEIGHTS_A_WARP = 2048
+_WEIGHTS_PER_WARP = 2048
 
 
 def reference(
@@ -23,10 +23,10 @@ def reference(
     norm: Norm,
     experts: Experts,
     routes: Routes,
-    room: MoeScratch,
+    scratch: MoeScratch,
     accumulate: bool = False,
 ) -> None:
-    mix(out, norm(x), experts, routes, accumulate)
+    reference_moe(out, norm(x), experts, routes, accumulate)
 
 
 def launch(
@@ -36,49 +36,50 @@ def launch(
     norm: Norm,
     experts: Experts,
     routes: Routes,
-    room: MoeScratch,
+    scratch: MoeScratch,
     accumulate: bool = False,
 ) -> None:
-    (up, down) = experts
-    chosen = routes.experts.shape[1]
+    up, down = experts
+    top_k = routes.experts.shape[1]
     hidden = up.inputs
     size = down.inputs
-    whole = power_of_two(hidden)
-    rows = 4 if up.packing is None else 8  # a row of codes is short beside the input that each program reads
+    padded_hidden = power_of_two(hidden)
+    # Each program reads the whole input. A quantised row is short compared with that, so it takes more rows.
+    rows = 4 if up.packing is None else 8
     gpu(
         _moe_matvec_gate_up,
-        (cdiv(2 * size, rows), chosen),
-        *(room.inner, x, *norm, up.weight, routes.experts),
+        (cdiv(2 * size, rows), top_k),
+        *(scratch.activations, x, *norm, up.weight, routes.experts),
         HIDDEN=hidden,
         SIZE=size,
-        FORM=up.packing and up.packing.form(gpu.target),
+        PACKING=up.packing and up.packing.constants(gpu.target),
         ACTIVATION=up.gated,
         N=rows,
-        K=whole,
-        num_warps=_warps(4 * whole) if up.packing is None else count_warps(whole, up.packing),
+        K=padded_hidden,
+        num_warps=_warps(4 * padded_hidden) if up.packing is None else count_warps(padded_hidden, up.packing),
     )
     gpu(
         _moe_matvec_down,
         (hidden,),
-        *(out, room.inner, down.weight, *routes),
+        *(out, scratch.activations, down.weight, *routes),
         HIDDEN=hidden,
         SIZE=size,
-        FORM=down.packing and down.packing.form(gpu.target),
-        CHOSEN=chosen,
+        PACKING=down.packing and down.packing.constants(gpu.target),
+        TOP_K=top_k,
         ACCUMULATE=accumulate,
-        PLACES=power_of_two(chosen),
+        PADDED_TOP_K=power_of_two(top_k),
         K=power_of_two(size),
-        num_warps=_warps(power_of_two(chosen) * power_of_two(size)),
+        num_warps=_warps(power_of_two(top_k) * power_of_two(size)),
     )
 
 
 def _warps(weights: int) -> int:
-    return min(16, cdiv(weights, _WEIGHTS_A_WARP))
+    return min(16, cdiv(weights, _WEIGHTS_PER_WARP))
 
 
 @jit
 def _moe_matvec_gate_up(
-    inner: tl.tensor,
+    activations: tl.tensor,
     x: tl.tensor,
     gain: tl.tensor,
     eps: tl.tensor,
@@ -86,7 +87,7 @@ def _moe_matvec_gate_up(
     choices: tl.tensor,
     HIDDEN: tl.constexpr,
     SIZE: tl.constexpr,
-    FORM: tl.constexpr,
+    PACKING: tl.constexpr,
     ACTIVATION: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
@@ -97,7 +98,7 @@ def _moe_matvec_gate_up(
     n = tl.program_id(0) * N + tl.arange(0, N)
     k = tl.arange(0, K)[None, :]
     rows = tl.load(choices + choice).to(tl.int64) * (2 * SIZE) + tl.minimum(n, 2 * SIZE - 1)
-    if FORM is None:
+    if PACKING is None:
         tile = tl.load(
             weight + rows[:, None] * HIDDEN + k, k < HIDDEN, other=0.0, eviction_policy="evict_first"
         )
@@ -105,47 +106,49 @@ def _moe_matvec_gate_up(
         gains = tl.load(gain + k, k < HIDDEN, other=0.0).to(tl.float32)
         sums, squares = tile.to(tl.float32) * (values * gains), values * values
     else:
-        codes, words = fetch(weight + rows[:, None] * FORM.stride, 0, FORM, K // FORM.planes, True)
-        sums, squares = sum_runs(codes, words, x, gain, 0, FORM)
+        codes, words = fetch(weight + rows[:, None] * PACKING.stride, 0, PACKING, K // PACKING.planes, True)
+        sums, squares = sum_runs(codes, words, x, gain, 0, PACKING)
     total = tl.sum(sums, 1) * tl.rsqrt(tl.sum(squares) / HIDDEN + eps)
     gate, up = tl.split(tl.reshape(total, (N // 2, 2)))
     column = tl.program_id(0) * (N // 2) + tl.arange(0, N // 2)
-    tl.store(inner + choice * SIZE + column, activate(gate, ACTIVATION) * up, column < SIZE)
+    tl.store(activations + choice * SIZE + column, activate(gate, ACTIVATION) * up, column < SIZE)
 
 
 @jit
 def _moe_matvec_down(
     out: tl.tensor,
-    inner: tl.tensor,
+    activations: tl.tensor,
     weight: tl.tensor,
     choices: tl.tensor,
-    shares: tl.tensor,
+    topk_weights: tl.tensor,
     HIDDEN: tl.constexpr,
     SIZE: tl.constexpr,
-    FORM: tl.constexpr,
-    CHOSEN: tl.constexpr,
+    PACKING: tl.constexpr,
+    TOP_K: tl.constexpr,
     ACCUMULATE: tl.constexpr,
-    PLACES: tl.constexpr,
+    PADDED_TOP_K: tl.constexpr,
     K: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     n = tl.program_id(0)
-    choice = tl.arange(0, PLACES)[:, None]
+    choice = tl.arange(0, PADDED_TOP_K)[:, None]
     k = tl.arange(0, K)[None, :]
-    inside = (choice < CHOSEN) & (k < SIZE)
-    rows = tl.load(choices + choice, choice < CHOSEN, other=0).to(tl.int64) * HIDDEN + n
-    share = tl.load(shares + choice, choice < CHOSEN, other=0.0)
-    if FORM is None:
+    inside = (choice < TOP_K) & (k < SIZE)
+    rows = tl.load(choices + choice, choice < TOP_K, other=0).to(tl.int64) * HIDDEN + n
+    topk_weight = tl.load(topk_weights + choice, choice < TOP_K, other=0.0)
+    if PACKING is None:
         tile = tl.load(weight + rows * SIZE + k, inside, other=0.0, eviction_policy="evict_first")
         pdl_wait(PDL)
-        sums = tile.to(tl.float32) * tl.load(inner + choice * SIZE + k, inside, other=0.0).to(tl.float32)
+        sums = tile.to(tl.float32) * tl.load(activations + choice * SIZE + k, inside, other=0.0).to(
+            tl.float32
+        )
     else:
-        codes, words = fetch(weight + rows * FORM.stride, 0, FORM, K // FORM.planes, True)
+        codes, words = fetch(weight + rows * PACKING.stride, 0, PACKING, K // PACKING.planes, True)
         pdl_wait(PDL)
-        sums, _ = sum_runs(codes, words, inner + tl.minimum(choice, CHOSEN - 1) * SIZE, None, 0, FORM)
-    total = tl.sum(tl.sum(sums * share, 0), 0)
+        sums, _ = sum_runs(codes, words, activations + tl.minimum(choice, TOP_K - 1) * SIZE, None, 0, PACKING)
+    total = tl.sum(tl.sum(sums * topk_weight, 0), 0)
     if ACCUMULATE:
-        # One writer for each element, so this repeats exactly, and the program need not wait for a load.
+        # Each element has one writer, so this is deterministic, and the program need not wait for a load.
         tl.atomic_add(out + n, total, sem="relaxed")
     else:
         tl.store(out + n, total)

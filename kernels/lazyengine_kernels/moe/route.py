@@ -1,4 +1,4 @@
-"""Choose each token's experts from its logits, and weigh them."""
+"""The MoE router: choose each token's top-k experts from its logits, and give each a weight."""
 
 from __future__ import annotations
 
@@ -12,15 +12,18 @@ from lazyengine_kernels.runtime.launcher import Launcher
 
 
 class Routes(NamedTuple):
-    experts: Tensor  # [tokens, chosen] int32, none twice in a row
-    shares: Tensor  # [tokens, chosen] fp32
+    experts: Tensor  # [tokens, top_k] int32. No token has the same expert twice.
+    topk_weights: Tensor  # [tokens, top_k] fp32
 
 
 class MoeRouter(NamedTuple):
-    """A softmax over ``experts`` logits, or over the chosen ones if ``normalised``, times their ``scales``.
+    """How logits become routing weights: a softmax over the first ``experts`` of them.
 
-    If there is a ``shared`` expert, it has the next number, is every token's last choice, and is weighed
-    by the sigmoid of the next logit.
+    Attributes:
+        normalised: The softmax is over the top k only.
+        shared: There is also a shared expert, whose number is ``experts``. It is every token's last choice,
+            and its weight is the sigmoid of the logit with that number.
+        scales: A factor for each expert's weight.
     """
 
     experts: int
@@ -30,76 +33,77 @@ class MoeRouter(NamedTuple):
 
 
 def reference(routes: Routes, logits: Tensor, router: MoeRouter) -> None:
-    shares, experts = logits[:, : router.experts].softmax(1).topk(routes.experts.shape[1] - router.shared)
+    routed = routes.experts.shape[1] - int(router.shared)
+    topk_weights, experts = logits[:, : router.experts].softmax(1).topk(routed)
     if router.normalised:
-        shares = shares / shares.sum(1, keepdim=True)
+        topk_weights = topk_weights / topk_weights.sum(1, keepdim=True)
     if router.scales is not None:
-        shares = shares * router.scales[experts]
+        topk_weights = topk_weights * router.scales[experts]
     if router.shared:
         experts = torch.cat([experts, torch.full_like(experts[:, :1], router.experts)], dim=1)
-        shares = torch.cat([shares, logits[:, router.experts, None].sigmoid()], dim=1)
+        topk_weights = torch.cat([topk_weights, logits[:, router.experts, None].sigmoid()], dim=1)
     routes.experts.copy_(experts)
-    routes.shares.copy_(shares)
+    routes.topk_weights.copy_(topk_weights)
 
 
 def launch(gpu: Launcher, routes: Routes, logits: Tensor, router: MoeRouter) -> None:
-    tokens, chosen = routes.experts.shape
+    tokens, top_k = routes.experts.shape
     gpu(
         _route,
         (tokens,),
         *(*routes, logits, router.scales),
         ROW=logits.shape[1],
         EXPERTS=router.experts,
-        CHOSEN=chosen,
+        TOP_K=top_k,
         NORMALISED=router.normalised,
         SHARED=int(router.shared),
         BLOCK=power_of_two(router.experts),
-        PLACES=power_of_two(chosen),
-        num_warps=1,  # whose reductions need no barrier
+        PADDED_TOP_K=power_of_two(top_k),
+        num_warps=1,  # reductions within one warp need no barrier
     )
 
 
 @jit
 def _route(
     experts: tl.tensor,
-    shares: tl.tensor,
+    topk_weights: tl.tensor,
     all_logits: tl.tensor,
     scales: tl.tensor,
     ROW: tl.constexpr,
     EXPERTS: tl.constexpr,
-    CHOSEN: tl.constexpr,
+    TOP_K: tl.constexpr,
     NORMALISED: tl.constexpr,
     SHARED: tl.constexpr,
     BLOCK: tl.constexpr,
-    PLACES: tl.constexpr,
+    PADDED_TOP_K: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     token = tl.program_id(0)
     expert = tl.arange(0, BLOCK)
-    place = tl.arange(0, PLACES)
+    choice = tl.arange(0, PADDED_TOP_K)
     pdl_wait(PDL)
     logits = tl.load(all_logits + token * ROW + expert, expert < EXPERTS, other=0.0)
     # Even a row of NaN must choose experts that exist, each once: they become addresses.
     logits = tl.where(expert < EXPERTS, tl.where(logits > -1e30, logits, -1e30), -float("inf"))
-    peak = tl.max(logits)
-    mass = tl.sum(tl.exp(logits - peak))
-    winners = tl.full((PLACES,), EXPERTS, tl.int32)
-    scores = tl.full((PLACES,), -float("inf"), tl.float32)
-    for turn in tl.static_range(CHOSEN - SHARED):
+    row_max = tl.max(logits)
+    row_sum = tl.sum(tl.exp(logits - row_max))
+    winners = tl.full((PADDED_TOP_K,), EXPERTS, tl.int32)
+    scores = tl.full((PADDED_TOP_K,), -float("inf"), tl.float32)
+    for rank in tl.static_range(TOP_K - SHARED):
         best = tl.max(logits)
         winner = tl.min(tl.where(logits == best, expert, BLOCK))
-        winners = tl.where(place == turn, winner, winners)
-        scores = tl.where(place == turn, best, scores)
+        winners = tl.where(choice == rank, winner, winners)
+        scores = tl.where(choice == rank, best, scores)
         logits = tl.where(expert == winner, -float("inf"), logits)
-    weights = tl.exp(scores - peak)
+    weights = tl.exp(scores - row_max)
     if NORMALISED:
-        mass = tl.sum(weights)
-    weights /= mass
+        row_sum = tl.sum(weights)
+    weights /= row_sum
     if scales is not None:
         weights *= tl.load(scales + winners, winners < EXPERTS, other=0.0).to(tl.float32)
     if SHARED:
         weights = tl.where(
             winners < EXPERTS, weights, tl.sigmoid(tl.load(all_logits + token * ROW + EXPERTS))
         )
-    tl.store(experts + token * CHOSEN + place, winners, place < CHOSEN)
-    tl.store(shares + token * CHOSEN + place, weights, place < CHOSEN)
+    tl.store(experts + token * TOP_K + choice, winners, choice < TOP_K)
+    tl.store(topk_weights + token * TOP_K + choice, weights, choice < TOP_K)

@@ -1,11 +1,13 @@
-"""How a quantised matrix lies in memory. ``decoding`` is how kernels read it.
+"""How a quantised matrix lies in memory. dequant.py is how kernels read it.
 
-A row holds its codes and then a 32-bit word for each group, so rows can be sliced and interleaved like those
-of any matrix. The codes are units, and eight units are a run, which one thread loads at once.
+A row holds its codes (the quantised values) and then a 32-bit *word* for each quantisation group, so rows can
+be sliced and interleaved like those of any matrix. The codes are held in *units*. Eight units are a *run*,
+which one thread loads at once.
 
 - FP8: a unit is one byte and one column. A word is an fp32 scale.
-- 4 bits: a unit is 16 bits and has four planes. Plane j of a run's unit i is column 8j + i of that run, since
-  tensor cores give a thread columns that lie eight apart. A word is an fp16 scale and then an fp16 zero.
+- 4 bits: a unit is 16 bits, and its four nibbles are its *planes*. Plane j of a run's unit i is column 8j + i
+  of that run, since tensor cores give a thread columns that lie eight apart. A word is an fp16 scale and then
+  an fp16 zero point.
 """
 
 from __future__ import annotations
@@ -19,19 +21,19 @@ from torch import Tensor
 from lazyengine_kernels.runtime.language import cdiv
 from lazyengine_kernels.runtime.launcher import Target
 
-_SECTOR = 32
+_SECTOR = 32  # the bytes that a GPU reads from memory at once. Rows are padded to a multiple.
 
 
 @dataclass(frozen=True)
 class PackedConstants:
-    """What a kernel is told of a packing at compile time. Triton would take a tuple apart."""
+    """A ``PackedLayout`` as a kernel's compile-time argument. It is no tuple, which Triton would flatten."""
 
     planes: int
     inputs: int
-    units: int
+    units: int  # in a row
     group: int
-    stride: int
-    native: bool  # an instruction decodes FP8
+    stride: int  # bytes from row to row
+    native: bool  # the GPU has an instruction that converts FP8
 
 
 class PackedLayout(NamedTuple):
@@ -57,7 +59,7 @@ class PackedLayout(NamedTuple):
     def row_bytes(self) -> int:
         return cdiv(self.code_bytes + 4 * self.groups, _SECTOR) * _SECTOR
 
-    def form(self, target: Target) -> PackedConstants:
+    def constants(self, target: Target) -> PackedConstants:
         native = target.capability >= 89 and not target.portable
         return PackedConstants(
             self.planes, self.inputs, self.inputs // self.planes, self.group, self.row_bytes, native
@@ -76,10 +78,10 @@ class PackedLayout(NamedTuple):
         words.view(torch.float16).copy_(torch.stack((scales, zeros), 2).flatten(1))
 
     def unpack(self, rows: Tensor) -> Tensor:
-        """The weights in fp32."""
+        """The dequantised weights, in fp32."""
         codes, words = self._parts(rows)
         if self.bits == 8:
-            # Moved to its place in an fp16, a code is a 256th of its value. torch's own cast is slower.
+            # With its bits moved into an fp16, a code is a 256th of its value. torch's own cast is slower.
             halves = (codes.view(torch.int8).short() << 7).bitwise_and_(-0x4080).view(torch.float16)
             values, scales, zeros = halves.float(), words.view(torch.float32) * 256, None
         else:

@@ -31,5 +31,5 @@ def activate(x: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
 
 @jit
 def tanh(x: tl.tensor) -> tl.tensor:
-    """Good to 2e-7. The hardware's own is off by 5e-4, which a cap of 50 would multiply."""
+    """Accurate to 2e-7. The hardware's tanh is off by 5e-4, which a soft cap of 50 would multiply."""
     return 2 * tl.sigmoid(2 * x) - 1

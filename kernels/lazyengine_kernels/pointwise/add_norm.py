@@ -1,4 +1,4 @@
-"""``out = (out + norm(x)) * scalar`` in fp32: a branch that is normed before it joins the residual stream."""
+"""``out = (out + rms_norm(x)) * scalar`` in fp32: the residual add after a sandwich norm, as in Gemma."""
 
 from __future__ import annotations
 
@@ -41,6 +41,6 @@ def _add_norm(
         factor = tl.load(scalar).to(tl.float32)
     pdl_wait(PDL)
     values = tl.load(x + row + at, at < WIDTH, other=0.0)
-    stream = tl.load(out + row + at, at < WIDTH, other=0.0)
+    residual = tl.load(out + row + at, at < WIDTH, other=0.0)
     scale = tl.rsqrt(tl.sum(values * values) / WIDTH + eps)
-    tl.store(out + row + at, (stream + values * scale * gain) * factor, at < WIDTH)
+    tl.store(out + row + at, (residual + values * scale * gain) * factor, at < WIDTH)

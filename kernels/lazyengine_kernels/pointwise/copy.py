@@ -1,6 +1,6 @@
 """Copy 64-bit words between the device and page-locked host memory.
 
-A kernel does this, not the copy engine, where a step's few words would queue behind weights and blocks.
+A kernel does this, since with cudaMemcpy a step's few words would queue behind weights and KV blocks.
 """
 
 from __future__ import annotations

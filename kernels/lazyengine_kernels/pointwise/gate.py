@@ -1,6 +1,6 @@
-"""``out = values * activation(gates)``, with each head of the values normed first if there is a ``norm``.
+"""``out = values * activation(gates)``. With a ``norm``, each head of the values gets an RMSNorm first.
 
-The gates are the columns of a wider tensor from ``gates_at`` on, and so are the values from ``values_at``.
+Both may be wider than ``out``: their columns are read from ``values_at`` and ``gates_at`` on.
 ``out`` may be ``values``.
 """
 
@@ -85,8 +85,8 @@ def _gate(
     inside = (at < SIZE) & (column < WIDTH)
     pdl_wait(PDL)
     x = tl.load(values + row * VALUES + values_at + column, inside, other=0.0).to(tl.float32)
-    opening = tl.load(gates + row * GATES + GATES_AT + column, inside, other=0.0).to(tl.float32)
+    gate = tl.load(gates + row * GATES + GATES_AT + column, inside, other=0.0).to(tl.float32)
     if gain is not None:
         scale = tl.rsqrt(tl.sum(x * x, 1) / SIZE + eps)[:, None]
         x *= scale * tl.load(gain + at, at < SIZE, other=0.0).to(tl.float32)
-    tl.store(out + row * WIDTH + column, x * activate(opening, ACTIVATION), inside)
+    tl.store(out + row * WIDTH + column, x * activate(gate, ACTIVATION), inside)

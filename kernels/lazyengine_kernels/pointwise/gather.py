@@ -1,13 +1,14 @@
 """``out[i] = table[index[i]]``, or ``table[through[index[i]]]``: embeddings, and rows that need logits.
 
-It is a fence: a step starts with it, so the step's other kernels may read its description early.
+A step starts with it, and it calls ``pdl_fence``. So later kernels may read the step's inputs, such as
+positions and block tables, before their own ``pdl_wait``.
 """
 
 from __future__ import annotations
 
 from torch import Tensor
 
-from lazyengine_kernels.packing.dequant import decode, fetch, plane_shifts
+from lazyengine_kernels.packing.dequant import dequantize, fetch, plane_shifts
 from lazyengine_kernels.packing.layout import PackedLayout
 from lazyengine_kernels.runtime.language import cdiv, jit, pdl_fence, tl
 from lazyengine_kernels.runtime.launcher import Launcher
@@ -35,7 +36,7 @@ def launch(
     packing: PackedLayout | None = None,
 ) -> None:
     rows, width = out.shape
-    constants = {"WIDTH": width, "FORM": packing and packing.form(gpu.target), "BLOCK": _BLOCK}
+    constants = {"WIDTH": width, "PACKING": packing and packing.constants(gpu.target), "BLOCK": _BLOCK}
     gpu(_gather, (rows, cdiv(width, _BLOCK)), out, table, index, through, **constants)
 
 
@@ -46,7 +47,7 @@ def _gather(
     index: tl.tensor,
     through: tl.tensor,
     WIDTH: tl.constexpr,
-    FORM: tl.constexpr,
+    PACKING: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -56,11 +57,11 @@ def _gather(
     if through is not None:
         source = tl.load(through + source)
     at = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    if FORM is None:
+    if PACKING is None:
         values = tl.load(table + source * WIDTH + at, at < WIDTH)
     else:
-        U: tl.constexpr = BLOCK // FORM.planes
-        rows = table + source * FORM.stride + tl.zeros((1, 1), tl.int32)
-        codes, words = fetch(rows, tl.program_id(1) * U, FORM, U)
-        values = decode(codes, words, plane_shifts(table), FORM)
+        U: tl.constexpr = BLOCK // PACKING.planes
+        rows = table + source * PACKING.stride + tl.zeros((1, 1), tl.int32)
+        codes, words = fetch(rows, tl.program_id(1) * U, PACKING, U)
+        values = dequantize(codes, words, plane_shifts(table), PACKING)
     tl.store(out + row * WIDTH + at, values, at < WIDTH)

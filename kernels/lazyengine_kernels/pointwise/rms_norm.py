@@ -1,4 +1,4 @@
-"""RMS norm of each row, computed in fp32."""
+"""RMSNorm of each row, computed in fp32."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ from lazyengine_kernels.runtime.launcher import Launcher
 
 
 class Norm(NamedTuple):
+    """An RMSNorm's parameters. Calling it runs the torch reference."""
+
     weight: Tensor
     eps: float
 

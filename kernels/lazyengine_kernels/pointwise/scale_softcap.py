@@ -1,4 +1,7 @@
-"""``x * factor`` in the type of ``out``, bent softly to within any ``softcap``. ``out`` may be ``x``."""
+"""``y = x * factor`` in the type of ``out``, which may be ``x``.
+
+Unless ``softcap`` is 0, logit soft-capping follows: ``softcap * tanh(y / softcap)``.
+"""
 
 from __future__ import annotations
 

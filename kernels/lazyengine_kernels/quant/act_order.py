@@ -1,4 +1,4 @@
-"""``out = x[:, order]``, for a weight whose columns were sorted into their groups (GPTQ's act-order)."""
+"""``out = x[:, order]``, for a weight whose columns were sorted by quantisation group (GPTQ's act-order)."""
 
 from __future__ import annotations
 

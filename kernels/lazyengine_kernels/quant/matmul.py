@@ -1,4 +1,4 @@
-"""``matmul`` for a quantised weight, which it decodes in registers on the way to the tensor cores.
+"""``matmul`` for a quantised weight, which it dequantises in registers on the way to the tensor cores.
 
 Only their left operand can come from registers, so this computes the transpose, weight @ x.T.
 """
@@ -13,14 +13,14 @@ from lazyengine_kernels.linear.matmul import (
     Linear,
     MatmulTile,
     count_splits,
-    finish,
-    look_up,
-    place,
+    epilogue,
+    locate_tile,
+    look_up_tile,
     reference,
     split_k_reduce,
     split_k_store,
 )
-from lazyengine_kernels.packing.dequant import decode, fetch, plane_shifts
+from lazyengine_kernels.packing.dequant import dequantize, fetch, plane_shifts
 from lazyengine_kernels.packing.layout import PackedLayout
 from lazyengine_kernels.quant import matmul_few_rows
 from lazyengine_kernels.runtime.language import cdiv, jit, pdl_wait, prefetch, tl
@@ -28,12 +28,12 @@ from lazyengine_kernels.runtime.launcher import Launcher, Target
 
 __all__ = ["MAX_FUSED_DEQUANT_ROWS", "launch", "reference"]
 
-# With more rows than this, it is faster to unpack the weight and use ``matmul``.
+# With more rows than this, it is faster to dequantise the whole weight with `unpack` and then use `matmul`.
 MAX_FUSED_DEQUANT_ROWS = 256
 _NARROW = MatmulTile(128, 64, 128, 4, 3, 2)
 _SQUARE = MatmulTile(128, 128, 128, 8, 3, 1)
-# By the bits and the most rows served: the tiles for weights with few, some and many outputs, as in matmul.
-# Measured on an H100 by benchmarks/tune_packed.py.
+# By the bits, and then as in linear/matmul.py: by the largest number of rows that they serve, the tiles for
+# few, some and many outputs. Measured on an H100 by benchmarks/kernels/tune_packed.py.
 _HOPPER = {
     4: {
         16: (MatmulTile(16, 64, 256, 4, 5, 2),) * 3,
@@ -75,11 +75,11 @@ _PORTABLE = {
     math.inf: (MatmulTile(64, 128, 128, 8, 3, 1),) * 3,
 }
 # Bytes of each row that a program prefetches. On an H100, 256 to 512 did best, and 1,024 did harm.
-_AHEAD = 384
+_PREFETCH_BYTES = 384
 
 
 def choose_tile(target: Target, rows: int, outputs: int, packing: PackedLayout) -> MatmulTile:
-    return look_up(_HOPPER[packing.bits] if target.hopper_tiles else _PORTABLE, rows, outputs)
+    return look_up_tile(_HOPPER[packing.bits] if target.hopper_tiles else _PORTABLE, rows, outputs)
 
 
 def launch(gpu: Launcher, out: Tensor, x: Tensor, linear: Linear, accumulate: bool = False) -> None:
@@ -95,10 +95,10 @@ def launch(gpu: Launcher, out: Tensor, x: Tensor, linear: Linear, accumulate: bo
         _quant_matmul,
         (tiles, count_splits(gpu, tile, tiles, linear.inputs)),
         *(out, x, linear.weight, linear.bias, rows, gpu.scratch, gpu.counters),
-        _AHEAD if gpu.target.hopper_tiles else 0,
+        _PREFETCH_BYTES if gpu.target.hopper_tiles else 0,
         OUTPUTS=outputs,
         WIDTH=out.stride(0),
-        FORM=linear.packing.form(gpu.target),
+        PACKING=linear.packing.constants(gpu.target),
         GATED=linear.gated,
         ACCUMULATE=accumulate,
         SPLIT=tile.occupancy > 0,
@@ -111,27 +111,30 @@ def launch(gpu: Launcher, out: Tensor, x: Tensor, linear: Linear, accumulate: bo
 
 
 @jit
-def multiply(
+def quant_tile_sums(
     xs: tl.tensor,
     live: tl.tensor,
     rows: tl.tensor,
     shifts: tl.tensor,
     first: tl.tensor,
     stop: tl.tensor,
-    FORM: tl.constexpr,
+    PACKING: tl.constexpr,
     M: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
 ) -> tl.tensor:
-    """[M, N] sums over some columns. ``xs`` [M] and ``rows`` [N] point at where rows begin."""
+    """An [M, N] tile's sums over the inputs from ``first`` to ``stop``.
+
+    ``xs`` [M] points at the starts of rows of x, and ``rows`` [N] at those of the weight.
+    """
     total = tl.zeros((N, M), tl.float32)
-    U: tl.constexpr = K // FORM.planes
+    U: tl.constexpr = K // PACKING.planes
     for step in range(first // K, tl.cdiv(stop, K)):
-        codes, words = fetch(rows[:, None], step * U, FORM, U)
+        codes, words = fetch(rows[:, None], step * U, PACKING, U)
         k = step * K + tl.arange(0, K)[None, :]
-        inside = live[:, None] if FORM.inputs % K == 0 else live[:, None] & (k < FORM.inputs)
+        inside = live[:, None] if PACKING.inputs % K == 0 else live[:, None] & (k < PACKING.inputs)
         values = tl.load(xs[:, None] + k, inside, other=0.0)
-        total = tl.dot(decode(codes, words, shifts, FORM).to(values.dtype), tl.trans(values), total)
+        total = tl.dot(dequantize(codes, words, shifts, PACKING).to(values.dtype), tl.trans(values), total)
     return tl.trans(total)
 
 
@@ -144,10 +147,10 @@ def _quant_matmul(
     count: tl.tensor,
     partials: tl.tensor,
     counters: tl.tensor,
-    ahead: tl.tensor,
+    prefetch_bytes: tl.tensor,
     OUTPUTS: tl.constexpr,
     WIDTH: tl.constexpr,
-    FORM: tl.constexpr,
+    PACKING: tl.constexpr,
     GATED: tl.constexpr,
     ACCUMULATE: tl.constexpr,
     SPLIT: tl.constexpr,
@@ -156,24 +159,28 @@ def _quant_matmul(
     K: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    INPUTS: tl.constexpr = FORM.inputs
-    down, across = place(tl.program_id(0), count, OUTPUTS, M, N)
-    share = tl.cdiv(tl.cdiv(INPUTS, K), tl.num_programs(1)) * K
-    first = tl.program_id(1) * share
-    stop = tl.minimum(first + share, INPUTS)
+    INPUTS: tl.constexpr = PACKING.inputs
+    tile_m, tile_n = locate_tile(tl.program_id(0), count, OUTPUTS, M, N)
+    inputs_per_split = tl.cdiv(tl.cdiv(INPUTS, K), tl.num_programs(1)) * K
+    first = tl.program_id(1) * inputs_per_split
+    stop = tl.minimum(first + inputs_per_split, INPUTS)
     lane = tl.arange(0, 256)
-    row = (across * N + lane).to(tl.int64)
-    PER_BYTE: tl.constexpr = 2 if FORM.planes == 4 else 1
-    halves = tl.where((lane < N) & (row < OUTPUTS), tl.minimum(ahead, (stop - first) // PER_BYTE) // 2, 0)
-    prefetch(weight + row * FORM.stride + first // PER_BYTE, halves, PDL)
+    row = (tile_n * N + lane).to(tl.int64)
+    PER_BYTE: tl.constexpr = 2 if PACKING.planes == 4 else 1
+    halves = tl.where(
+        (lane < N) & (row < OUTPUTS), tl.minimum(prefetch_bytes, (stop - first) // PER_BYTE) // 2, 0
+    )
+    prefetch(weight + row * PACKING.stride + first // PER_BYTE, halves, PDL)
     pdl_wait(PDL)
-    m = down * M + tl.arange(0, M)
-    n = across * N + tl.arange(0, N)
-    rows = weight + tl.minimum(n, OUTPUTS - 1).to(tl.int64) * FORM.stride
-    total = multiply(x + m * INPUTS, m < count, rows, plane_shifts(weight), first, stop, FORM, M, N, K)
+    m = tile_m * M + tl.arange(0, M)
+    n = tile_n * N + tl.arange(0, N)
+    rows = weight + tl.minimum(n, OUTPUTS - 1).to(tl.int64) * PACKING.stride
+    total = quant_tile_sums(
+        x + m * INPUTS, m < count, rows, plane_shifts(weight), first, stop, PACKING, M, N, K
+    )
     if SPLIT:  # noqa: SIM102 (one test is made at compile time, the other at run time)
         if tl.num_programs(1) > 1:
             if not split_k_store(total, m < count, partials, counters, M, N):
                 return
             total = split_k_reduce(m < count, partials, M, N)
-    finish(total, down, across, out, bias, count, OUTPUTS, WIDTH, GATED, ACCUMULATE, M, N)
+    epilogue(total, tile_m, tile_n, out, bias, count, OUTPUTS, WIDTH, GATED, ACCUMULATE, M, N)

@@ -1,8 +1,8 @@
-"""``quant_matmul`` for a few rows in 16 bits: a token and its drafts, or a small batch.
+"""``quant_matmul`` for a few 16-bit rows: a small batch, or a token and its drafts in speculative decoding.
 
 It is built like the matvec, and takes about as long. A thread loads *pieces*, of 16 bytes of codes each,
-and decodes them straight into the tensor cores' operands. A sum may take its columns in any order, so the
-thread also loads the columns of x that match. A program's warps share out the columns.
+and dequantises them straight into the tensor cores' operands. A sum may take its columns in any order, so
+the thread also loads the columns of x that match. A program's warps divide the columns among them.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from lazyengine_kernels.linear.matmul import Linear, finish
+from lazyengine_kernels.linear.matmul import Linear, epilogue
 from lazyengine_kernels.packing.dequant import scales_and_zeros
 from lazyengine_kernels.packing.layout import PackedLayout
 from lazyengine_kernels.quant.mma import fma, mma, twice, unstack, widen
@@ -22,19 +22,20 @@ MAX_FEW_ROWS = 8
 
 
 class FewRowsTile(NamedTuple):
-    n: int  # 16 or 32
+    n: int  # outputs: 16 or 32
     warps: int
     depth: int  # the pieces of each of its rows that a thread loads at a time
     registers: int  # at most, for each thread
 
     @property
     def outputs_at_once(self) -> int:
-        """On the 132 multiprocessors of an H100."""
+        """The outputs covered by as many programs as an H100's 132 multiprocessors run at once."""
         return 132 * (65536 // (32 * self.warps * self.registers)) * self.n
 
 
-# The first with which every program runs at once, or else a small one, is at or near the best in whole steps
-# on an H100, for models 2,048 to 5,376 wide. benchmarks/tune_packed.py compares them on the 8B and the 1B.
+# `choose_tile` takes the first tile with which all programs run at once, or else the small one. In whole
+# steps on an H100 that is at or near the best, for models 2,048 to 5,376 wide.
+# benchmarks/kernels/tune_packed.py compares the tiles on the 8B and the 1B.
 _SMALL = {4: FewRowsTile(16, 4, 1, 96), 8: FewRowsTile(16, 4, 2, 96)}
 TILES = {
     4: (
@@ -65,7 +66,7 @@ def launch(gpu: Launcher, out: Tensor, x: Tensor, linear: Linear, accumulate: bo
         *(out, x, linear.weight, linear.bias, len(x)),
         OUTPUTS=outputs,
         WIDTH=out.stride(0),
-        FORM=linear.packing.form(gpu.target),
+        PACKING=linear.packing.constants(gpu.target),
         GATED=linear.gated,
         ACCUMULATE=accumulate,
         N=tile.n,
@@ -78,21 +79,21 @@ def launch(gpu: Launcher, out: Tensor, x: Tensor, linear: Linear, accumulate: bo
 
 @jit
 def _fetch_weights(
-    rows: tl.tuple, first_words: tl.tuple, pieces: tl.tuple, start: tl.tensor, FORM: tl.constexpr
+    rows: tl.tuple, first_words: tl.tuple, pieces: tl.tuple, start: tl.tensor, PACKING: tl.constexpr
 ) -> tl.tuple:
     """Piece by piece and then row by row: four words of codes, and the word of their group."""
-    COLUMNS: tl.constexpr = 32 if FORM.planes == 4 else 16
-    PIECES: tl.constexpr = FORM.inputs // COLUMNS
+    COLUMNS: tl.constexpr = 32 if PACKING.planes == 4 else 16
+    PIECES: tl.constexpr = PACKING.inputs // COLUMNS
     fetched: tl.tuple = ()
     for i in tl.static_range(len(pieces)):
         piece = start + pieces[i]
         for r in tl.static_range(len(rows)):
             at = (rows[r] + 4 * piece)[:, None] + tl.arange(0, 4)[None, :]
             codes = tl.load(at, (piece < PIECES)[:, None], other=0, eviction_policy="evict_first")
-            if FORM.group >= FORM.inputs:
+            if PACKING.group >= PACKING.inputs:
                 words = first_words[r]
             else:
-                group = piece // (FORM.group // COLUMNS)
+                group = piece // (PACKING.group // COLUMNS)
                 words = tl.load(rows[r] + 4 * PIECES + group, piece < PIECES, other=0)
             fetched += ((codes, words),)
     return fetched
@@ -100,16 +101,16 @@ def _fetch_weights(
 
 @jit
 def _fetch_inputs(
-    row: tl.tensor, live: tl.tensor, pieces: tl.tuple, start: tl.tensor, FORM: tl.constexpr
+    row: tl.tensor, live: tl.tensor, pieces: tl.tuple, start: tl.tensor, PACKING: tl.constexpr
 ) -> tl.tuple:
     """For each piece, the pairs of x that it multiplies. Past the last piece they are zero."""
-    PAIRS: tl.constexpr = 16 if FORM.planes == 4 else 8
+    PAIRS: tl.constexpr = 16 if PACKING.planes == 4 else 8
     fetched: tl.tuple = ()
     for i in tl.static_range(len(pieces)):
         first = (start + pieces[i]) * PAIRS
         pairs: tl.tuple = ()
         at = (row + first)[:, None] + tl.arange(0, 4)[None, :]
-        inside = live & (2 * first < FORM.inputs)
+        inside = live & (2 * first < PACKING.inputs)
         for j in tl.static_range(0, PAIRS, 4):
             pairs += unstack(tl.load(at + j, inside[:, None], other=0))
         fetched += (pairs,)
@@ -117,21 +118,23 @@ def _fetch_inputs(
 
 
 @jit
-def _decode(codes: tl.tensor, words: tl.tensor, FORM: tl.constexpr, DTYPE: tl.constexpr) -> tl.tuple:
+def _dequantize_piece(
+    codes: tl.tensor, words: tl.tensor, PACKING: tl.constexpr, DTYPE: tl.constexpr
+) -> tl.tuple:
     """A piece's weights, as pairs in the order of their columns."""
     FRACTION: tl.constexpr = 7 if tl.bfloat16 == DTYPE else 10
     BIAS: tl.constexpr = 127 if tl.bfloat16 == DTYPE else 15
     zero = tl.zeros((1, 1), tl.uint32)
-    if FORM.planes == 4:
+    if PACKING.planes == 4:
         scales, zeros = scales_and_zeros(words[:, None])
         offset = twice((8 - zeros) * scales, DTYPE)
-        # At the end of 2 ** FRACTION, a nibble adds itself. With a zero that the compiler cannot see,
-        # masking it and merging it are one instruction.
+        # Put in the low bits of the float 2 ** FRACTION, a nibble n reads as 2 ** FRACTION + n. Since
+        # `power` includes a zero that the compiler cannot see, the mask and the OR become one instruction.
         POWER: tl.constexpr = (BIAS + FRACTION << FRACTION) * 0x10001
         power = zero + POWER + tl.program_id(2)
         one = zero + (BIAS << FRACTION) * 0x10001
         parts: tl.tuple = ()
-        for plane in tl.static_range(4):  # each nibble less 8, exactly
+        for plane in tl.static_range(4):  # each nibble minus 8, exactly
             parts += (fma(codes >> 4 * plane & 0xF000F | power, one, zero + POWER + 0x80088008, DTYPE),)
     else:
         # With its bits moved to their places in DTYPE, a code is 2 ** (7 - BIAS) times its value.
@@ -141,7 +144,8 @@ def _decode(codes: tl.tensor, words: tl.tensor, FORM: tl.constexpr, DTYPE: tl.co
         moved = widen(codes) << FRACTION - 3 & (0x8000 | 0x7F << FRACTION - 3) * 0x10001
         low, high = tl.split(tl.permute(tl.reshape(moved, (codes.shape[0], 2, 4)), (0, 2, 1)))
         parts = low, high
-    # A scale has more digits than DTYPE. In two parts, it leaves a weight little more than its own rounding.
+    # A scale has more digits than DTYPE, so it is applied as a coarse and a fine part. A weight's error is
+    # then little more than that of its own rounding.
     coarse = twice(scales, DTYPE)
     fine = twice(scales - coarse.to(tl.uint16).to(DTYPE, bitcast=True).to(tl.float32), DTYPE)
     pairs: tl.tuple = ()
@@ -151,11 +155,14 @@ def _decode(codes: tl.tensor, words: tl.tensor, FORM: tl.constexpr, DTYPE: tl.co
 
 
 @jit
-def _multiply(
-    sums: tl.tuple, upper: tl.tuple, lower: tl.tuple, xs: tl.tuple, FORM: tl.constexpr, DTYPE: tl.constexpr
+def _multiply_piece(
+    sums: tl.tuple, upper: tl.tuple, lower: tl.tuple, xs: tl.tuple, PACKING: tl.constexpr, DTYPE: tl.constexpr
 ) -> tl.tuple:
-    """Add the products of one piece of two rows."""
-    a, b = _decode(upper[0], upper[1], FORM, DTYPE), _decode(lower[0], lower[1], FORM, DTYPE)
+    """Multiply one piece of each of two rows of weights by x, and add the results to ``sums``."""
+    a, b = (
+        _dequantize_piece(upper[0], upper[1], PACKING, DTYPE),
+        _dequantize_piece(lower[0], lower[1], PACKING, DTYPE),
+    )
     for i in tl.static_range(0, len(xs), 2):
         sums = mma(sums, (a[i], b[i], a[i + 1], b[i + 1]), (xs[i], xs[i + 1]), DTYPE)
     return sums
@@ -163,7 +170,7 @@ def _multiply(
 
 @jit
 def _gather_sums(sums: tl.tuple) -> tl.tensor:
-    """[a program's warps, quads, rows of x, a thread's two rows of weights]."""
+    """The threads' sums as [warps, quads, rows of x, a thread's two rows of weights]."""
     both = tl.join(tl.join(sums[0], sums[1]), tl.join(sums[2], sums[3]))
     return tl.reshape(both, (both.shape[0] // 32, 8, 8, 2))
 
@@ -177,7 +184,7 @@ def _quant_matmul_few_rows(
     count: tl.tensor,
     OUTPUTS: tl.constexpr,
     WIDTH: tl.constexpr,
-    FORM: tl.constexpr,
+    PACKING: tl.constexpr,
     GATED: tl.constexpr,
     ACCUMULATE: tl.constexpr,
     N: tl.constexpr,
@@ -186,7 +193,7 @@ def _quant_matmul_few_rows(
     PDL: tl.constexpr,
 ) -> None:
     DTYPE: tl.constexpr = x.dtype.element_ty
-    PIECES: tl.constexpr = FORM.inputs // (32 if FORM.planes == 4 else 16)
+    PIECES: tl.constexpr = PACKING.inputs // (32 if PACKING.planes == 4 else 16)
     ROWS: tl.constexpr = N // 8
     STEP: tl.constexpr = 4 * WARPS * DEPTH
     thread = tl.arange(0, 32 * WARPS)
@@ -195,32 +202,36 @@ def _quant_matmul_few_rows(
     first_words: tl.tuple = ()
     for r in tl.static_range(ROWS):
         n = tl.minimum(tl.program_id(0) * N + ROWS * quad + r, OUTPUTS - 1).to(tl.int64)
-        rows += (weight.to(tl.pointer_type(tl.uint32)) + n * (FORM.stride // 4),)
+        rows += (weight.to(tl.pointer_type(tl.uint32)) + n * (PACKING.stride // 4),)
         first_words += (tl.load(rows[r] + 4 * PIECES),)
     pieces: tl.tuple = ()
     for i in tl.static_range(DEPTH):
         pieces += ((i * WARPS + thread // 32) * 4 + thread % 4,)
-    # Everything is loaded a step ahead, the first weights while the previous kernel still runs.
-    next_weights = _fetch_weights(rows, first_words, pieces, 0, FORM)
+    # Everything is loaded an iteration ahead. With PDL, the first weights load beside the previous kernel.
+    next_weights = _fetch_weights(rows, first_words, pieces, 0, PACKING)
     pdl_wait(PDL)
-    row = x.to(tl.pointer_type(tl.uint32)) + quad * (FORM.inputs // 2)
-    next_xs = _fetch_inputs(row, quad < count, pieces, 0, FORM)
+    row = x.to(tl.pointer_type(tl.uint32)) + quad * (PACKING.inputs // 2)
+    next_xs = _fetch_inputs(row, quad < count, pieces, 0, PACKING)
     zero = tl.zeros(thread.shape, tl.float32)
     first = (zero, zero, zero, zero)
     second = (zero, zero, zero, zero)
     for start in range(0, PIECES, STEP):
         weights, xs = next_weights, next_xs
-        next_xs = _fetch_inputs(row, quad < count, pieces, start + STEP, FORM)
-        next_weights = _fetch_weights(rows, first_words, pieces, start + STEP, FORM)
-        # Always true. Without a branch here, the assembler saves registers by moving the loads to the end.
+        next_xs = _fetch_inputs(row, quad < count, pieces, start + STEP, PACKING)
+        next_weights = _fetch_weights(rows, first_words, pieces, start + STEP, PACKING)
+        # Always true. Without a branch here, ptxas saves registers by moving the loads to the end.
         if start >= tl.program_id(2):
             for i in tl.static_range(DEPTH):
-                first = _multiply(first, weights[i * ROWS], weights[i * ROWS + 1], xs[i], FORM, DTYPE)
+                first = _multiply_piece(
+                    first, weights[i * ROWS], weights[i * ROWS + 1], xs[i], PACKING, DTYPE
+                )
                 if N == 32:
-                    second = _multiply(second, weights[4 * i + 2], weights[4 * i + 3], xs[i], FORM, DTYPE)
+                    second = _multiply_piece(
+                        second, weights[4 * i + 2], weights[4 * i + 3], xs[i], PACKING, DTYPE
+                    )
     total = _gather_sums(first)
     if N == 32:
         total = tl.permute(tl.join(total, _gather_sums(second)), (0, 1, 2, 4, 3))
         total = tl.reshape(total, (WARPS, 8, 8, 4))
     total = tl.reshape(tl.permute(tl.sum(total, 0), (1, 0, 2)), (8, N))
-    finish(total, 0, tl.program_id(0), out, bias, count, OUTPUTS, WIDTH, GATED, ACCUMULATE, 8, N)
+    epilogue(total, 0, tl.program_id(0), out, bias, count, OUTPUTS, WIDTH, GATED, ACCUMULATE, 8, N)

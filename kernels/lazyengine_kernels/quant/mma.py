@@ -1,4 +1,4 @@
-"""Tensor-core products of values that each thread already holds.
+"""Tensor-core matmuls (PTX's ``mma``) on values that each thread already holds in registers.
 
 ``tl.dot`` chooses which thread holds which value, and goes through shared memory to get them there. Here
 element t of a tensor belongs to thread t, so a thread multiplies what it loaded. An element is a *pair*:
@@ -17,7 +17,7 @@ _INTERPRETED = HAVE_TRITON and tl.constexpr(os.environ.get("TRITON_INTERPRET") =
 
 @jit
 def unstack(values: tl.tensor) -> tl.tuple:
-    """The columns of [threads, 4]."""
+    """The four columns of a [threads, 4] tensor."""
     even, odd = tl.split(tl.reshape(values, (values.shape[0], 2, 2)))
     first, third = tl.split(even)
     second, fourth = tl.split(odd)
@@ -62,9 +62,9 @@ def fma(a: tl.tensor, b: tl.tensor, c: tl.tensor, DTYPE: tl.constexpr) -> tl.ten
 def mma(sums: tl.tuple, a: tl.tuple, b: tl.tuple, DTYPE: tl.constexpr) -> tl.tuple:
     """In each warp, add 16 rows of ``a`` times 8 rows of ``b``, transposed, to fp32 ``sums``.
 
-    Quad q, which is four neighbouring threads, shares out the 16 columns of row q of ``b``, and likewise
-    of two rows of ``a``: one in its pairs 0 and 2, the other in 1 and 3. Thread t of the quad gets the
-    first of these times b's rows 2t and 2t + 1, and then the second.
+    A quad is four neighbouring threads. Between them, those of quad q hold the 16 columns of row q of ``b``
+    and of two rows of ``a``: one in pairs 0 and 2, the other in pairs 1 and 3. Thread t of the quad gets
+    four sums: the first of these rows times b's rows 2t and 2t + 1, and then the second times the same.
     """
     if _INTERPRETED:
         WARPS: tl.constexpr = b[0].shape[0] // 32

@@ -1,10 +1,10 @@
-"""A quantised weight in 16 bits. For a product of many rows, this and ``matmul`` beat ``quant_matmul``."""
+"""Dequantise a whole weight to 16 bits. With many rows, this and ``matmul`` beat ``quant_matmul``."""
 
 from __future__ import annotations
 
 from torch import Tensor
 
-from lazyengine_kernels.packing.dequant import decode, fetch, plane_shifts
+from lazyengine_kernels.packing.dequant import dequantize, fetch, plane_shifts
 from lazyengine_kernels.packing.layout import PackedLayout
 from lazyengine_kernels.runtime.language import cdiv, jit, pdl_wait, tl
 from lazyengine_kernels.runtime.launcher import Launcher
@@ -18,7 +18,7 @@ def reference(out: Tensor, weight: Tensor, packing: PackedLayout) -> None:
 
 def launch(gpu: Launcher, out: Tensor, weight: Tensor, packing: PackedLayout) -> None:
     grid = (cdiv(len(out), _ROWS) * cdiv(packing.inputs, _COLUMNS),)
-    gpu(_unpack, grid, out, weight, len(out), FORM=packing.form(gpu.target), N=_ROWS, K=_COLUMNS)
+    gpu(_unpack, grid, out, weight, len(out), PACKING=packing.constants(gpu.target), N=_ROWS, K=_COLUMNS)
 
 
 @jit
@@ -26,17 +26,21 @@ def _unpack(
     out: tl.tensor,
     weight: tl.tensor,
     outputs: tl.tensor,
-    FORM: tl.constexpr,
+    PACKING: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    U: tl.constexpr = K // FORM.planes
-    start = tl.program_id(0) % tl.cdiv(FORM.inputs, K) * U
+    U: tl.constexpr = K // PACKING.planes
+    start = tl.program_id(0) % tl.cdiv(PACKING.inputs, K) * U
     # Past the end, programs repeat the last row.
-    n = tl.minimum(tl.program_id(0) // tl.cdiv(FORM.inputs, K) * N + tl.arange(0, N), outputs - 1)
+    n = tl.minimum(tl.program_id(0) // tl.cdiv(PACKING.inputs, K) * N + tl.arange(0, N), outputs - 1)
     n = n.to(tl.int64)[:, None]
-    codes, words = fetch(weight + n * FORM.stride, start, FORM, U, True)
+    codes, words = fetch(weight + n * PACKING.stride, start, PACKING, U, True)
     pdl_wait(PDL)
-    k = start * FORM.planes + tl.arange(0, K)[None, :]
-    tl.store(out + n * FORM.inputs + k, decode(codes, words, plane_shifts(weight), FORM), k < FORM.inputs)
+    k = start * PACKING.planes + tl.arange(0, K)[None, :]
+    tl.store(
+        out + n * PACKING.inputs + k,
+        dequantize(codes, words, plane_shifts(weight), PACKING),
+        k < PACKING.inputs,
+    )

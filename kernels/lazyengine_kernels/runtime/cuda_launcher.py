@@ -17,10 +17,10 @@ from lazyengine_kernels.runtime.language import cdiv
 from lazyengine_kernels.runtime.launcher import Argument, Launcher, Target, Variant
 
 _MAX_ARGUMENTS = 32
-_MAX_DYNAMIC_SHARED_BYTES = 8
+_MAX_DYNAMIC_SHARED_BYTES = 8  # CUfunction_attribute
 _CARVE_OUT = 9  # CUfunction_attribute
 _RESERVED_SHARED_BYTES = 1024  # which the driver adds for each program
-_PROGRAMMATIC_SERIALIZATION = 6  # CUlaunchAttributeID
+_PROGRAMMATIC_SERIALIZATION = 6  # CUlaunchAttributeID: switches PDL on
 _CAPTURE_RELAXED = 2  # CUstreamCaptureMode: other threads go on copying while we capture
 _NON_BLOCKING = 1  # CUstream_flags
 
@@ -54,7 +54,8 @@ class CudaLauncher(Launcher):
         self._functions: dict[Variant, _Function] = {}
         self._scratch = self.scratch.data_ptr()
         self._graphs: list[int] = []
-        self._overlap = LaunchAttribute(_PROGRAMMATIC_SERIALIZATION, 0, (1,))
+        self._pdl_attribute = LaunchAttribute(_PROGRAMMATIC_SERIALIZATION, 0, (1,))
+        # The driver takes an array of pointers to the arguments. Each points at a cell of eight bytes.
         self._values = (ctypes.c_uint64 * _MAX_ARGUMENTS)()
         first = ctypes.addressof(self._values)
         self._addresses = (c_void_p * _MAX_ARGUMENTS)(*range(first, first + 8 * _MAX_ARGUMENTS, 8))
@@ -100,10 +101,10 @@ class CudaLauncher(Launcher):
             self._driver.cuModuleUnload(self._functions.popitem()[1].module)
 
     def _carve_out(self, function: int, programs: int, shared_bytes: int) -> None:
-        """Take no more of the L1 cache for shared memory than this launch can use.
+        """Carve no more shared memory out of the L1 cache than this launch can use.
 
         The driver would make room for as many programs as fit. A multiprocessor keeps that division for as
-        long as kernels overlap on it, and those that load straight into registers then lack cache.
+        long as PDL makes kernels overlap on it, and those that load straight into registers then lack cache.
         """
         wanted = cdiv(programs, self.multiprocessors) * (shared_bytes + _RESERVED_SHARED_BYTES)
         percent = min(100, cdiv(100 * wanted, self.target.shared_bytes))
@@ -121,11 +122,11 @@ class CudaLauncher(Launcher):
         config = LaunchConfig(
             block=(binary.threads, 1, 1),
             shared_bytes=binary.shared_bytes,
-            attributes=ctypes.pointer(self._overlap),
+            attributes=ctypes.pointer(self._pdl_attribute),
             attribute_count=int(self.target.has_pdl),
         )
-        # Each argument fills eight bytes. Triton appends a pointer to scratch memory, where it builds tensor
-        # descriptors, and from 3.5 on another for its profiler, which stays null.
+        # Each argument fills one cell, but for None, which is compiled in. The hidden pointers come last:
+        # the one to scratch memory is ours, and the profiler's stays null.
         codes = {int: "i4x", float: "f4x", type(None): ""}
         packer = struct.Struct("=" + "".join(codes.get(kind, "Q") for kind in variant.types) + "Q8x")
         self._functions[variant] = _Function(module, handle, config, packer)

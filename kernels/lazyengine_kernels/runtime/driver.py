@@ -1,7 +1,7 @@
 """The CUDA driver, through ctypes.
 
 A fresh worker pays tens of milliseconds for its first use of each torch op and of Triton's launcher,
-and under one for these calls. They also release the GIL.
+and under a millisecond for these calls. They also release the GIL.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import ctypes
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
 from typing import Any
 
-_NOT_READY = 600
+_NOT_READY = 600  # CUDA_ERROR_NOT_READY: a query's answer, not a failure
 
 # Pointers and handles are "p", sizes "z", 32-bit integers "i".
 _SIGNATURES = {

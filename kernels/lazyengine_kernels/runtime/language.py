@@ -20,7 +20,7 @@ except ImportError:
 __all__ = ["HAVE_TRITON", "cdiv", "jit", "pdl_fence", "pdl_wait", "power_of_two", "prefetch", "tl"]
 
 
-# Triton has functions for these two, which in 3.4 do not compile.
+# Triton has functions for these two PDL instructions, but in 3.4 they do not compile.
 @jit
 def _await_previous() -> None:
     tl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r", [], tl.int32, is_pure=False, pack=1)
@@ -35,10 +35,11 @@ def _start_next() -> None:
 
 @jit
 def pdl_wait(PDL: tl.constexpr) -> None:
-    """Wait for the previous kernel, and let the next one start early.
+    """Wait for the previous kernel to end, and let the next one start early.
 
-    Every kernel calls this or ``pdl_fence`` before it writes or returns, so waiting for one kernel is waiting
-    for all before it. Until then it may read only weights, and what was written before the last fence.
+    With PDL (programmatic dependent launch) a kernel starts while the one before it still runs. Every kernel
+    calls this or ``pdl_fence`` before it writes or returns, so waiting for one kernel is waiting for all
+    before it. Until then it may read only weights, and what was written before the last ``pdl_fence``.
     """
     if PDL:
         _start_next()
@@ -55,7 +56,7 @@ def pdl_fence(PDL: tl.constexpr) -> None:
 
 @jit
 def prefetch(pointers: tl.tensor, counts: tl.tensor, PDL: tl.constexpr) -> None:
-    """Start so many 16-bit elements from each pointer on their way to the L2 cache.
+    """Prefetch ``counts`` 16-bit elements from each pointer into the L2 cache.
 
     Before ``pdl_wait``, this keeps memory busy while small kernels run. It is safe for any memory, since L2
     is never stale. Pass a pointer for each thread, or a multiple: threads that share one would repeat it.

@@ -11,6 +11,7 @@ from torch import Tensor
 
 Argument = Tensor | int | float | None
 
+# The sizes of `Launcher.scratch` and `Launcher.counters`.
 SCRATCH_FLOATS = 12 << 20
 COUNTERS = 1024
 
@@ -36,7 +37,7 @@ class Target:
 
     @property
     def has_pdl(self) -> bool:
-        """Whether a kernel may start before the previous one ends (programmatic dependent launch)."""
+        """Whether a kernel may start before the previous one ends: PDL, programmatic dependent launch."""
         return self.capability >= 90
 
     @property
@@ -61,10 +62,10 @@ class Launcher(ABC):
     """Runs kernels in order.
 
     Attributes:
-        multiprocessors: May decide grids and run-time arguments, never a variant: it is not known
-            until the lease.
+        multiprocessors: The GPU's number of SMs. It may decide grids and run-time arguments, but never a
+            variant: kernels are compiled before the lease, when it is not known.
         scratch: Floats that any op may use until the next op starts.
-        counters: Integers that are zero between ops.
+        counters: Integers that are zero between ops. Split-K counts a tile's finished parts in them.
     """
 
     def __init__(self, target: Target, multiprocessors: int, device: str) -> None:
@@ -84,7 +85,7 @@ class Launcher(ABC):
 
 
 class Recorder(Launcher):
-    """Notes which variants a computation on meta tensors would launch."""
+    """Records which variants a computation on meta tensors would launch."""
 
     def __init__(self, target: Target) -> None:
         super().__init__(target, multiprocessors=1, device="meta")

@@ -1,7 +1,7 @@
-"""Count in each slot's history the draws of a step that stand: those that follow no wrong draft.
+"""Speculative decoding: count a step's accepted tokens in each slot's history, which the penalties read.
 
-A sequence with drafts takes a row for its latest token, and then one for each draft. A draft is right if
-the row before it drew that token.
+A sequence with drafts takes a row for its latest token, and then one for each draft token. A draft is
+accepted if the row before it sampled that token. A row's sample counts if no draft up to it was rejected.
 """
 
 from __future__ import annotations
@@ -17,29 +17,32 @@ MAX_DRAFTS = 16
 
 
 class DraftRows(NamedTuple):
-    """For each row, in int64: its token, and which of its sequence's drafts that is, from 1, or else 0."""
+    """For each row, in int64: its input token, and its number among its sequence's drafts.
+
+    Drafts are numbered from 1. A row that is no draft has 0.
+    """
 
     tokens: Tensor
     numbers: Tensor
 
-    def behind(self, row: int) -> slice:
-        """The rows of the drafts that this row takes to be right."""
+    def assumed(self, row: int) -> slice:
+        """The rows of the drafts that must be accepted for this row's sample to count."""
         return slice(row + 1 - int(self.numbers[row]), row + 1)
 
 
-def reference(history: Tensor, drawn: Tensor, slots: Tensor, drafts: DraftRows) -> None:
-    for row, token in enumerate(drawn.tolist()):
-        rows = drafts.behind(row)
-        if drafts.tokens[rows].equal(drawn[rows.start - 1 : row]):
+def reference(history: Tensor, sampled: Tensor, slots: Tensor, drafts: DraftRows) -> None:
+    for row, token in enumerate(sampled.tolist()):
+        rows = drafts.assumed(row)
+        if drafts.tokens[rows].equal(sampled[rows.start - 1 : row]):
             history[slots[row], 0, token] += 2
 
 
-def launch(gpu: Launcher, history: Tensor, drawn: Tensor, slots: Tensor, drafts: DraftRows) -> None:
+def launch(gpu: Launcher, history: Tensor, sampled: Tensor, slots: Tensor, drafts: DraftRows) -> None:
     gpu(
         _count_accepted,
-        (len(drawn),),
+        (len(sampled),),
         history,
-        drawn,
+        sampled,
         slots,
         *drafts,
         VOCABULARY=history.shape[2],
@@ -50,7 +53,7 @@ def launch(gpu: Launcher, history: Tensor, drawn: Tensor, slots: Tensor, drafts:
 @jit
 def _count_accepted(
     history: tl.tensor,
-    drawn: tl.tensor,
+    sampled: tl.tensor,
     slots: tl.tensor,
     tokens: tl.tensor,
     numbers: tl.tensor,
@@ -62,7 +65,7 @@ def _count_accepted(
     row = tl.program_id(0)
     back = tl.arange(0, MAX_DRAFTS)
     at = row - back
-    behind = back < tl.load(numbers + row)
-    wrong = tl.load(tokens + at, behind, other=0) != tl.load(drawn + (at - 1), behind, other=0)
-    if tl.sum(wrong.to(tl.int32)) == 0:
-        tl.atomic_add(history + tl.load(slots + row) * 3 * VOCABULARY + tl.load(drawn + row), 2)
+    assumed = back < tl.load(numbers + row)
+    rejected = tl.load(tokens + at, assumed, other=0) != tl.load(sampled + (at - 1), assumed, other=0)
+    if tl.sum(rejected.to(tl.int32)) == 0:
+        tl.atomic_add(history + tl.load(slots + row) * 3 * VOCABULARY + tl.load(sampled + row), 2)

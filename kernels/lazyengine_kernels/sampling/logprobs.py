@@ -14,7 +14,7 @@ from lazyengine_kernels.runtime.launcher import SCRATCH_FLOATS, Launcher
 MAX_LOGPROBS = 20
 _CHUNK = 4096
 # A chunk's record: 32 floats for its best logits, 32 for their ids. The last three of the first 32
-# hold its maximum, its mass, and how many of its tokens beat the one asked about.
+# hold its maximum, its sum of exp(logit - maximum), and how many of its logits exceed that of `tokens[row]`.
 _RECORD = 64
 
 
@@ -72,14 +72,14 @@ def _logprobs_chunks(
     logits = tl.load(all_logits + row * VOCABULARY + ids, ids < VOCABULARY, -float("inf"))
     chosen = tl.load(all_logits + row * VOCABULARY + tl.load(tokens + row))
     record = scratch + (row * tl.num_programs(0) + tl.program_id(0)) * 64
-    peak = tl.max(logits)
-    tl.store(record + 29, peak)
-    tl.store(record + 30, tl.sum(tl.exp(logits - peak)))
+    maximum = tl.max(logits)
+    tl.store(record + 29, maximum)
+    tl.store(record + 30, tl.sum(tl.exp(logits - maximum)))
     tl.store(record + 31, tl.sum((logits > chosen).to(tl.float32)))
-    for place in range(tl.load(wanted + row).to(tl.int32)):
+    for rank in range(tl.load(wanted + row).to(tl.int32)):
         best, winner, logits = _take_best(logits, ids)
-        tl.store(record + place, best)
-        tl.store(record + 32 + place, winner.to(tl.float32))
+        tl.store(record + rank, best)
+        tl.store(record + 32 + rank, winner.to(tl.float32))
 
 
 @jit
@@ -101,9 +101,9 @@ def _logprobs_merge(
     chunk = tl.arange(0, CHUNKS)
     records = scratch + row * chunks * 64
     out = row * (1 + MAX_LOGPROBS)
-    peaks = tl.load(records + chunk * 64 + 29, chunk < chunks, -float("inf"))
-    masses = tl.load(records + chunk * 64 + 30, chunk < chunks, 0.0)
-    total = tl.max(peaks) + tl.log(tl.sum(masses * tl.exp(peaks - tl.max(peaks))))
+    maxima = tl.load(records + chunk * 64 + 29, chunk < chunks, -float("inf"))
+    sums = tl.load(records + chunk * 64 + 30, chunk < chunks, 0.0)
+    total = tl.max(maxima) + tl.log(tl.sum(sums * tl.exp(maxima - tl.max(maxima))))
     tl.store(out_values + out, tl.load(all_logits + row * VOCABULARY + tl.load(tokens + row)) - total)
     tl.store(out_ids + out, tl.sum(tl.load(records + chunk * 64 + 31, chunk < chunks, 0.0)).to(tl.int32) + 1)
 
@@ -113,7 +113,7 @@ def _logprobs_merge(
     inside = (at // 32 < chunks) & (at % 32 < count)
     logits = tl.load(entry, inside, -float("inf"))
     ids = tl.load(entry + 32, inside, -1.0).to(tl.int32)
-    for place in range(count):
+    for rank in range(count):
         best, winner, logits = _take_best(logits, ids)
-        tl.store(out_values + out + 1 + place, best - total)
-        tl.store(out_ids + out + 1 + place, winner)
+        tl.store(out_values + out + 1 + rank, best - total)
+        tl.store(out_ids + out + 1 + rank, winner)

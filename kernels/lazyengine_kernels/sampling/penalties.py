@@ -1,12 +1,13 @@
-"""Apply logit biases, barred tokens and the three penalties, from a table that each sequence keeps.
+"""Apply logit biases, banned tokens, and the repetition, presence and frequency penalties.
 
-``history[slot]`` is int32 of shape [3, vocabulary]:
+They come from a table that each sequence keeps. ``history[slot]`` is int32 of shape [3, vocabulary], and
+holds for each token:
 
-0. twice the times that the token was generated, plus one if the prompt holds it;
+0. twice the number of times that it was generated, plus one if the prompt holds it;
 1. the bits of its fp32 bias;
-2. the position before which it may not be drawn.
+2. the position before which it may not be sampled.
 
-The row of a draft counts that draft and those before it as generated too.
+In speculative decoding, the row of a draft token counts that draft and those before it as generated too.
 """
 
 from __future__ import annotations
@@ -34,15 +35,15 @@ def reference(
     out.copy_(logits)
     for row, (active, repetition, presence, frequency) in enumerate(penalties.tolist()):
         if active:
-            seen, bias, barred_until = history[slots[row]]
+            seen, bias, banned_until = history[slots[row]]
             if drafts is not None:
-                seen = seen + 2 * drafts.tokens[drafts.behind(row)].bincount(minlength=len(seen))
+                seen = seen + 2 * drafts.tokens[drafts.assumed(row)].bincount(minlength=len(seen))
             values = logits[row] + bias.view(torch.float32)
             values = torch.where(
                 seen > 0, torch.where(values > 0, values / repetition, values * repetition), values
             )
             values -= frequency * (seen // 2) + presence * (seen > 1)
-            out[row] = values.masked_fill(positions[row] < barred_until, -torch.inf)
+            out[row] = values.masked_fill(positions[row] < banned_until, -torch.inf)
 
 
 def launch(
@@ -103,6 +104,6 @@ def _penalties(
         values += tl.load(record + VOCABULARY, inside).to(tl.float32, bitcast=True)
         values = tl.where(seen > 0, tl.where(values > 0, values / repetition, values * repetition), values)
         values -= frequency * (seen // 2) + tl.where(seen > 1, presence, 0.0)
-        banned_until = tl.load(positions + row) < tl.load(record + 2 * VOCABULARY, inside)
-        values = tl.where(banned_until, -float("inf"), values)
+        banned = tl.load(positions + row) < tl.load(record + 2 * VOCABULARY, inside)
+        values = tl.where(banned, -float("inf"), values)
     tl.store(out + row * VOCABULARY + token, values, inside)

@@ -1,4 +1,7 @@
-"""Bar every token whose bit is clear in its row of ``masks``, which is int64. ``out`` may be ``logits``."""
+"""Set to -inf the logit of every token whose bit is clear in its row of ``masks``, which is int64.
+
+``out`` may be ``logits``.
+"""
 
 from __future__ import annotations
 
