@@ -1,4 +1,4 @@
-"""The one decoder. It allocates nothing while it runs, so a CUDA graph can replay it."""
+"""The decoder of every native model. It allocates nothing while it runs, so a CUDA graph can replay it."""
 
 from __future__ import annotations
 
@@ -11,27 +11,21 @@ from torch import Tensor
 from lazyengine.device.base import Allocate
 from lazyengine.models.layer_specs import AttentionSpec, MlpSpec
 from lazyengine.models.mixers import AttentionMixer, DeltaMixer, Mixer
-from lazyengine.models.mlp import (
-    GatedMlp,
-    Moe,
-    ParallelMoe,
-    PerLayerInput,
-    SharedExpertMoe,
-)
+from lazyengine.models.mlp import GatedMlp, Moe, ParallelMoe, PerLayerInput, SharedExpertMoe
 from lazyengine.models.spec import ModelSpec
 from lazyengine.models.workspace import ForwardBatch, NamedWeights, Workspace
 from lazyengine_kernels.attention.paging import Pages
 from lazyengine_kernels.ops import Ops
 
 
-class _Block(NamedTuple):
+class _Layer(NamedTuple):
     mixer: Mixer
-    rest: list[Callable[[Tensor], None]]
-    last_weight: str
+    rest: list[Callable[[Tensor], None]]  # the MLP or MoE, and then any per-layer input
+    last_weight: str  # the one of its weights that is uploaded last
 
 
 class Decoder:
-    """Runs up to ``tokens`` tokens a step. Products take ``dtype``, and the residual stream is fp32."""
+    """Runs up to ``tokens`` tokens a step. Matmuls take ``dtype``, and the residual stream is fp32."""
 
     def __init__(
         self,
@@ -51,15 +45,17 @@ class Decoder:
         if width := spec.layer_inputs * len(spec.layers):
             self._inputs = work.reserve("layer_inputs", width)
             self._projected = work.reserve("qkv", width)
-        last_weights = {name.partition(".")[0]: name for name in weights}  # they are listed as they arrive
-        self._blocks = []
+        # A layer's weights are named "index.role", and `weights` is in the order of upload.
+        last_weights = {name.partition(".")[0]: name for name in weights}
+        self._layers = []
         for index in range(len(spec.layers)):
             own = NamedWeights(weights, spec.packings, spec.eps, f"{index}.")
             mixer = self._mixer(index, own, pages)
-            rest = self._rest(index, own)
-            self._blocks.append(_Block(mixer, rest, last_weights[str(index)]))
+            rest = self._after_mixer(index, own)
+            self._layers.append(_Layer(mixer, rest, last_weights[str(index)]))
         for order in spec.orders.values():
             work.reserve("reordered", len(order), work.dtype)
+        # A long prefill dequantises one dense matrix of a layer at a time, so the largest needs room.
         dense = [name for name in spec.packings if name[0].isdigit() and "experts" not in name]
         sizes = (len(weights[name]) * spec.packings[name].inputs for name in dense)
         work.allocate(allocate, tokens, max(sizes, default=0))
@@ -75,7 +71,7 @@ class Decoder:
             self._embed_for_layers(residual, batch)
         if self._spec.embedding_scale != 1:
             self._ops.scale_softcap(residual, residual, self._spec.embedding_scale)
-        for mixer, rest, last_weight in self._blocks:
+        for mixer, rest, last_weight in self._layers:
             await_weight(last_weight)
             mixer(residual, batch)
             for part in rest:
@@ -88,7 +84,7 @@ class Decoder:
         return self.workspace[self._residual]
 
     def _embed_for_layers(self, unscaled: Tensor, batch: ForwardBatch) -> None:
-        """A row of a second table and a normed projection of the first one's, summed and over sqrt(2)."""
+        """Gemma 4's per-layer inputs: (a second embedding + RMSNorm(projection of the first)) / sqrt(2)."""
         ops = self._ops
         work = self.workspace
         size = self._spec.layer_inputs
@@ -98,24 +94,24 @@ class Decoder:
         ops.gather(inputs, self._weights["layer_embedding"], batch.token_sources, batch.token_buffer)
         ops.scale_softcap(inputs, inputs, size**0.5)
         ops.scale_softcap(embedded, unscaled)
-        work.multiply(projected, embedded, self._weights.linear("layer_projection"))
+        work.matmul(projected, embedded, self._weights.linear("layer_projection"))
         ops.add_norm(inputs.view(-1, size), projected.view(-1, size), self._weights.norm("layer_norm"))
         ops.scale_softcap(inputs, inputs, 0.5**0.5)
 
     def _mixer(self, index: int, weights: NamedWeights, pages: list[Pages]) -> Mixer:
         spec = self._spec.layers[index].mixer
         owner = spec.source if isinstance(spec, AttentionSpec) and spec.source is not None else index
-        group, place = next(
+        group, index_in_page = next(
             (g, group.layers.index(owner))
             for g, group in enumerate(self._spec.groups)
             if owner in group.layers
         )
         if not isinstance(spec, AttentionSpec):
-            return DeltaMixer(spec, weights, self.workspace, group, pages[group], place)
-        cos_sin = self._weights[f"angles{self._spec.ropes.index(spec.rope)}"] if spec.rope else None
-        return AttentionMixer(spec, weights, self.workspace, group, pages[group], place, cos_sin)
+            return DeltaMixer(spec, weights, self.workspace, group, pages[group], index_in_page)
+        cos_sin = self._weights[f"cos_sin{self._spec.ropes.index(spec.rope)}"] if spec.rope else None
+        return AttentionMixer(spec, weights, self.workspace, group, pages[group], index_in_page, cos_sin)
 
-    def _rest(self, index: int, weights: NamedWeights) -> list[Callable[[Tensor], None]]:
+    def _after_mixer(self, index: int, weights: NamedWeights) -> list[Callable[[Tensor], None]]:
         spec = self._spec.layers[index].mlp
         work = self.workspace
         scalar = weights.get("scalar")
@@ -123,7 +119,7 @@ class Decoder:
         if self._spec.layer_inputs:
             activation = (spec if isinstance(spec, MlpSpec) else spec.expert).activation
             last = [PerLayerInput(index, self._inputs, activation, weights, work, scalar)]
-            scalar = None
+            scalar = None  # only the layer's last part applies it
         if isinstance(spec, MlpSpec):
             return [GatedMlp(spec, weights, work, scalar), *last]
         if spec.parallel_dense:

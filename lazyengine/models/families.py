@@ -1,4 +1,4 @@
-"""Each family: its layers from a transformers config, and the options of that config that we lack."""
+"""The model families: how each builds its layers from a transformers config, and which options we lack."""
 
 from __future__ import annotations
 
@@ -14,21 +14,22 @@ from lazyengine_kernels.deltanet.prefill import MAX_KEY_SIZE
 from lazyengine_kernels.pointwise.activation import GELU, SILU
 
 ACTIVATIONS = {"silu": SILU, "swish": SILU, "gelu_pytorch_tanh": GELU}
-# Kinds whose frequencies do not depend on the sequence's length.
+# The types of rope whose frequencies do not depend on the sequence's length.
 _ROPES = ("default", "linear", "llama3", "yarn")
 
 
 @dataclass(frozen=True)
 class Family:
-    """Every function takes the config of the text model.
+    """One model family. Every function takes the config of the text model.
 
     Attributes:
-        layer: The layer with an index.
-        model: The fields of ``ModelSpec`` that are not left at their defaults.
-        lacks: For each thing that the description does not express, whether the config asks for it.
-        options: Those that would be foreign to other families, and that this one implements.
-        activation: The name of the option that names it.
-        layered_ropes: Each kind of layer has a rope of its own.
+        layer: Gives the layer with an index.
+        model: Gives the fields of ``ModelSpec`` that are not left at their defaults.
+        lacks: Gives, for each feature that we do not implement, whether the config asks for it.
+        options: The config options that this family implements, and that are refused for others.
+        activation: The config option that names the MLP's activation.
+        ropes: The types of rope that it may have.
+        layered_ropes: Each type of layer has a rope of its own.
     """
 
     layer: Callable[[Any, int], LayerSpec]
@@ -48,7 +49,7 @@ def _attention(config: Any, layer_type: str | None = None, **mixer: Any) -> Atte
     )
 
 
-def _gated(config: Any, bias: bool = False, size: int = 0) -> MlpSpec:
+def _mlp(config: Any, bias: bool = False, size: int = 0) -> MlpSpec:
     return MlpSpec(size or config.intermediate_size, bias, ACTIVATIONS[config.hidden_act])
 
 
@@ -61,40 +62,41 @@ def _window(config: Any, index: int) -> int:
 
 
 def _llama(config: Any, index: int) -> LayerSpec:
-    return LayerSpec(_attention(config, **_biases(config)), _gated(config, config.mlp_bias))
+    return LayerSpec(_attention(config, **_biases(config)), _mlp(config, config.mlp_bias))
 
 
 def _mistral(config: Any, index: int) -> LayerSpec:
-    return LayerSpec(_attention(config, window=config.sliding_window or 0), _gated(config))
+    return LayerSpec(_attention(config, window=config.sliding_window or 0), _mlp(config))
 
 
 def _phi3(config: Any, index: int) -> LayerSpec:
-    window = config.sliding_window or 0  # the long models name one that no sequence can fill
+    window = config.sliding_window or 0  # the long-context models set one that no sequence can fill
     mixer = _attention(config, window=window if window < config.max_position_embeddings else 0)
-    return LayerSpec(mixer, _gated(config))
+    return LayerSpec(mixer, _mlp(config))
 
 
 def _smollm3(config: Any, index: int) -> LayerSpec:
-    mixer = _attention(config, window=_window(config, index) * config.use_sliding_window, **_biases(config))
-    # Despite its name, the list is true for the layers that have rope.
-    mixer = mixer if config.no_rope_layers[index] else replace(mixer, rope=None)
-    return LayerSpec(mixer, _gated(config, config.mlp_bias))
+    window = _window(config, index) if config.use_sliding_window else 0
+    mixer = _attention(config, window=window, **_biases(config))
+    if not config.no_rope_layers[index]:  # despite its name, the list is true for the layers that have rope
+        mixer = replace(mixer, rope=None)
+    return LayerSpec(mixer, _mlp(config, config.mlp_bias))
 
 
 def _qwen2(config: Any, index: int) -> LayerSpec:
-    return LayerSpec(_attention(config, window=_window(config, index), qkv_bias=True), _gated(config))
+    return LayerSpec(_attention(config, window=_window(config, index), qkv_bias=True), _mlp(config))
 
 
 def _qwen3(config: Any, index: int) -> LayerSpec:
     mixer = _attention(config, window=_window(config, index), head_norm=True, **_biases(config))
-    return LayerSpec(mixer, _gated(config))
+    return LayerSpec(mixer, _mlp(config))
 
 
 def _qwen3_moe(config: Any, index: int) -> LayerSpec:
     mixer = _attention(config, window=config.sliding_window or 0, head_norm=True, **_biases(config))
     if index in config.mlp_only_layers or not config.num_experts or (index + 1) % config.decoder_sparse_step:
-        return LayerSpec(mixer, _gated(config))
-    expert = _gated(config, size=config.moe_intermediate_size)
+        return LayerSpec(mixer, _mlp(config))
+    expert = _mlp(config, size=config.moe_intermediate_size)
     return LayerSpec(
         mixer, MoeSpec(expert, config.num_experts, config.num_experts_per_tok, config.norm_topk_prob)
     )
@@ -102,7 +104,7 @@ def _qwen3_moe(config: Any, index: int) -> LayerSpec:
 
 def _qwen3_5_mixer(config: Any, index: int) -> AttentionSpec | DeltaShape:
     if config.layer_types[index] != "linear_attention":
-        # Its rope has three axes, which all hold the same position for text.
+        # Its rope (M-RoPE) has three axes, which all hold the same position for text.
         return _attention(config, head_norm=True, gated=True, **_biases(config))
     return DeltaShape(
         config.linear_num_key_heads,
@@ -114,11 +116,11 @@ def _qwen3_5_mixer(config: Any, index: int) -> AttentionSpec | DeltaShape:
 
 
 def _qwen3_5(config: Any, index: int) -> LayerSpec:
-    return LayerSpec(_qwen3_5_mixer(config, index), _gated(config))
+    return LayerSpec(_qwen3_5_mixer(config, index), _mlp(config))
 
 
 def _qwen3_5_moe(config: Any, index: int) -> LayerSpec:
-    expert = _gated(config, size=config.moe_intermediate_size)
+    expert = _mlp(config, size=config.moe_intermediate_size)
     moe = MoeSpec(expert, config.num_experts, config.num_experts_per_tok, shared=True)
     return LayerSpec(_qwen3_5_mixer(config, index), moe)
 
@@ -126,11 +128,11 @@ def _qwen3_5_moe(config: Any, index: int) -> LayerSpec:
 def _qwen3_5_lacks(config: Any) -> dict[str, Any]:
     taps = config.linear_conv_kernel_dim
     size = config.linear_key_head_dim
+    gate_type = getattr(config, "output_gate_type", None)
     return {
         f"hidden_act={config.hidden_act!r}": ACTIVATIONS[config.hidden_act] != SILU,
         "attn_output_gate=False": not getattr(config, "attn_output_gate", True),
-        "an output_gate_type other than swish": getattr(config, "output_gate_type", None)
-        not in (None, "silu", "swish"),
+        "an output_gate_type other than swish": gate_type not in (None, "silu", "swish"),
         f"linear_conv_kernel_dim={taps}": not 2 <= taps <= MAX_TAPS,
         f"linear_key_head_dim={size}": size > MAX_KEY_SIZE,
         "only linear attention": set(config.layer_types) == {"linear_attention"},
@@ -146,7 +148,7 @@ def _qwen3_5_moe_lacks(config: Any) -> dict[str, Any]:
     }
 
 
-def _gemma_gated(config: Any, size: int) -> MlpSpec:
+def _gemma_mlp(config: Any, size: int) -> MlpSpec:
     return MlpSpec(size, activation=ACTIVATIONS[config.hidden_activation])
 
 
@@ -154,7 +156,7 @@ def _gemma2(config: Any, index: int) -> LayerSpec:
     scale = config.query_pre_attn_scalar**-0.5
     softcap = float(config.attn_logit_softcapping or 0)
     mixer = _attention(config, window=_window(config, index), scale=scale, softcap=softcap, **_biases(config))
-    return LayerSpec(mixer, _gemma_gated(config, config.intermediate_size))
+    return LayerSpec(mixer, _gemma_mlp(config, config.intermediate_size))
 
 
 def _gemma3(config: Any, index: int) -> LayerSpec:
@@ -163,13 +165,13 @@ def _gemma3(config: Any, index: int) -> LayerSpec:
     mixer = _attention(
         config, config.layer_types[index], window=window, scale=scale, head_norm=True, **_biases(config)
     )
-    return LayerSpec(mixer, _gemma_gated(config, config.intermediate_size))
+    return LayerSpec(mixer, _gemma_mlp(config, config.intermediate_size))
 
 
 def _gemma4(config: Any, index: int) -> LayerSpec:
     kind = config.layer_types[index]
     owners = config.layer_types[: config.num_hidden_layers - config.num_kv_shared_layers]
-    # The last layers read the cache of the last layer of their kind that has one.
+    # KV sharing: each of the last layers reads the cache of the last layer of its type that has one.
     source = None if index < len(owners) else max(i for i, other in enumerate(owners) if other == kind)
     mixer = _attention(
         config.per_layer_config[index],
@@ -183,10 +185,10 @@ def _gemma4(config: Any, index: int) -> LayerSpec:
         **_biases(config),
     )
     doubled = config.use_double_wide_mlp and source is not None
-    dense = _gemma_gated(config, config.intermediate_size * (2 if doubled else 1))
+    dense = _gemma_mlp(config, config.intermediate_size * (2 if doubled else 1))
     if not getattr(config, "enable_moe_block", False):
         return LayerSpec(mixer, dense)
-    expert = _gemma_gated(config, config.moe_intermediate_size)
+    expert = _gemma_mlp(config, config.moe_intermediate_size)
     return LayerSpec(mixer, MoeSpec(expert, config.num_experts, config.top_k_experts, parallel_dense=dense))
 
 

@@ -1,4 +1,4 @@
-"""Turns a config.json into a description. An option that we do not implement is refused, never ignored."""
+"""Turns a config.json into a ``ModelSpec``. An option that we do not implement is refused, never ignored."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from lazyengine.models.families import ACTIVATIONS, FAMILIES, Family
 from lazyengine.models.layer_specs import AttentionSpec, LayerSpec, MoeSpec
 from lazyengine.models.spec import ModelSpec
 
-# A multimodal checkpoint's model_type is its text model's without the ending.
+# A multimodal checkpoint's model_type is its text model's without "_text".
 MODEL_TYPES = tuple(dict.fromkeys(name.removesuffix("_text") for name in FAMILIES))
 _MAX_HEAD_SIZE = 512
 _SIZES = (
@@ -32,7 +32,8 @@ _SIZES = (
     "sliding_window",
     "vocab_size",
 )
-# Options that change the mathematics in other code that reads these families' configs.
+# Options that change the model's output in other code that reads these configs. They are refused unless the
+# family lists them in `Family.options`.
 _FOREIGN_OPTIONS = (
     "attn_logit_softcapping",
     "dual_chunk_attention_config",
@@ -69,7 +70,7 @@ def describe(name: str, settings: dict[str, Any]) -> ModelSpec:
 
 
 def _describe(kind: str, settings: dict[str, Any]) -> ModelSpec | str:
-    """The description, or the first thing that it cannot express."""
+    """The spec, or else the first feature that it cannot express."""
     nested = kind not in FAMILIES
     family = FAMILIES[f"{kind}_text" if nested else kind]
     text = (settings.get("text_config") or {}) if nested else settings
@@ -118,7 +119,7 @@ def _check_layer(layer: LayerSpec) -> None:
 
 
 def _foreign(family: Family, settings: dict[str, Any], text: dict[str, Any]) -> Iterator[str]:
-    """Signs that the model only borrows its family's name."""
+    """Signs that the model has its family's model_type but another architecture."""
     heads = ("forcausallm", "forconditionalgeneration")
     known = {kind.replace("_", "") + head for kind in MODEL_TYPES for head in heads}
     for name in settings.get("architectures") or ():

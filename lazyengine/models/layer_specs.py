@@ -1,4 +1,4 @@
-"""What a layer can be: a mixer, which looks at earlier tokens, and then a feed-forward."""
+"""What a layer can be: a mixer (attention or DeltaNet), which looks at earlier tokens, then an MLP or MoE."""
 
 from __future__ import annotations
 
@@ -11,16 +11,17 @@ from lazyengine_kernels.pointwise.activation import SILU
 
 @dataclass(frozen=True)
 class AttentionSpec:
-    """Each token sees the ``window`` latest, or all if that is 0.
+    """Causal self-attention.
 
     Attributes:
+        window: A sliding window: each token sees so many of the latest tokens, or all if it is 0.
         scale: What scores are multiplied by, if not head_size ** -0.5.
-        cap: Scores are bent softly to within this, unless it is 0.
-        head_norm: Each head of the queries and the keys is normed.
-        value_norm: So is each head of the values, without a weight.
+        softcap: Logit soft-capping, ``softcap * tanh(score / softcap)``, unless it is 0.
+        head_norm: QK-norm: each head of the queries and the keys gets an RMSNorm.
+        value_norm: So does each head of the values, without a weight.
         keys_as_values: The keys' projection gives the values too.
         gated: The queries' projection also gives a sigmoid gate for each output.
-        source: The earlier layer whose keys and values this one reads, having none of its own.
+        source: The earlier layer whose KV cache this one reads, having none of its own.
     """
 
     heads: int
@@ -50,12 +51,13 @@ class MlpSpec:
 
 @dataclass(frozen=True)
 class MoeSpec:
-    """Gated feed-forwards of which a router picks ``top_k`` for each token.
+    """A mixture of experts (MoE): gated MLPs, of which a router picks ``top_k`` for each token.
 
     Attributes:
-        normalised: The shares of the chosen ones add up to one.
-        shared: One more expert serves every token, weighed by a gate of its own.
-        beside: Gemma's form. This one runs too, both results are normed, and the router has its own scales.
+        normalised: The routing weights of the top k add up to one.
+        shared: One more expert serves every token, weighted by a gate of its own.
+        parallel_dense: As in Gemma 4, a dense MLP that runs beside the experts. Each of the two results gets
+            an RMSNorm, and the router has scales of its own.
     """
 
     expert: MlpSpec
@@ -68,11 +70,14 @@ class MoeSpec:
 
 @dataclass(frozen=True)
 class LayerSpec:
-    """Makers leave small, sensitive matrices unquantised, and one matrix cannot hold both kinds.
+    """One decoder layer.
+
+    We fuse several of a checkpoint's matrices into one, which must be quantised in one way throughout. But
+    published checkpoints leave small, sensitive matrices unquantised, and those are then held apart.
 
     Attributes:
-        rates_apart: DeltaNet's projections b and a are a matrix of their own, not the end of its first.
-        shared_apart: The shared expert is a feed-forward of its own, not the last of the experts.
+        rates_apart: DeltaNet's projections b and a are a matrix of their own, not the last rows of ``qkv``.
+        shared_apart: The shared expert is an MLP of its own, not the last of the experts.
     """
 
     mixer: AttentionSpec | DeltaShape

@@ -1,4 +1,7 @@
-"""The half of a layer that looks at earlier tokens. Calling one adds its result to the residual stream."""
+"""Attention and DeltaNet, the *mixers*: the half of a layer that looks at earlier tokens.
+
+Calling one adds its result to the residual stream.
+"""
 
 from __future__ import annotations
 
@@ -14,29 +17,31 @@ from lazyengine_kernels.pointwise.rms_norm import Norm
 
 
 class Mixer:
-    """A projection, a mix with what the cache group ``group`` holds, and a projection back."""
+    """RMSNorm and the input projection, ``_mix`` with the cache group ``group``, the output projection."""
 
     def __init__(self, weights: NamedWeights, work: Workspace, group: int) -> None:
         self._work = work
         self._group = group
         self._norm = weights.norm("mixer_norm")
         self._linear = weights.linear("qkv")
-        self._end = None if weights.get("qkv_end") is None else weights.linear("qkv_end")
-        self._qkv = work.reserve("qkv", len(weights["qkv"]) + (len(self._end.weight) if self._end else 0))
+        # DeltaNet's b and a, if they are held apart. See `LayerSpec.rates_apart`.
+        self._qkv_end = None if weights.get("qkv_end") is None else weights.linear("qkv_end")
+        end_width = len(self._qkv_end.weight) if self._qkv_end else 0
+        self._qkv = work.reserve("qkv", len(weights["qkv"]) + end_width)
         self._mixed = work.reserve("mixed", weights.linear("out").inputs, work.dtype)
-        self._exit = OutputProjection(work, weights.linear("out"), weights.optional_norm("after_mixer"))
+        self._out = OutputProjection(work, weights.linear("out"), weights.optional_norm("after_mixer"))
 
     def __call__(self, residual: Tensor, batch: ForwardBatch) -> None:
         qkv = self._work[self._qkv]
         mixed = self._work[self._mixed]
-        if self._end is None:
-            self._work.project(qkv, residual, self._norm, self._linear)
+        if self._qkv_end is None:
+            self._work.norm_matmul(qkv, residual, self._norm, self._linear)
         else:
             width = len(self._linear.weight)
-            self._work.project(qkv[:, :width], residual, self._norm, self._linear)
-            self._work.project(qkv[:, width:], residual, self._norm, self._end)
+            self._work.norm_matmul(qkv[:, :width], residual, self._norm, self._linear)
+            self._work.norm_matmul(qkv[:, width:], residual, self._norm, self._qkv_end)
         self._mix(mixed, qkv, batch)
-        self._exit(residual, mixed)
+        self._out(residual, mixed)
 
     def _mix(self, mixed: Tensor, qkv: Tensor, batch: ForwardBatch) -> None:
         raise NotImplementedError
@@ -50,14 +55,17 @@ class AttentionMixer(Mixer):
         work: Workspace,
         group: int,
         pages: Pages,
-        place: int,
+        index_in_page: int,
         cos_sin: Tensor | None,
     ) -> None:
         super().__init__(weights, work, group)
-        self._cache = LayerCache(pages, place, spec.window, spec.scale, spec.softcap)
+        self._cache = LayerCache(pages, index_in_page, spec.window, spec.scale, spec.softcap)
         self._cos_sin = cos_sin
-        self._form = HeadLayout(
-            spec.rope.span if spec.rope else 0, spec.value_norm, spec.source is not None, spec.gated
+        self._layout = HeadLayout(
+            span=spec.rope.span if spec.rope else 0,
+            value_norm=spec.value_norm,
+            queries_only=spec.source is not None,
+            gates=spec.gated,
         )
         self._head_norm = (
             Norm(weights["head_norm"].view(-1, spec.head_size), weights.eps) if spec.head_norm else None
@@ -68,22 +76,28 @@ class AttentionMixer(Mixer):
         slots = batch.slots[self._group]
         sequences = batch.sequences[self._group]
         ops.rope_and_store(
-            qkv, self._cache, batch.positions, slots, self._cos_sin, self._head_norm, self._form
+            qkv, self._cache, batch.positions, slots, self._cos_sin, self._head_norm, self._layout
         )
         if sequences.decodes:
             ops.decode_attention(mixed, qkv, self._cache, sequences)
         if sequences.longest > 1:
             ops.prefill_attention(mixed, qkv, self._cache, sequences)
-        if self._form.gates:
+        if self._layout.gates:
             ops.gate(mixed, mixed, qkv, SIGMOID, gates_at=qkv.shape[1] - mixed.shape[1])
 
 
 class DeltaMixer(Mixer):
     def __init__(
-        self, shape: DeltaShape, weights: NamedWeights, work: Workspace, group: int, pages: Pages, place: int
+        self,
+        shape: DeltaShape,
+        weights: NamedWeights,
+        work: Workspace,
+        group: int,
+        pages: Pages,
+        index_in_page: int,
     ) -> None:
         super().__init__(weights, work, group)
-        self._layer = Recurrence(shape, pages, place, weights["filters"].flatten(1), weights["rates"])
+        self._layer = Recurrence(shape, pages, index_in_page, weights["filters"].flatten(1), weights["rates"])
         self._head_norm = weights.norm("head_norm")
         self._convolved = work.reserve("convolved", shape.channels)
         self._recalled = work.reserve("recalled", shape.values)

@@ -1,6 +1,7 @@
-"""The parts of a layer that see each token alone. Calling one adds its result to the residual stream.
+"""MLPs and MoE: the parts of a layer that see each token alone.
 
-A ``scalar`` multiplies the stream afterwards.
+Calling one adds its result to the residual stream. A ``scalar``, which Gemma 4 has for each layer, then
+multiplies the stream.
 """
 
 from __future__ import annotations
@@ -20,66 +21,66 @@ from lazyengine_kernels.pointwise.activation import SIGMOID
 class GatedMlp:
     def __init__(self, spec: MlpSpec, weights: NamedWeights, work: Workspace, scalar: Tensor | None) -> None:
         self._work = work
-        self._norm = weights.norm("feed_forward_norm")
+        self._norm = weights.norm("mlp_norm")
         self._gate_up = weights.linear("gate_up", spec.activation)
-        self._inner = work.reserve("inner", spec.size, work.dtype)
-        self._exit = OutputProjection(
-            work, weights.linear("down"), weights.optional_norm("after_feed_forward"), scalar
-        )
+        self._activations = work.reserve("activations", spec.size, work.dtype)
+        self._out = OutputProjection(work, weights.linear("down"), weights.optional_norm("after_mlp"), scalar)
 
     def __call__(self, residual: Tensor) -> None:
-        self._exit(residual, self.expand(residual))
+        self._out(residual, self.expand(residual))
 
     def expand(self, residual: Tensor) -> Tensor:
-        inner = self._work[self._inner]
-        self._work.project(inner, residual, self._norm, self._gate_up)
-        return inner
+        """The activations that the down projection takes."""
+        activations = self._work[self._activations]
+        self._work.norm_matmul(activations, residual, self._norm, self._gate_up)
+        return activations
 
 
 class Moe:
-    """The device chooses the experts, so a graph replays it whatever they are."""
+    """A mixture of experts. Routing happens on the device, so one CUDA graph serves any choice of experts."""
 
     def __init__(self, spec: MoeSpec, weights: NamedWeights, work: Workspace) -> None:
         self._work = work
         self._logits = work.reserve("router", len(weights["router"]))
-        self._norm = weights.optional_norm("experts_norm") or weights.norm("feed_forward_norm")
+        self._norm = weights.optional_norm("experts_norm") or weights.norm("mlp_norm")
         self._router_norm = weights.optional_norm("router_norm") or self._norm
         self._linear = weights.linear("router")
         self._router = MoeRouter(spec.experts, spec.normalised, spec.shared, weights.get("router_scales"))
-        count = spec.experts + spec.shared
-        top_k = spec.top_k + spec.shared
+        shared = 1 if spec.shared else 0  # a shared expert is one more, which every token chooses
+        count = spec.experts + shared
+        top_k = spec.top_k + shared
         hidden = work.normed.width
         both = weights.linear("experts_gate_up", spec.expert.activation), weights.linear("experts_down")
         self._experts = Experts(
             *(each._replace(weight=each.weight.unflatten(0, (count, -1))) for each in both)
         )
-        self._routes = work.reserve("choices", top_k, torch.int32), work.reserve("shares", top_k)
-        self._room = (
+        self._routes = work.reserve("topk_experts", top_k, torch.int32), work.reserve("topk_weights", top_k)
+        self._scratch = (
             work.reserve("lists", 2 * count, torch.int32),
-            work.reserve("inner", top_k * spec.expert.size, work.dtype),
-            work.reserve("outer", top_k * hidden, work.dtype),
+            work.reserve("activations", top_k * spec.expert.size, work.dtype),
+            work.reserve("expert_results", top_k * hidden, work.dtype),
         )
 
     def __call__(self, residual: Tensor) -> None:
-        self.mix(residual, residual, accumulate=True)
+        self.run_experts(residual, residual, accumulate=True)
 
-    def mix(self, out: Tensor, x: Tensor, accumulate: bool = False) -> None:
+    def run_experts(self, out: Tensor, x: Tensor, accumulate: bool = False) -> None:
         work = self._work
         ops = self._work.ops
         routes = Routes(*[work[each] for each in self._routes])
-        room = MoeScratch(*[work[each] for each in self._room])
-        work.project(work[self._logits], x, self._router_norm, self._linear)
+        scratch = MoeScratch(*[work[each] for each in self._scratch])
+        work.norm_matmul(work[self._logits], x, self._router_norm, self._linear)
         ops.route(routes, work[self._logits], self._router)
         if x.shape[0] == 1:
-            ops.moe_matvec(out, x, self._norm, self._experts, routes, room, accumulate)
+            ops.moe_matvec(out, x, self._norm, self._experts, routes, scratch, accumulate)
             return
-        if self._norm is not self._router_norm:  # otherwise the projection has left it there
+        if self._norm is not self._router_norm:  # otherwise the router's projection has filled `normed`
             ops.rms_norm(work[work.normed], x, self._norm)
-        ops.moe_matmul(out, work[work.normed], self._experts, routes, room, accumulate)
+        ops.moe_matmul(out, work[work.normed], self._experts, routes, scratch, accumulate)
 
 
 class SharedExpertMoe(Moe):
-    """Routed experts, and a shared one that is held apart. The router's last outputs are its gate."""
+    """Routed experts, and a shared one that is held apart. The router's last outputs are the shared gate."""
 
     def __init__(self, spec: MoeSpec, weights: NamedWeights, work: Workspace) -> None:
         super().__init__(replace(spec, shared=False), weights, work)
@@ -89,24 +90,24 @@ class SharedExpertMoe(Moe):
 
     def __call__(self, residual: Tensor) -> None:
         work = self._work
-        inner = self._work[self._shared]
-        work.project(inner, residual, self._norm, self._gate_up)
+        activations = self._work[self._shared]
+        work.norm_matmul(activations, residual, self._norm, self._gate_up)
         super().__call__(residual)
-        work.ops.gate(inner, inner, work[self._logits], SIGMOID, gates_at=self._router.experts)
-        work.multiply(residual, inner, self._down, accumulate=True)
+        work.ops.gate(activations, activations, work[self._logits], SIGMOID, gates_at=self._router.experts)
+        work.matmul(residual, activations, self._down, accumulate=True)
 
 
 class ParallelMoe:
-    """A gated feed-forward and a routed one side by side. Each is normed, and then their sum is."""
+    """Gemma 4's dense MLP and MoE, side by side. Each result gets an RMSNorm, and so does their sum."""
 
     def __init__(self, spec: MoeSpec, weights: NamedWeights, work: Workspace, scalar: Tensor | None) -> None:
         assert spec.parallel_dense is not None
         self._work = work
         self._scalar = scalar
         self._down = weights.linear("down")
-        self._gated = GatedMlp(spec.parallel_dense, weights, work, None)
+        self._dense = GatedMlp(spec.parallel_dense, weights, work, None)
         self._routed = Moe(spec, weights, work)
-        self._norms = [weights.norm(f"after_{name}") for name in ("beside", "experts", "feed_forward")]
+        self._norms = [weights.norm(f"after_{name}") for name in ("dense", "experts", "mlp")]
         self._branch, self._sum = (work.reserve(name, work.normed.width) for name in ("branch", "sum"))
 
     def __call__(self, residual: Tensor) -> None:
@@ -114,16 +115,16 @@ class ParallelMoe:
         ops = self._work.ops
         branch = work[self._branch]
         total = work[self._sum]
-        (after_beside, after_experts, after_both) = self._norms
-        work.multiply(branch, self._gated.expand(residual), self._down)
-        ops.rms_norm(total, branch, after_beside)
-        self._routed.mix(branch, residual)
+        after_dense, after_experts, after_both = self._norms
+        work.matmul(branch, self._dense.expand(residual), self._down)
+        ops.rms_norm(total, branch, after_dense)
+        self._routed.run_experts(branch, residual)
         ops.add_norm(total, branch, after_experts)
         ops.add_norm(residual, total, after_both, self._scalar)
 
 
 class PerLayerInput:
-    """Lets in the token's embedding for layer ``index``, through a gate that the residual stream opens."""
+    """Gemma 4's per-layer input: the token's embedding for layer ``index``, gated by the residual stream."""
 
     def __init__(
         self,
@@ -141,17 +142,17 @@ class PerLayerInput:
         size = len(weights["input_gate"])
         self._column = index * size
         self._gates = work.reserve("qkv", size)
-        self._inner = work.reserve("inner", size, work.dtype)
-        self._exit = OutputProjection(work, weights.linear("input_out"), weights.norm("after_input"), scalar)
+        self._activations = work.reserve("activations", size, work.dtype)
+        self._out = OutputProjection(work, weights.linear("input_out"), weights.norm("after_input"), scalar)
 
     def __call__(self, residual: Tensor) -> None:
         work = self._work
         x = residual
-        if residual.shape[0] > 1:  # a product of many rows takes them in the weights' type
+        if residual.shape[0] > 1:  # a matmul of several rows needs them in the weights' type
             x = work[work.normed]
             work.ops.scale_softcap(x, residual)
-        work.multiply(work[self._gates], x, self._linear)
+        work.matmul(work[self._gates], x, self._linear)
         work.ops.gate(
-            work[self._inner], work[self._inputs], work[self._gates], self._activation, self._column
+            work[self._activations], work[self._inputs], work[self._gates], self._activation, self._column
         )
-        self._exit(residual, work[self._inner])
+        self._out(residual, work[self._activations])

@@ -36,7 +36,7 @@ class OutputHead:
             self._work.ops.gather(selected, hidden, rows)
             hidden = selected
         logits = self._logits[: len(hidden)]
-        self._work.project(logits, hidden, self._norm, self._linear)
+        self._work.norm_matmul(logits, hidden, self._norm, self._linear)
         if self._softcap:
             self._work.ops.scale_softcap(logits, logits, softcap=self._softcap)
         return logits

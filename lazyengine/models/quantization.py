@@ -1,4 +1,4 @@
-"""Which of a model's matrices are held as codes: by our recipe, or as its checkpoint has them."""
+"""Which of a model's matrices are quantised, and how: by one of our presets, or as in its checkpoint."""
 
 from __future__ import annotations
 
@@ -22,11 +22,11 @@ from lazyengine_kernels.packing.layout import PackedLayout
 
 logger = logging.getLogger("lazyengine")
 
-_FP8 = QuantScheme(8, 0)
-_INT4 = QuantScheme(4, 32)  # a group of 0 is a whole row
+_FP8 = QuantScheme(8, 0)  # a group of 0 is a whole row
+_INT4 = QuantScheme(4, 32)
 _TABLES = ("embedding", "head")
 _PROJECTIONS = ("qkv", "out", "gate_up", "down", "experts_gate_up", "experts_down")
-# Queries, keys and values are a ninth of a layer, and in 4 bits cause a quarter of SmolLM2's loss.
+# "int4" keeps qkv in FP8. It is a ninth of a layer, and in 4 bits causes a quarter of SmolLM2's loss.
 PRESETS = {
     "fp8": dict.fromkeys((*_TABLES, *_PROJECTIONS), _FP8),
     "int4": dict.fromkeys(_PROJECTIONS, _INT4) | dict.fromkeys((*_TABLES, "qkv"), _FP8),
@@ -57,69 +57,74 @@ def by_preset(spec: ModelSpec, name: str) -> ModelSpec:
 
 
 def assuming(spec: ModelSpec, scheme: QuantScheme) -> ModelSpec:
-    """As most checkpoints of a scheme are, for when its tensors are not at hand."""
+    """The spec as most checkpoints of a scheme would make it, for when the tensors are not at hand."""
     return _pack(spec, dict.fromkeys(_PROJECTIONS, scheme).get)
 
 
 def as_stored(spec: ModelSpec, stored: dict[str, TensorOnDisk]) -> ModelSpec:
-    """Keep the checkpoint's own codes wherever one kernel can read all of a matrix's parts."""
+    """Keep the checkpoint's quantised values wherever one kernel can read all the parts of a fused matrix."""
     spec = _set_apart(spec, stored)
     packings = {}
     orders = {}
-    widened = []
+    widened = []  # those that are dequantised to 16 bits, each with the reason
     for weight in _matrices(spec, (*_PROJECTIONS, "head")):
-        if not (forms := _forms(weight, stored)) - {None}:
+        formats = _formats(weight, stored)
+        if formats <= {None}:  # no part is quantised
             continue
-        form = forms.pop()
-        if forms or form is None:
+        common = formats.pop()
+        if formats or common is None:
             widened.append((weight, "parts that are quantised in different ways or orders, or not at all"))
-        elif form.order and _role(weight).startswith("experts"):
+        elif common.order and _role(weight).startswith("experts"):
             widened.append((weight, "experts in act-order"))
-        elif (packing := _packing(weight, form.scheme)) is None:
+        elif (packing := _packing(weight, common.scheme)) is None:
             widened.append((weight, f"rows that are no multiple of {GRAIN} weights"))
         else:
             packings[weight.name] = packing
-            if form.order:
-                orders[weight.name] = torch.frombuffer(bytearray(form.order), dtype=torch.int64)
+            if common.order:
+                orders[weight.name] = torch.frombuffer(bytearray(common.order), dtype=torch.int64)
     if widened:
+        first, reason = widened[0]
         logger.warning(
             "No kernel reads %d of the quantised matrices, such as the one with %s, which has %s. They keep "
             'their values, but take %.2f GiB in 16 bits. The original model with quantization="int4" or '
             '"fp8" may be smaller.',
-            *(len(widened), widened[0][0].parts[0][0], widened[0][1]),
+            len(widened),
+            first.parts[0][0],
+            reason,
             sum(math.prod(weight.shape) for weight, _ in widened) / 2**29,
         )
     return replace(spec, packings=packings, orders=orders)
 
 
-class _Form(NamedTuple):
+class _Format(NamedTuple):
     scheme: QuantScheme
-    order: bytes  # of int64, and empty for the plain one
+    order: bytes  # act-order as int64, or empty without it
 
 
-def _forms(weight: WeightSpec, stored: dict[str, TensorOnDisk]) -> set[_Form | None]:
-    """Those of a weight's parts, with None for an unquantised one."""
+def _formats(weight: WeightSpec, stored: dict[str, TensorOnDisk]) -> set[_Format | None]:
+    """The ways in which a weight's parts are quantised, with None for an unquantised part."""
 
-    def form(part: TensorOnDisk | None) -> _Form | None:
+    def format_of(part: TensorOnDisk | None) -> _Format | None:
         if not isinstance(part, QuantizedTensor):
             return None
         order = part.read_order()
-        return _Form(part.scheme, b"" if order is None else order.long().numpy().tobytes())
+        return _Format(part.scheme, b"" if order is None else order.long().numpy().tobytes())
 
-    return {form(stored.get(name)) for name, _ in weight.parts}
+    return {format_of(stored.get(name)) for name, _ in weight.parts}
 
 
 def _set_apart(spec: ModelSpec, stored: dict[str, TensorOnDisk]) -> ModelSpec:
+    """Unfuse the matrices whose parts are quantised differently, where ``LayerSpec`` allows it."""
     weights = {weight.name: weight for weight in _matrices(spec, _PROJECTIONS)}
 
     def is_mixed(index: int, *roles: str) -> bool:
-        return any(len(_forms(weights[f"{index}.{role}"], stored)) > 1 for role in roles)
+        return any(len(_formats(weights[f"{index}.{role}"], stored)) > 1 for role in roles)
 
     layers = []
     for index, layer in enumerate(spec.layers):
         mixer = layer.mixer
         mlp = layer.mlp
-        # The second product's result has to start on a 16-byte boundary.
+        # The second matmul's result has to start on a 16-byte boundary.
         if not isinstance(mixer, AttentionSpec) and (mixer.channels + mixer.values) % 4 == 0:
             layer = replace(layer, rates_apart=is_mixed(index, "qkv"))
         if isinstance(mlp, MoeSpec) and mlp.shared:

@@ -1,4 +1,4 @@
-"""Rotary position embeddings as tables of cosines and sines, a row a position."""
+"""Rotary position embeddings (rope) as tables of cosines and sines, with a row for each position."""
 
 from __future__ import annotations
 
@@ -14,7 +14,8 @@ class Rope:
     """Rotates dimension i of a head with dimension i + span / 2, for as many i as it has frequencies.
 
     Longrope rotates every token of a sequence longer than ``longrope_threshold`` by ``long_frequencies``.
-    In the table, their rows start at that threshold, where the ordinary ones end.
+    In the table, their rows start at that threshold, where the ordinary ones end. ``gain`` multiplies the
+    whole table: it is transformers' attention factor.
     """
 
     span: int
@@ -39,9 +40,9 @@ class Rope:
             frequencies = frequencies[: max(1, int(frequencies.count_nonzero()))]
         if kind != "longrope":
             return cls(span, tuple(frequencies.tolist()), gain)
-        after = settings["original_max_position_embeddings"]
-        long_frequencies, _ = ROPE_INIT_FUNCTIONS[kind](config, seq_len=after + 1, layer_type=layer_type)
-        return cls(span, tuple(frequencies.tolist()), gain, after, tuple(long_frequencies.tolist()))
+        threshold = settings["original_max_position_embeddings"]
+        long_frequencies, _ = ROPE_INIT_FUNCTIONS[kind](config, seq_len=threshold + 1, layer_type=layer_type)
+        return cls(span, tuple(frequencies.tolist()), gain, threshold, tuple(long_frequencies.tolist()))
 
     def shape(self, positions: int) -> tuple[int, int]:
         rows = positions + self.longrope_threshold if positions > self.longrope_threshold else positions

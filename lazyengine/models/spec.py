@@ -1,4 +1,4 @@
-"""A model as a description: what each layer does, and what it keeps between steps."""
+"""``ModelSpec``: what each layer of a model does, and what it keeps in the cache between steps."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from lazyengine_kernels.packing.layout import PackedLayout
 
 
 class CacheGroupSpec(NamedTuple):
-    """Layers that share pages. If they are recurrent, a page holds a state of ``floats`` for each."""
+    """Layers that share pages. If they are recurrent, a page holds for each a state of ``floats`` values."""
 
     window: int
     kv_heads: int
@@ -33,7 +33,7 @@ class CacheGroupSpec(NamedTuple):
         return len(self.layers), 2, self.kv_heads, tokens, self.head_size
 
     def page_dtype(self, dtype: torch.dtype) -> torch.dtype:
-        """A state is rounded again at every token, which 16 bits would not bear."""
+        """A recurrent state is rounded again at every token, so 16 bits would be too few."""
         return torch.float32 if self.recurrent else dtype
 
 
@@ -42,13 +42,14 @@ class ModelSpec:
     """The layers, and what holds for all of them.
 
     Attributes:
-        norm_shift: What to add to the weights of norms, as a checkpoint has them.
-        sandwich: The result of each mixer and feed-forward is normed before it joins the residual stream.
+        tied: The LM head is the embedding table.
+        norm_shift: What to add to the checkpoint's RMSNorm weights: 1 where the model uses 1 + weight.
+        sandwich: The result of each mixer and MLP gets an RMSNorm before the residual add.
         layer_scalars: Each layer ends by multiplying the residual stream by a weight.
         layer_inputs: The width of an embedding that each token has for each layer, or 0.
-        logit_cap: Logits are bent softly to within this, unless it is 0.
-        packings: How each quantised weight is held, by its name.
-        orders: For those whose columns are sorted into groups, the input that each column is for.
+        logit_softcap: Logit soft-capping, ``softcap * tanh(logit / softcap)``, unless it is 0.
+        packings: The layout of each quantised weight, by its name.
+        orders: For each weight in GPTQ's act-order, the input that each of its columns is for.
     """
 
     vocabulary: int
@@ -80,19 +81,19 @@ class ModelSpec:
 
     @property
     def longrope_threshold(self) -> int:
-        """The length past which a sequence needs all its keys anew, or 0 if there is none."""
+        """The length past which longrope changes all of a sequence's keys, or 0 without longrope."""
         return max((rope.longrope_threshold for rope in self.ropes), default=0)
 
     @cached_property
     def groups(self) -> tuple[CacheGroupSpec, ...]:
-        """The recurrent one, if any, is the last."""
+        """Layers whose pages have the same shape and window are a group. A recurrent group is the last."""
         members: dict[CacheGroupSpec, list[int]] = {}
         for index, mixer in enumerate(layer.mixer for layer in self.layers):
             if not isinstance(mixer, AttentionSpec):
-                members.setdefault(CacheGroupSpec(0, 0, 0, (), mixer.floats), []).append(index)
+                kind = CacheGroupSpec(window=0, kv_heads=0, head_size=0, layers=(), floats=mixer.floats)
+                members.setdefault(kind, []).append(index)
             elif mixer.source is None:
-                members.setdefault(
-                    CacheGroupSpec(mixer.window, mixer.kv_heads, mixer.head_size, ()), []
-                ).append(index)
+                kind = CacheGroupSpec(mixer.window, mixer.kv_heads, mixer.head_size, layers=())
+                members.setdefault(kind, []).append(index)
         groups = (kind._replace(layers=tuple(layers)) for kind, layers in members.items())
         return tuple(sorted(groups, key=lambda group: group.recurrent))

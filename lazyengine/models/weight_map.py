@@ -1,6 +1,6 @@
 """Which of a checkpoint's tensors make up each of the decoder's weights.
 
-Parts are named as in a text-only checkpoint that fuses nothing. ``standardise`` makes others look like that.
+Parts are named as in a text-only checkpoint that fuses nothing. ``standardise`` makes others look so.
 """
 
 from __future__ import annotations
@@ -63,8 +63,9 @@ class _Listing:
     ) -> None:
         shape = (sum(rows for _, rows in parts), *width)
         sources = tuple((self._theirs + part, rows) for part, rows in parts)
+        interleaved = "gate_up" in name  # the kernels take gate and up rows in alternation
         self.weights.append(
-            WeightSpec(self._ours + name, shape, dtype, sources, "gate_up" in name, convert=convert)
+            WeightSpec(self._ours + name, shape, dtype, sources, interleaved, convert=convert)
         )
 
 
@@ -78,7 +79,7 @@ def list_weights(spec: ModelSpec, dtype: torch.dtype, positions: int) -> list[We
     )
     for number, rope in enumerate(spec.ropes):
         model.weights.append(
-            WeightSpec(f"angles{number}", rope.shape(positions), torch.float32, compute=rope.fill)
+            WeightSpec(f"cos_sin{number}", rope.shape(positions), torch.float32, compute=rope.fill)
         )
     if width := spec.layer_inputs * len(spec.layers):
         model.matrix("layer_embedding", [("embed_tokens_per_layer", spec.vocabulary)], width)
@@ -89,13 +90,14 @@ def list_weights(spec: ModelSpec, dtype: torch.dtype, positions: int) -> list[We
         _list_layer(listing, spec, layer)
         model.weights += listing.weights
     model.norm("norm", "norm")
-    head = [] if spec.tied else [WeightSpec("head", table, dtype, (("lm_head.weight", spec.vocabulary),))]
-    return [held for weight in model.weights + head for held in _as_held(spec, weight)]
+    if not spec.tied:
+        model.weights.append(WeightSpec("head", table, dtype, (("lm_head.weight", spec.vocabulary),)))
+    return [held for weight in model.weights for held in _as_held(spec, weight)]
 
 
 class WeightCount(NamedTuple):
     total: int
-    active: int  # what one token is multiplied by
+    active: int  # those that one token's matmuls read
 
 
 def count_parameters(spec: ModelSpec) -> WeightCount:
@@ -112,12 +114,13 @@ def _count(spec: ModelSpec, dtype: torch.dtype, measure: Callable[[WeightSpec], 
     for index, layer in enumerate(spec.layers):
         if isinstance(moe := layer.mlp, MoeSpec):
             experts = sizes[f"{index}.experts_gate_up"] + sizes[f"{index}.experts_down"]
-            count = moe.experts + (moe.shared and not layer.shared_apart)
+            count = moe.experts + 1 if moe.shared and not layer.shared_apart else moe.experts
             idle += experts // count * (moe.experts - moe.top_k)
     return WeightCount(sum(sizes.values()), sum(sizes.values()) - idle)
 
 
 def _as_held(spec: ModelSpec, weight: WeightSpec) -> Iterator[WeightSpec]:
+    """The weight as it lies in memory: packed if it is quantised, and after its act-order if it has one."""
     if (order := spec.orders.get(weight.name)) is not None:
         yield WeightSpec(
             f"{weight.name}.order",
@@ -140,15 +143,13 @@ def _list_layer(add: _Listing, spec: ModelSpec, layer: LayerSpec) -> None:
         _list_delta(add, layer.mixer, spec.hidden, layer.rates_apart)
     if spec.sandwich:
         add.norm("after_mixer", "post_attention_layernorm")
-    add.norm(
-        "feed_forward_norm", "pre_feedforward_layernorm" if spec.sandwich else "post_attention_layernorm"
-    )
+    add.norm("mlp_norm", "pre_feedforward_layernorm" if spec.sandwich else "post_attention_layernorm")
     if isinstance(layer.mlp, MlpSpec):
-        _list_gated(add, layer.mlp, spec.hidden)
+        _list_mlp(add, layer.mlp, spec.hidden)
     else:
         _list_moe(add, layer.mlp, spec.hidden, layer.shared_apart)
     if spec.sandwich:
-        add.norm("after_feed_forward", "post_feedforward_layernorm")
+        add.norm("after_mlp", "post_feedforward_layernorm")
     if spec.layer_inputs:
         add.matrix("input_gate", [("per_layer_input_gate", spec.layer_inputs)], spec.hidden)
         add.matrix("input_out", [("per_layer_projection", spec.hidden)], spec.layer_inputs)
@@ -167,7 +168,7 @@ def _list_attention(add: _Listing, mixer: AttentionSpec, hidden: int) -> None:
         queries = _queries_and_gates(mixer)[0::2]
         gates = _queries_and_gates(mixer)[1::2]
     if mixer.source is None:
-        # Holding the keys' projection twice costs less than a percent of the weights, and no kernel.
+        # With `keys_as_values`, holding k_proj twice costs under 1% of the weights, and saves a kernel.
         queries += [
             ("self_attn.k_proj", keys),
             (f"self_attn.{'k' if mixer.keys_as_values else 'v'}_proj", keys),
@@ -189,44 +190,53 @@ def _list_delta(add: _Listing, mixer: DeltaShape, hidden: int, apart: bool) -> N
     add.vector(
         "rates", [("linear_attn.A_log", mixer.value_heads), ("linear_attn.dt_bias", mixer.value_heads)]
     )
-    add.vector("head_norm", [("linear_attn.norm.weight", mixer.value_size)])  # which no family shifts
+    add.vector("head_norm", [("linear_attn.norm.weight", mixer.value_size)])  # `norm_shift` never applies
     add.matrix("out", [("linear_attn.out_proj", hidden)], mixer.values)
 
 
-def _list_gated(add: _Listing, gated: MlpSpec, hidden: int, module: str = "mlp") -> None:
-    add.matrix("gate_up", _gates_and_ups([module], gated), hidden, bias=gated.bias)
-    add.matrix("down", [(f"{module}.down_proj", hidden)], gated.size, bias=gated.bias)
+def _list_mlp(add: _Listing, mlp: MlpSpec, hidden: int, module: str = "mlp") -> None:
+    add.matrix("gate_up", _gates_and_ups([module], mlp), hidden, bias=mlp.bias)
+    add.matrix("down", [(f"{module}.down_proj", hidden)], mlp.size, bias=mlp.bias)
 
 
 def _list_moe(add: _Listing, moe: MoeSpec, hidden: int, apart: bool) -> None:
     if apart:
-        _list_gated(add, moe.expert, hidden, "mlp.shared_expert")
+        _list_mlp(add, moe.expert, hidden, "mlp.shared_expert")
     if moe.parallel_dense:
-        _list_gated(add, moe.parallel_dense, hidden)
-        add.norm("after_beside", "post_feedforward_layernorm_1")
+        _list_mlp(add, moe.parallel_dense, hidden)
+        add.norm("after_dense", "post_feedforward_layernorm_1")
         add.vector("router_norm", [("router.scale", hidden)], partial(Tensor.mul_, other=hidden**-0.5))
         add.matrix("router", [("router.proj", moe.experts)], hidden)
         add.vector("router_scales", [("router.per_expert_scale", moe.experts)])
         add.norm("experts_norm", "pre_feedforward_layernorm_2")
         add.norm("after_experts", "post_feedforward_layernorm_2")
     else:
-        copies = moe.shared * (_ROUTER_ALIGNMENT - moe.experts % _ROUTER_ALIGNMENT)
-        copies = moe.expert.size if apart else copies  # one for each value that it gates
+        # The shared expert's gate is appended to the router, in so many copies.
+        if apart:
+            copies = moe.expert.size  # one for each value that it gates
+        elif moe.shared:
+            copies = _ROUTER_ALIGNMENT - moe.experts % _ROUTER_ALIGNMENT
+        else:
+            copies = 0
         add.matrix("router", [("mlp.gate", moe.experts), *[("mlp.shared_expert_gate", 1)] * copies], hidden)
-    experts = _experts(moe)[1] + ["mlp.shared_expert"] * (moe.shared and not apart)
+    _, experts = _experts(moe)
+    if moe.shared and not apart:
+        experts.append("mlp.shared_expert")
     add.matrix("experts_gate_up", _gates_and_ups(experts, moe.expert), hidden)
     add.matrix("experts_down", [(f"{expert}.down_proj", hidden) for expert in experts], moe.expert.size)
 
 
 def _queries_and_gates(mixer: AttentionSpec) -> Parts:
+    """A gated q_proj as its runs of rows: a head's queries, then its gates, and so on for each head."""
     return [(f"self_attn.q_proj[{run}]", mixer.head_size) for run in range(2 * mixer.heads)]
 
 
-def _gates_and_ups(modules: list[str], gated: MlpSpec) -> Parts:
-    return [(f"{module}.{half}_proj", gated.size) for module in modules for half in ("gate", "up")]
+def _gates_and_ups(modules: list[str], mlp: MlpSpec) -> Parts:
+    return [(f"{module}.{half}_proj", mlp.size) for module in modules for half in ("gate", "up")]
 
 
 def _experts(moe: MoeSpec) -> tuple[str, list[str]]:
+    """The name of the module that holds the experts, and the name of each."""
     module = "experts" if moe.parallel_dense else "mlp.experts"
     return module, [f"{module}.{number}" for number in range(moe.experts)]
 
@@ -271,13 +281,9 @@ def _fusions(layer: LayerSpec, hidden: int) -> Iterator[tuple[str, tuple[int, ..
         parts = [("self_attn.q_proj", queries), ("self_attn.k_proj", keys), ("self_attn.v_proj", keys)]
         yield "self_attn.qkv_proj.weight", (queries + 2 * keys, hidden), parts
     if isinstance(mlp, MlpSpec):
-        yield (
-            "mlp.gate_up_proj.weight",
-            (2 * mlp.size, hidden),
-            _gates_and_ups(["mlp"], mlp),
-        )
+        yield ("mlp.gate_up_proj.weight", (2 * mlp.size, hidden), _gates_and_ups(["mlp"], mlp))
     else:
-        (module, experts) = _experts(mlp)
+        module, experts = _experts(mlp)
         expert = mlp.expert
         yield (
             f"{module}.gate_up_proj",

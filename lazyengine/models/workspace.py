@@ -1,4 +1,4 @@
-"""What the parts of the decoder share: a step's description, their weights, and memory that never moves."""
+"""What the parts of the decoder share: a step's inputs, the weights, and buffers at fixed addresses."""
 
 from __future__ import annotations
 
@@ -81,7 +81,7 @@ class Workspace:
         return buffer
 
     def allocate(self, allocate: Allocate, tokens: int, unpacked: int) -> None:
-        """``unpacked`` is how many quantised weights there should be room for in 16 bits."""
+        """Room for ``tokens`` rows of each buffer, and for a dequantised matrix of ``unpacked`` weights."""
         if unpacked and tokens > MAX_FUSED_DEQUANT_ROWS:
             self._unpacked = allocate((unpacked,), self.dtype)
         for name, width, dtype in sorted(self._reserved, key=lambda buffer: (-buffer.width, buffer.name)):
@@ -99,32 +99,36 @@ class Workspace:
     def __getitem__(self, buffer: Buffer) -> Tensor:
         return self._rows[buffer]
 
-    def project(self, out: Tensor, x: Tensor, norm: Norm, linear: Linear) -> None:
-        """``x`` may have fewer rows than the step."""
+    def norm_matmul(self, out: Tensor, x: Tensor, norm: Norm, linear: Linear) -> None:
+        """``linear(norm(x))``. ``x`` may have fewer rows than the step."""
         if x.shape[0] == 1 and linear.packing is None:
             self.ops.matvec(out, x, linear, norm)
         else:
             normed = self._rows[self.normed][: x.shape[0]]
             self.ops.rms_norm(normed, x, norm)
-            self.multiply(out, normed, linear)
+            self.matmul(out, normed, linear)
 
-    def multiply(self, out: Tensor, x: Tensor, linear: Linear, accumulate: bool = False) -> None:
+    def matmul(self, out: Tensor, x: Tensor, linear: Linear, accumulate: bool = False) -> None:
+        """``linear(x)``, by the op that suits the number of rows and the weight's quantisation."""
         ops = self.ops
         rows = x.shape[0]
         if linear.order is not None:
-            x, unordered = self._rows[Buffer("reordered", linear.inputs, self.dtype)][:rows], x
-            ops.act_order_gather(x, unordered, linear.order)
+            reordered = self._rows[Buffer("reordered", linear.inputs, self.dtype)][:rows]
+            ops.act_order_gather(reordered, x, linear.order)
+            x = reordered
         if rows > MAX_FUSED_DEQUANT_ROWS:
             linear = self._unpack(linear)
-        if linear.packing is not None:
-            (ops.quant_matvec if rows == 1 else ops.quant_matmul)(out, x, linear, accumulate)
+        if linear.packing is not None and rows == 1:
+            ops.quant_matvec(out, x, linear, accumulate)
+        elif linear.packing is not None:
+            ops.quant_matmul(out, x, linear, accumulate)
         elif rows == 1:
             ops.matvec(out, x, linear, accumulate=accumulate)
         else:
             ops.matmul(out, x, linear, accumulate)
 
     def _unpack(self, linear: Linear) -> Linear:
-        """The same in 16 bits, if there is room. There is none for a vocabulary."""
+        """The layer dequantised to 16 bits, if there is room. There is none for the LM head."""
         size = len(linear.weight) * linear.inputs
         if linear.packing is None or self._unpacked is None or size > len(self._unpacked):
             return linear
@@ -134,7 +138,7 @@ class Workspace:
 
 
 class OutputProjection:
-    """A branch's last product, and how it joins the residual stream: as it is, or normed."""
+    """A mixer's or an MLP's last matmul, and the residual add. A sandwich ``norm`` comes between them."""
 
     def __init__(
         self, work: Workspace, linear: Linear, norm: Norm | None, scalar: Tensor | None = None
@@ -150,7 +154,7 @@ class OutputProjection:
     def __call__(self, residual: Tensor, x: Tensor) -> None:
         work = self._work
         if self._norm is None:
-            work.multiply(residual, x, self._linear, accumulate=True)
+            work.matmul(residual, x, self._linear, accumulate=True)
         else:
-            work.multiply(work[self._branch], x, self._linear)
+            work.matmul(work[self._branch], x, self._linear)
             work.ops.add_norm(residual, work[self._branch], self._norm, self._scalar)
