@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from lazyengine_kernels.runtime.driver import CudaError, Driver
 
-_NON_BLOCKING = 1
-_NO_TIMING = 2
+_NON_BLOCKING = 1  # CUstream_flags
+_NO_TIMING = 2  # CUevent_flags
 
 
 class CudaContext:
@@ -15,8 +15,8 @@ class CudaContext:
         self.driver = driver = Driver()
         self.device = driver.create("cuDeviceGet", index)
         self._handle = driver.create("cuDevicePrimaryCtxRetain", self.device)
-        self._owned: list[tuple[str, int]] = []
-        self._locked: dict[int, bool] = {}
+        self._owned: list[tuple[str, int]] = []  # each handle, after the function that destroys it
+        self._locked: dict[int, bool] = {}  # by address: whether page-locking succeeded
         self.enter()
 
     def enter(self) -> None:

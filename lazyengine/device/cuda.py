@@ -23,9 +23,9 @@ from lazyengine_kernels.runtime.cuda_launcher import CudaLauncher
 from lazyengine_kernels.runtime.launcher import Target, Variant
 
 logger = logging.getLogger("lazyengine")
+# CUdevice_attribute
 _MULTIPROCESSORS = 16
-_MAJOR = 75
-_MINOR = 76  # CUdevice_attribute
+_MAJOR, _MINOR = 75, 76
 
 
 class CudaEvent(DeviceEvent):
@@ -75,18 +75,18 @@ class CudaDevice(Device):
         binaries = self._binaries
         if target is None:
             return
-        count, major, minor = (
-            self._driver.attribute(a, self._context.device) for a in (_MULTIPROCESSORS, _MAJOR, _MINOR)
-        )
+        multiprocessors = self._driver.attribute(_MULTIPROCESSORS, self._context.device)
+        major, minor = (self._driver.attribute(part, self._context.device) for part in (_MAJOR, _MINOR))
         if (capability := 10 * major + minor) != target.capability:
             logger.warning(
                 "Kernels were compiled for sm_%d, but this GPU is sm_%d. Compiling again, in the lease.",
-                *(target.capability, capability),
+                target.capability,
+                capability,
             )
             target = replace(target, capability=capability)
             binaries = {}
         if capability >= 80:
-            self.launcher = CudaLauncher(self._driver, self._stream, target, count, binaries)
+            self.launcher = CudaLauncher(self._driver, self._stream, target, multiprocessors, binaries)
             self.allocated += self.launcher.scratch.nbytes
 
     def memory(self) -> tuple[int, int]:

@@ -1,7 +1,8 @@
 """Copies the weights to a GPU in the background, in order, so that the first layers can run meanwhile.
 
-Huge pages are page-locked and copied from where they lie. Small pages lock too slowly, and go
-through a ring of pinned buffers instead, which takes a core for each thread.
+Threads take *pieces* of the weights in turn, and each copies on a stream of its own. Huge pages are
+page-locked and copied from where they lie. Small pages lock too slowly, so they go through a ring of pinned
+staging buffers instead, which takes a core for each thread.
 """
 
 from __future__ import annotations
@@ -41,15 +42,15 @@ class CudaUpload(Upload):
         self._piece = _LOCKED_PIECE if weights.on_huge_pages else _RING_PIECE
         count = -(-len(memory) // self._piece)
         self._unsent = iter(range(count))
+        # For each piece: whether its copies have been queued, and the CUDA event that follows them.
         self._queued = [threading.Event() for _ in range(count)]
         self._events = [0] * count
-        self._required = 0
+        self._required = 0  # how many pieces `stream` already waits for
         self._error: BaseException | None = None
         self._abandoned = False
-        threads = min(
-            count, _LOCKING_THREADS if weights.on_huge_pages else min(_RING_THREADS, usable_cores())
-        )
-        self._running = itertools.count(threads - 1, -1)
+        max_threads = _LOCKING_THREADS if weights.on_huge_pages else min(_RING_THREADS, usable_cores())
+        threads = min(count, max_threads)
+        self._running = itertools.count(threads - 1, -1)  # gives 0 to the last thread that ends
         self._threads = [threading.Thread(target=self._send, daemon=True) for _ in range(threads)]
         for thread in self._threads:
             thread.start()
@@ -67,6 +68,7 @@ class CudaUpload(Upload):
         self._raise_error()
 
     def abandon(self) -> None:
+        """Send no further pieces, and wait for the threads to end."""
         self._abandoned = True
         for thread in self._threads:
             thread.join()
@@ -111,7 +113,7 @@ class CudaUpload(Upload):
             self._heartbeat.uploaded(1)
 
     def _ring(self, stream: int) -> Iterator[int]:
-        """Two pinned slots in turn, each once the copy that was queued from it is over."""
+        """Yield two pinned slots alternately, each only when the last copy queued from it is over."""
         context = self._context
         memory = context.pinned(2 * _RING_SLOT)
         events = (context.event(), context.event())
