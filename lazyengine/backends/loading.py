@@ -12,7 +12,8 @@ from lazyengine.engine.config import EngineConfig
 from lazyengine.errors import OutOfMemory
 from lazyengine.host import spill
 from lazyengine.host.memory import available_bytes
-from lazyengine_kernels.runtime.compiler import Binary, compile_all
+from lazyengine.internals import names
+from lazyengine_kernels.runtime.compiler import PRIVATE_TRITON_NAMES, Binary, compile_all
 from lazyengine_kernels.runtime.launcher import Target, Variant
 
 logger = logging.getLogger("lazyengine")
@@ -27,6 +28,7 @@ def precompile(
     """Compile, in the main process, every kernel that a lease could launch."""
     if config.gpu is None or config.target is None:
         return {}
+    names.require("triton", "3.4 to 3.9", PRIVATE_TRITON_NAMES)
     variants = find_variants(config.target)
     compiled = compile_all(variants, config.target)
     return dict(tqdm(compiled, total=len(variants), desc="Compiling kernels", unit="kernel", delay=2))

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import struct
 import sys
 from dataclasses import replace
 from functools import partial
@@ -16,7 +17,7 @@ from lazyengine.core.speculation import Speculation
 from lazyengine.engine.config import EngineConfig
 from lazyengine.models.hf_config import describe
 from lazyengine.models.quantization import PRESETS, by_preset
-from lazyengine_kernels.runtime.compiler import compile_variant
+from lazyengine_kernels.runtime.compiler import HIDDEN_ARGUMENTS, compile_variant
 from lazyengine_kernels.runtime.launcher import Target
 from tests.support.published_shapes import PUBLISHED, shorten
 
@@ -102,8 +103,13 @@ def choose(target):
 
 
 def compile_and_inspect(source, compile=triton.compile, **options):
-    """quant/mma.py needs each value to stay with the thread that loaded it. Triton does not promise that."""
+    """Checks two things that we rely on and Triton does not promise."""
     compiled = compile(source, **options)
+    # The launcher passes enough hidden arguments.
+    parameters = re.search(r"\.entry \w+\((.*?)\)", compiled.asm["ptx"], re.DOTALL)[1].count(".param ")
+    hidden = parameters - sum(kind != "constexpr" for kind in source.signature.values())
+    assert 1 <= hidden <= struct.calcsize(HIDDEN_ARGUMENTS) // 8
+    # Each value stays with the thread that loaded it, as quant/mma.py needs.
     if compiled.name == "_quant_matmul_few_rows":
         own = {source.fn.arg_names[index]: value for (index,), value in source.constants.items()}
         *before, _ = compiled.asm["ptx"].split("mma.sync")

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from lazyengine_kernels.runtime.compiler import Binary, compile_variant
+from lazyengine_kernels.runtime.compiler import HIDDEN_ARGUMENTS, Binary, compile_variant
 from lazyengine_kernels.runtime.driver import Driver, LaunchAttribute, LaunchConfig
 from lazyengine_kernels.runtime.language import cdiv
 from lazyengine_kernels.runtime.launcher import Argument, Launcher, Target, Variant
@@ -125,9 +125,9 @@ class CudaLauncher(Launcher):
             attributes=ctypes.pointer(self._pdl_attribute),
             attribute_count=int(self.target.has_pdl),
         )
-        # Each argument fills one cell, but for None, which is compiled in. The hidden pointers come last:
-        # the one to scratch memory is ours, and the profiler's stays null.
+        # Each argument fills one cell, but for None, which is compiled in.
         codes = {int: "i4x", float: "f4x", type(None): ""}
-        packer = struct.Struct("=" + "".join(codes.get(kind, "Q") for kind in variant.types) + "Q8x")
+        own_arguments = "".join(codes.get(kind, "Q") for kind in variant.types)
+        packer = struct.Struct("=" + own_arguments + HIDDEN_ARGUMENTS)
         self._functions[variant] = _Function(module, handle, config, packer)
         return self._functions[variant]
