@@ -1,6 +1,6 @@
 """Times candidate tiles on this GPU, for the tables in the kernels' files. Prints microseconds a launch.
 
-python benchmarks/tune.py [matvec] [matmul] [prefill] [decode]
+python -m benchmarks.kernels.tune [matvec] [matmul] [prefill] [decode]
 
 Each candidate runs in a CUDA graph over more weights or pages than the L2 cache holds.
 """
@@ -39,8 +39,8 @@ MATRICES = {
     "1b down": (2048, 8192),
 }
 HEADS = {"8b head": (128256, 4096), "1b head": (128256, 2048)}
-# m, n, k, warps, stages
-SKINNY = [
+# n, k, warps, stages
+FEW_ROWS = [
     (32, 256, 4, 4),
     (32, 128, 2, 6),
     (64, 128, 4, 4),
@@ -49,6 +49,7 @@ SKINNY = [
     (128, 128, 4, 4),
     (128, 64, 4, 5),
 ]
+# m, n, k, warps, stages
 SQUARE = [
     (64, 64, 128, 4, 5),
     (64, 128, 64, 4, 4),
@@ -57,8 +58,8 @@ SQUARE = [
     (128, 128, 64, 8, 3),
 ]
 SQUARE += [(128, 128, 64, 8, 6), (128, 128, 64, 4, 3), (128, 256, 64, 8, 4), (256, 128, 64, 8, 4)]
-RESIDENT = [(128, 64, 128, 8, 4), (64, 128, 128, 4, 4), (128, 128, 64, 8, 5), (128, 128, 128, 8, 3)]
-RESIDENT += [(128, 256, 64, 8, 3), (128, 256, 64, 8, 4), (256, 128, 64, 8, 3)]
+PERSISTENT = [(128, 64, 128, 8, 4), (64, 128, 128, 4, 4), (128, 128, 64, 8, 5), (128, 128, 128, 8, 3)]
+PERSISTENT += [(128, 256, 64, 8, 3), (128, 256, 64, 8, 4), (256, 128, 64, 8, 3)]
 
 
 @dataclass
@@ -79,20 +80,20 @@ def activations(device: str, dtype: torch.dtype, *shape: int) -> torch.Tensor:
     return torch.empty(shape, dtype=dtype, device=device).normal_()
 
 
-def product(name: str, rows: int, gpu, device: str, number: int) -> None:
+def run_linear(name: str, rows: int, gpu, device: str, number: int) -> None:
     outputs, inputs = (MATRICES | HEADS)[name]
     start = number % (len(noise(device)) // (outputs * inputs)) * outputs * inputs
-    linear = matmul.Linear(
-        noise(device)[start : start + outputs * inputs].view(outputs, inputs), None, "gate" in name
-    )
-    adds, normed = name.endswith(("out", "down")), rows == 1 and not name.endswith(("out", "down"))
-    wide = torch.bfloat16 if linear.gated else torch.float32
-    out = activations(device, wide, rows + 1, outputs // (1 + linear.gated))[:rows]
+    weight = noise(device)[start : start + outputs * inputs].view(outputs, inputs)
+    linear = matmul.Linear(weight, None, "gate" in name)
+    accumulate = name.endswith(("out", "down"))
+    normed = rows == 1 and not accumulate
+    dtype = torch.bfloat16 if linear.gated else torch.float32
+    out = activations(device, dtype, rows + 1, outputs // 2 if linear.gated else outputs)[:rows]
     x = activations(device, torch.float32 if normed else torch.bfloat16, rows, inputs)
     if rows == 1:
-        matvec.launch(gpu, out, x, linear, Norm(noise(device)[:inputs], 1e-5) if normed else None, adds)
+        matvec.launch(gpu, out, x, linear, Norm(noise(device)[:inputs], 1e-5) if normed else None, accumulate)
     else:
-        matmul.launch(gpu, out, x, linear, adds)
+        matmul.launch(gpu, out, x, linear, accumulate)
 
 
 @cache
@@ -105,7 +106,8 @@ def sequences(device: str, size: int, count: int, length: int, new: int) -> Sequ
         torch.arange(count) * pages,
         addresses,
     )
-    return SequenceBatch(*(field.to(device) for field in fields), decodes=count * (new == 1), longest=new)
+    decodes = count if new == 1 else 0
+    return SequenceBatch(*(field.to(device) for field in fields), decodes=decodes, longest=new)
 
 
 def attention(
@@ -128,16 +130,18 @@ def cases(kinds: list[str]) -> Iterator[Case]:
             if 512 <= n * k // warps <= 2048 and k >= 128 * warps
         ]
         for name, (_, inputs) in (MATRICES | HEADS).items():
-            yield Case(f"{name} x1", matvec, [t for t in tiles if t.k <= inputs], partial(product, name, 1))
+            yield Case(
+                f"{name} x1", matvec, [t for t in tiles if t.k <= inputs], partial(run_linear, name, 1)
+            )
     for rows in (16, 32, 64, 128, 256, 512, 4096) if "matmul" in kinds else ():
-        shapes = [(rows, *rest) for rest in SKINNY] if rows <= 64 else [s for s in SQUARE if s[0] <= rows]
+        shapes = [(rows, *rest) for rest in FEW_ROWS] if rows <= 64 else [s for s in SQUARE if s[0] <= rows]
         for name in MATRICES:
             splits = (0,) if "gate" in name or rows > 512 else (0, 1, 2)
             tiles = [
                 matmul.MatmulTile(*s, n) for s in shapes for n in splits if not n or s[0] * s[1] <= 128 * 128
             ]
-            tiles += [matmul.MatmulTile(*s, persistent=True) for s in RESIDENT if rows >= 128]
-            yield Case(f"{name} x{rows}", matmul, tiles, partial(product, name, rows))
+            tiles += [matmul.MatmulTile(*s, persistent=True) for s in PERSISTENT if rows >= 128]
+            yield Case(f"{name} x{rows}", matmul, tiles, partial(run_linear, name, rows))
     for size in (64, 128):
         if "prefill" in kinds:
             tiles = [
@@ -177,7 +181,8 @@ def microseconds(gpu: CudaLauncher, case: Case) -> float:
     replay = gpu.capture(lambda: [case.work(gpu, "cuda", number) for number in range(LAUNCHES)])
     times = []
     for _ in range(4):
-        start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start = torch.cuda.Event(enable_timing=True)
+        stop = torch.cuda.Event(enable_timing=True)
         replay()
         start.record()
         replay()
@@ -196,7 +201,8 @@ def each_tile(case: Case) -> Iterator[tuple]:
 
 
 if __name__ == "__main__":
-    CASES, recorder = list(cases(sys.argv[1:] or ["matvec", "matmul", "prefill", "decode"])), Recorder(TARGET)
+    CASES = list(cases(sys.argv[1:] or ["matvec", "matmul", "prefill", "decode"]))
+    recorder = Recorder(TARGET)
     for case in CASES:
         for _ in each_tile(case):
             case.work(recorder, "meta", 0)

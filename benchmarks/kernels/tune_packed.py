@@ -1,6 +1,6 @@
 """Like tune_step.py, for the kernels that read quantised weights. Prints microseconds a step.
 
-python benchmarks/tune_packed.py 8b|1b fp8|int4 SEQUENCES ...
+python -m benchmarks.kernels.tune_packed 8b|1b fp8|int4 SEQUENCES ...
 """
 
 import sys
@@ -32,30 +32,34 @@ MATMUL = {
 }
 
 
-def product(name: str, linear: matmul.Linear, rows: int, gpu: Recorder, device: str, number: int) -> None:
-    hollow, adds = partial(torch.empty, device=device, dtype=torch.bfloat16), name in ("out", "down")
-    out = hollow(rows, len(linear.weight) // 2) if linear.gated else hollow(rows, len(linear.weight)).float()
-    (quant_matvec if rows == 1 else quant_matmul).launch(gpu, out, hollow(rows, 1), linear, adds)
+def run_linear(name: str, linear: matmul.Linear, rows: int, gpu: Recorder, device: str, number: int) -> None:
+    empty = partial(torch.empty, device=device, dtype=torch.bfloat16)
+    accumulate = name in ("out", "down")
+    out = empty(rows, len(linear.weight) // 2) if linear.gated else empty(rows, len(linear.weight)).float()
+    (quant_matvec if rows == 1 else quant_matmul).launch(gpu, out, empty(rows, 1), linear, accumulate)
 
 
 def knobs(spec: ModelSpec, rows: int) -> dict[tuple, Knob]:
-    shapes, found = {weight.name: weight.shape for weight in list_weights(spec, torch.bfloat16, 0)}, {}
+    shapes = {weight.name: weight.shape for weight in list_weights(spec, torch.bfloat16, 0)}
+    found = {}
     for name in NAMES:
         held = f"0.{name}" if name != "head" else "embedding" if spec.tied else name
-        packing, outputs = spec.packings[held], shapes[held][0]
+        packing = spec.packings[held]
+        outputs = shapes[held][0]
         if rows == 1:
             tile = quant_matvec.choose_tile(outputs, packing)
             tiles = [quant_matvec.MatvecTile(n, 256 * warps * packing.planes, warps) for n, warps in MATVEC]
             tiles = [each for each in tiles if each.k <= packing.inputs]
         elif rows <= matmul_few_rows.MAX_FEW_ROWS:
-            tile, tiles = matmul_few_rows.choose_tile(outputs, packing), matmul_few_rows.TILES[packing.bits]
+            tile = matmul_few_rows.choose_tile(outputs, packing)
+            tiles = matmul_few_rows.TILES[packing.bits]
         else:
             tile = quant_matmul.choose_tile(TARGET, rows, outputs, packing)
             splits = () if name == "head" else (1, 2) if rows > 32 else (1, 2, 4, 6)
             tiles = [matmul.MatmulTile(tile.m, *each, split) for each in MATMUL[tile.m] for split in splits]
         weight = torch.empty(shapes[held], dtype=torch.uint8, device="meta")
         linear = matmul.Linear(weight, None, int(name == "gate_up"), packing)
-        found[outputs, packing] = Knob(name, tile, tiles, partial(product, name, linear, rows))
+        found[outputs, packing] = Knob(name, tile, tiles, partial(run_linear, name, linear, rows))
     return found
 
 
@@ -67,7 +71,9 @@ def install(knobs: dict[tuple, Knob]) -> None:
 
 if __name__ == "__main__":
     shape, quantization, *counts = sys.argv[1:]
-    model, recorder = (llm := build(shape, quantization=quantization))._client.leases.model, Recorder(TARGET)
+    llm = build(shape, quantization=quantization)
+    model = llm._client.leases.model
+    recorder = Recorder(TARGET)
     searches = {int(rows): knobs(model.sizes.spec, int(rows)) for rows in counts}
     for search in searches.values():
         install(search)

@@ -1,8 +1,8 @@
 """Searches for the tiles that make a whole decode step fastest, one op at a time. Prints microseconds a step.
 
-python benchmarks/tune_step.py 8b|1b SEQUENCESxTOKENS ...
+python -m benchmarks.kernels.tune_step 8b|1b SEQUENCESxTOKENS ...
 
-Kernels overlap, so a tile that wins alone in tune.py can lose among its neighbours.
+With PDL kernels overlap, so a tile that wins alone in tune.py can lose among its neighbours.
 """
 
 import itertools
@@ -15,7 +15,7 @@ from functools import partial
 import torch
 
 from benchmarks.kernels.kernel_profile import build
-from benchmarks.kernels.tune import HEADS, MATRICES, TARGET, attention, compile_on_every_core, product
+from benchmarks.kernels.tune import HEADS, MATRICES, TARGET, attention, compile_on_every_core, run_linear
 from benchmarks.support.workloads import SHAPES, await_turn
 from lazyengine.backends.base import open_device
 from lazyengine.backends.native.inputs import NativeInputs
@@ -27,7 +27,7 @@ from lazyengine_kernels.linear import matmul, matvec
 from lazyengine_kernels.runtime.launcher import Recorder
 
 MATVEC = [(2, 1024, 4), (2, 2048, 4), (2, 4096, 4), (4, 512, 4), (4, 1024, 4), (4, 4096, 8), (8, 512, 4)]
-SKINNY = [
+FEW_ROWS = [
     (32, 128, 2, 4),
     (32, 128, 2, 6),
     (32, 256, 4, 4),
@@ -78,10 +78,12 @@ def knobs(shape: str, rows: int) -> dict[tuple, Knob]:
             tiles = [matvec.MatvecTile(*each) for each in MATVEC if each[1] <= inputs]
         else:
             tile = matmul.choose_tile(TARGET, rows, *sizes)
-            shapes = [(rows, *rest) for rest in SKINNY] if rows <= 64 else [s for s in SQUARE if s[0] <= rows]
+            shapes = (
+                [(rows, *rest) for rest in FEW_ROWS] if rows <= 64 else [s for s in SQUARE if s[0] <= rows]
+            )
             splits = (0,) if outputs > 12288 else (1, 2) if rows <= 64 else (1,)
             tiles = [matmul.MatmulTile(*each, split) for each in shapes for split in splits]
-        found[sizes] = Knob(name, tile, tiles, partial(product, f"{shape} {name}", rows))
+        found[sizes] = Knob(name, tile, tiles, partial(run_linear, f"{shape} {name}", rows))
     return found
 
 
@@ -102,11 +104,14 @@ def record(knobs: dict[tuple, Knob], recorder: Recorder) -> None:
 
 def stage(engine: Engine, rows: int, length: int) -> None:
     """Put a greedy decode step on the device, over pages of random keys and values."""
-    (pages,), step, blocks = engine.pool.pages, engine.runner.device_step, -(-length // PAGE)
+    (pages,) = engine.pool.pages
+    step = engine.runner.device_step
+    blocks = -(-length // PAGE)
     slab = torch.empty(
         rows * blocks, *pages.base_page.shape, dtype=pages.base_page.dtype, device=engine.device.name
     )
-    addresses, numbers = pages.add(slab.normal_()), range(rows)
+    addresses = pages.add(slab.normal_())
+    numbers = range(rows)
     fields = {
         "slots": numbers,
         "positions": [length - 1] * rows,
@@ -126,12 +131,12 @@ def microseconds(engine: Engine, rows: int) -> float:
     replay = engine.device.capture(
         partial(engine.runner.device_step.run, StepShape.decode(rows, SamplingFeatures()))
     )
-    marks = [torch.cuda.Event(enable_timing=True) for _ in range(4 if rows > 64 else 8)]
-    for mark in marks:
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(4 if rows > 64 else 8)]
+    for event in events:
         replay()
-        mark.record()
-    marks[-1].synchronize()
-    return round(1000 * statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(marks)), 1)
+        event.record()
+    events[-1].synchronize()
+    return round(1000 * statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(events)), 1)
 
 
 def descend(measure: Callable[[], float], knobs: dict[tuple, Knob]) -> None:
@@ -148,9 +153,12 @@ def descend(measure: Callable[[], float], knobs: dict[tuple, Knob]) -> None:
 
 
 if __name__ == "__main__":
-    shape, steps = sys.argv[1], [tuple(map(int, step.split("x"))) for step in sys.argv[2:]]
-    llm, recorder = build(shape), Recorder(TARGET)
-    model, searches = llm._client.leases.model, [knobs(shape, rows) for rows, _ in steps]
+    shape = sys.argv[1]
+    steps = [tuple(map(int, step.split("x"))) for step in sys.argv[2:]]
+    llm = build(shape)
+    recorder = Recorder(TARGET)
+    model = llm._client.leases.model
+    searches = [knobs(shape, rows) for rows, _ in steps]
     for search in searches:
         install(search)
         record(search, recorder)
