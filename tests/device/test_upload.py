@@ -191,6 +191,10 @@ def test_an_error_in_a_thread_reaches_require_and_join(cuda, context, start, hug
     assert cuda.live() == []
 
 
+def upload_threads():
+    return [thread for thread in threading.enumerate() if thread.name.endswith("(_send)")]
+
+
 def hold_until_joined(cuda, gate, monkeypatch):
     """Each thread stays in its first piece until something waits for a thread to end."""
     join = threading.Thread.join
@@ -208,9 +212,8 @@ def hold_until_joined(cuda, gate, monkeypatch):
 @BOTH_PATHS
 def test_abandon_ends_the_threads_and_sends_no_more(cuda, start, gate, monkeypatch, huge_pages):
     hold_until_joined(cuda, gate, monkeypatch)
-    others = set(threading.enumerate())
     upload = start(random_weights(20 * PIECE, huge_pages))
-    threads = set(threading.enumerate()) - others
+    threads = upload_threads()
     assert len(threads) == (2 if huge_pages else 3)
     upload.abandon()
     assert not any(thread.is_alive() for thread in threads)
@@ -230,12 +233,12 @@ def test_a_device_that_closes_during_its_upload_leaves_nothing(cuda, gate, monke
         monkeypatch.setattr(torch.cuda, name, lambda *arguments: 0)
     monkeypatch.setattr(CudaDevice, "name", "cpu")
     hold_until_joined(cuda, gate, monkeypatch)
-    others = set(threading.enumerate())
     device = CudaDevice(Target(90), {})
     upload = device.upload(random_weights(20 * PIECE, huge_pages=True))
     assert device.launcher.multiprocessors == 132
+    assert len(upload_threads()) == 2
     device.close()
-    assert set(threading.enumerate()) <= others
+    assert upload_threads() == []
     assert sum(copy.source_kind == "locked" for copy in cuda.copies) <= 2
     assert upload.finished is not None
     device.free()
