@@ -1,7 +1,8 @@
 """Copies the weights to a GPU in the background, in order, so that the first layers can run meanwhile.
 
-Huge pages are page-locked and copied from where they lie. Small pages lock too slowly, and go
-through a ring of pinned buffers instead, which takes a core for each thread.
+Threads take *pieces* of the weights in turn, and each copies on a stream of its own. Huge pages are
+page-locked and copied from where they lie. Small pages lock too slowly, so they go through a ring of pinned
+staging buffers instead, which takes a core for each thread.
 """
 
 from __future__ import annotations
@@ -34,19 +35,22 @@ class CudaUpload(Upload):
     ) -> None:
         super().__init__(memory)
         self.finished = None
-        self._context, self._stream, self._weights, self._heartbeat = context, stream, weights, heartbeat
+        self._context = context
+        self._stream = stream
+        self._weights = weights
+        self._heartbeat = heartbeat
         self._piece = _LOCKED_PIECE if weights.on_huge_pages else _RING_PIECE
         count = -(-len(memory) // self._piece)
         self._unsent = iter(range(count))
+        # For each piece: whether its copies have been queued, and the CUDA event that follows them.
         self._queued = [threading.Event() for _ in range(count)]
         self._events = [0] * count
-        self._required = 0
+        self._required = 0  # how many pieces `stream` already waits for
         self._error: BaseException | None = None
         self._abandoned = False
-        threads = min(
-            count, _LOCKING_THREADS if weights.on_huge_pages else min(_RING_THREADS, usable_cores())
-        )
-        self._running = itertools.count(threads - 1, -1)
+        max_threads = _LOCKING_THREADS if weights.on_huge_pages else min(_RING_THREADS, usable_cores())
+        threads = min(count, max_threads)
+        self._running = itertools.count(threads - 1, -1)  # gives 0 to the last thread that ends
         self._threads = [threading.Thread(target=self._send, daemon=True) for _ in range(threads)]
         for thread in self._threads:
             thread.start()
@@ -64,6 +68,7 @@ class CudaUpload(Upload):
         self._raise_error()
 
     def abandon(self) -> None:
+        """Send no further pieces, and wait for the threads to end."""
         self._abandoned = True
         for thread in self._threads:
             thread.join()
@@ -73,20 +78,25 @@ class CudaUpload(Upload):
             raise self._error
 
     def _send(self) -> None:
-        context, arena, device = self._context, self._weights.arena, self.memory.data_ptr()
+        context = self._context
+        arena = self._weights.arena
+        device = self.memory.data_ptr()
         try:
             context.enter()
-            driver, stream = context.driver, context.stream()
+            driver = context.driver
+            stream = context.stream()
             ring = self._ring(stream)
             for piece in self._unsent:
                 if self._abandoned:
                     break
-                start, stop = piece * self._piece, min((piece + 1) * self._piece, len(arena))
+                start = piece * self._piece
+                stop = min((piece + 1) * self._piece, len(arena))
                 if self._weights.on_huge_pages and context.lock(arena.address + start, stop - start):
                     driver.cuMemcpyHtoDAsync_v2(device + start, arena.address + start, stop - start, stream)
                 else:
                     for at in range(start, stop, _RING_SLOT):
-                        slot, size = next(ring), min(_RING_SLOT, stop - at)
+                        slot = next(ring)
+                        size = min(_RING_SLOT, stop - at)
                         ctypes.memmove(slot, arena.address + at, size)
                         driver.cuMemcpyHtoDAsync_v2(device + at, slot, size, stream)
                 self._events[piece] = context.event()
@@ -103,9 +113,10 @@ class CudaUpload(Upload):
             self._heartbeat.uploaded(1)
 
     def _ring(self, stream: int) -> Iterator[int]:
-        """Two pinned slots in turn, each once the copy that was queued from it is over."""
+        """Yield two pinned slots alternately, each only when the last copy queued from it is over."""
         context = self._context
-        memory, events = context.pinned(2 * _RING_SLOT), (context.event(), context.event())
+        memory = context.pinned(2 * _RING_SLOT)
+        events = (context.event(), context.event())
         for turn in itertools.cycle((0, 1)):
             context.driver.cuEventSynchronize(events[turn])
             yield memory + turn * _RING_SLOT

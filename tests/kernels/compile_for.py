@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import struct
 import sys
 from dataclasses import replace
 from functools import partial
@@ -16,7 +17,7 @@ from lazyengine.core.speculation import Speculation
 from lazyengine.engine.config import EngineConfig
 from lazyengine.models.hf_config import describe
 from lazyengine.models.quantization import PRESETS, by_preset
-from lazyengine_kernels.runtime.compiler import compile_variant
+from lazyengine_kernels.runtime.compiler import HIDDEN_ARGUMENTS, compile_variant
 from lazyengine_kernels.runtime.launcher import Target
 from tests.support.published_shapes import PUBLISHED, shorten
 
@@ -39,7 +40,7 @@ OTHERS = ("gemma-4-12b", "qwen3.5-35b-a3b")
 
 
 def distinct(variants):
-    """One product for each tile, with an fp32 result if there is one: that needs most shared memory."""
+    """One matmul for each tile, with an fp32 result if there is one: that needs most shared memory."""
     chosen = {}
     for variant in sorted(
         variants, key=lambda v: (v.types[0] == torch.float32, str(v.constants), str(v.types))
@@ -62,15 +63,15 @@ def act_order(spec):
 
 
 def packed(target):
-    """The kernels that read codes: of each, the largest tile for either kind of code."""
+    """The kernels that read quantised weights: of each, the largest tile for FP8 and for 4 bits."""
     found = variants_of(CONFIG, target, act_order)
-    for recipe in PRESETS:
-        found |= variants_of(shorten(OTHERS[1], 1000), target, partial(by_preset, name=recipe))
+    for preset in PRESETS:
+        found |= variants_of(shorten(OTHERS[1], 1000), target, partial(by_preset, name=preset))
     chosen = {}
     for variant in sorted(found, key=tile_size):
-        form = dict(variant.constants).get("FORM")
-        if form or variant.kernel.__name__ == "_reorder":
-            chosen[variant.kernel, form and form.planes] = variant
+        packing = dict(variant.constants).get("PACKING")
+        if packing or variant.kernel.__name__ == "_act_order_gather":
+            chosen[variant.kernel, packing and packing.planes] = variant
     return list(chosen.values())
 
 
@@ -86,8 +87,8 @@ def choose(target):
     With LAZYENGINE_TEST_FAMILIES, every variant of every published shape, which takes minutes.
     """
     if "LAZYENGINE_TEST_FAMILIES" in os.environ:
-        forms = [lambda spec: spec, *(partial(by_preset, name=recipe) for recipe in PRESETS)]
-        found = [variants_of(config, target, form) for config in PUBLISHED.values() for form in forms]
+        quantizers = [lambda spec: spec, *(partial(by_preset, name=preset) for preset in PRESETS)]
+        found = [variants_of(config, target, each) for config in PUBLISHED.values() for each in quantizers]
         return variants_of(CONFIG, target, act_order, speculation=Speculation()).union(*found)
     chosen = list(distinct(variants_of(CONFIG, target, speculation=Speculation())))
     known = {variant.kernel for variant in chosen}
@@ -102,12 +103,17 @@ def choose(target):
 
 
 def compile_and_inspect(source, compile=triton.compile, **options):
-    """fragments.py needs each value to stay with the thread that loaded it, which Triton does not promise."""
+    """Checks two things that we rely on and Triton does not promise."""
     compiled = compile(source, **options)
-    if compiled.name == "_packed_skinny":
+    # The launcher passes enough hidden arguments.
+    parameters = re.search(r"\.entry \w+\((.*?)\)", compiled.asm["ptx"], re.DOTALL)[1].count(".param ")
+    hidden = parameters - sum(kind != "constexpr" for kind in source.signature.values())
+    assert 1 <= hidden <= struct.calcsize(HIDDEN_ARGUMENTS) // 8
+    # Each value stays with the thread that loaded it, as quant/mma.py needs.
+    if compiled.name == "_quant_matmul_few_rows":
         own = {source.fn.arg_names[index]: value for (index,), value in source.constants.items()}
         *before, _ = compiled.asm["ptx"].split("mma.sync")
-        assert len(before) == own["DEPTH"] * own["N"] // 16 * (8 if own["FORM"].planes == 4 else 4)
+        assert len(before) == own["DEPTH"] * own["N"] // 16 * (8 if own["PACKING"].planes == 4 else 4)
         assert not re.search(r"shfl|st\.shared|stmatrix", "".join(before))
     return compiled
 

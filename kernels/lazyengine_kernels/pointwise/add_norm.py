@@ -1,4 +1,4 @@
-"""``out = (out + norm(x)) * scalar`` in fp32: a branch that is normed before it joins the residual stream."""
+"""``out = (out + rms_norm(x)) * scalar`` in fp32: the residual add after a sandwich norm, as in Gemma."""
 
 from __future__ import annotations
 
@@ -33,13 +33,14 @@ def _add_norm(
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    row, at = tl.program_id(0) * WIDTH, tl.arange(0, BLOCK)
+    row = tl.program_id(0) * WIDTH
+    at = tl.arange(0, BLOCK)
     gain = tl.load(weight + at, at < WIDTH, other=0.0).to(tl.float32)
     factor = 1.0
     if scalar is not None:
         factor = tl.load(scalar).to(tl.float32)
     pdl_wait(PDL)
     values = tl.load(x + row + at, at < WIDTH, other=0.0)
-    stream = tl.load(out + row + at, at < WIDTH, other=0.0)
+    residual = tl.load(out + row + at, at < WIDTH, other=0.0)
     scale = tl.rsqrt(tl.sum(values * values) / WIDTH + eps)
-    tl.store(out + row + at, (stream + values * scale * gain) * factor, at < WIDTH)
+    tl.store(out + row + at, (residual + values * scale * gain) * factor, at < WIDTH)

@@ -1,6 +1,6 @@
-"""``out = values * activation(gates)``, with each head of the values normed first if there is a ``norm``.
+"""``out = values * activation(gates)``. With a ``norm``, each head of the values gets an RMSNorm first.
 
-The gates are the columns of a wider tensor from ``gates_at`` on, and so are the values from ``values_at``.
+Both may be wider than ``out``: their columns are read from ``values_at`` and ``gates_at`` on.
 ``out`` may be ``values``.
 """
 
@@ -25,7 +25,8 @@ def reference(
     gates_at: int = 0,
     norm: Norm | None = None,
 ) -> None:
-    values, gates = values.narrow(1, values_at, out.shape[1]), gates.narrow(1, gates_at, out.shape[1])
+    values = values.narrow(1, values_at, out.shape[1])
+    gates = gates.narrow(1, gates_at, out.shape[1])
     if norm is not None:
         values = norm(values.unflatten(1, (-1, len(norm.weight)))).flatten(1)
     out.copy_(values * REFERENCES[activation](gates))
@@ -78,13 +79,14 @@ def _gate(
     PADDED: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    row, at = tl.program_id(0), tl.arange(0, PADDED)[None, :]
+    row = tl.program_id(0)
+    at = tl.arange(0, PADDED)[None, :]
     column = (tl.program_id(1) * HEADS + tl.arange(0, HEADS))[:, None] * SIZE + at
     inside = (at < SIZE) & (column < WIDTH)
     pdl_wait(PDL)
     x = tl.load(values + row * VALUES + values_at + column, inside, other=0.0).to(tl.float32)
-    opening = tl.load(gates + row * GATES + GATES_AT + column, inside, other=0.0).to(tl.float32)
+    gate = tl.load(gates + row * GATES + GATES_AT + column, inside, other=0.0).to(tl.float32)
     if gain is not None:
         scale = tl.rsqrt(tl.sum(x * x, 1) / SIZE + eps)[:, None]
         x *= scale * tl.load(gain + at, at < SIZE, other=0.0).to(tl.float32)
-    tl.store(out + row * WIDTH + column, x * activate(opening, ACTIVATION), inside)
+    tl.store(out + row * WIDTH + column, x * activate(gate, ACTIVATION), inside)

@@ -1,4 +1,4 @@
-"""RMS norm of each row, computed in fp32."""
+"""RMSNorm of each row, computed in fp32."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ from lazyengine_kernels.runtime.launcher import Launcher
 
 
 class Norm(NamedTuple):
+    """An RMSNorm's parameters. Calling it runs the torch reference."""
+
     weight: Tensor
     eps: float
 
@@ -28,11 +30,11 @@ def launch(gpu: Launcher, out: Tensor, x: Tensor, norm: Norm) -> None:
     rows, width = x.shape
     block = power_of_two(width)
     warps = 8 if block > 2048 else 4
-    gpu(_norm, (rows,), out, x, norm.weight, norm.eps, WIDTH=width, BLOCK=block, num_warps=warps)
+    gpu(_rms_norm, (rows,), out, x, norm.weight, norm.eps, WIDTH=width, BLOCK=block, num_warps=warps)
 
 
 @jit
-def _norm(
+def _rms_norm(
     out: tl.tensor,
     x: tl.tensor,
     weight: tl.tensor,

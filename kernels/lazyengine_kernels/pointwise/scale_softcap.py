@@ -1,4 +1,7 @@
-"""``x * factor`` in the type of ``out``, bent softly to within any ``softcap``. ``out`` may be ``x``."""
+"""``y = x * factor`` in the type of ``out``, which may be ``x``.
+
+Unless ``softcap`` is 0, logit soft-capping follows: ``softcap * tanh(y / softcap)``.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +22,7 @@ def reference(out: Tensor, x: Tensor, factor: float = 1.0, softcap: float = 0.0)
 def launch(gpu: Launcher, out: Tensor, x: Tensor, factor: float = 1.0, softcap: float = 0.0) -> None:
     rows, width = x.shape
     gpu(
-        _rescale,
+        _scale_softcap,
         (rows, cdiv(width, _BLOCK)),
         out,
         x,
@@ -31,7 +34,7 @@ def launch(gpu: Launcher, out: Tensor, x: Tensor, factor: float = 1.0, softcap: 
 
 
 @jit
-def _rescale(
+def _scale_softcap(
     out: tl.tensor,
     x: tl.tensor,
     factor: tl.tensor,
@@ -41,7 +44,8 @@ def _rescale(
     PDL: tl.constexpr,
 ) -> None:
     pdl_wait(PDL)
-    row, at = tl.program_id(0) * WIDTH, tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    row = tl.program_id(0) * WIDTH
+    at = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     y = tl.load(x + row + at, at < WIDTH, other=0.0).to(tl.float32) * factor
     if SOFTCAP > 0:
         y = tanh(y / SOFTCAP) * SOFTCAP

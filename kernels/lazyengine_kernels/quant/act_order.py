@@ -1,4 +1,4 @@
-"""``out = x[:, order]``, for a weight whose columns were sorted into their groups (GPTQ's act-order)."""
+"""``out = x[:, order]``, for a weight whose columns were sorted by quantisation group (GPTQ's act-order)."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ def reference(out: Tensor, x: Tensor, order: Tensor) -> None:
 
 def launch(gpu: Launcher, out: Tensor, x: Tensor, order: Tensor) -> None:
     rows, width = out.shape
-    gpu(_reorder, (rows, cdiv(width, _BLOCK)), out, x, order, WIDTH=width, BLOCK=_BLOCK)
+    gpu(_act_order_gather, (rows, cdiv(width, _BLOCK)), out, x, order, WIDTH=width, BLOCK=_BLOCK)
 
 
 @jit
-def _reorder(
+def _act_order_gather(
     out: tl.tensor,
     x: tl.tensor,
     order: tl.tensor,
@@ -28,7 +28,8 @@ def _reorder(
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    row, at = tl.program_id(0) * WIDTH, tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    row = tl.program_id(0) * WIDTH
+    at = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     sources = tl.load(order + at, at < WIDTH, other=0)
     pdl_wait(PDL)
     tl.store(out + row + at, tl.load(x + row + sources), at < WIDTH)

@@ -14,12 +14,13 @@ from lazyengine_kernels.runtime.launcher import SCRATCH_FLOATS, Launcher
 MAX_LOGPROBS = 20
 _CHUNK = 4096
 # A chunk's record: 32 floats for its best logits, 32 for their ids. The last three of the first 32
-# hold its maximum, its mass, and how many of its tokens beat the one asked about.
+# hold its maximum, its sum of exp(logit - maximum), and how many of its logits exceed that of `tokens[row]`.
 _RECORD = 64
 
 
 def reference(values: Tensor, ids: Tensor, logits: Tensor, tokens: Tensor, wanted: Tensor) -> None:
-    chosen, total = logits.gather(1, tokens[:, None]), logits.logsumexp(1, keepdim=True)
+    chosen = logits.gather(1, tokens[:, None])
+    total = logits.logsumexp(1, keepdim=True)
     values[:, :1] = chosen - total
     ids[:, 0] = (logits > chosen).sum(1) + 1
     best = logits.topk(int(wanted.max()))
@@ -34,9 +35,9 @@ def launch(
     chunks = cdiv(vocabulary, _CHUNK)
     assert rows * chunks * _RECORD <= SCRATCH_FLOATS
     common = (gpu.scratch, logits, tokens, wanted)
-    gpu(_survey, (chunks, rows), *common, VOCABULARY=vocabulary, CHUNK=_CHUNK)
+    gpu(_logprobs_chunks, (chunks, rows), *common, VOCABULARY=vocabulary, CHUNK=_CHUNK)
     gpu(
-        _merge,
+        _logprobs_merge,
         (rows,),
         *common,
         values,
@@ -56,7 +57,7 @@ def _take_best(logits: tl.tensor, ids: tl.tensor) -> tuple[tl.tensor, tl.tensor,
 
 
 @jit
-def _survey(
+def _logprobs_chunks(
     scratch: tl.tensor,
     all_logits: tl.tensor,
     tokens: tl.tensor,
@@ -66,22 +67,23 @@ def _survey(
     PDL: tl.constexpr,
 ) -> None:
     pdl_wait(PDL)
-    row, ids = tl.program_id(1), tl.program_id(0) * CHUNK + tl.arange(0, CHUNK)
+    row = tl.program_id(1)
+    ids = tl.program_id(0) * CHUNK + tl.arange(0, CHUNK)
     logits = tl.load(all_logits + row * VOCABULARY + ids, ids < VOCABULARY, -float("inf"))
     chosen = tl.load(all_logits + row * VOCABULARY + tl.load(tokens + row))
     record = scratch + (row * tl.num_programs(0) + tl.program_id(0)) * 64
-    peak = tl.max(logits)
-    tl.store(record + 29, peak)
-    tl.store(record + 30, tl.sum(tl.exp(logits - peak)))
+    maximum = tl.max(logits)
+    tl.store(record + 29, maximum)
+    tl.store(record + 30, tl.sum(tl.exp(logits - maximum)))
     tl.store(record + 31, tl.sum((logits > chosen).to(tl.float32)))
-    for place in range(tl.load(wanted + row).to(tl.int32)):
+    for rank in range(tl.load(wanted + row).to(tl.int32)):
         best, winner, logits = _take_best(logits, ids)
-        tl.store(record + place, best)
-        tl.store(record + 32 + place, winner.to(tl.float32))
+        tl.store(record + rank, best)
+        tl.store(record + 32 + rank, winner.to(tl.float32))
 
 
 @jit
-def _merge(
+def _logprobs_merge(
     scratch: tl.tensor,
     all_logits: tl.tensor,
     tokens: tl.tensor,
@@ -95,18 +97,23 @@ def _merge(
     PDL: tl.constexpr,
 ) -> None:
     pdl_wait(PDL)
-    row, chunk = tl.program_id(0), tl.arange(0, CHUNKS)
-    records, out = scratch + row * chunks * 64, row * (1 + MAX_LOGPROBS)
-    peaks = tl.load(records + chunk * 64 + 29, chunk < chunks, -float("inf"))
-    masses = tl.load(records + chunk * 64 + 30, chunk < chunks, 0.0)
-    total = tl.max(peaks) + tl.log(tl.sum(masses * tl.exp(peaks - tl.max(peaks))))
+    row = tl.program_id(0)
+    chunk = tl.arange(0, CHUNKS)
+    records = scratch + row * chunks * 64
+    out = row * (1 + MAX_LOGPROBS)
+    maxima = tl.load(records + chunk * 64 + 29, chunk < chunks, -float("inf"))
+    sums = tl.load(records + chunk * 64 + 30, chunk < chunks, 0.0)
+    total = tl.max(maxima) + tl.log(tl.sum(sums * tl.exp(maxima - tl.max(maxima))))
     tl.store(out_values + out, tl.load(all_logits + row * VOCABULARY + tl.load(tokens + row)) - total)
     tl.store(out_ids + out, tl.sum(tl.load(records + chunk * 64 + 31, chunk < chunks, 0.0)).to(tl.int32) + 1)
 
-    count, at = tl.load(wanted + row).to(tl.int32), tl.arange(0, CHUNKS * 32)
-    entry, inside = records + at // 32 * 64 + at % 32, (at // 32 < chunks) & (at % 32 < count)
-    logits, ids = tl.load(entry, inside, -float("inf")), tl.load(entry + 32, inside, -1.0).to(tl.int32)
-    for place in range(count):
+    count = tl.load(wanted + row).to(tl.int32)
+    at = tl.arange(0, CHUNKS * 32)
+    entry = records + at // 32 * 64 + at % 32
+    inside = (at // 32 < chunks) & (at % 32 < count)
+    logits = tl.load(entry, inside, -float("inf"))
+    ids = tl.load(entry + 32, inside, -1.0).to(tl.int32)
+    for rank in range(count):
         best, winner, logits = _take_best(logits, ids)
-        tl.store(out_values + out + 1 + place, best - total)
-        tl.store(out_ids + out + 1 + place, winner)
+        tl.store(out_values + out + 1 + rank, best - total)
+        tl.store(out_ids + out + 1 + rank, winner)

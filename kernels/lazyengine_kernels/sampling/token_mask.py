@@ -1,4 +1,7 @@
-"""Bar every token whose bit is clear in its row of ``masks``, which is int64. ``out`` may be ``logits``."""
+"""Set to -inf the logit of every token whose bit is clear in its row of ``masks``, which is int64.
+
+``out`` may be ``logits``.
+"""
 
 from __future__ import annotations
 
@@ -19,11 +22,11 @@ def reference(out: Tensor, logits: Tensor, masks: Tensor) -> None:
 def launch(gpu: Launcher, out: Tensor, logits: Tensor, masks: Tensor) -> None:
     rows, vocabulary = logits.shape
     grid = (cdiv(vocabulary, _BLOCK), rows)
-    gpu(_restrict, grid, out, logits, masks, VOCABULARY=vocabulary, WORDS=masks.shape[1], BLOCK=_BLOCK)
+    gpu(_token_mask, grid, out, logits, masks, VOCABULARY=vocabulary, WORDS=masks.shape[1], BLOCK=_BLOCK)
 
 
 @jit
-def _restrict(
+def _token_mask(
     out: tl.tensor,
     logits: tl.tensor,
     masks: tl.tensor,
@@ -33,7 +36,8 @@ def _restrict(
     PDL: tl.constexpr,
 ) -> None:
     pdl_wait(PDL)
-    row, token = tl.program_id(1), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    row = tl.program_id(1)
+    token = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     inside = token < VOCABULARY
     allowed = (tl.load(masks + row * WORDS + token // 64, inside) >> (token % 64)) & 1
     values = tl.load(logits + row * VOCABULARY + token, inside)
