@@ -11,7 +11,8 @@ import torch
 from benchmarks.kernels.kernel_profile import build
 from benchmarks.kernels.tune import TARGET, compile_on_every_core
 from benchmarks.kernels.tune_step import NAMES, Knob, descend, microseconds, record, stage
-from benchmarks.support.workloads import SHORT, await_turn
+from benchmarks.support.turns import await_turn
+from benchmarks.support.workloads import SHORT
 from lazyengine.backends.base import open_device
 from lazyengine.models.spec import ModelSpec
 from lazyengine.models.weight_map import list_weights

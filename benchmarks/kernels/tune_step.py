@@ -16,7 +16,8 @@ import torch
 
 from benchmarks.kernels.kernel_profile import build
 from benchmarks.kernels.tune import HEADS, MATRICES, TARGET, attention, compile_on_every_core, run_linear
-from benchmarks.support.workloads import SHAPES, await_turn
+from benchmarks.support.turns import await_turn
+from benchmarks.support.workloads import SHAPES
 from lazyengine.backends.base import open_device
 from lazyengine.backends.native.inputs import NativeInputs
 from lazyengine.engine.engine import Engine

@@ -4,7 +4,6 @@ import json
 import random
 from pathlib import Path
 
-from benchmarks.support.turns import await_turn as await_turn  # benchmarks/kernels imports it from here
 from tests.support.published_shapes import PUBLISHED
 
 # Llama 3.1 8B and Llama 3.2 1B.

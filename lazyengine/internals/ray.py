@@ -12,7 +12,7 @@ _TESTED = "2.61"
 _NAMES = {
     "application": (
         "ray.serve._private.replica:add_port_to_grpc_server",
-        "worker in ray.runtime_context:RuntimeContext",  # see host/ray_share.py
+        "worker in ray.runtime_context:RuntimeContext",
     ),
     "own cluster": ("ray._private.node:Node.start_api_server",),
 }
@@ -20,6 +20,11 @@ _NAMES = {
 
 def check_ray(feature: str) -> None:
     require("ray", _TESTED, _NAMES[feature])
+
+
+def is_ray_worker(ray: Any) -> bool:
+    """Whether this process runs an actor or a task, and is not a driver."""
+    return bool(ray.get_runtime_context().worker.mode == ray.WORKER_MODE)
 
 
 def bind_replica_port_to(host: str) -> None:

@@ -23,7 +23,7 @@ _NAMES = {
     ),
     "dummy weights": ("transformers.initialization:no_init_weights",),
     "rwkv": ("transformers:RwkvModel._rescale_layers", "layers_are_rescaled in transformers:RwkvModel"),
-    "images": (  # see media/processor.py
+    "images": (
         "transformers.processing_utils:ProcessorMixin.valid_processor_kwargs",
         "transformers.image_processing_utils:BaseImageProcessor.valid_kwargs",
     ),
@@ -77,6 +77,13 @@ def per_layer_settings(config: Any) -> Any:
 def next_inputs(module: Any, outputs: Any, inputs: dict[str, Any], has_encoder: bool) -> dict[str, Any]:
     """The cache, masks and positions for the pass that follows the one that gave ``outputs``."""
     return module._update_model_kwargs_for_generation(outputs, inputs, is_encoder_decoder=has_encoder)
+
+
+def image_options(processor: Any) -> set[str]:
+    """The keywords that a processor takes for its images. A repository's own processor may declare none."""
+    of_processor = getattr(getattr(processor, "valid_processor_kwargs", None), "__annotations__", {})
+    kinds = (of_processor.get("images_kwargs"), getattr(processor.image_processor, "valid_kwargs", None))
+    return {name for kind in kinds for name in getattr(kind, "__annotations__", ())}
 
 
 def rescale_rwkv_layers(module: Any) -> None:

@@ -16,6 +16,7 @@ import transformers
 
 from lazyengine.core.request import Array, Media
 from lazyengine.errors import InvalidRequest
+from lazyengine.internals.transformers import image_options
 from lazyengine.media.images import open_images, replace_images
 from lazyengine.text.messages import Message
 from lazyengine.text.prompts import Prompter
@@ -104,11 +105,7 @@ class MultimodalProcessor:
         return self._processor
 
     def _known_options(self) -> set[str]:
-        processor = self._require()
-        of_processor = getattr(getattr(processor, "valid_processor_kwargs", None), "__annotations__", {})
-        kinds = (of_processor.get("images_kwargs"), getattr(processor.image_processor, "valid_kwargs", None))
-        names = {name for kind in kinds for name in getattr(kind, "__annotations__", ())}
-        return names - {"return_tensors", "device"}
+        return image_options(self._require()) - {"return_tensors", "device"}
 
     def _pack(self, name: str, tensor: torch.Tensor) -> Array:
         tensor = tensor.to(self._dtype) if tensor.is_floating_point() else tensor
