@@ -1,10 +1,25 @@
 PYTHON ?= python3
 # Further requirements for .venv, such as PINS=torch==2.11.0.
 PINS ?=
-# Further arguments for pytest, such as ARGS=tests/simulator.
+# Further arguments for pytest, such as ARGS=tests/api or ARGS="-k cancel".
 ARGS ?=
 
 PYTEST = -m pytest -n 3 --dist loadfile --no-loadscope-reorder $(ARGS)
+# A plain pytest leaves these out, because each needs a process of its own.
+OWN_PROCESS = tests/zerogpu tests/simulator_in_process
+
+# $(call run_tests,PYTHON) runs the paths that ARGS names, or else each group of tests, even after a failure.
+# pytest's 5 means that it selected nothing, which ARGS may bring about in some of the groups but not in all.
+ifneq ($(findstring tests/,$(filter-out -%,$(ARGS)))$(filter tests,$(ARGS)),)
+run_tests = $(1) $(PYTEST)
+else
+run_tests = passed=; failed=; \
+	for folder in tests $(OWN_PROCESS); do \
+		$(1) $(PYTEST) $$folder && passed=yes || [ $$? = 5 -a -n "$(if $(ARGS),yes)" ] || failed="$$failed $$folder"; \
+	done; \
+	[ -z "$$failed" ] || { echo "pytest failed in:$$failed"; exit 1; }; \
+	[ -n "$$passed" ]
+endif
 
 export GRADIO_ANALYTICS_ENABLED = False
 export HF_HUB_DISABLE_TELEMETRY = 1
@@ -17,7 +32,7 @@ run: setup
 	.venv/bin/python -c "import app; app.demo.launch(inbrowser=True)"
 
 test: setup
-	.venv/bin/python $(PYTEST)
+	$(call run_tests,.venv/bin/python)
 
 lint: setup
 	.venv/bin/ruff check .
@@ -26,7 +41,7 @@ lint: setup
 	.venv/bin/lint-imports
 
 test-oldest: .venv-oldest/.installed
-	.venv-oldest/bin/python $(PYTEST)
+	$(call run_tests,.venv-oldest/bin/python)
 
 setup: .venv/.installed
 

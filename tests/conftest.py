@@ -10,18 +10,27 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 from lazyengine.host.gpu import expected_gpu
 
-HAS_GPU = expected_gpu() is not None
+# Looking for a GPU imports torch and may import Gradio, which would be too early for `simulate()`.
+HAS_GPU = os.environ.get("LAZYENGINE_DEVICE") != "cpu" and expected_gpu() is not None
 if not HAS_GPU:
     # Triton reads this on import. Tests that compile do so in a process without it.
     os.environ["TRITON_INTERPRET"] = "1"
 
 
 # These start first, so that no worker of pytest-xdist is left with one of them at the end.
-LONGEST = {"test_compile.py", "test_spaces.py", "test_survival.py", "test_ray.py", "test_new_space.py"}
+LONGEST = {
+    "kernels/test_compile.py",
+    "lease/test_spaces.py",
+    "serve/test_ray.py",
+    "cli/test_new_space.py",
+    "zerogpu/test_workers.py",
+    "zerogpu/test_fallback.py",
+    "zerogpu/test_kills.py",
+}
 
 
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: item.path.name not in LONGEST)
+    items.sort(key=lambda item: not any(map(item.path.match, LONGEST)))
     for item in items:
         if item.get_closest_marker("gpu") and not HAS_GPU:
             item.add_marker(pytest.mark.skipif(True, reason="needs a CUDA GPU"))

@@ -1,38 +1,11 @@
 import os
 import subprocess
 import sys
-import time
 from pathlib import Path
 
-import psutil
 import pytest
 
 ROOT = Path(__file__).parents[2]
-
-
-@pytest.fixture(scope="session")
-def eventually():
-    """Waits for a condition that another process brings about, and returns its value."""
-
-    def wait(condition):
-        deadline = time.monotonic() + 60
-        while not (value := condition()):
-            assert time.monotonic() < deadline, "the condition never came true"
-            time.sleep(0.01)
-        return value
-
-    return wait
-
-
-@pytest.fixture(scope="session")
-def running():
-    def check(process):
-        try:
-            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
-
-    return check
 
 
 @pytest.fixture

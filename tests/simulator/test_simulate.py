@@ -1,16 +1,13 @@
-"""`simulate()` changes a process for good, so each of these tests starts one."""
+"""`simulate()` from outside the process that it changes. For the inside, see tests/simulator_in_process."""
 
 import os
-import socket
-from pathlib import Path
 
 import psutil
 import pytest
 
 from lazyengine.testing import simulate
 from lazyengine.testing._card import SimulatedCard, find_card
-
-SCENARIOS = Path(__file__).with_name("scenarios.py")
+from tests.support.waiting import eventually, is_running
 
 OWNER_OF_THREE_WORKERS = """
 import time
@@ -38,26 +35,13 @@ next(unreported)
 """
 
 
-def test_scenarios(python, tmp_path):
-    (home := tmp_path / "scratch-home").mkdir()
-    arguments = SCENARIOS, "-q", f"--confcutdir={SCENARIOS.parent}", "-p", "no:cacheprovider"
-    # Nothing listens at the proxy's address, so a request that went there would fail.
-    with socket.socket() as deaf:
-        deaf.bind(("127.0.0.1", 0))
-        proxy = f"http://127.0.0.1:{deaf.getsockname()[1]}"
-        process = python("-m", "pytest", *arguments, HOME=str(home), http_proxy=proxy, no_proxy="")
-        output, _ = process.communicate()
-    assert process.returncode == 0, output
-    assert not list((tmp_path / "tmp").glob("zerogpu-*"))
-
-
-def test_nothing_outlives_a_killed_owner(python, tmp_path, eventually, running):
+def test_nothing_outlives_a_killed_owner(python, tmp_path):
     owner = python("-c", OWNER_OF_THREE_WORKERS)
     assert "ready\n" in owner.stdout
     children = psutil.Process(owner.pid).children(recursive=True)
     assert len(children) == 4  # the scheduler, and a busy, an idle and an unreported worker
     owner.kill()
-    eventually(lambda: not any(map(running, children)))
+    eventually(lambda: not any(map(is_running, children)))
     assert not list((tmp_path / "tmp").glob("zerogpu-*"))
 
 

@@ -10,6 +10,7 @@ from gradio_client import Client
 from gradio_client.exceptions import AppError
 
 from lazyengine.testing import run_space
+from tests.support.waiting import eventually, is_running
 
 APP = Path(__file__).with_name("foreign_space.py")
 
@@ -27,7 +28,7 @@ def connect(url, **kwargs):
     return Client(url, verbose=False, analytics_enabled=False, **kwargs)
 
 
-def test_run_space(eventually, running):
+def test_run_space():
     with run_space(APP, env={"LAZYENGINE_DEVICE": "cpu"}, cold=True) as space:
         app = psutil.Process(space.pid)
         assert space.device == "cpu"
@@ -61,7 +62,7 @@ def test_run_space(eventually, running):
         assert len(processes) == 3  # with its sidecar and an idle worker
         for client in (one, other, alice):
             client.close()
-    eventually(lambda: not any(map(running, processes)))
+    eventually(lambda: not any(map(is_running, processes)))
     assert len(space.leases()) == 7
 
 
@@ -74,7 +75,7 @@ def test_run_space_reports_an_app_that_cannot_start():
         run_space(APP, timeout=0)
 
 
-def test_command_prints_leases_and_stops_on_ctrl_c(python, tmp_path, eventually, running):
+def test_command_prints_leases_and_stops_on_ctrl_c(python, tmp_path):
     command = python("-m", "lazyengine", "simulate", APP, "--cold", "--quota", 30, "--slots", 1, "--port", 0)
     url = next(match[0] for line in command.stdout if (match := re.search(r"http://[\d.]+:\d+", line)))
     client = connect(url)
@@ -91,11 +92,11 @@ def test_command_prints_leases_and_stops_on_ctrl_c(python, tmp_path, eventually,
     lease, refusal = re.findall(r"\[zerogpu\] (.*)", output)
     assert re.fullmatch(r"lease 1: visitor-\w+, cold, asked 30 s, queued \S+ s, held \S+ s, done", lease)
     assert re.fullmatch(r"refused: visitor-\w+, asked 30 s with \d+ s left", refusal)
-    eventually(lambda: not any(map(running, processes)))
+    eventually(lambda: not any(map(is_running, processes)))
     assert not list((tmp_path / "tmp").glob("zerogpu-*"))
 
 
-def test_command_passes_on_the_exit_code_and_leaves_nothing_behind(python, tmp_path, eventually, running):
+def test_command_passes_on_the_exit_code_and_leaves_nothing_behind(python, tmp_path):
     (tmp_path / "exits.py").write_text("raise SystemExit(7 if __name__ == '__main__' else 0)")
     (tmp_path / "sleeps.py").write_text(SLEEPER)
     # Side by side, because each spends seconds on imports.
@@ -110,7 +111,7 @@ def test_command_passes_on_the_exit_code_and_leaves_nothing_behind(python, tmp_p
         assert len(processes) == 4  # the scheduler, the app, its sidecar and an idle worker
         command.send_signal(number)
         assert command.wait() == code
-        eventually(lambda processes=processes: not any(map(running, processes)))
+        eventually(lambda processes=processes: not any(map(is_running, processes)))
     assert not list((tmp_path / "tmp").glob("zerogpu-*"))
 
 

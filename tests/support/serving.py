@@ -1,7 +1,6 @@
 """What the serving tests share."""
 
 import asyncio
-import contextlib
 import os
 import re
 import socket
@@ -14,7 +13,9 @@ import httpx
 import openai
 import psutil
 
+from tests.support import waiting
 from tests.support.parrot import ANSWER
+from tests.support.waiting import is_running
 
 ROOT = Path(__file__).parents[2]
 HELLO = [{"role": "user", "content": "Hi"}]
@@ -22,11 +23,8 @@ FOREVER = [{"role": "user", "content": "Go on forever"}]  # the parrot does
 
 
 def eventually(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.05)
-    return value
+    """A server is slow to start, and asking it too often makes it slower."""
+    return waiting.eventually(condition, seconds, pause=0.05)
 
 
 def free_port():
@@ -41,12 +39,6 @@ def examples(page, *languages):
     ):
         if language in languages:
             yield re.sub(r"^-.*\n|^[+ ]", "", code, flags=re.M) if language == "diff" else code
-
-
-def is_running(process):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
 
 
 class Command:

@@ -6,7 +6,8 @@ from lazyengine import LeaseLost, LeaseRefused, SamplingParams
 from lazyengine.device.base import Device
 from lazyengine.lease.zerogpu import listener as relay
 from lazyengine.worker import worker
-from tests.leases.rig import PENALISED, ask, late_stop_string, said, seeded, shared, sim
+from tests.support.leases import PENALISED, ask, late_stop_string, said, seeded, shared
+from tests.support.simulator import sim
 from tests.support.tiny import random_tokens
 
 PROMPT = random_tokens(100)

@@ -15,9 +15,11 @@ from lazyengine.device.base import Device
 from lazyengine.host import kv_store as stores
 from lazyengine.lease.zerogpu import listener as relay
 from lazyengine_kernels.attention.paging import PAGE
-from tests.leases.rig import PENALISED, ask, eventually, late_stop_string, said, seeded, shared, sim
-from tests.leases.saboteur import MOMENTS, Saboteur
+from tests.support.leases import PENALISED, ask, late_stop_string, said, seeded, shared
+from tests.support.saboteur import MOMENTS, Saboteur
+from tests.support.simulator import sim
 from tests.support.tiny import random_tokens
+from tests.support.waiting import eventually
 
 KILLS = int(os.environ.get("LAZYENGINE_TEST_KILLS", 3 * len(MOMENTS)))
 

@@ -1,4 +1,4 @@
-"""Tests that need a process in ZeroGPU mode. test_simulate.py runs them in a pytest of their own."""
+"""The simulator and the real `spaces`, with no engine, from inside the process that `simulate()` changes."""
 
 import os
 import sys
@@ -12,6 +12,8 @@ import psutil
 import pytest
 
 from lazyengine import testing
+from tests.support.own_process import leftovers
+from tests.support.waiting import eventually, is_running
 
 IMPORTED_EARLY = {"spaces", "gradio", "torch"} & set(sys.modules)
 sim = testing.simulate()
@@ -37,6 +39,13 @@ def hold(gate):
         time.sleep(0.01)
 
 
+@pytest.fixture(scope="module", autouse=True)
+def nothing_is_left_behind():
+    yield
+    sim.close()
+    assert not leftovers("zerogpu-*")
+
+
 @pytest.fixture(autouse=True)
 def leases():
     """The leases of this test alone, which starts with no limits and no idle worker."""
@@ -52,16 +61,12 @@ def gate(tmp_path):
     (tmp_path / "gate").touch()
 
 
-@pytest.fixture
-def dies(eventually, running):
-    def check(pid):
-        try:
-            process = psutil.Process(pid)
-        except psutil.NoSuchProcess:
-            return True
-        return eventually(lambda: not running(process))
-
-    return check
+def dies(pid):
+    try:
+        process = psutil.Process(pid)
+    except psutil.NoSuchProcess:
+        return True
+    return eventually(lambda: not is_running(process))
 
 
 def test_importing_the_simulator_imports_nothing_heavy():
@@ -77,7 +82,7 @@ def test_main_process_sees_a_gpu_that_it_cannot_start():
     assert not torch.cuda.is_initialized()
 
 
-def test_workers_are_reused_until_cold_is_set(leases, dies):
+def test_workers_are_reused_until_cold_is_set(leases):
     first, second = pid(), pid()
     sim.configure(cold=True)
     third, fourth = pid(), pid()
@@ -93,7 +98,7 @@ def test_workers_are_reused_until_cold_is_set(leases, dies):
     assert dies(first) and dies(fourth)
 
 
-def test_an_idle_worker_that_died_is_replaced(leases, dies):
+def test_an_idle_worker_that_died_is_replaced(leases):
     first = pid()
     psutil.Process(first).kill()
     assert dies(first)
@@ -101,13 +106,13 @@ def test_an_idle_worker_that_died_is_replaced(leases, dies):
     assert leases()[-1].cold
 
 
-def test_another_function_takes_the_slot_of_an_idle_worker(dies):
+def test_another_function_takes_the_slot_of_an_idle_worker():
     first = pid()
     assert spaces.GPU(lambda: os.getpid())() != first
     assert dies(first)
 
 
-def test_an_error_drops_the_worker(leases, dies):
+def test_an_error_drops_the_worker(leases):
     with pytest.raises(gr.Error, match="ZeroDivisionError"):
         spaces.GPU(lambda: 1 / 0)()
     (lease,) = leases()
@@ -184,7 +189,7 @@ def test_calls_queue_while_the_slots_are_full(leases, gate, monkeypatch):
     assert bob.queued_s >= alice.held_s
 
 
-def test_a_visitor_who_leaves_the_queue_gets_no_lease(leases, gate, monkeypatch, eventually):
+def test_a_visitor_who_leaves_the_queue_gets_no_lease(leases, gate, monkeypatch):
     sim.configure(slots=1, quota=30)
     first = hold(gate)
     next(first)
@@ -332,7 +337,7 @@ def test_bad_settings_and_a_second_simulator_are_refused():
         testing.simulate()
 
 
-def test_close_ends_everything_and_another_simulator_can_follow(leases, gate, running):
+def test_close_ends_everything_and_another_simulator_can_follow(leases, gate):
     global sim
     folder = Path(os.environ["ZEROGPU_OFFLOAD_DIR"]).parent
     held = hold(gate)
@@ -340,7 +345,7 @@ def test_close_ends_everything_and_another_simulator_can_follow(leases, gate, ru
     children = psutil.Process().children()
     assert workers < {child.pid for child in children}
     sim.close()
-    assert not any(map(running, children))
+    assert not any(map(is_running, children))
     assert not folder.exists()
     with pytest.raises(gr.Error, match="GPU task aborted"):
         next(held)

@@ -11,8 +11,10 @@ import pytest
 
 from lazyengine import LLM, LeaseRefused, SamplingParams
 from lazyengine.worker import loop
-from tests.leases.rig import eventually, shared, sim
+from tests.support.leases import shared
 from tests.support.parrot import ANSWER, REASONING, save_parrot
+from tests.support.simulator import sim
+from tests.support.waiting import eventually
 
 HI = [{"role": "user", "content": "Hi"}]
 FOREVER = [{"role": "user", "content": "Go on forever."}]

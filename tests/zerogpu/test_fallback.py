@@ -12,7 +12,7 @@ from PIL import Image, ImageDraw
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from lazyengine import LLM, SamplingParams
-from tests.leases.rig import PENALISED, ask, said, seeded, shared
+from tests.support.leases import PENALISED, ask, said, seeded, shared
 from tests.support.tiny import random_tokens
 from tests.support.tiny_vision import SMOLVLM, asking, load_processor, oracle_reply
 

@@ -1,63 +1,45 @@
-"""A pytest plugin that puts its process under the simulator, and the fixtures that the scenarios share.
-
-    PYTHONPATH=tests pytest --noconftest -p leases.rig tests/leases/scenarios/renewal.py
+"""The engine under the real `spaces` and the simulator, in a pytest process of its own.
 
 A worker is a fork, so what a test patches before a call is patched in the worker too.
+
+This file is imported before the simulator starts, so whatever loads Gradio is imported inside a fixture.
 """
 
-import mmap
-import os
+import importlib
+import sys
 import time
 
 import pytest
 
-from lazyengine import testing
-
-os.environ["LAZYENGINE_DEVICE"] = "cpu"
-os.environ.setdefault("OMP_NUM_THREADS", "1")
-sim = testing.simulate()
-
-import numpy as np  # noqa: E402
-
-from lazyengine import LLM, SamplingParams  # noqa: E402
-from lazyengine.core import cost_model  # noqa: E402
-from lazyengine.core.scheduler import Scheduler  # noqa: E402
-from tests.support.tiny import SMOLLM, save_tiny  # noqa: E402
-from tests.support.waiting import eventually  # noqa: E402
-
-PENALISED = {"repetition_penalty": 1.3, "presence_penalty": 0.4, "frequency_penalty": 0.3, "top_p": 0.9}
+from lazyengine.core import cost_model
+from lazyengine.core.scheduler import Scheduler
+from tests.support.own_process import leftovers, use_private_tmpdir
+from tests.support.waiting import eventually
 
 
-def shared(count=1):
-    """Numbers that the main process and every later fork see alike."""
-    return np.frombuffer(mmap.mmap(-1, 8 * count), np.int64)
+def pytest_collection(session):
+    """This runs before the tests are imported, and not in pytest-xdist's controller."""
+    assert "gradio" not in sys.modules
+    use_private_tmpdir(session.config)
+    importlib.import_module("tests.support.simulator")
 
 
-def seeded(max_tokens, seed=1, **settings):
-    return SamplingParams(max_tokens=max_tokens, seed=seed, ignore_eos=True, **settings)
+@pytest.fixture(scope="session")
+def simulator():
+    from tests.support.simulator import sim
 
-
-def ask(llm, tokens, params, salt=None):
-    return llm.generate({"prompt_token_ids": tokens, "cache_salt": salt}, params)[0]
-
-
-def said(output):
-    return [(a.token_ids, a.text, a.finish_reason, a.stop_reason) for a in output.outputs]
-
-
-def late_stop_string(text):
-    """Three letters that first occur in the last third of `text`."""
-    pieces = ((at, text[at : at + 3]) for at in range(2 * len(text) // 3, len(text) - 2))
-    return next(p for at, p in pieces if p.isascii() and p.isprintable() and text.index(p) == at)
+    yield sim
+    sim.close()
+    assert not leftovers("zerogpu-*") + leftovers("lazyengine-job-*")
 
 
 @pytest.fixture(autouse=True)
-def leases():
+def leases(simulator):
     """The leases of this test alone, which starts with no limits and gets a fresh worker for every call."""
-    sim.configure(cold=True, slots=None, quota=None, token_lifetime=None, kill_after=None)
-    earlier = len(sim.leases())
-    yield lambda: sim.leases()[earlier:]
-    eventually(lambda: all(lease.outcome for lease in sim.leases()))
+    simulator.configure(cold=True, slots=None, quota=None, token_lifetime=None, kill_after=None)
+    earlier = len(simulator.leases())
+    yield lambda: simulator.leases()[earlier:]
+    eventually(lambda: all(lease.outcome for lease in simulator.leases()))
 
 
 @pytest.fixture(autouse=True)
@@ -74,12 +56,16 @@ def real_durations():
 
 @pytest.fixture(scope="session")
 def folder(tmp_path_factory):
+    from tests.support.tiny import save_tiny
+
     save_tiny(path := tmp_path_factory.mktemp("tiny"))
     return path
 
 
 @pytest.fixture(scope="session")
 def chat_folder(tmp_path_factory):
+    from tests.support.tiny import save_tiny
+
     save_tiny(path := tmp_path_factory.mktemp("tiny-chat"), tokenizer=True)
     return path
 
@@ -87,6 +73,9 @@ def chat_folder(tmp_path_factory):
 @pytest.fixture
 def engine(folder):
     """Builds engines on a tiny model. With `text` its tokens are SmolLM2's first, mostly single bytes."""
+    from lazyengine import LLM
+    from tests.support.tiny import SMOLLM
+
     built = []
 
     def build(text=False, **settings):

@@ -7,7 +7,7 @@ import pytest
 
 from lazyengine import LLM
 from lazyengine.device.base import Device
-from tests.leases.rig import ask, said, seeded, shared
+from tests.support.leases import ask, said, seeded, shared
 from tests.support.tiny import random_tokens, save_tiny
 from tests.support.tiny_families import FAMILIES
 

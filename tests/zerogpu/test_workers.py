@@ -16,9 +16,11 @@ from spaces.zero import client
 
 from lazyengine import LLM, InvalidRequest, LeaseRefused
 from lazyengine.host.kv_store import READY
-from tests.leases.rig import PENALISED, ask, eventually, said, seeded, shared, sim
 from tests.support.forks import refusing_fork
+from tests.support.leases import PENALISED, ask, said, seeded, shared
+from tests.support.simulator import sim
 from tests.support.tiny import random_tokens
+from tests.support.waiting import eventually
 
 LEASES = int(os.environ.get("LAZYENGINE_TEST_LEASES", 40))
 PROMPT = random_tokens(200)

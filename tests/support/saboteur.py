@@ -17,7 +17,7 @@ from lazyengine.host import kv_store as store
 from lazyengine.worker import worker
 from lazyengine.worker.loop import Loop
 from lazyengine.worker.running_job import RunningJob
-from tests.leases.rig import sim
+from tests.support.simulator import sim
 
 # A worker dies on entering one of these, in one of its first so many calls.
 SITES = {

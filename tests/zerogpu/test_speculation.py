@@ -7,9 +7,10 @@ import time
 import pytest
 
 from lazyengine.device.base import Device
-from tests.leases.rig import PENALISED, ask, eventually, said, seeded, shared
 from tests.support.drafting import NGRAM, guess_from, tally
+from tests.support.leases import PENALISED, ask, said, seeded, shared
 from tests.support.tiny import random_tokens
+from tests.support.waiting import eventually
 
 PROMPT = random_tokens(90)
 

@@ -9,8 +9,10 @@ import spaces
 from lazyengine import LazyEngineError, OutOfMemory
 from lazyengine.lease.zerogpu import lease as zerogpu
 from lazyengine.worker.running_job import RunningJob
-from tests.leases.rig import ask, eventually, said, seeded, shared, sim
+from tests.support.leases import ask, said, seeded, shared
+from tests.support.simulator import sim
 from tests.support.tiny import random_tokens
+from tests.support.waiting import eventually
 
 PROMPT = random_tokens(200)
 

@@ -13,7 +13,9 @@ from gradio_client.exceptions import AppError
 from lazyengine import LLM, chat_interface
 from lazyengine.core.kv_cache import KvCache
 from lazyengine.worker.loop import Loop
-from tests.leases.rig import ask, eventually, seeded, shared, sim
+from tests.support.leases import ask, seeded, shared
+from tests.support.simulator import sim
+from tests.support.waiting import eventually
 
 PARAMS = seeded(1000)
 

@@ -10,7 +10,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lazyengine import LLM, InvalidRequest, LazyEngineError, OutOfMemory, SamplingParams
-from tests.leases.rig import ask, said, seeded, sim
+from tests.support.leases import ask, said, seeded
+from tests.support.simulator import sim
 from tests.support.tiny import SMOLLM, random_tokens
 
 QUESTIONS = [

@@ -1,6 +1,9 @@
-"""The engine as a Space uses it. Most cases are in scenarios/."""
+"""Whole programs that use the engine, from start to exit. What happens in between is in tests/zerogpu."""
 
 import contextlib
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,7 +12,8 @@ from gradio_client import Client
 from lazyengine.testing import run_space
 from tests.support.tiny import SMOLLM, save_tiny
 
-APP = Path(__file__).parents[2] / "app.py"
+ROOT = Path(__file__).parents[2]
+APP = ROOT / "app.py"
 
 # A job that is not cancelled ends its process with an error instead of its 1,000th token.
 EXITING = """
@@ -31,8 +35,21 @@ next(stream)
 """
 
 
-def test_the_real_model_authors_functions_and_the_chat(scenarios):
-    scenarios("authors", "chat", "fallback")
+@pytest.fixture
+def python(tmp_path):
+    """Runs Python to its end, checks that it succeeded and left no file behind, and returns its output."""
+    (scratch := tmp_path / "tmp").mkdir()
+    path = os.pathsep.join(map(str, (ROOT, ROOT / "kernels")))
+    env = {**os.environ, "PYTHONPATH": path, "TMPDIR": str(scratch), "LAZYENGINE_DEVICE": "cpu"}
+
+    def run(*arguments):
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        done = subprocess.run([sys.executable, *map(str, arguments)], env=env, timeout=580, **pipes)
+        assert done.returncode == 0, done.stdout
+        assert not [*scratch.glob("zerogpu-*"), *scratch.glob("lazyengine-job-*")]
+        return done.stdout
+
+    return run
 
 
 def test_the_app_answers_each_turn_in_a_fresh_worker():
