@@ -3,9 +3,11 @@
 import mmap
 
 import numpy as np
+import pytest
 
 from lazyengine import SamplingParams
 
+ENDURANCE = [pytest.mark.endurance, pytest.mark.timeout(3600)]
 PENALISED = {"repetition_penalty": 1.3, "presence_penalty": 0.4, "frequency_penalty": 0.3, "top_p": 0.9}
 
 

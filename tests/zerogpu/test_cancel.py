@@ -1,17 +1,21 @@
 """Streams that are closed or dropped, and errors in the worker."""
 
+import contextlib
 import gc
 import os
+import random
+import statistics
+import time
 
 import pytest
 import spaces
 
-from lazyengine import LazyEngineError, OutOfMemory
+from lazyengine import LLM, LazyEngineError, OutOfMemory, SamplingParams
 from lazyengine.lease.zerogpu import lease as zerogpu
 from lazyengine.worker.running_job import RunningJob
 from tests.support.leases import ask, said, seeded, shared
 from tests.support.simulator import sim
-from tests.support.tiny import random_tokens
+from tests.support.tiny import SMOLLM, random_tokens
 from tests.support.waiting import eventually
 
 PROMPT = random_tokens(200)
@@ -51,6 +55,26 @@ def test_a_cancel_returns_at_once_stops_within_a_step_and_keeps_the_blocks(engin
     assert eventually(lambda: leases()[0].outcome) == "done"
     assert steps[0] == 2
     assert ask(llm, [*PROMPT, *first, 7], seeded(1)).num_cached_tokens == len(PROMPT) + 1
+
+
+@pytest.mark.endurance
+def test_a_real_model_cancelled_at_random_moments_ends_each_lease_cleanly(leases):
+    """It prints how soon, which `pytest -s` shows."""
+    params, pauses = SamplingParams(max_tokens=1000, ignore_eos=True), random.Random(0)
+    returned, released = [], []
+    with contextlib.closing(LLM(SMOLLM)) as llm:
+        for _ in range(30):
+            stream = llm.stream("Once upon a time", params)
+            next(stream)
+            time.sleep(pauses.uniform(0.05, 0.2))
+            start = time.perf_counter()
+            stream.close()
+            returned.append(time.perf_counter() - start)
+            assert eventually(lambda: leases()[-1].outcome, pause=0.002) == "done"
+            released.append(time.perf_counter() - start)
+    for what, times in (("close() returned", returned), ("the lease was released", released)):
+        median, most = 1e3 * statistics.median(times), 1e3 * max(times)
+        print(f"\n{what} after {median:.1f} ms (median), {most:.1f} at most")
 
 
 def test_a_call_right_after_a_cancel_takes_over_its_worker_and_its_quota(engine, leases, monkeypatch):

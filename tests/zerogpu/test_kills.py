@@ -1,4 +1,4 @@
-"""Workers that die. LAZYENGINE_TEST_KILLS sets how many do in all."""
+"""Workers that die."""
 
 import os
 import signal
@@ -15,13 +15,14 @@ from lazyengine.device.base import Device
 from lazyengine.host import kv_store as stores
 from lazyengine.lease.zerogpu import listener as relay
 from lazyengine_kernels.attention.paging import PAGE
-from tests.support.leases import PENALISED, ask, late_stop_string, said, seeded, shared
+from tests.support.leases import ENDURANCE, PENALISED, ask, late_stop_string, said, seeded, shared
 from tests.support.saboteur import MOMENTS, Saboteur
 from tests.support.simulator import sim
 from tests.support.tiny import random_tokens
 from tests.support.waiting import eventually
 
-KILLS = int(os.environ.get("LAZYENGINE_TEST_KILLS", 3 * len(MOMENTS)))
+# The kills that the two tests of survival share. A third of them must give every moment its turn.
+KILLS = [3 * len(MOMENTS), pytest.param(500, marks=ENDURANCE)]
 
 
 def streamed(llm, prompts, params, salt):
@@ -75,18 +76,20 @@ def check_nothing_leaked(llm, monkeypatch):
     client.close()
 
 
-def test_answers_with_penalties_and_stop_strings_survive_kills(engine, monkeypatch, leases):
+@pytest.mark.parametrize("kills", KILLS)
+def test_answers_with_penalties_and_stop_strings_survive_kills(engine, monkeypatch, leases, kills):
     monkeypatch.setattr(Device, "depth", 2)  # steps in flight, as on a GPU
     llm = engine(text=True, max_leases=1000, kv_offloading_size=0.0004)
     prompts = [random_tokens(length, seed=length) for length in (300, 70)]
     stop = late_stop_string(ask(llm, prompts[0], seeded(90, **PENALISED)).outputs[0].text)
     params = [seeded(90, stop=stop, **PENALISED), seeded(70, prompt_logprobs=3, logprobs=3, min_tokens=5)]
-    stopped, whole = survive(llm, prompts, params, KILLS - KILLS // 3, monkeypatch, leases)
+    stopped, whole = survive(llm, prompts, params, kills - kills // 3, monkeypatch, leases)
     assert stopped.outputs[0].stop_reason == stop
     assert len(whole.prompt_logprobs) == len(whole.outputs[0].logprobs) == 70
 
 
-def test_a_batch_of_256_with_logprobs_survives_kills(engine, monkeypatch, leases):
+@pytest.mark.parametrize("kills", KILLS)
+def test_a_batch_of_256_with_logprobs_survives_kills(engine, monkeypatch, leases, kills):
     llm = engine(max_leases=1000, kv_offloading_size=0.002)
     prompts = [random_tokens(3 + seed % 5, seed) for seed in range(256)]
     params = [seeded(4, seed, logprobs=20, **PENALISED) for seed in range(256)]
@@ -98,7 +101,7 @@ def test_a_batch_of_256_with_logprobs_survives_kills(engine, monkeypatch, leases
         put(self, item)
 
     monkeypatch.setattr(SimpleQueue, "put", measured)
-    survive(llm, prompts, params, KILLS // 3, monkeypatch, leases)
+    survive(llm, prompts, params, kills // 3, monkeypatch, leases)
     assert 3000 < largest[0] < 3900
 
 

@@ -1,4 +1,4 @@
-"""Many workers on one engine, and an engine's end. LAZYENGINE_TEST_LEASES sets the length of the long run."""
+"""Many workers on one engine, and an engine's end."""
 
 import contextlib
 import ctypes
@@ -17,12 +17,11 @@ from spaces.zero import client
 from lazyengine import LLM, InvalidRequest, LeaseRefused
 from lazyengine.host.kv_store import READY
 from tests.support.forks import refusing_fork
-from tests.support.leases import PENALISED, ask, said, seeded, shared
+from tests.support.leases import ENDURANCE, PENALISED, ask, said, seeded, shared
 from tests.support.simulator import sim
 from tests.support.tiny import random_tokens
 from tests.support.waiting import eventually
 
-LEASES = int(os.environ.get("LAZYENGINE_TEST_LEASES", 40))
 PROMPT = random_tokens(200)
 
 
@@ -115,7 +114,8 @@ def settled_usage(process, most):
 
 
 @pytest.mark.parametrize("cold", [True, False])
-def test_memory_threads_and_files_stay_flat(engine, leases, cold):
+@pytest.mark.parametrize("count", [40, pytest.param(1000, marks=ENDURANCE)])
+def test_memory_threads_and_files_stay_flat(engine, leases, cold, count):
     llm, main = engine(kv_offloading_size=0.0005, kv_cache_memory_bytes=500_000), psutil.Process()
     sim.configure(cold=cold, slots=1)
 
@@ -129,15 +129,15 @@ def test_memory_threads_and_files_stay_flat(engine, leases, cold):
         call(number)
     watched = [main] if cold else [main, psutil.Process(leases()[-1].pid)]
     before = [usage(process) for process in watched]
-    for number in range(12, 12 + LEASES):
+    for number in range(12, 12 + count):
         call(number)
     sim.configure(quota=0)
-    for number in range(LEASES // 4):
+    for number in range(count // 4):
         with pytest.raises(LeaseRefused):
             call(number)
     for name, process, then in zip(("main process", "worker"), watched, before, strict=False):
         now = settled_usage(process, then)
-        print(f"\n{LEASES} {'cold' if cold else 'warm'} leases, {name}: {then} before, {now} after")
+        print(f"\n{count} {'cold' if cold else 'warm'} leases, {name}: {then} before, {now} after")
         assert now["MiB"] < then["MiB"] + 8
 
 
