@@ -28,7 +28,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test lint test-oldest setup
 
-run: setup
+run: .venv/.runnable
 	.venv/bin/python -c "import app; app.demo.launch(inbrowser=True)"
 
 test: setup
@@ -45,9 +45,14 @@ test-oldest: .venv-oldest/.installed
 
 setup: .venv/.installed
 
+# What running needs. The target after it adds what testing needs to the same .venv.
+.venv/.runnable: pyproject.toml | .venv/bin/python
+	.venv/bin/python -m pip install --no-compile -e . $(PINS)
+	touch $@
+
 .venv/.installed: pyproject.toml | .venv/bin/python
 	.venv/bin/python -m pip install --no-compile -e ".[dev]" $(PINS)
-	touch $@
+	touch $@ .venv/.runnable
 
 .venv/bin/python:
 	$(PYTHON) -m venv .venv || { rm -f $@; exit 1; }
