@@ -10,6 +10,8 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 from lazyengine.host.gpu import expected_gpu
 
+pytest.register_assert_rewrite("tests.support.gpu_subjects")
+
 # Looking for a GPU imports torch and may import Gradio, which would be too early for `simulate()`.
 HAS_GPU = os.environ.get("LAZYENGINE_DEVICE") != "cpu" and expected_gpu() is not None
 if not HAS_GPU:

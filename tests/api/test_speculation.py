@@ -11,9 +11,9 @@ from lazyengine.core import cost_model, scheduler
 from lazyengine.core.scheduler import Scheduler
 from lazyengine.core.speculation import LONG_MATCH, PromptLookup, Proposal, Speculation
 from lazyengine.device.base import Device
-from tests.api.test_sampling import FILTERS, PROMPT, TEXT, greedy, penalised
 from tests.support.drafting import NGRAM, guess_from, tally
 from tests.support.parrot import save_parrot
+from tests.support.sampling import FILTERS, PROMPT, TEXT, greedy, penalised
 from tests.support.tiny import answer, random_tokens, save_tiny
 from tests.support.tiny_families import FAMILIES
 

@@ -1,12 +1,12 @@
 import json
 import os
 from pathlib import Path
-from typing import NamedTuple
 
 import pytest
 import torch
 
 from tests.support.accuracy import Judge, save_slice
+from tests.support.gpu_subjects import Subject
 from tests.support.tiny import random_tokens, save_tiny
 
 FULL_WIDTH = {
@@ -38,12 +38,6 @@ MODELS = {
     ),
     "qwen3": ("qwen3", 2560, 9728, {"head_dim": 128}),
 }
-
-
-class Subject(NamedTuple):
-    folder: Path
-    tokens: list[int]
-    judge: Judge
 
 
 @pytest.fixture(scope="session")

@@ -9,9 +9,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from gauge import Gauge
-
 from lazyengine.testing import simulate
+from tests.support.gauge import Gauge
 
 where, results_file, *folders = sys.argv[1:]
 if where == "space":

@@ -1,47 +1,12 @@
 import pytest
 import torch
 
-from lazyengine import LLM, SamplingParams
-from lazyengine_kernels.attention.paging import PAGE
+from lazyengine import LLM
 from tests.support.accuracy import answer_of
+from tests.support.gpu_subjects import check_every_path, generate
 
 pytestmark = pytest.mark.gpu
 SUBJECTS = ["llama-8b", "llama-1b", "mistral", "qwen2", "qwen3", "smollm2"]
-
-
-def generate(llm, prompts, lengths, **settings):
-    settings = {"ignore_eos": True, "logprobs": 10, "seed": 1, "top_p": 0.9} | settings
-    params = [SamplingParams(max_tokens=length, **settings) for length in lengths]
-    return llm.generate([{"prompt_token_ids": tokens} for tokens in prompts], params, use_tqdm=False)
-
-
-def check_every_path(subject, **options):
-    llm, tokens = LLM(subject.folder, skip_tokenizer_init=True, lease="inline", **options), subject.tokens
-    sizes, failures = llm._client.leases.model.sizes, []
-
-    def check(label, outputs):
-        """Which paths fail, and which do not, points to the kernel."""
-        try:
-            subject.judge.check(label, map(answer_of, outputs))
-        except AssertionError as failure:
-            failures.append(str(failure).splitlines()[0])
-
-    with llm.lease():
-        check("prefill", generate(llm, [tokens[:4500]], [1], prompt_logprobs=3))
-        (first,) = generate(llm, [tokens[4500:5000]], [150])
-        check("graph decode", [first])
-        # As these finish, the batch shrinks through every size of graph.
-        prompts = [tokens[5000 + 7 * i : 5001 + 7 * i + i * 37 % 190] for i in range(140)]
-        outputs = generate(llm, prompts, [2 + i // 4 for i in range(140)], top_k=50, repetition_penalty=1.1)
-        check("mixed batch", outputs[::7] + outputs[-3:])
-        assert sizes.config.gpu is None or llm._client.leases.worker()._device.launcher.compiled == 0
-    history = answer_of(first)[0]
-    (second,) = generate(llm, [history + tokens[:40]], [60])
-    check("restored blocks", [second])
-    llm.close()
-    assert not failures, "\n".join(failures)
-    unsaved = (len(history) - 1) % PAGE if sizes.spec.groups[-1].recurrent else 0
-    assert second.leases[0].cold and second.num_cached_tokens == len(history) - 1 - unsaved
 
 
 @pytest.mark.parametrize("subject", SUBJECTS, indirect=True)

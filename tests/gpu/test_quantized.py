@@ -4,31 +4,17 @@ import pytest
 import torch
 
 from lazyengine import LLM
-from tests.gpu.conftest import Subject
-from tests.gpu.test_accuracy import check_every_path, generate
-from tests.gpu.test_families import build
 from tests.support.accuracy import Judge, answer_of
+from tests.support.gpu_subjects import afresh, build_subject, check_every_path, generate, rounded
 from tests.support.quantized_checkpoints import VOCABULARY, oracle
 from tests.support.quantized_qwen import save_like_qwen
-from tests.support.rounding import round_weights
 from tests.support.tiny import random_tokens
 
 pytestmark = pytest.mark.gpu
 
 
-def rounded(subject, recipe):
-    single, half = subject.judge.models
-    half.load_state_dict(round_weights(single, recipe).state_dict())
-    return subject
-
-
 def check(subject, recipe):
     check_every_path(rounded(subject, recipe), quantization=recipe)
-
-
-def afresh(subject):
-    """Other tests share the subject, so its judge must keep its weights."""
-    return Subject(subject.folder, subject.tokens, Judge(subject.folder))
 
 
 @pytest.mark.parametrize("recipe", ["fp8", "int4"])
@@ -39,7 +25,7 @@ def test_dense_models(subject, recipe):
 
 @pytest.mark.parametrize(("name", "recipe"), [("qwen3.5-35b-a3b", "int4"), ("gemma-4-26b-a4b", "fp8")])
 def test_experts(name, recipe, tmp_path):
-    check(build(name, tmp_path), recipe)
+    check(build_subject(name, tmp_path), recipe)
 
 
 @pytest.mark.parametrize("subject", ["qwen3"], indirect=True)

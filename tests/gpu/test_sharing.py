@@ -11,6 +11,7 @@ from tests.support.accuracy import Judge, answer_of
 from tests.support.tiny import save_tiny
 
 pytestmark = pytest.mark.gpu
+ROOT = Path(__file__).parents[2]
 # 128 KiB of cache for each token, so that little work fills a card.
 FAT_CACHE = {"num_hidden_layers": 8, "num_attention_heads": 32, "num_key_value_heads": 32, "head_dim": 128}
 FAT_CACHE |= {
@@ -25,8 +26,10 @@ def run(tmp_path, where, *families):
     folders = [tmp_path / family for family in families]
     for folder in folders:
         save_tiny(None, folder.name, **FAT_CACHE).bfloat16().save_pretrained(folder)
-    script, file = Path(__file__).with_name("sharing_cases.py"), tmp_path / "results"
-    subprocess.run([sys.executable, script, where, file, *folders], check=True)
+    file = tmp_path / "results"
+    subprocess.run(
+        [sys.executable, "-m", "tests.gpu.sharing_cases", where, file, *folders], cwd=ROOT, check=True
+    )
     return pickle.loads(file.read_bytes()), [Judge(folder) for folder in folders]
 
 

@@ -7,10 +7,9 @@ import pytest
 from lazyengine import LLM
 from lazyengine.core import scheduler
 from lazyengine.core.speculation import LONG_MATCH, PromptLookup
-from tests.gpu.test_accuracy import generate
-from tests.gpu.test_quantized import afresh, rounded
 from tests.support.accuracy import answer_of
 from tests.support.drafting import NGRAM, guess_from, tally
+from tests.support.gpu_subjects import afresh, generate, rounded
 
 pytestmark = pytest.mark.gpu
 # In bf16 a step of several rows rounds otherwise than one of a single row. At this temperature the seed alone
