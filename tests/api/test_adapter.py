@@ -125,15 +125,13 @@ def test_a_base_that_cannot_be_used_points_to_the_adapter_argument(tmp_path):
 def test_rows_of_a_merged_matrix_keep_their_part_of_the_adapter(tmp_path):
     name = "model.layers.0.mlp.up_proj.weight"
     expected = train(tmp_path, use_dora=True).merge_and_unload().state_dict()[name]
-    adapter, base = (
-        Adapter(ModelSource(str(tmp_path / "adapter"))),
-        list_tensors(ModelSource(str(tmp_path / "base"))),
-    )
+    adapter = Adapter(ModelSource(str(tmp_path / "adapter")))
+    base = list_tensors(ModelSource(str(tmp_path / "base")))
     merged = adapter.apply(base, str, tied=False)[name]
     torch.testing.assert_close(merged.rows(7, (60, 48)).rows(4, (9, 48)).read(), expected[11:20])
 
 
-def test_adapter_and_quantization_are_part_of_a_blocks_name(tmp_path):
+def test_adapter_and_quantization_are_part_of_the_block_hash(tmp_path):
     """Engines that are given one store find in it only the blocks of their like."""
     adapted, store, prompt = train(tmp_path, model={"hidden_size": 64}), None, random_tokens(130)
 

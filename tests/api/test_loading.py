@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from lazyengine import LLM, InvalidRequest, SamplingParams
-from lazyengine.weights import layout as weights
+from lazyengine.weights import layout
 from tests.support.tiny import SMOLLM, oracle_logprobs, random_tokens, save_tiny
 
 PROMPT = random_tokens(100)
@@ -23,17 +23,17 @@ def load(folder, **arguments):
     return LLM(folder, skip_tokenizer_init=True, **arguments)
 
 
-def scores(llm):
+def logprobs(llm):
     (output,) = llm.generate(PROMPT, SamplingParams(max_tokens=1, prompt_logprobs=0))
     return [entry.logprob for entries in output.prompt_logprobs[1:] for entry in entries.values()]
 
 
-def oracle_scores(model):
+def expected_logprobs(model):
     return oracle_logprobs(model, PROMPT)[range(len(PROMPT) - 1), PROMPT[1:]].tolist()
 
 
 def like(model):
-    return pytest.approx(oracle_scores(model), abs=1e-4)
+    return pytest.approx(expected_logprobs(model), abs=1e-4)
 
 
 def edit_json(path, **changes):
@@ -54,13 +54,13 @@ def sharded(model, tmp_path):
 @pytest.mark.parametrize("shard", ["1GB", "30KB"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 def test_files_of_each_dtype_whole_or_sharded(model, dtype, shard, tmp_path, monkeypatch):
-    monkeypatch.setattr(weights, "_PIECE_BYTES", 1000)  # so that each matrix is read in many pieces
+    monkeypatch.setattr(layout, "_PIECE_BYTES", 1000)  # so that each matrix is read in many pieces
     deepcopy(model).to(dtype).save_pretrained(tmp_path, max_shard_size=shard)
     assert (tmp_path / INDEX).exists() == (shard == "30KB")
     rounded = deepcopy(model)
     for weight in rounded.parameters():
         weight.data = weight.data.to(dtype).float()
-    assert scores(load(tmp_path)) == like(rounded)
+    assert logprobs(load(tmp_path)) == like(rounded)
 
 
 def test_dtype_in_any_spelling(build, folder, model):
@@ -69,12 +69,12 @@ def test_dtype_in_any_spelling(build, folder, model):
         ("float16", "half", "FP16", torch.float16, "torch.float16"),
         ("bfloat16", "bf16", torch.bfloat16),
     ]
-    results = [{tuple(scores(build(dtype=dtype))) for dtype in same} for same in spellings]
+    results = [{tuple(logprobs(build(dtype=dtype))) for dtype in same} for same in spellings]
     assert [len(result) for result in results] == [1, 1, 1] and len(set.union(*results)) == 3
     assert list(*results[0]) == like(model)
-    exact = oracle_scores(model)
+    exact = expected_logprobs(model)
     for (result,), dtype in zip(results[1:], (torch.float16, torch.bfloat16), strict=True):
-        theirs = oracle_scores(AutoModelForCausalLM.from_pretrained(folder, dtype=dtype))
+        theirs = expected_logprobs(AutoModelForCausalLM.from_pretrained(folder, dtype=dtype))
         assert math.dist(result, exact) <= 1.5 * math.dist(theirs, exact)
 
 
@@ -82,12 +82,12 @@ def test_a_folder_in_any_spelling(copy, model, monkeypatch):
     monkeypatch.setenv("HOME", str(copy.parent))
     monkeypatch.chdir(copy.parent)
     for spelling in (copy, f"{copy}/", f" {copy}\n", "~/model", Path("~/model"), "model", "./model"):
-        assert scores(load(spelling)) == like(model)
+        assert logprobs(load(spelling)) == like(model)
 
 
 def test_dummy_weights_need_only_a_config(copy):
     (copy / SINGLE).unlink()
-    first, second = (scores(load(copy, load_format="dummy")) for _ in range(2))
+    first, second = (logprobs(load(copy, load_format="dummy")) for _ in range(2))
     assert first == second and all(map(math.isfinite, first)) and len(set(first)) > 10
 
 
@@ -99,7 +99,7 @@ def test_leftovers_in_a_folder_do_no_harm(copy, model):
         "v_head.bias",
     )
     edit_tensors(copy, {name: torch.ones(3) for name in spare})
-    assert scores(load(copy)) == like(model)
+    assert logprobs(load(copy)) == like(model)
 
 
 def test_a_tied_table_may_be_saved_under_either_name_or_both(tmp_path):
@@ -107,7 +107,7 @@ def test_a_tied_table_may_be_saved_under_either_name_or_both(tmp_path):
     table = model.lm_head.weight.data
     for changes in ({"lm_head.weight": table}, {"model.embed_tokens.weight": None}):
         edit_tensors(tmp_path, changes)
-        assert scores(load(tmp_path)) == like(model)
+        assert logprobs(load(tmp_path)) == like(model)
 
 
 def test_a_hub_model_loads_quietly_in_one_round_trip_and_then_offline(monkeypatch, capfd):

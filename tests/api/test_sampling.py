@@ -50,16 +50,16 @@ def test_each_row_of_a_batch_has_its_own_penalties(build, model):
 
 
 @pytest.mark.parametrize("settings", FILTERS, ids=str)
-def test_draws_follow_the_filtered_distribution(llm, model, settings):
+def test_samples_follow_the_filtered_distribution(llm, model, settings):
     chances = (oracle_logprobs(model, PROMPT[:3])[-1].double() / settings.get("temperature", 1)).softmax(0)
     chances, tokens = chances.sort(descending=True)
     chances = chances[chances >= settings.get("min_p", 0) * chances[0]][: settings.get("top_k")]
     chances = chances[chances.cumsum(0) - chances < settings.get("top_p", 1) * chances.sum()]
     params = [SamplingParams(n=250, max_tokens=1, seed=seed, **settings) for seed in range(4)]
-    drawn = Counter(
+    sampled = Counter(
         c.token_ids[0] for output in llm.generate([PROMPT[:3]] * 4, params) for c in output.outputs
     )
-    observed = torch.tensor([drawn[token] for token in tokens[: len(chances)].tolist()])
+    observed = torch.tensor([sampled[token] for token in tokens[: len(chances)].tolist()])
     expected = 1000 * chances / chances.sum()
     assert observed.sum() == 1000 and observed[expected >= 10].all()
     bins = torch.arange(len(expected)).clamp(max=int((expected >= 10).sum()))
@@ -92,8 +92,8 @@ def test_logprobs_and_ranks_are_the_models_own(llm, model):
     for completion in output.outputs:
         tokens = prompt + completion.token_ids
         rows = oracle_logprobs(model, tokens[:-1])
-        scores = output.prompt_logprobs[1:] + completion.logprobs
-        for position, (token, entries, row) in enumerate(zip(tokens[1:], scores, rows, strict=True), 1):
+        logprobs = output.prompt_logprobs[1:] + completion.logprobs
+        for position, (token, entries, row) in enumerate(zip(tokens[1:], logprobs, rows, strict=True), 1):
             assert next(iter(entries)) == token
             assert entries.keys() == {token, *row.topk(20 if position < 300 else 3).indices.tolist()}
             for other, entry in entries.items():
@@ -156,13 +156,13 @@ def test_unset_fields_come_from_the_generation_config(build, model):
     neutral = {"temperature": 1, "top_k": -1, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
     plain, configured = build({}), build({"do_sample": True, **asked})
 
-    def draw(llm, **settings):
+    def sample(llm, **settings):
         return complete(llm, **{"temperature": None, "seed": 3, "max_tokens": 60} | settings).token_ids
 
-    assert draw(configured) == draw(plain, **asked) != draw(plain)
-    assert draw(configured, **neutral) == draw(plain)
-    assert draw(configured, top_k=3) == draw(plain, **asked | {"top_k": 3})
-    assert draw(build({"do_sample": False, "temperature": 0.7})) == greedy(model, count=60)
+    assert sample(configured) == sample(plain, **asked) != sample(plain)
+    assert sample(configured, **neutral) == sample(plain)
+    assert sample(configured, top_k=3) == sample(plain, **asked | {"top_k": 3})
+    assert sample(build({"do_sample": False, "temperature": 0.7})) == greedy(model, count=60)
 
 
 def test_suppressed_tokens_always_apply(build, model):

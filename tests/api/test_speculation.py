@@ -32,9 +32,9 @@ def steps(monkeypatch):
     planned, plan = [], Scheduler.plan
 
     def note(self, budget=None):
-        flights = max((sequence.num_steps_in_flight for sequence in self.running), default=0)
+        in_flight = max((sequence.num_steps_in_flight for sequence in self.running), default=0)
         if (step := plan(self, budget)) is not None:
-            planned.append((step, flights))
+            planned.append((step, in_flight))
         return step
 
     monkeypatch.setattr(Scheduler, "plan", note)
@@ -62,20 +62,20 @@ def test_greedy_equals_transformers_in_fewer_steps(build, model, steps):
     assert all(tally(output)) and len(steps) == 150 - tally(output)[0]
 
 
-def test_a_long_copy_does_not_wait_for_the_host(tmp_path, steps):
+def test_a_long_match_does_not_wait_for_the_host(tmp_path, steps):
     """The parrot says "and on" for ever."""
     llm = LLM(save_parrot(tmp_path), speculative_config=NGRAM)
     (output,) = llm.generate("<|forever|>", SamplingParams(temperature=0, max_tokens=200))
     assert output.outputs[0].text == "On" + " and on" * 99 + " and"
     assert tally(output) == (200 - len(steps), 0)
-    later = [(step.spans[0].start, flights) for step, flights in steps if step.drafts][1:]
-    assert all(flights == 0 for start, flights in later if start < LONG_MATCH)
-    assert all(flights == 5 for start, flights in later if start > LONG_MATCH + 10) and later[-1][0] > 190
+    later = [(step.spans[0].start, in_flight) for step, in_flight in steps if step.drafts][1:]
+    assert all(in_flight == 0 for start, in_flight in later if start < LONG_MATCH)
+    assert all(in_flight == 5 for start, in_flight in later if start > LONG_MATCH + 10) and later[-1][0] > 190
 
 
 @pytest.mark.parametrize("settings", [{"logprobs": 2}, {"frequency_penalty": 0.5}], ids=str)
 @pytest.mark.parametrize("wrong_every", [11, 12, 13, 14, 15])
-def test_a_long_copy_may_end_at_any_row(llm, build, model, monkeypatch, steps, settings, wrong_every):
+def test_a_long_match_may_end_at_any_row(llm, build, model, monkeypatch, steps, settings, wrong_every):
     monkeypatch.setattr(scheduler, "LONG_MATCH", 0)
     params = SamplingParams(seed=1, max_tokens=70, **settings)
     expected, speculating = llm.generate(PROMPT, params), build(speculative_config=NGRAM)
@@ -90,12 +90,12 @@ def test_a_long_copy_may_end_at_any_row(llm, build, model, monkeypatch, steps, s
     assert later.num_cached_tokens == len(PROMPT) + 69
 
 
-def test_wrong_guesses_never_reach_the_device_or_hold_it_up(build, steps, monkeypatch):
-    guess, lengths = PromptLookup.propose, []
+def test_wrong_proposals_never_reach_the_device_or_hold_it_up(build, steps, monkeypatch):
+    propose, lengths = PromptLookup.propose, []
 
     def note(self, tokens, count):
         lengths.append(len(tokens))
-        proposals = guess(self, tokens, count)
+        proposals = propose(self, tokens, count)
         assert proposals
         return proposals
 
@@ -104,12 +104,12 @@ def test_wrong_guesses_never_reach_the_device_or_hold_it_up(build, steps, monkey
     (output,) = build(speculative_config=NGRAM).generate(list(range(300)), params)
     assert tally(output) == (0, 0)
     assert min(lengths) == len(output.prompt_token_ids) + 1  # the first token waits for no search
-    assert all(flights == 1 for _, flights in steps[1:])
+    assert all(in_flight == 1 for _, in_flight in steps[1:])
 
 
 @pytest.mark.parametrize("settings", FILTERS, ids=str)
 @torch.inference_mode()
-def test_draws_follow_the_filtered_distribution(build, model, monkeypatch, settings):
+def test_samples_follow_the_filtered_distribution(build, model, monkeypatch, settings):
     """The second token is a verdict on the likeliest one, and the third may come from that draft's row."""
     pairs = torch.tensor([[*PROMPT[:3], token] for token in range(300)])
     likeliest = model(pairs).logits[:, -1].argmax(-1).tolist()
@@ -123,14 +123,14 @@ def test_draws_follow_the_filtered_distribution(build, model, monkeypatch, setti
     assert min(tally(outputs[0])) > 30
     logits = model(texts).logits.double() / settings.get("temperature", 1)
     for place in (4, 5):
-        # Each draw has a context of its own, so they are counted by rank.
+        # Each sample has a context of its own, so they are counted by rank.
         chances, tokens = logits[:, place - 1].softmax(-1).sort(descending=True)
         chances[chances < settings.get("min_p", 0) * chances[:, :1]] = 0
         chances[:, settings.get("top_k", 300) :] = 0
         chances[chances.cumsum(1) - chances >= settings.get("top_p", 1) * chances.sum(1, keepdim=True)] = 0
-        drawn = tokens == texts[:, place, None]
-        assert chances[drawn].all()
-        observed, expected = drawn.sum(0).double(), (chances / chances.sum(1, keepdim=True)).sum(0)
+        sampled = tokens == texts[:, place, None]
+        assert chances[sampled].all()
+        observed, expected = sampled.sum(0).double(), (chances / chances.sum(1, keepdim=True)).sum(0)
         bins = torch.arange(300).clamp(max=int((expected >= 10).sum()) - 1)
         assert chisquare(bins.bincount(observed), bins.bincount(expected)).pvalue > 0.001
 

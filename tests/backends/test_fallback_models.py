@@ -113,9 +113,8 @@ def test_a_caller_who_joins_later_comes_to_share_the_passes(gpt2, prefills, monk
 def test_with_little_memory_sequences_wait_and_one_that_cannot_fit_fails(tmp_path, prefills, monkeypatch):
     model, folder = save(tmp_path, "gpt2", n_positions=4 * PAGE), tmp_path
     llm = LLM(folder, skip_tokenizer_init=True, max_num_seqs=4)
-    free = (
-        4 * 4 + 3
-    ) * 300 * 4 + SLACK * 3 * PAGE * llm._client.leases.model.sizes.token_bytes  # sampler and cache
+    token_bytes = llm._client.leases.model.sizes.token_bytes
+    free = (4 * 4 + 3) * 300 * 4 + SLACK * 3 * PAGE * token_bytes  # sampler and cache
     monkeypatch.setattr(Device, "memory", lambda self: (free, 1 << 30))
     prompts = [random_tokens(PAGE - 3, seed) for seed in range(4)]
     check(model, ask(llm, prompts, [8] * 4, logprobs=0))

@@ -1,4 +1,4 @@
-"""Random arrivals, lengths, budgets and withdrawals, with the cohorts' invariants checked at every step."""
+"""Random arrivals, lengths, budgets and withdrawals, with each batch's invariants checked at every step."""
 
 import random
 
@@ -27,16 +27,16 @@ def sequence(prompt, answer):
 @pytest.mark.parametrize("batching", Batching)
 @pytest.mark.parametrize("seed", range(5))
 def test_each_row_has_read_exactly_its_sequence(batching, seed):
-    draw, scheduler = random.Random(seed), build(batching)
-    coming = [sequence(draw.choice((3, 3, 20, 90)), draw.randint(1, 99)) for _ in range(30)]
+    rng, scheduler = random.Random(seed), build(batching)
+    coming = [sequence(rng.choice((3, 3, 20, 90)), rng.randint(1, 99)) for _ in range(30)]
     everyone, withdrawn = list(coming), set()
     while coming or scheduler.running or scheduler.waiting:
-        while coming and draw.random() < 0.2:
+        while coming and rng.random() < 0.2:
             scheduler.add(coming.pop())
-        if scheduler.running and draw.random() < 0.01:
-            withdrawn.add(leaver := draw.choice(list(scheduler.running)))
+        if scheduler.running and rng.random() < 0.01:
+            withdrawn.add(leaver := rng.choice(list(scheduler.running)))
             scheduler.end(leaver)
-        if (step := scheduler.plan(draw.choice((None, 30)))) is None:
+        if (step := scheduler.plan(rng.choice((None, 30)))) is None:
             assert not scheduler.running and not scheduler.waiting
             continue
         rows = [row for batch in scheduler.batches for row in batch.rows if row]

@@ -35,12 +35,12 @@ def snapshots_within_reach(monkeypatch):
     monkeypatch.setattr(recurrent_state, "_STRIDE", 3)
 
 
-def draw(seed, key):
+def sample(seed, key):
     return zlib.crc32(repr((seed, key)).encode()) % 8
 
 
-def score(key):
-    return ((key[-1], float(draw(0, key)), len(key)),)
+def logprobs_at(key):
+    return ((key[-1], float(sample(0, key)), len(key)),)
 
 
 @dataclass
@@ -57,23 +57,23 @@ class Call:
     def __post_init__(self):
         self.alone = list(self.request.tokens)
         while len(self.alone) < self.request.stops.max_length:
-            self.alone.append(draw(self.request.seed, self.key(len(self.alone) - 1)))
+            self.alone.append(sample(self.request.seed, self.key(len(self.alone) - 1)))
 
     def key(self, position):
         """Stands for the keys and values at a position, and holds all that decides them."""
         return (self.request.salt, *self.alone[: position + 1])
 
     def propose(self, tokens, count):
-        """Stands in for a lookup: it is sure of itself, and three guesses in four are right."""
+        """Stands in for a lookup: it is sure of itself, and three proposals in four are right."""
         places = range(len(tokens), len(tokens) + count)
-        return [Proposal(self.alone[at] + (draw(len(tokens), self.key(at)) < 2), 1.0) for at in places]
+        return [Proposal(self.alone[at] + (sample(len(tokens), self.key(at)) < 2), 1.0) for at in places]
 
     def check(self):
         request, answer = self.request, self.alone[self.request.prompt_length :]
         stopped = bool(request.stops.eos_token_ids) and END in answer
         answer = answer[: answer.index(END) + 1] if stopped else answer
-        num_prompt_logprobs = 0 if request.prompt_logprobs is None else request.prompt_length - 1
-        logprobs = [score(self.key(position)) for position in range(num_prompt_logprobs)]
+        count = 0 if request.prompt_logprobs is None else request.prompt_length - 1
+        logprobs = [logprobs_at(self.key(position)) for position in range(count)]
         assert self.tokens == answer[: len(self.tokens)]
         assert self.prompt_logprobs == logprobs[: len(self.prompt_logprobs)]
         if self.finish is not None:
@@ -86,7 +86,7 @@ class Place:
     """Where a sequence's keys are, which rope they had, and the pages of its state before and after."""
 
     tables: list
-    stretched: bool
+    long_rope: bool
     source: int | None = None
     target: int | None = None
 
@@ -110,11 +110,8 @@ class Device:
             state_pages = self.cache.groups[-1].recurrent and self.cache.state_pages(sequence)
             if span.samples:
                 assert bool(sequence.rope_offset) == (0 < self.longrope_threshold < span.stop)
-            place = Place(
-                tables,
-                bool(sequence.rope_offset),
-                *((state_pages.source, state_pages.page) if state_pages else ()),
-            )
+            states = (state_pages.source, state_pages.page) if state_pages else ()
+            place = Place(tables, bool(sequence.rope_offset), *states)
             rows.append((span, calls[sequence], place, known, sequence.slot, sequence.wants_prompt_logprobs))
         assert len({row[4] for row in rows}) == max(1, len(rows) - len(step.drafts))
         self.queued.append((step, rows))
@@ -131,20 +128,21 @@ class Device:
                 wrong.add(index)
             self.astray[slot] = index in wrong
             for (group, table), position in itertools.product(enumerate(place.tables), range(start, stop)):
-                key = WRONG if index in wrong else (place.stretched, *call.key(position))
+                key = WRONG if index in wrong else (place.long_rope, *call.key(position))
                 self.pages[group, table[position // self.size]][position % self.size] = key
         if self.cache.groups[-1].recurrent:
             self.recur(rows)
         outcome = StepOutput([])
-        for index, ((_, start, stop, samples), call, place, _, slot, scoring) in enumerate(rows):
-            if index in wrong:  # it draws what the next draft guessed, which must not make that one right
+        for index, ((_, start, stop, samples), call, place, _, slot, wants_logprobs) in enumerate(rows):
+            if index in wrong:  # it samples what the next draft proposed, which must not make that one right
                 outcome.tokens.append(step.drafts.get(index + 1, END))
                 continue
             keys = [self.attend(call, place, position) for position in range(start, stop)]
-            if scoring and start < call.request.prompt_length - 1:
-                outcome.prompt_logprobs[index] = [*map(score, keys[: call.request.prompt_length - 1 - start])]
+            if wants_logprobs and start < call.request.prompt_length - 1:
+                in_prompt = keys[: call.request.prompt_length - 1 - start]
+                outcome.prompt_logprobs[index] = [*map(logprobs_at, in_prompt)]
             if samples:
-                self.latest[slot] = draw(call.request.seed, keys[-1])
+                self.latest[slot] = sample(call.request.seed, keys[-1])
                 outcome.tokens.append(self.latest[slot])
         for index in step.drafts:  # any of a slot's rows may be the last to write
             self.latest[rows[index][4]] = None
@@ -164,7 +162,7 @@ class Device:
         for index, (group, table) in enumerate(zip(self.cache.groups, place.tables, strict=False)):
             for seen in range(max(0, position + 1 - group.window) if group.window else 0, position + 1):
                 key = self.pages[index, table[seen // self.size]][seen % self.size]
-                assert key == (place.stretched, *call.key(seen))
+                assert key == (place.long_rope, *call.key(seen))
         return key[1:]
 
 
@@ -220,7 +218,7 @@ class Engine(RuleBasedStateMachine):
         self.scheduler.add(sequence)
 
     @property
-    def flights(self):
+    def in_flight(self):
         return [step for step, _ in (*self.device.finished, *self.device.queued)]
 
     @rule(
@@ -230,10 +228,10 @@ class Engine(RuleBasedStateMachine):
         answer=st.integers(1, LONGEST),
         salt=st.sampled_from([b"", b"", b"", b"salt"]),
         can_end=st.booleans(),
-        num_prompt_logprobs=st.sampled_from([None, None, None, 0]),
+        prompt_logprobs=st.sampled_from([None, None, None, 0]),
         copies=st.integers(1, 3),
     )
-    def add(self, earlier, shared, own, answer, salt, can_end, num_prompt_logprobs, copies):
+    def add(self, earlier, shared, own, answer, salt, can_end, prompt_logprobs, copies):
         prefix = self.history[-1 - earlier % len(self.history)].alone[:shared] if self.history else []
         prompt = tuple(prefix + own)[: LONGEST - 1]
         stops = StopCriteria(
@@ -241,12 +239,12 @@ class Engine(RuleBasedStateMachine):
         )
         for seed in range(copies):
             request = Request(
-                0, prompt, len(prompt), stops, seed=seed, salt=salt, prompt_logprobs=num_prompt_logprobs
+                0, prompt, len(prompt), stops, seed=seed, salt=salt, prompt_logprobs=prompt_logprobs
             )
             self.history.append(Call(request))
             self.submit(self.history[-1])
 
-    @precondition(lambda self: len(self.flights) < self.depth)
+    @precondition(lambda self: len(self.in_flight) < self.depth)
     @rule(budget=st.none() | st.integers(1, 6))
     def plan(self, budget=None):
         if (step := self.scheduler.plan(budget)) is not None:
@@ -263,7 +261,7 @@ class Engine(RuleBasedStateMachine):
     def compute(self):
         self.device.run_one()
 
-    @precondition(lambda self: self.flights)
+    @precondition(lambda self: self.in_flight)
     @rule()
     def commit(self):
         if not self.device.finished:
@@ -296,10 +294,10 @@ class Engine(RuleBasedStateMachine):
     def work(self, turns, saving):
         """The order in which the real engine does these things."""
         for _ in range(turns):
-            before = len(self.flights)
+            before = len(self.in_flight)
             if before < self.depth:
                 self.plan()
-            if self.flights and len(self.flights) in (before, self.depth):
+            if self.in_flight and len(self.in_flight) in (before, self.depth):
                 self.commit()
             if saving:
                 self.save(1000)
@@ -332,7 +330,7 @@ class Engine(RuleBasedStateMachine):
 
         def add():
             own = rng.choices([1, 2], k=rng.choice([1, 2, 9]))
-            salt, num_prompt_logprobs = rng.choice([b""] * 5 + [b"salt"]), rng.choice([None] * 5 + [0])
+            salt, prompt_logprobs = rng.choice([b""] * 5 + [b"salt"]), rng.choice([None] * 5 + [0])
             shared, answer = rng.randrange(LONGEST), rng.randint(1, LONGEST)
             self.add(
                 rng.randrange(4),
@@ -341,16 +339,16 @@ class Engine(RuleBasedStateMachine):
                 answer,
                 salt,
                 rng.random() < 0.5,
-                num_prompt_logprobs,
+                prompt_logprobs,
                 rng.randint(1, 2),
             )
 
         for _ in range(200):
             moves = [
                 (4 * (len(self.scheduler.waiting) < 2), add),
-                (16 * (len(self.flights) < self.depth), self.plan),
+                (16 * (len(self.in_flight) < self.depth), self.plan),
                 (3 * bool(self.device.queued), self.compute),
-                (10 * bool(self.flights), self.commit),
+                (10 * bool(self.in_flight), self.commit),
                 (10, lambda: self.save(rng.choice([1, 30]), drop=rng.random() < 0.1)),
                 (bool(self.scheduler.running), lambda: self.cancel(rng.randint(1, 3))),
                 (0.2 + 3 * self.refusing, lambda: self.neighbour_takes_memory(not self.refusing)),
@@ -363,11 +361,11 @@ class Engine(RuleBasedStateMachine):
     @invariant()
     def pages_pins_and_slots_are_accounted_for(self):
         self.cache.check()
-        pins = Counter((load.group, load.slot) for step in self.flights for load in step.loads)
+        pins = Counter((load.group, load.slot) for step in self.in_flight for load in step.loads)
         assert self.client is None or self.client._held == pins
         slots = [sequence.slot for sequence in self.scheduler.running] + self.scheduler._free_slots
         assert sorted(slots) == list(range(self.slots))
-        if not self.flights:
+        if not self.in_flight:
             for index, group in enumerate(self.cache.groups):
                 assert not any(WRONG in self.device.pages[index, page] for page in group.pool._hashes)
 
@@ -377,10 +375,10 @@ class Engine(RuleBasedStateMachine):
             return
         self.refusing = False
         for _ in range(4 * LONGEST * len(self.calls) + 4):
-            if self.flights or self.scheduler.running or self.scheduler.waiting or self.cache.saving:
+            if self.in_flight or self.scheduler.running or self.scheduler.waiting or self.cache.saving:
                 self.work(1, saving=True)
         assert all(call.finish or call.cancelled for call in self.history)
-        assert not self.flights and not self.cache.saving
+        assert not self.in_flight and not self.cache.saving
         assert not any(group.pool.used for group in self.cache.groups)
         self.pages_pins_and_slots_are_accounted_for()
 
@@ -400,7 +398,7 @@ TestEngine.settings = settings(
 def test_a_preempted_sequence_waits_for_its_tokens_in_flight():
     engine = Engine()
     engine.build(2, (0,), chunk=8, slots=2, depth=3, spare=12, host_slots=0, reuse=False)
-    engine.add(0, 0, [1, 2], answer=6, salt=b"", can_end=False, num_prompt_logprobs=None, copies=2)
+    engine.add(0, 0, [1, 2], answer=6, salt=b"", can_end=False, prompt_logprobs=None, copies=2)
     engine.plan()
     engine.neighbour_takes_memory(True)
     engine.plan()
@@ -430,9 +428,7 @@ def test_a_lone_sequence_that_drafts_ahead_may_be_cancelled_at_any_step(depth, t
     for first in (1, 2, 3, 4):
         engine = Engine()
         engine.build(2, (0,), 12, slots=1, depth=depth, spare=12, host_slots=8, reuse=True, drafts=2)
-        engine.add(
-            0, 0, [first, 2], answer=LONGEST, salt=b"", can_end=False, num_prompt_logprobs=None, copies=1
-        )
+        engine.add(0, 0, [first, 2], answer=LONGEST, salt=b"", can_end=False, prompt_logprobs=None, copies=1)
         engine.work(turns, saving=True)
         if engine.scheduler.running:
             engine.cancel(1)

@@ -1,4 +1,4 @@
-"""What is guessed, and which guesses are thought worth a row."""
+"""What prompt lookup proposes, and which proposals are thought worth a row."""
 
 from dataclasses import replace
 
@@ -14,15 +14,15 @@ COST = cost_model.CostModel(
 SURE = [Proposal(token, 0.95**token) for token in (1, 2, 3, 4)]
 
 
-def guessed(tokens, count=4, **limits):
-    return [guess.token for guess in PromptLookup(Speculation(**limits)).propose(tokens, count)]
+def proposed(tokens, count=4, **limits):
+    return [proposal.token for proposal in PromptLookup(Speculation(**limits)).propose(tokens, count)]
 
 
 def test_the_latest_of_the_longest_matches_is_copied():
     tokens = [1, 2, 3, 10, 11, 2, 3, 20, 21, 3, 30, 31, 1, 2, 3]
-    assert [guessed(tokens, 2, longest=n) for n in (5, 2, 1)] == [[10, 11], [20, 21], [30, 31]]
-    assert guessed(tokens, shortest=4) == guessed([7]) == guessed([1, 2, 3]) == []
-    assert guessed([9, 0xD800, 2**21, 0xD800], 5) == [2**21, 0xD800, 2**21, 0xD800, 2**21]
+    assert [proposed(tokens, 2, longest=n) for n in (5, 2, 1)] == [[10, 11], [20, 21], [30, 31]]
+    assert proposed(tokens, shortest=4) == proposed([7]) == proposed([1, 2, 3]) == []
+    assert proposed([9, 0xD800, 2**21, 0xD800], 5) == [2**21, 0xD800, 2**21, 0xD800, 2**21]
 
 
 @settings(derandomize=True, database=None, deadline=None)

@@ -13,19 +13,19 @@ from tests.support.tiny import random_tokens
 pytestmark = pytest.mark.gpu
 
 
-def check(subject, recipe):
-    check_every_path(rounded(subject, recipe), quantization=recipe)
+def check(subject, preset):
+    check_every_path(rounded(subject, preset), quantization=preset)
 
 
-@pytest.mark.parametrize("recipe", ["fp8", "int4"])
+@pytest.mark.parametrize("preset", ["fp8", "int4"])
 @pytest.mark.parametrize("subject", ["llama-8b", "smollm2"], indirect=True)
-def test_dense_models(subject, recipe):
-    check(afresh(subject), recipe)
+def test_dense_models(subject, preset):
+    check(afresh(subject), preset)
 
 
-@pytest.mark.parametrize(("name", "recipe"), [("qwen3.5-35b-a3b", "int4"), ("gemma-4-26b-a4b", "fp8")])
-def test_experts(name, recipe, tmp_path):
-    check(build_subject(name, tmp_path), recipe)
+@pytest.mark.parametrize(("name", "preset"), [("qwen3.5-35b-a3b", "int4"), ("gemma-4-26b-a4b", "fp8")])
+def test_experts(name, preset, tmp_path):
+    check(build_subject(name, tmp_path), preset)
 
 
 @pytest.mark.parametrize("subject", ["qwen3"], indirect=True)

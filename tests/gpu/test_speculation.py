@@ -13,18 +13,18 @@ from tests.support.gpu_subjects import afresh, generate, rounded
 
 pytestmark = pytest.mark.gpu
 # In bf16 a step of several rows rounds otherwise than one of a single row. At this temperature the seed alone
-# decides the answer, so guesses taken from an earlier one still fit. Log-probabilities stay the model's own.
+# decides the answer, so drafts taken from an earlier one still fit. Log-probabilities stay the model's own.
 FORETOLD = {"temperature": 1e9, "top_p": 1.0}
 
 
 @pytest.mark.parametrize(
-    ("subject", "recipe"),
+    ("subject", "preset"),
     [("llama-1b", None), ("qwen2", None), ("smollm2", None), ("llama-8b", "int4"), ("smollm2", "fp8")],
     indirect=["subject"],
 )
-def test_drafts_are_as_accurate_as_transformers(subject, recipe, monkeypatch):
-    subject = subject if recipe is None else rounded(afresh(subject), recipe)
-    options = {"speculative_config": NGRAM, "quantization": recipe}
+def test_drafts_are_as_accurate_as_transformers(subject, preset, monkeypatch):
+    subject = subject if preset is None else rounded(afresh(subject), preset)
+    options = {"speculative_config": NGRAM, "quantization": preset}
     llm = LLM(subject.folder, skip_tokenizer_init=True, lease="inline", **options)
     tokens = subject.tokens
     batch = [tokens[600 + 9 * i : 601 + 9 * i + i * 37 % 190] for i in range(14)]
@@ -52,11 +52,11 @@ def test_drafts_are_as_accurate_as_transformers(subject, recipe, monkeypatch):
 
 @pytest.mark.parametrize("subject", ["smollm2"], indirect=True)
 def test_penalties_count_each_accepted_draft_once(subject, monkeypatch):
-    """With the real lookup, on three tokens that take turns, since each falls behind when it is drawn."""
-    guess = PromptLookup.propose
+    """With the real lookup, on three tokens that take turns, since each falls behind when it is sampled."""
+    propose = PromptLookup.propose
 
     def spoil(self, tokens, count):
-        proposals = enumerate(guess(self, tokens, count), len(tokens))
+        proposals = enumerate(propose(self, tokens, count), len(tokens))
         return [each._replace(token=303) if at % 11 == 0 else each for at, each in proposals]
 
     monkeypatch.setattr(PromptLookup, "propose", spoil)

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from lazyengine.core.blocks import Block, block_hash
-from lazyengine.host import kv_store as module
+from lazyengine.host import kv_store
 from lazyengine.host.kv_store import FREE, ORPHANED, READY, BlockStore, StoreClient
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
@@ -31,7 +31,7 @@ GRACE_NS = 10**18  # no test lasts that long, so time passes only when one says 
 
 @pytest.fixture(autouse=True)
 def long_grace(monkeypatch):
-    monkeypatch.setattr(module, "GRACE_NS", GRACE_NS)
+    monkeypatch.setattr(kv_store, "GRACE_NS", GRACE_NS)
 
 
 def new_store(slots=SLOTS):
@@ -42,8 +42,8 @@ def memory(store, group, slot):
     return store.arena.bytes[store.offset(group, slot) :][:64]
 
 
-def contents(group, name):
-    return name + bytes([group]) * 32
+def contents(group, digest):
+    return digest + bytes([group]) * 32
 
 
 def common(first, second):
@@ -56,7 +56,7 @@ def die_at_line(count):
     def trace(frame, event, arg):
         if event == "line" and next(lines) == count:
             os.kill(os.getpid(), signal.SIGKILL)
-        return trace if frame.f_code.co_filename == module.__file__ else None
+        return trace if frame.f_code.co_filename == kv_store.__file__ else None
 
     sys.settrace(trace)
 
@@ -169,13 +169,13 @@ class Store(RuleBasedStateMachine):
         wanted = {block.hash: block for block in BLOCKS if block.group == group and block.keys in runs}
         there = {row["hash"].tobytes(): slot for slot, row in self.ready(group).items()}
         _, slots = self.call(who, "pin", group, list(wanted))
-        assert slots == {name: slot for name, slot in there.items() if name in wanted}
-        self.workers[who].pins += [(wanted[name], slot) for name, slot in slots.items()]
+        assert slots == {digest: slot for digest, slot in there.items() if digest in wanted}
+        self.workers[who].pins += [(wanted[digest], slot) for digest, slot in slots.items()]
 
     @rule(who=workers, block=blocks, fatal_line=fatal_lines)
     def pin_closest(self, who, block, fatal_line):
-        group, by_name = block.group, {b.hash: b for b in BLOCKS if b.group == block.group}
-        there = {slot: by_name[row["hash"].tobytes()] for slot, row in self.ready(group).items()}
+        group, by_hash = block.group, {b.hash: b for b in BLOCKS if b.group == block.group}
+        there = {slot: by_hash[row["hash"].tobytes()] for slot, row in self.ready(group).items()}
         best = max((common(other.keys, block.keys) for other in there.values()), default=0)
         assert self.call(who, "pin_closest", group, block.hash, [1]) == (True, None)
         lived, hit = self.call(who, "pin_closest", group, PARENT, list(block.keys), fatal_line=fatal_line)
@@ -207,12 +207,12 @@ class Store(RuleBasedStateMachine):
     @invariant()
     def what_is_visible_or_pinned_is_whole(self):
         for group in range(GROUPS):
-            names = []
+            hashes = []
             for slot, row in self.ready(group).items():
-                names.append(block_hash(row["parent"].tobytes(), row["keys"][: row["count"]].tolist()))
-                assert row["hash"].tobytes() == names[-1]
-                assert memory(self.store, group, slot).tobytes() == contents(group, names[-1])
-            assert len(set(names)) == len(names)
+                hashes.append(block_hash(row["parent"].tobytes(), row["keys"][: row["count"]].tolist()))
+                assert row["hash"].tobytes() == hashes[-1]
+                assert memory(self.store, group, slot).tobytes() == contents(group, hashes[-1])
+            assert len(set(hashes)) == len(hashes)
         for block, slot in (pin for worker in self.workers for pin in worker.pins):
             assert memory(self.store, block.group, slot).tobytes() == contents(block.group, block.hash)
 
@@ -254,7 +254,9 @@ def test_a_writer_may_die_at_every_line_of_an_eviction(method):
             lived = False
         worker.kill()
         visible = client.pin(0, [old.hash, new.hash])
-        assert all(memory(store, 0, slot).tobytes() == contents(0, name) for name, slot in visible.items())
+        assert all(
+            memory(store, 0, slot).tobytes() == contents(0, digest) for digest, slot in visible.items()
+        )
         client.unpin(0, visible.values())
         outlast_the_dead(store, client)
         assert write(store, client, newest) == 0

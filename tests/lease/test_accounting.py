@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from lazyengine import OutOfMemory, SamplingParams
-from lazyengine.backends.native import kv_pool as pool
+from lazyengine.backends.native import kv_pool
 from lazyengine.backends.native.sizes import NativeSizes
 from lazyengine.core.scheduler import Scheduler
 from lazyengine.device.base import Device
@@ -40,13 +40,12 @@ class Tenant(Device):
 def start_and_fill(device):
     """An engine's start and growth, a step at a time. It ends by yielding how many blocks it has."""
     shape = {"num_hidden_layers": 22, "num_key_value_heads": 1, "head_dim": 64, "model_type": "llama"}
-    sizes = NativeSizes(
-        describe("1.1B", SHAPE | shape), EngineConfig(torch.float16, 2048, 86, None, memory_share=0.2)
-    )
+    config = EngineConfig(torch.float16, 2048, 86, None, memory_share=0.2)
+    sizes = NativeSizes(describe("1.1B", SHAPE | shape), config)
     assert sizes.page_bytes == [BLOCK]
     device.allocate((NEED - BLOCK,), torch.uint8)
     yield
-    kv = pool.KvPool(sizes, device)
+    kv = kv_pool.KvPool(sizes, device)
     kv.set_budget(0)
     pages = kv.groups[0].pool
     assert (device.allocated, pages.capacity) == (NEED, 0)
@@ -87,7 +86,7 @@ def test_an_allocation_past_the_cap_gives_the_figures():
 @pytest.fixture
 def card(monkeypatch):
     """The CPU as a card on which the pool may have `card["pages"]` pages, and gets them one at a time."""
-    state, grow = {"pages": 1000, "refused": threading.Event()}, pool.KvPool._grow
+    state, grow = {"pages": 1000, "refused": threading.Event()}, kv_pool.KvPool._grow
 
     def watched(self, index, lacking):
         state["pool"] = self.groups[0].pool
@@ -99,9 +98,9 @@ def card(monkeypatch):
         held = state["pool"].capacity if "pool" in state else 0
         return max(0, state["pages"] - held) * PAGE_BYTES, 1 << 30
 
-    monkeypatch.setattr(pool, "_HEADROOM", 0)
-    monkeypatch.setattr(pool, "_MIN_SLAB_BYTES", 0)
-    monkeypatch.setattr(pool.KvPool, "_grow", watched)
+    monkeypatch.setattr(kv_pool, "_HEADROOM", 0)
+    monkeypatch.setattr(kv_pool, "_MIN_SLAB_BYTES", 0)
+    monkeypatch.setattr(kv_pool.KvPool, "_grow", watched)
     monkeypatch.setattr(Device, "memory", memory)
     return state
 

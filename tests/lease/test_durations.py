@@ -21,11 +21,8 @@ OPEN_ENDED = replace(STANDARD, stops=replace(STANDARD.stops, max_length=131072))
 
 @pytest.fixture(scope="module")
 def unmeasured():
-    return SpeedEstimate(
-        NativeSizes(
-            describe("8B", LLAMA_8B), EngineConfig(torch.bfloat16, 131072, gpu=120, target=None)
-        ).cost()
-    )
+    config = EngineConfig(torch.bfloat16, 131072, gpu=120, target=None)
+    return SpeedEstimate(NativeSizes(describe("8B", LLAMA_8B), config).cost())
 
 
 def measure(speed, tokens_per_s=180, attach_s=0.9):

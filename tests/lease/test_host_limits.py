@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from lazyengine import OutOfMemory, SamplingParams
-from lazyengine.backends import loading as prepare
+from lazyengine.backends import loading
 from lazyengine.cli import doctor
 from lazyengine.host import spill
 from lazyengine.host.gpu import Card
@@ -20,14 +20,14 @@ PARAMS = SamplingParams(temperature=0, max_tokens=8)
 
 @pytest.fixture
 def host(monkeypatch):
-    return lambda size: monkeypatch.setattr(prepare, "available_bytes", lambda: size)
+    return lambda size: monkeypatch.setattr(loading, "available_bytes", lambda: size)
 
 
 def test_the_block_store_shrinks_to_fit(host, caplog):
     host(20 * GIB)
-    assert prepare.place_on_host(16 * GIB, GIB) == (None, GIB) and not caplog.text
-    assert prepare.place_on_host(18 * GIB, None) == (None, GIB) and not caplog.text
-    assert prepare.place_on_host(16 * GIB, 64 * GIB) == (None, 2 * GIB)
+    assert loading.place_on_host(16 * GIB, GIB) == (None, GIB) and not caplog.text
+    assert loading.place_on_host(18 * GIB, None) == (None, GIB) and not caplog.text
+    assert loading.place_on_host(16 * GIB, 64 * GIB) == (None, 2 * GIB)
     assert "cut to 2.00 GiB" in caplog.text
 
 

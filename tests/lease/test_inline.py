@@ -2,13 +2,13 @@
 
 import gc
 import threading
-import time
 
 import pytest
 
 from lazyengine import LLM, InvalidRequest, SamplingParams
 from lazyengine.core.scheduler import Scheduler
 from tests.support.tiny import save_tiny
+from tests.support.waiting import eventually
 
 PARAMS = SamplingParams(max_tokens=20, seed=1)
 
@@ -38,10 +38,7 @@ def second_step(monkeypatch):
 
 
 def wait_until_freed(model):
-    deadline = time.monotonic() + 60
-    while not model.counters.closed:
-        assert time.monotonic() < deadline, "the model was never freed"
-        time.sleep(0.005)
+    eventually(lambda: model.counters.closed)
 
 
 def test_close_lets_a_stream_finish(build, second_step):

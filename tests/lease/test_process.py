@@ -21,12 +21,10 @@ from lazyengine import LLM, LazyEngineError, LeaseLost, SamplingParams
 from lazyengine.core.scheduler import Scheduler
 from lazyengine.frontend import engine_args
 from lazyengine.host.heartbeat import Heartbeat
-from lazyengine.lease import lifetime
-from lazyengine.lease import manager as leases
-from lazyengine.lease.process import supervisor as process
+from lazyengine.lease import lifetime, manager
+from lazyengine.lease.process import supervisor
 from lazyengine.lease.process.channel import Channel
-from lazyengine.worker import running_job as ticket
-from lazyengine.worker import watchdog, worker
+from lazyengine.worker import running_job, watchdog, worker
 from lazyengine.worker.watchdog import Watchdog
 from tests.support.forks import refusing_fork
 from tests.support.tiny import random_tokens
@@ -112,7 +110,7 @@ def test_a_lease_keeps_the_worker_and_then_ends_it(build):
 
 def test_the_end_of_a_lease_waits_for_a_long_job(build, steps, monkeypatch):
     """The job takes longer than a killed worker is waited for, and never stalls."""
-    monkeypatch.setattr(process, "_EXIT_S", 0.05)
+    monkeypatch.setattr(supervisor, "_EXIT_S", 0.05)
     monkeypatch.setattr(Watchdog, "stalled", lambda self: False)
     shared, llm = steps(lambda number, step: time.sleep(0.02)), build(lease="process")
     with llm.lease():
@@ -325,7 +323,7 @@ def test_only_silence_is_a_stall(monkeypatch):
 def test_a_lease_that_ends_while_python_exits_waits_for_nothing(build, monkeypatch, lease):
     llm = build(lease=lease)
     with monkeypatch.context() as patch, llm.lease():
-        patch.setattr(leases, "sys", SimpleNamespace(is_finalizing=lambda: True))
+        patch.setattr(manager, "sys", SimpleNamespace(is_finalizing=lambda: True))
     assert not llm.generate(PROMPT, PARAMS)[0].leases[0].cold
 
 
@@ -343,7 +341,7 @@ def test_a_stream_that_ends_while_python_exits_starts_no_thread(build, monkeypat
 def test_taking_in_a_large_batch_is_progress(build, monkeypatch):
     llm, beats = build(lease="inline"), []
     monkeypatch.setattr(
-        ticket, "_guide", lambda *_: beats.append(llm._client.leases.worker()._heartbeat.beats)
+        running_job, "_guide", lambda *_: beats.append(llm._client.leases.worker()._heartbeat.beats)
     )
     llm.generate([[1, 2]] * 3, SamplingParams(max_tokens=1), use_tqdm=False)
     assert beats == [0, 1, 2]
@@ -365,7 +363,7 @@ def test_it_runs_inline_where_cuda_was_started(build, expected, monkeypatch, cap
         return attach(model)
 
     object.__setattr__(config, "gpu", 90)
-    monkeypatch.setattr(leases, "cuda_started", lambda: True)
+    monkeypatch.setattr(manager, "cuda_started", lambda: True)
     monkeypatch.setattr(worker, "open_device", on_the_cpu_after_all)
     assert answer(llm) == answer(llm) == expected
     assert llm._client.leases.processes().current is None and caplog.text.count("runs inline") == 1

@@ -47,9 +47,9 @@ def afresh(subject):
     return Subject(subject.folder, subject.tokens, Judge(subject.folder))
 
 
-def rounded(subject, recipe):
+def rounded(subject, preset):
     single, half = subject.judge.models
-    half.load_state_dict(round_weights(single, recipe).state_dict())
+    half.load_state_dict(round_weights(single, preset).state_dict())
     return subject
 
 

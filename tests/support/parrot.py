@@ -1,6 +1,6 @@
 """A real Llama whose weights make it say fixed lines: each token names the one that follows it.
 
-Where a mask bars that token, or no line goes on, its draws are close to uniform.
+Where a mask bars that token, or no line goes on, its samples are close to uniform.
 """
 
 import itertools
@@ -53,7 +53,7 @@ _TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
 
 
 def byte_tokenizer(special, plain=(), words=()):
-    """Encodes text as bytes. Only a model can draw the `words`."""
+    """Encodes text as bytes. Only a model can sample the `words`."""
     level = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     spelt = [*sorted(level.alphabet()), *(level.pre_tokenize_str(word)[0][0] for word in words)]
     backend = Tokenizer(models.BPE({token: i for i, token in enumerate(dict.fromkeys(spelt))}, []))

@@ -24,9 +24,8 @@ def digest(tensor):
 
 
 def assemble(folder):
-    return recognise(str(folder), read_json(folder / "config.json")).assemble(
-        list_tensors(ModelSource(str(folder)))
-    )
+    scheme = recognise(str(folder), read_json(folder / "config.json"))
+    return scheme.assemble(list_tensors(ModelSource(str(folder))))
 
 
 def makers_weights(variant):
@@ -34,9 +33,8 @@ def makers_weights(variant):
     folder = CHECKPOINTS / variant
     assembled, saved, weights = assemble(folder), load_file(folder / "model.safetensors"), {}
     for name, expected in read_json(folder / "digests.json").items():
-        weights[name] = (
-            assembled[name].read() if isinstance(assembled[name], QuantizedTensor) else saved[name].float()
-        )
+        tensor = assembled[name]
+        weights[name] = tensor.read() if isinstance(tensor, QuantizedTensor) else saved[name].float()
         assert digest(weights[name]) == expected, f"{name} is not what the maker of {variant} reads"
     return weights
 

@@ -1,4 +1,4 @@
-"""A recipe applied to transformers' own model, by the names of its tensors, as an oracle."""
+"""A preset applied to transformers' own model, by the names of its tensors, as an oracle."""
 
 import re
 
@@ -13,11 +13,11 @@ OTHERS = re.compile(r"\.(o|out|gate|up|gate_up|down)_proj(\.weight)?$")
 
 
 @torch.no_grad()
-def round_weights(model, recipe):
+def round_weights(model, preset):
     for name, weight in model.named_parameters():
         if (inputs := weight.shape[-1]) % GRAIN or re.search("vision|visual", name):
             continue
-        if TABLES.search(name) or INPUTS.search(name) or (OTHERS.search(name) and recipe == "fp8"):
+        if TABLES.search(name) or INPUTS.search(name) or (OTHERS.search(name) and preset == "fp8"):
             scheme = QuantScheme(8, inputs)
         elif OTHERS.search(name):
             scheme = QuantScheme(4, 32)

@@ -13,7 +13,7 @@ from spaces.zero import client, wrappers
 
 from lazyengine.core.scheduler import Scheduler
 from lazyengine.device.base import Device
-from lazyengine.host import kv_store as store
+from lazyengine.host import kv_store
 from lazyengine.worker import worker
 from lazyengine.worker.loop import Loop
 from lazyengine.worker.running_job import RunningJob
@@ -25,9 +25,9 @@ SITES = {
     "attaching": (worker, "open_device", 1),
     "restoring": (Device, "copy_in", 3),
     "in a step": (Scheduler, "commit", 60),
-    "holding the table's lock": (store, "_find", 8),
+    "holding the table's lock": (kv_store, "_find", 8),
     "half way through a block": (Device, "copy_out", 3),
-    "before publishing a block": (store.StoreClient, "publish", 3),
+    "before publishing a block": (kv_store.StoreClient, "publish", 3),
     "between two frames": (SimpleQueue, "put", 30),
     "in the final save": (Loop, "_is_saved", 1),
     "before its report": (RunningJob, "done", 1),

@@ -13,7 +13,7 @@ HI = [{"role": "user", "content": "Hi"}]
 NOW = [{"name": "now"}]
 
 
-def drawn_text(tokenizer, shape=None, **options):
+def sampled_text(tokenizer, shape=None, **options):
     """Takes the last token that each mask allows, from a guide that is rebuilt at every step."""
     vocabulary = Vocabulary(tokenizer, [tokenizer.eos_token_id])
     _, prompt, turn = Prompter(tokenizer).prepare_chat(HI, chat_template="{{ '<think>' }}", **options)
@@ -29,12 +29,12 @@ def drawn_text(tokenizer, shape=None, **options):
 @pytest.mark.parametrize("kind", ["smol", "metaspace", "legacy", "unflagged"])
 def test_forced_text_gains_and_loses_no_space(tokenizer_of, kind):
     shape = StructuredOutputsParams(choice=[" the <b>é🙂"])
-    assert drawn_text(tokenizer_of(kind), shape) == "\n</think>\n\n the <b>é🙂"
+    assert sampled_text(tokenizer_of(kind), shape) == "\n</think>\n\n the <b>é🙂"
     call = '<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>'
-    assert drawn_text(tokenizer_of(kind), tools=NOW, tool_choice="required") == f"\n</think>\n\n{call}"
+    assert sampled_text(tokenizer_of(kind), tools=NOW, tool_choice="required") == f"\n</think>\n\n{call}"
 
 
 @pytest.mark.parametrize("kind", ["unigram", "python"])
 def test_a_tokenizer_that_llguidance_cannot_read_is_named_as_the_cause(tokenizer_of, kind):
     with pytest.raises(InvalidRequest, match=r"structured_outputs\.regex needs llguidance.*tokenizer"):
-        drawn_text(tokenizer_of(kind), StructuredOutputsParams(regex="a"))
+        sampled_text(tokenizer_of(kind), StructuredOutputsParams(regex="a"))

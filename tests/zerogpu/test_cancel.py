@@ -11,7 +11,6 @@ import pytest
 import spaces
 
 from lazyengine import LLM, LazyEngineError, OutOfMemory, SamplingParams
-from lazyengine.lease.zerogpu import lease as zerogpu
 from lazyengine.worker.running_job import RunningJob
 from tests.support.leases import ask, said, seeded, shared
 from tests.support.simulator import sim
@@ -78,7 +77,7 @@ def test_a_real_model_cancelled_at_random_moments_ends_each_lease_cleanly(leases
 
 
 def test_a_call_right_after_a_cancel_takes_over_its_worker_and_its_quota(engine, leases, monkeypatch):
-    monkeypatch.setattr(zerogpu, "_HANDOVER_S", 60)
+    monkeypatch.setattr("lazyengine.lease.zerogpu.lease._HANDOVER_S", 60)
     llm = engine()
     expected = ask(llm, PROMPT, seeded(30))
     sim.configure(cold=False, quota=159)  # too little for two leases at once
@@ -161,7 +160,7 @@ def test_a_job_that_cannot_be_read_is_reported_by_name(engine, monkeypatch):
 
 
 def test_an_error_of_ours_keeps_its_class_and_its_worker(engine, leases, monkeypatch):
-    monkeypatch.setattr(zerogpu, "_HANDOVER_S", 60)
+    monkeypatch.setattr("lazyengine.lease.zerogpu.lease._HANDOVER_S", 60)
     sim.configure(cold=False)
     llm = engine(kv_cache_memory_bytes=60_000)
     with pytest.raises(OutOfMemory, match="raise kv_cache_memory_bytes"):

@@ -12,8 +12,8 @@ from spaces.utils import SimpleQueue
 from lazyengine import LeaseLost
 from lazyengine.core.blocks import Block
 from lazyengine.device.base import Device
-from lazyengine.host import kv_store as stores
-from lazyengine.lease.zerogpu import listener as relay
+from lazyengine.host import kv_store
+from lazyengine.lease.zerogpu import listener
 from lazyengine_kernels.attention.paging import PAGE
 from tests.support.leases import ENDURANCE, PENALISED, ask, late_stop_string, said, seeded, shared
 from tests.support.saboteur import MOMENTS, Saboteur
@@ -39,7 +39,7 @@ def streamed(llm, prompts, params, salt):
     return outputs
 
 
-def scores(outputs):
+def logprobs(outputs):
     rows = [row for o in outputs for row in (o.prompt_logprobs or [None])[1:] + (o.outputs[0].logprobs or [])]
     # Which of two nearly equal tokens ranks higher may differ, but not the values.
     return [value for row in rows for value in sorted(entry.logprob for entry in row.values())[-3:]]
@@ -54,7 +54,7 @@ def survive(llm, prompts, params, kills, monkeypatch, leases):
         calls += 1
         outputs = streamed(llm, prompts, params, str(calls))
         assert list(map(said, outputs)) == list(map(said, expected))
-        assert scores(outputs) == pytest.approx(scores(expected), abs=1e-4)
+        assert logprobs(outputs) == pytest.approx(logprobs(expected), abs=1e-4)
     outcomes = Counter(lease.outcome for lease in leases())
     assert set(outcomes) <= {"done", "failed", "killed"}
     assert outcomes["failed"] + outcomes["killed"] == kills
@@ -69,8 +69,8 @@ def check_nothing_leaked(llm, monkeypatch):
     eventually(
         lambda: not [t for t in threading.enumerate() if t.name.startswith(("lazyengine", "ThreadPool"))]
     )
-    monkeypatch.setattr(stores, "GRACE_NS", 0)
-    client = stores.StoreClient(store := llm._client.leases.model.store)
+    monkeypatch.setattr(kv_store, "GRACE_NS", 0)
+    client = kv_store.StoreClient(store := llm._client.leases.model.store)
     newest = Block(0, bytes(32), bytes(32), (0,) * PAGE, 2**62)
     assert {client.claim(newest) for _ in range(store.slots)} == set(range(store.slots))
     client.close()
@@ -126,7 +126,7 @@ def test_a_fork_that_fails_gives_its_lease_back(engine, monkeypatch, leases):
 
 
 def test_a_worker_that_freezes_and_is_not_killed_is_given_up(engine, each_step, monkeypatch, leases):
-    monkeypatch.setattr(relay, "_SILENCE_S", 0.5 - 80)
+    monkeypatch.setattr(listener, "_SILENCE_S", 0.5 - 80)
     steps = iter(range(5))
     each_step(lambda _: next(steps) and threading.Event().wait())
     with pytest.raises(LeaseLost, match="fell silent"):

@@ -4,7 +4,7 @@ import pytest
 
 from lazyengine import LeaseLost, LeaseRefused, SamplingParams
 from lazyengine.device.base import Device
-from lazyengine.lease.zerogpu import listener as relay
+from lazyengine.lease.zerogpu import listener
 from lazyengine.worker import worker
 from tests.support.leases import PENALISED, ask, late_stop_string, said, seeded, shared
 from tests.support.simulator import sim
@@ -187,7 +187,7 @@ def test_a_refused_first_lease_speaks_in_zerogpus_words(engine, leases):
 
 
 def test_a_wait_of_days_is_understood():
-    assert relay._wait_named_in("Try again in 1 day, 2:03:04. ") == 86400 + 7384
+    assert listener._wait_named_in("Try again in 1 day, 2:03:04. ") == 86400 + 7384
 
 
 @pytest.mark.parametrize(("size", "left", "asked"), [(None, 30, 30), ("xlarge", 61, 30)])
