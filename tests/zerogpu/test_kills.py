@@ -1,4 +1,4 @@
-"""Workers that die. LAZYENGINE_TEST_KILLS sets how many do in all."""
+"""Workers that die."""
 
 import os
 import signal
@@ -12,14 +12,17 @@ from spaces.utils import SimpleQueue
 from lazyengine import LeaseLost
 from lazyengine.core.blocks import Block
 from lazyengine.device.base import Device
-from lazyengine.host import kv_store as stores
-from lazyengine.lease.zerogpu import listener as relay
+from lazyengine.host import kv_store
+from lazyengine.lease.zerogpu import listener
 from lazyengine_kernels.attention.paging import PAGE
-from tests.leases.rig import PENALISED, ask, eventually, late_stop_string, said, seeded, shared, sim
-from tests.leases.saboteur import MOMENTS, Saboteur
+from tests.support.leases import ENDURANCE, PENALISED, ask, late_stop_string, said, seeded, shared
+from tests.support.saboteur import MOMENTS, Saboteur
+from tests.support.simulator import sim
 from tests.support.tiny import random_tokens
+from tests.support.waiting import eventually
 
-KILLS = int(os.environ.get("LAZYENGINE_TEST_KILLS", 3 * len(MOMENTS)))
+# The kills that the two tests of survival share. A third of them must give every moment its turn.
+KILLS = [3 * len(MOMENTS), pytest.param(500, marks=ENDURANCE)]
 
 
 def streamed(llm, prompts, params, salt):
@@ -36,7 +39,7 @@ def streamed(llm, prompts, params, salt):
     return outputs
 
 
-def scores(outputs):
+def logprobs(outputs):
     rows = [row for o in outputs for row in (o.prompt_logprobs or [None])[1:] + (o.outputs[0].logprobs or [])]
     # Which of two nearly equal tokens ranks higher may differ, but not the values.
     return [value for row in rows for value in sorted(entry.logprob for entry in row.values())[-3:]]
@@ -51,7 +54,7 @@ def survive(llm, prompts, params, kills, monkeypatch, leases):
         calls += 1
         outputs = streamed(llm, prompts, params, str(calls))
         assert list(map(said, outputs)) == list(map(said, expected))
-        assert scores(outputs) == pytest.approx(scores(expected), abs=1e-4)
+        assert logprobs(outputs) == pytest.approx(logprobs(expected), abs=1e-4)
     outcomes = Counter(lease.outcome for lease in leases())
     assert set(outcomes) <= {"done", "failed", "killed"}
     assert outcomes["failed"] + outcomes["killed"] == kills
@@ -66,25 +69,27 @@ def check_nothing_leaked(llm, monkeypatch):
     eventually(
         lambda: not [t for t in threading.enumerate() if t.name.startswith(("lazyengine", "ThreadPool"))]
     )
-    monkeypatch.setattr(stores, "GRACE_NS", 0)
-    client = stores.StoreClient(store := llm._client.leases.model.store)
+    monkeypatch.setattr(kv_store, "GRACE_NS", 0)
+    client = kv_store.StoreClient(store := llm._client.leases.model.store)
     newest = Block(0, bytes(32), bytes(32), (0,) * PAGE, 2**62)
     assert {client.claim(newest) for _ in range(store.slots)} == set(range(store.slots))
     client.close()
 
 
-def test_answers_with_penalties_and_stop_strings_survive_kills(engine, monkeypatch, leases):
+@pytest.mark.parametrize("kills", KILLS)
+def test_answers_with_penalties_and_stop_strings_survive_kills(engine, monkeypatch, leases, kills):
     monkeypatch.setattr(Device, "depth", 2)  # steps in flight, as on a GPU
     llm = engine(text=True, max_leases=1000, kv_offloading_size=0.0004)
     prompts = [random_tokens(length, seed=length) for length in (300, 70)]
     stop = late_stop_string(ask(llm, prompts[0], seeded(90, **PENALISED)).outputs[0].text)
     params = [seeded(90, stop=stop, **PENALISED), seeded(70, prompt_logprobs=3, logprobs=3, min_tokens=5)]
-    stopped, whole = survive(llm, prompts, params, KILLS - KILLS // 3, monkeypatch, leases)
+    stopped, whole = survive(llm, prompts, params, kills - kills // 3, monkeypatch, leases)
     assert stopped.outputs[0].stop_reason == stop
     assert len(whole.prompt_logprobs) == len(whole.outputs[0].logprobs) == 70
 
 
-def test_a_batch_of_256_with_logprobs_survives_kills(engine, monkeypatch, leases):
+@pytest.mark.parametrize("kills", KILLS)
+def test_a_batch_of_256_with_logprobs_survives_kills(engine, monkeypatch, leases, kills):
     llm = engine(max_leases=1000, kv_offloading_size=0.002)
     prompts = [random_tokens(3 + seed % 5, seed) for seed in range(256)]
     params = [seeded(4, seed, logprobs=20, **PENALISED) for seed in range(256)]
@@ -96,7 +101,7 @@ def test_a_batch_of_256_with_logprobs_survives_kills(engine, monkeypatch, leases
         put(self, item)
 
     monkeypatch.setattr(SimpleQueue, "put", measured)
-    survive(llm, prompts, params, KILLS // 3, monkeypatch, leases)
+    survive(llm, prompts, params, kills // 3, monkeypatch, leases)
     assert 3000 < largest[0] < 3900
 
 
@@ -121,7 +126,7 @@ def test_a_fork_that_fails_gives_its_lease_back(engine, monkeypatch, leases):
 
 
 def test_a_worker_that_freezes_and_is_not_killed_is_given_up(engine, each_step, monkeypatch, leases):
-    monkeypatch.setattr(relay, "_SILENCE_S", 0.5 - 80)
+    monkeypatch.setattr(listener, "_SILENCE_S", 0.5 - 80)
     steps = iter(range(5))
     each_step(lambda _: next(steps) and threading.Event().wait())
     with pytest.raises(LeaseLost, match="fell silent"):
