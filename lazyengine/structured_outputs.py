@@ -9,7 +9,7 @@ from typing import Any
 
 from lazyengine import limits
 from lazyengine.errors import InvalidRequest
-from lazyengine.validation import as_bool, brief
+from lazyengine.validation import as_bool, brief, wrong_value
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,9 +52,7 @@ def as_structured_outputs(name: str, value: object) -> StructuredOutputsParams:
     if isinstance(value, StructuredOutputsParams):
         return value
     if not isinstance(value, Mapping):
-        raise InvalidRequest(
-            f"{name} is {brief(value)}. Pass a StructuredOutputsParams, or a dict like one.", field=_NAME
-        )
+        raise wrong_value(_NAME, value, "Pass a StructuredOutputsParams, or a dict like one.", what=name)
     if unknown := [key for key in value if key not in _KINDS]:
         raise InvalidRequest(
             f"{name} has no field {brief(unknown[0])}. Set one of {', '.join(_KINDS)}.", field=_NAME
@@ -74,15 +72,13 @@ def as_schema(name: str, value: Any, field: str = _NAME) -> dict[str, Any]:
     except (TypeError, ValueError, RecursionError) as error:
         raise InvalidRequest(f"{name} is not JSON ({error}). Pass a JSON schema.", field=field) from error
     if not isinstance(schema, dict):
-        raise InvalidRequest(
-            f'{name} is {brief(value)}. Pass a JSON schema, such as {{"type": "object"}}.', field=field
-        )
+        raise wrong_value(field, value, 'Pass a JSON schema, such as {"type": "object"}.', what=name)
     return schema
 
 
 def _text(name: str, value: object, field: str = _NAME) -> str:
     if not isinstance(value, str):
-        raise InvalidRequest(f"{name} is {brief(value)}. Pass a string.", field=field)
+        raise wrong_value(field, value, "Pass a string.", what=name)
     try:
         size = len(value[: limits.MAX_GRAMMAR_BYTES + 1].encode())
     except UnicodeEncodeError as error:
@@ -98,7 +94,7 @@ def _text(name: str, value: object, field: str = _NAME) -> str:
 
 def _choice(name: str, value: object) -> tuple[str, ...]:
     if not isinstance(value, list | tuple) or not value or not all(isinstance(item, str) for item in value):
-        raise InvalidRequest(f"{name} is {brief(value)}. Pass a list of one or more strings.", field=_NAME)
+        raise wrong_value(_NAME, value, "Pass a list of one or more strings.", what=name)
     if len(value) > limits.MAX_CHOICES:
         raise InvalidRequest(
             f"{name} has {len(value):,} entries. Pass at most {limits.MAX_CHOICES:,}.", field=_NAME

@@ -18,7 +18,7 @@ from lazyengine.sampling_params import SamplingParams
 from lazyengine.text.grammars import Vocabulary
 from lazyengine.text.prompts import Prompter
 from lazyengine.text.turns import Turn, guidance_for
-from lazyengine.validation import brief
+from lazyengine.validation import brief, wrong_value
 
 _FOREVER = 2**31 - 1  # as the position until which a token is banned
 
@@ -153,7 +153,7 @@ class InputProcessor:
         self.check_tokens("stop_token_ids", params.stop_token_ids)
         self.check_tokens("logit_bias", list(params.logit_bias or ()))
         if not isinstance(prompt.salt, str | None):
-            raise InvalidRequest(f"cache_salt is {brief(prompt.salt)}. Pass a string.", field="cache_salt")
+            raise wrong_value("cache_salt", prompt.salt, "Pass a string.")
 
     def _guidance(self, turn: Turn | None, tokens: list[int], params: SamplingParams) -> Guidance | None:
         shape = params.structured_outputs

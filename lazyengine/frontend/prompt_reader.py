@@ -15,7 +15,7 @@ from lazyengine.media.processor import VisionPrompter
 from lazyengine.text.messages import is_conversation
 from lazyengine.text.prompts import Prompter
 from lazyengine.text.turns import Turn
-from lazyengine.validation import as_int, brief
+from lazyengine.validation import as_int, brief, wrong_value
 
 
 @dataclass(frozen=True)
@@ -34,9 +34,7 @@ def split_prompts(prompts: object) -> list[Any]:
     if hasattr(prompts, "tolist"):
         prompts = prompts.tolist()
     if not isinstance(prompts, list | tuple):
-        raise InvalidRequest(
-            f"prompts is {brief(prompts)}. Pass a string, a dict, or a list of them.", field="prompts"
-        )
+        raise wrong_value("prompts", prompts, "Pass a string, a dict, or a list of them.")
     return [prompts] if prompts and isinstance(prompts[0], Integral) else list(prompts)
 
 
@@ -64,10 +62,7 @@ def read_prompt(item: Any, prompter: Prompter | None, salt: object) -> Prompt:
         return Prompt(text, require(prompter, "A text prompt", "prompt").encode(text), salt=salt)
     ids = ids.tolist() if hasattr(ids, "tolist") else ids
     if not isinstance(ids, list | tuple) or len(ids) > limits.MAX_PROMPT_BYTES:
-        raise InvalidRequest(
-            f"prompt_token_ids is {brief(ids)}. Pass a list of token ids that fits the context.",
-            field="prompt_token_ids",
-        )
+        raise wrong_value("prompt_token_ids", ids, "Pass a list of token ids that fits the context.")
     tokens = [t if type(t) is int else as_int("prompt_token_ids", t, what="A token id") for t in ids]
     return Prompt(text, tokens, salt=salt)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from lazyengine.core.speculation import Speculation
 from lazyengine.errors import InvalidRequest
-from lazyengine.validation import OtherKeywords, as_int, brief
+from lazyengine.validation import OtherKeywords, as_int, brief, wrong_value
 from lazyengine_kernels.sampling.count_accepted import MAX_DRAFTS
 
 _MAX_MATCH = 64
@@ -66,8 +66,5 @@ def _parse(config: object) -> dict[Any, Any] | None:
     if parsed is None:
         return None
     if not isinstance(parsed, Mapping):
-        raise InvalidRequest(
-            f"speculative_config is {brief(config)}. Pass a dict or a JSON object, such as {_EXAMPLE}.",
-            field="speculative_config",
-        )
+        raise wrong_value("speculative_config", config, f"Pass a dict or a JSON object, such as {_EXAMPLE}.")
     return {key: value for key, value in parsed.items() if value is not None}

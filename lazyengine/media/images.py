@@ -22,7 +22,7 @@ from PIL import Image, ImageOps
 from lazyengine import limits
 from lazyengine.errors import InvalidRequest
 from lazyengine.internals.gradio import upload_folder
-from lazyengine.validation import brief
+from lazyengine.validation import brief, wrong_value
 
 _KINDS = ("image", "image_url", "image_pil", "input_image")
 _KEYS = ("image", "image_url", "image_pil", "url", "path")
@@ -154,9 +154,7 @@ def _read(source: object, what: str) -> bytes:
             field="messages",
         )
     else:
-        raise InvalidRequest(
-            f"{what} is {brief(source)}. Pass a PIL image, a data URL or a pathlib.Path.", field="messages"
-        )
+        raise wrong_value("messages", source, "Pass a PIL image, a data URL or a pathlib.Path.", what=what)
     if len(data) > most:
         raise InvalidRequest(
             f"{what} is over the limit of {most:,} bytes. Scale it down or compress it.", field="messages"

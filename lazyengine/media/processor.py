@@ -21,7 +21,7 @@ from lazyengine.media.images import open_images, replace_images
 from lazyengine.text.messages import Message
 from lazyengine.text.prompts import Prompter
 from lazyengine.text.turns import Turn
-from lazyengine.validation import brief
+from lazyengine.validation import brief, wrong_value
 
 logger = logging.getLogger("lazyengine")
 
@@ -63,9 +63,7 @@ class MultimodalProcessor:
     def check(self, options: object) -> dict[str, Any]:
         """The engine's ``mm_processor_kwargs`` with these on top. A processor would ignore a misspelt one."""
         if options is not None and not isinstance(options, Mapping):
-            raise InvalidRequest(
-                f"mm_processor_kwargs is {brief(options)}. Pass a dict.", field="mm_processor_kwargs"
-            )
+            raise wrong_value("mm_processor_kwargs", options, "Pass a dict.")
         for name in options or ():
             if name not in (known := self._known_options()):
                 raise InvalidRequest(

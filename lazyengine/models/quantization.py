@@ -14,7 +14,7 @@ from lazyengine.errors import InvalidRequest
 from lazyengine.models.layer_specs import AttentionSpec, MoeSpec
 from lazyengine.models.spec import ModelSpec
 from lazyengine.models.weight_map import list_weights
-from lazyengine.validation import brief
+from lazyengine.validation import wrong_value
 from lazyengine.weights.checkpoint import TensorOnDisk
 from lazyengine.weights.layout import WeightSpec
 from lazyengine.weights.quant.qweight import GRAIN, QuantizedTensor, QuantScheme
@@ -38,10 +38,11 @@ def quantization_name(quantization: object) -> str:
     # vLLM also names a format by the kernel that it would read it with.
     name = str(quantization).strip().lower().removesuffix("_marlin").replace("_", "-")
     if name not in (*PRESETS, "awq", "gptq", "compressed-tensors"):
-        raise InvalidRequest(
-            f'quantization is {brief(quantization)}. Pass "fp8" or "int4" to quantise a model as it loads. '
+        raise wrong_value(
+            "quantization",
+            quantization,
+            'Pass "fp8" or "int4" to quantise a model as it loads. '
             "A checkpoint in AWQ, GPTQ, compressed-tensors or FP8 needs no argument.",
-            field="quantization",
         )
     return name
 

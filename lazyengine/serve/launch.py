@@ -15,7 +15,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from starlette.websockets import WebSocketClose
 
 from lazyengine import limits
-from lazyengine.errors import InvalidRequest, LazyEngineError
+from lazyengine.errors import LazyEngineError
 from lazyengine.internals.gradio import check_gradio, in_app, is_logged_in
 from lazyengine.llm import LLM
 from lazyengine.serve.chat.interface import chat_interface
@@ -24,7 +24,7 @@ from lazyengine.serve.openai.app import build_api, to_http_error
 from lazyengine.serve.openai.errors import HttpError
 from lazyengine.serve.openai.identity import AsVisitor
 from lazyengine.serve.openai.middleware import LimitBody
-from lazyengine.validation import brief
+from lazyengine.validation import wrong_value
 
 # Where the components of an author's UI send files. Gradio's `max_file_size` is the limit for those.
 _UPLOADS = ("/gradio_api/upload", "/gradio_api/component_server")
@@ -55,9 +55,7 @@ def launch(
         if takes_files := demo.multimodal:
             gradio_kwargs.setdefault("max_file_size", limits.MAX_IMAGE_BYTES)
     elif not isinstance(demo, gr.Blocks):
-        raise InvalidRequest(
-            f"demo is {brief(demo)}. Pass a gr.Blocks, such as chat_interface(llm).", field="demo"
-        )
+        raise wrong_value("demo", demo, "Pass a gr.Blocks, such as chat_interface(llm).")
     app_kwargs = dict(gradio_kwargs.pop("app_kwargs", None) or {})
     dispatch = Middleware(_Dispatch, demo=demo, api=api, own=own, takes_files=takes_files)
     app_kwargs["middleware"] = [*(app_kwargs.get("middleware") or ()), dispatch]
@@ -80,9 +78,7 @@ def _app_of(routes: APIRouter | Sequence[BaseRoute] | None) -> FastAPI:
     elif isinstance(routes, Sequence) and all(isinstance(route, BaseRoute) for route in routes):
         app.router.routes.extend(routes)
     elif routes is not None:
-        raise InvalidRequest(
-            f"routes is {brief(routes)}. Pass a fastapi.APIRouter, or a list of routes.", field="routes"
-        )
+        raise wrong_value("routes", routes, "Pass a fastapi.APIRouter, or a list of routes.")
     return app
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from lazyengine import limits
 from lazyengine.errors import InvalidRequest
-from lazyengine.validation import brief
+from lazyengine.validation import brief, wrong_value
 
 Message = dict[str, Any]
 
@@ -38,9 +38,7 @@ def normalize_messages(messages: object) -> list[Message]:
     expect. Normalising twice changes nothing.
     """
     if not isinstance(messages, list | tuple):
-        raise InvalidRequest(
-            f"messages is {brief(messages)}. Pass a list, such as [{_EXAMPLE}].", field="messages"
-        )
+        raise wrong_value("messages", messages, f"Pass a list, such as [{_EXAMPLE}].")
     if len(messages) > limits.MAX_MESSAGES:
         raise InvalidRequest(
             f"messages has {len(messages)} entries, and the limit is {limits.MAX_MESSAGES}. Drop the oldest.",
@@ -86,9 +84,7 @@ def _message(item: object, where: str) -> Message:
     for key in _TEXT_FIELDS:
         if (value := _get(item, key)) is not None:
             if not isinstance(value, str | int):
-                raise InvalidRequest(
-                    f"The {key} of {where} is {brief(value)}. Pass a string.", field="messages"
-                )
+                raise wrong_value("messages", value, "Pass a string.", what=f"The {key} of {where}")
             message[key] = str(value)
     if calls := _get(item, "tool_calls"):
         if not isinstance(calls, list | tuple):

@@ -15,7 +15,7 @@ from lazyengine.text.messages import Message, normalize_messages
 from lazyengine.text.safe_encoder import SafeEncoder, well_formed
 from lazyengine.text.tools import as_tools, parameters_by_name, read_choice, spell_out
 from lazyengine.text.turns import Turn, thinking_after
-from lazyengine.validation import brief
+from lazyengine.validation import brief, wrong_value
 
 # Authors write these, and may mean the control tokens in them. Any other role carries a stranger's text.
 _TRUSTED_ROLES = ("system", "assistant")
@@ -89,7 +89,7 @@ class Prompter:
     def encode(self, text: str) -> list[int]:
         """A raw prompt's ids. Its control tokens count, and it never gets a second BOS."""
         if not isinstance(text, str):
-            raise InvalidRequest(f"The prompt is {brief(text)}. Pass a string.", field="prompt")
+            raise wrong_value("prompt", text, "Pass a string.", what="The prompt")
         return self._encoder.encode(_Allowance("The prompt", field="prompt").admit(text))
 
     def dialect(self) -> Dialect:
@@ -231,9 +231,8 @@ def _variables(variables: object) -> dict[str, Any]:
     if variables is None:
         return {}
     if not isinstance(variables, Mapping) or not all(isinstance(key, str) for key in variables):
-        raise InvalidRequest(
-            f"chat_template_kwargs is {brief(variables)}. Pass a dict such as {{'enable_thinking': False}}.",
-            field="chat_template_kwargs",
+        raise wrong_value(
+            "chat_template_kwargs", variables, "Pass a dict such as {'enable_thinking': False}."
         )
     if reserved := sorted(_RESERVED.intersection(variables)):
         raise InvalidRequest(

@@ -12,7 +12,7 @@ from lazyengine import limits
 from lazyengine.errors import InvalidRequest
 from lazyengine.text.messages import Message
 from lazyengine.text.tool_parser import HERMES, Tools
-from lazyengine.validation import brief
+from lazyengine.validation import brief, wrong_value
 
 # A name is written between markers and quotes, unescaped.
 _NAME = re.compile(r"[\w.:/-]{1,128}")
@@ -24,9 +24,7 @@ def as_tools(tools: object) -> list[Any]:
     if tools is None:
         return []
     if not isinstance(tools, list | tuple):
-        raise InvalidRequest(
-            f"tools is {brief(tools)}. Pass a list of JSON schemas or functions.", field="tools"
-        )
+        raise wrong_value("tools", tools, "Pass a list of JSON schemas or functions.")
     if len(tools) > limits.MAX_TOOLS:
         raise InvalidRequest(
             f"tools has {len(tools):,} entries. Pass at most {limits.MAX_TOOLS}.", field="tools"
@@ -62,10 +60,7 @@ def read_choice(choice: object, tools: Tools) -> tuple[str, Tools]:
     function = choice.get("function") if isinstance(choice, Mapping) else None
     name = function.get("name") if isinstance(function, Mapping) else None
     if choice != "required" and not isinstance(name, str):
-        raise InvalidRequest(
-            f'tool_choice is {brief(choice)}. Pass "auto", "none", "required" or {_EXAMPLE}.',
-            field="tool_choice",
-        )
+        raise wrong_value("tool_choice", choice, f'Pass "auto", "none", "required" or {_EXAMPLE}.')
     if not tools:
         raise InvalidRequest(
             "tool_choice asks for a call, and there are no tools. Pass tools.", field="tool_choice"

@@ -37,7 +37,7 @@ from lazyengine.serve.chat.history import (
 from lazyengine.serve.chat.images import ChatImages, image_box, refuse_urls
 from lazyengine.serve.chat.lease_panel import AnswerUsage, LeasePanel
 from lazyengine.serve.engines import clients_of
-from lazyengine.validation import as_bool, brief
+from lazyengine.validation import as_bool, wrong_value
 
 # Each running answer holds one of Gradio's 40 threads. The page and Gradio's API each get this many.
 _CONCURRENT_ANSWERS = 16
@@ -60,7 +60,7 @@ def chat_fn(
     """
     check_gradio("visitor", "uploads")
     if not isinstance(llm, LLM):
-        raise InvalidRequest(f"llm is {brief(llm)}. Pass one lazyengine.LLM.", field="llm")
+        raise wrong_value("llm", llm, "Pass one lazyengine.LLM.")
     params = _checked(system_prompt, sampling_params)
 
     def chat(message: Any, history: Sequence[Any] | None = None) -> Generator[Shown, None, None]:
@@ -125,7 +125,7 @@ def chat_interface(
 def _by_name(given: Any) -> dict[str, EngineClient]:
     """The engines under their names, without the owner or the folders, which a visitor need not see."""
     if not (clients := clients_of(given)):
-        raise InvalidRequest(f"llm is {brief(given)}. Pass a lazyengine.LLM, or a list of them.", field="llm")
+        raise wrong_value("llm", given, "Pass a lazyengine.LLM, or a list of them.")
     models: dict[str, EngineClient] = {}
     for number, client in enumerate(clients, 1):
         name = PurePath(client.name).name
@@ -177,15 +177,11 @@ def _place_picker(
 
 def _checked(system_prompt: object, params: object) -> SamplingParams:
     if system_prompt is not None and not isinstance(system_prompt, str):
-        raise InvalidRequest(
-            f"system_prompt is {brief(system_prompt)}. Pass a string.", field="system_prompt"
-        )
+        raise wrong_value("system_prompt", system_prompt, "Pass a string.")
     if params is None:
         return SamplingParams()
     if not isinstance(params, SamplingParams):
-        raise InvalidRequest(
-            f"sampling_params is {brief(params)}. Pass a SamplingParams.", field="sampling_params"
-        )
+        raise wrong_value("sampling_params", params, "Pass a SamplingParams.")
     checked = params.clone()
     if checked.n != 1 or not checked.detokenize:
         raise InvalidRequest(
