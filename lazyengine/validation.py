@@ -20,6 +20,16 @@ def brief(value: object) -> str:
     return reprlib.repr(value)
 
 
+def field_of(item: object, key: str) -> Any:
+    """A dict's item or an object's attribute, or None. Messages and their parts come as either."""
+    return item.get(key) if isinstance(item, Mapping) else getattr(item, key, None)
+
+
+def as_list(value: Any) -> list[Any]:
+    """The items of a list or a tuple. Anything else is the only item."""
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
 def as_int(
     name: str, value: object, low: int | None = None, high: int | None = None, *, what: str | None = None
 ) -> int:

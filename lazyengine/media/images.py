@@ -22,7 +22,7 @@ from PIL import Image, ImageOps
 from lazyengine import limits
 from lazyengine.errors import InvalidRequest
 from lazyengine.internals.gradio import upload_folder
-from lazyengine.validation import brief, wrong_value
+from lazyengine.validation import as_list, brief, field_of, wrong_value
 
 _KINDS = ("image", "image_url", "image_pil", "input_image")
 _KEYS = ("image", "image_url", "image_pil", "url", "path")
@@ -94,38 +94,34 @@ def _upload_path(name: object) -> Path | None:
     return path if path.is_relative_to(os.path.realpath(upload_folder())) else None
 
 
-def _field(item: object, key: str) -> Any:
-    return item.get(key) if isinstance(item, Mapping) else getattr(item, key, None)
-
-
 def _in_message(message: Any, replace: Callable[[object], str]) -> object:
-    content = _field(message, "content")
+    content = field_of(message, "content")
     if content is None or isinstance(content, str):
         return message
-    parts = content if isinstance(content, list | tuple) else [content]
+    parts = as_list(content)
     replaced = [new for part in parts for new in _in_part(part, replace)]
     if len(replaced) == len(parts) and all(new is old for new, old in zip(replaced, parts, strict=True)):
         return message
-    fields = message if isinstance(message, Mapping) else {"role": _field(message, "role")}
+    fields = message if isinstance(message, Mapping) else {"role": field_of(message, "role")}
     return {**fields, "content": replaced}
 
 
 def _in_part(part: object, replace: Callable[[object], str]) -> list[object]:
     if isinstance(part, Image.Image | np.ndarray | os.PathLike):
         return [replace(part)]
-    if _field(part, "type") in _KINDS:
-        source = next((value for key in _KEYS if (value := _field(part, key)) is not None), None)
-        return [replace(_uploaded(_field(source, "url") or source))]
+    if field_of(part, "type") in _KINDS:
+        source = next((value for key in _KEYS if (value := field_of(part, key)) is not None), None)
+        return [replace(_uploaded(field_of(source, "url") or source))]
     # The rest are Gradio's: a multimodal textbox's value, a file in a history, and a FileData.
-    if (files := _field(part, "files")) and isinstance(files, list | tuple):
-        return [*(replace(_uploaded(file)) for file in files), _field(part, "text") or ""]
-    if file := _field(part, "file") or _field(part, "path"):
+    if (files := field_of(part, "files")) and isinstance(files, list | tuple):
+        return [*(replace(_uploaded(file)) for file in files), field_of(part, "text") or ""]
+    if file := field_of(part, "file") or field_of(part, "path"):
         return [replace(_uploaded(file))]
     return [part]
 
 
 def _uploaded(file: object) -> object:
-    name = _field(file, "path") or file
+    name = field_of(file, "path") or file
     return _upload_path(name) or name
 
 

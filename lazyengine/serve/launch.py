@@ -24,7 +24,7 @@ from lazyengine.serve.openai.app import build_api, to_http_error
 from lazyengine.serve.openai.errors import HttpError
 from lazyengine.serve.openai.identity import AsVisitor
 from lazyengine.serve.openai.middleware import LimitBody
-from lazyengine.validation import wrong_value
+from lazyengine.validation import as_list, wrong_value
 
 # Where the components of an author's UI send files. Gradio's `max_file_size` is the limit for those.
 _UPLOADS = ("/gradio_api/upload", "/gradio_api/component_server")
@@ -46,7 +46,7 @@ def launch(
     check_gradio("launch")
     if gradio_kwargs.get("auth"):
         check_gradio("password login")
-    llms: list[Any] = list(llm_or_llms) if isinstance(llm_or_llms, list | tuple) else [llm_or_llms]
+    llms = as_list(llm_or_llms)
     api = build_api(llms)
     own = _app_of(routes)
     takes_files = demo is not None

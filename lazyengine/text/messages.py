@@ -9,7 +9,7 @@ from typing import Any
 
 from lazyengine import limits
 from lazyengine.errors import InvalidRequest
-from lazyengine.validation import brief, wrong_value
+from lazyengine.validation import as_list, brief, field_of, wrong_value
 
 Message = dict[str, Any]
 
@@ -64,12 +64,8 @@ def _is_pair(item: object) -> bool:
     )
 
 
-def _get(item: object, key: str) -> Any:
-    return item.get(key) if isinstance(item, Mapping) else getattr(item, key, None)
-
-
 def _message(item: object, where: str) -> Message:
-    role = _get(item, "role")
+    role = field_of(item, "role")
     if role is None:
         raise InvalidRequest(
             f"{where} has no role: it is {brief(item)}. Pass a message such as {_EXAMPLE}.", field="messages"
@@ -80,13 +76,13 @@ def _message(item: object, where: str) -> Message:
         )
     # "developer" is OpenAI's newer name for "system", which few templates know.
     role = "system" if role.lower() == "developer" else role.lower()
-    message = {"role": role, "content": _text(_get(item, "content"), where)}
+    message = {"role": role, "content": _text(field_of(item, "content"), where)}
     for key in _TEXT_FIELDS:
-        if (value := _get(item, key)) is not None:
+        if (value := field_of(item, key)) is not None:
             if not isinstance(value, str | int):
                 raise wrong_value("messages", value, "Pass a string.", what=f"The {key} of {where}")
             message[key] = str(value)
-    if calls := _get(item, "tool_calls"):
+    if calls := field_of(item, "tool_calls"):
         if not isinstance(calls, list | tuple):
             raise InvalidRequest(
                 f"The tool_calls of {where} are {brief(calls)}. Pass a list.", field="messages"
@@ -101,19 +97,18 @@ def _text(content: object, where: str) -> str:
     if isinstance(content, tuple) and content and isinstance(content[0], str):
         # Gradio's (path, alt text).
         raise _not_text("a file", where)
-    parts = content if isinstance(content, list | tuple) else [content]
-    return "".join(_part_text(part, where) for part in parts)
+    return "".join(_part_text(part, where) for part in as_list(content))
 
 
 def _part_text(part: object, where: str) -> str:
     if isinstance(part, str):
         return part
-    kind = _get(part, "type")
-    if any(_get(part, key) for key in ("files", "file", "path")):
+    kind = field_of(part, "type")
+    if any(field_of(part, key) for key in ("files", "file", "path")):
         raise _not_text("a file", where)
     if isinstance(kind, str) and kind not in _TEXT_PARTS:
         raise _not_text(f"a part of type {brief(kind)}", where)
-    text = _get(part, _TEXT_PARTS[kind] if isinstance(kind, str) else "text")
+    text = field_of(part, _TEXT_PARTS[kind] if isinstance(kind, str) else "text")
     if not isinstance(text, str):
         raise InvalidRequest(
             f"The content of {where} holds {brief(part)}, which is not text. "
@@ -131,8 +126,8 @@ def _not_text(what: str, where: str) -> InvalidRequest:
 
 
 def _tool_call(call: object, where: str) -> dict[str, Any]:
-    function = _get(call, "function") or call
-    name, arguments = _get(function, "name"), _get(function, "arguments") or {}
+    function = field_of(call, "function") or call
+    name, arguments = field_of(function, "name"), field_of(function, "arguments") or {}
     if not isinstance(name, str):
         raise InvalidRequest(
             f"A tool call of {where} has no name. "
@@ -146,5 +141,5 @@ def _tool_call(call: object, where: str) -> dict[str, Any]:
         except (ValueError, RecursionError):
             parsed = None
         arguments = parsed if isinstance(parsed, dict) else arguments
-    identity = {} if _get(call, "id") is None else {"id": _get(call, "id")}
+    identity = {} if field_of(call, "id") is None else {"id": field_of(call, "id")}
     return {**identity, "type": "function", "function": {"name": name, "arguments": arguments}}

@@ -12,6 +12,7 @@ from lazyengine import limits
 from lazyengine.errors import InvalidRequest
 from lazyengine.text.messages import Message, normalize_messages
 from lazyengine.text.prompts import Prompter
+from lazyengine.validation import field_of
 
 # An answer as Gradio takes it: its text, or its messages.
 Shown = str | list[dict[str, Any]]
@@ -129,7 +130,7 @@ def _turns_over_byte_limit(turns: list[list[Message]], kept: list[Message], cont
 
 
 def _is_reasoning(message: object) -> bool:
-    metadata = message.get("metadata") if isinstance(message, Mapping) else getattr(message, "metadata", None)
+    metadata = field_of(message, "metadata")
     return isinstance(metadata, Mapping) and metadata.get("title") == _REASONING
 
 

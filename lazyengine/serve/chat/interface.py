@@ -37,7 +37,7 @@ from lazyengine.serve.chat.history import (
 from lazyengine.serve.chat.images import ChatImages, image_box, refuse_urls
 from lazyengine.serve.chat.lease_panel import AnswerUsage, LeasePanel
 from lazyengine.serve.engines import clients_of
-from lazyengine.validation import as_bool, wrong_value
+from lazyengine.validation import as_bool, as_list, wrong_value
 
 # Each running answer holds one of Gradio's 40 threads. The page and Gradio's API each get this many.
 _CONCURRENT_ANSWERS = 16
@@ -94,8 +94,7 @@ def chat_interface(
             field=taken[0],
         )
     if "additional_inputs" in gradio_kwargs:
-        given = gradio_kwargs.pop("additional_inputs") or []
-        controls = _as_list(given)
+        controls = as_list(gradio_kwargs.pop("additional_inputs") or [])
         sliders = []
     else:
         controls = default_controls(system_prompt, params, list(models.values()))
@@ -149,12 +148,8 @@ def _options(models: dict[str, EngineClient], controls: list[Any], given: dict[s
     if options.get("textbox") is None and options.setdefault("multimodal", sees):
         options["textbox"] = image_box(options)
     if controls and isinstance(examples := options.get("examples"), list | tuple):
-        options["examples"] = [_as_list(row) for row in examples]
+        options["examples"] = [as_list(row) for row in examples]
     return options
-
-
-def _as_list(given: Any) -> list[Any]:
-    return list(given) if isinstance(given, list | tuple) else [given]
 
 
 def _place_picker(
