@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, fields, replace
+from functools import partial
 from typing import Any
 
 from lazyengine import limits
@@ -190,14 +191,9 @@ def _positive(name: str, value: object, high: float | None = None) -> float:
     return number
 
 
-def _seed(name: str, value: object) -> int | None:
-    seed = as_int(name, value)
-    return None if seed == -1 else seed
-
-
-def _budget(name: str, value: object) -> int | None:
-    count = as_int(name, value, -1)
-    return None if count == -1 else count
+def _none_if_minus_one(name: str, value: object, low: int | None = None) -> int | None:
+    number = as_int(name, value, low)
+    return None if number == -1 else number
 
 
 def _truncation(name: str, value: object) -> int:
@@ -261,27 +257,27 @@ def _logit_bias(name: str, value: object) -> dict[int, float] | None:
 
 
 _CHECKS: dict[str, Callable[[str, object], object]] = {
-    "n": lambda name, value: as_int(name, value, 1, limits.MAX_N),
-    "temperature": lambda name, value: as_float(name, value, 0),
-    "top_p": lambda name, value: _positive(name, value, 1),
+    "n": partial(as_int, low=1, high=limits.MAX_N),
+    "temperature": partial(as_float, low=0),
+    "top_p": partial(_positive, high=1),
     "top_k": lambda name, value: max(0, min(as_int(name, value, -1), _INT32_MAX)),
-    "min_p": lambda name, value: as_float(name, value, 0, 1),
+    "min_p": partial(as_float, low=0, high=1),
     "repetition_penalty": _positive,
-    "presence_penalty": lambda name, value: as_float(name, value, -2, 2),
-    "frequency_penalty": lambda name, value: as_float(name, value, -2, 2),
-    "seed": _seed,
-    "max_tokens": lambda name, value: as_int(name, value, 1),
-    "min_tokens": lambda name, value: as_int(name, value, 0),
+    "presence_penalty": partial(as_float, low=-2, high=2),
+    "frequency_penalty": partial(as_float, low=-2, high=2),
+    "seed": _none_if_minus_one,
+    "max_tokens": partial(as_int, low=1),
+    "min_tokens": partial(as_int, low=0),
     "stop": _stop,
     "stop_token_ids": _stop_token_ids,
     "ignore_eos": as_bool,
     "logit_bias": _logit_bias,
-    "logprobs": lambda name, value: as_int(name, value, 0, limits.MAX_LOGPROBS),
-    "prompt_logprobs": lambda name, value: as_int(name, value, 0, limits.MAX_LOGPROBS),
+    "logprobs": partial(as_int, low=0, high=limits.MAX_LOGPROBS),
+    "prompt_logprobs": partial(as_int, low=0, high=limits.MAX_LOGPROBS),
     "skip_special_tokens": as_bool,
     "detokenize": as_bool,
     "truncate_prompt_tokens": _truncation,
     "structured_outputs": as_structured_outputs,
-    "thinking_token_budget": _budget,
+    "thinking_token_budget": partial(_none_if_minus_one, low=-1),
     "max_time": _positive,
 }
