@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Concatenate, ParamSpec
+from typing import ParamSpec, Protocol
 
 from lazyengine_kernels.attention import decode as decode_attention
 from lazyengine_kernels.attention import prefill as prefill_attention
@@ -26,6 +26,14 @@ from lazyengine_kernels.sampling import logprobs, penalties, sample, token_mask
 P = ParamSpec("P")
 
 
+class _Op(Protocol[P]):
+    """An op's module."""
+
+    def reference(self, *args: P.args, **kwargs: P.kwargs) -> None: ...
+
+    def launch(self, gpu: Launcher, /, *args: P.args, **kwargs: P.kwargs) -> None: ...
+
+
 class Ops:
     """Triton kernels through ``gpu``, or the torch references if it is None.
 
@@ -34,33 +42,31 @@ class Ops:
     """
 
     def __init__(self, gpu: Launcher | None) -> None:
-        def bind(
-            reference: Callable[P, None], launch: Callable[Concatenate[Launcher, P], None]
-        ) -> Callable[P, None]:
-            return reference if gpu is None else partial(launch, gpu)
+        def bind(op: _Op[P]) -> Callable[P, None]:
+            return op.reference if gpu is None else partial(op.launch, gpu)
 
-        self.act_order_gather = bind(act_order.reference, act_order.launch)
-        self.add_norm = bind(add_norm.reference, add_norm.launch)
-        self.conv1d = bind(conv1d.reference, conv1d.launch)
-        self.copy = bind(copy.reference, copy.launch)
-        self.decode_attention = bind(decode_attention.reference, decode_attention.launch)
-        self.decode_delta = bind(decode_delta.reference, decode_delta.launch)
-        self.gate = bind(gate.reference, gate.launch)
-        self.gather = bind(gather.reference, gather.launch)
-        self.logprobs = bind(logprobs.reference, logprobs.launch)
-        self.matmul = bind(matmul.reference, matmul.launch)
-        self.matvec = bind(matvec.reference, matvec.launch)
-        self.moe_matmul = bind(moe_matmul.reference, moe_matmul.launch)
-        self.moe_matvec = bind(moe_matvec.reference, moe_matvec.launch)
-        self.penalties = bind(penalties.reference, penalties.launch)
-        self.prefill_attention = bind(prefill_attention.reference, prefill_attention.launch)
-        self.prefill_delta = bind(prefill_delta.reference, prefill_delta.launch)
-        self.quant_matmul = bind(quant_matmul.reference, quant_matmul.launch)
-        self.quant_matvec = bind(quant_matvec.reference, quant_matvec.launch)
-        self.rms_norm = bind(rms_norm.reference, rms_norm.launch)
-        self.rope_and_store = bind(rope_and_store.reference, rope_and_store.launch)
-        self.route = bind(route.reference, route.launch)
-        self.sample = bind(sample.reference, sample.launch)
-        self.scale_softcap = bind(scale_softcap.reference, scale_softcap.launch)
-        self.token_mask = bind(token_mask.reference, token_mask.launch)
-        self.unpack = bind(unpack.reference, unpack.launch)
+        self.act_order_gather = bind(act_order)
+        self.add_norm = bind(add_norm)
+        self.conv1d = bind(conv1d)
+        self.copy = bind(copy)
+        self.decode_attention = bind(decode_attention)
+        self.decode_delta = bind(decode_delta)
+        self.gate = bind(gate)
+        self.gather = bind(gather)
+        self.logprobs = bind(logprobs)
+        self.matmul = bind(matmul)
+        self.matvec = bind(matvec)
+        self.moe_matmul = bind(moe_matmul)
+        self.moe_matvec = bind(moe_matvec)
+        self.penalties = bind(penalties)
+        self.prefill_attention = bind(prefill_attention)
+        self.prefill_delta = bind(prefill_delta)
+        self.quant_matmul = bind(quant_matmul)
+        self.quant_matvec = bind(quant_matvec)
+        self.rms_norm = bind(rms_norm)
+        self.rope_and_store = bind(rope_and_store)
+        self.route = bind(route)
+        self.sample = bind(sample)
+        self.scale_softcap = bind(scale_softcap)
+        self.token_mask = bind(token_mask)
+        self.unpack = bind(unpack)
