@@ -106,7 +106,7 @@ def reference_delta_rule(
 ) -> None:
     """Token by token: decay the state, move what it recalls for the key towards the value, and query it."""
     shape = layer.shape
-    heads = layer.shape.value_heads
+    heads = shape.value_heads
     log_rate, bias = layer.rates.chunk(2)
     for sequence in sequences:
         rows, before, after = layer.states(batch, pages, sequence)

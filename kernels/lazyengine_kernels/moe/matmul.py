@@ -39,7 +39,9 @@ class MoeScratch(NamedTuple):
     results: Tensor  # [tokens, top_k * hidden] each pair's result
 
 
-def reference_moe(out: Tensor, x: Tensor, experts: Experts, routes: Routes, accumulate: bool) -> None:
+def reference(
+    out: Tensor, x: Tensor, experts: Experts, routes: Routes, scratch: MoeScratch, accumulate: bool = False
+) -> None:
     total = torch.zeros_like(out)
     for expert in routes.experts.unique().tolist():
         tokens, choices = (routes.experts == expert).nonzero(as_tuple=True)
@@ -49,12 +51,6 @@ def reference_moe(out: Tensor, x: Tensor, experts: Experts, routes: Routes, accu
         matmul.reference(results, activations, down)
         total[tokens] += results * routes.topk_weights[tokens, choices, None]
     out.copy_(out + total if accumulate else total)
-
-
-def reference(
-    out: Tensor, x: Tensor, experts: Experts, routes: Routes, scratch: MoeScratch, accumulate: bool = False
-) -> None:
-    reference_moe(out, x, experts, routes, accumulate)
 
 
 def choose_tile(target: Target, rows: float) -> MatmulTile:

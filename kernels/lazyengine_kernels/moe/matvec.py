@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from lazyengine_kernels.moe.matmul import Experts, MoeScratch, reference_moe
+from lazyengine_kernels.moe import matmul
+from lazyengine_kernels.moe.matmul import Experts, MoeScratch
 from lazyengine_kernels.moe.route import Routes
 from lazyengine_kernels.packing.dequant import fetch, sum_runs
 from lazyengine_kernels.pointwise.activation import activate
@@ -26,7 +27,7 @@ def reference(
     scratch: MoeScratch,
     accumulate: bool = False,
 ) -> None:
-    reference_moe(out, norm(x), experts, routes, accumulate)
+    matmul.reference(out, norm(x), experts, routes, scratch, accumulate)
 
 
 def launch(

@@ -10,8 +10,6 @@ import ctypes
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
 from typing import Any
 
-_NOT_READY = 600  # CUDA_ERROR_NOT_READY: a query's answer, not a failure
-
 # Pointers and handles are "p", sizes "z", 32-bit integers "i".
 _SIGNATURES = {
     "cuCtxSetCurrent": "p",
@@ -21,16 +19,13 @@ _SIGNATURES = {
     "cuDevicePrimaryCtxRetain": "pi",
     "cuEventCreate": "pi",
     "cuEventDestroy_v2": "p",
-    "cuEventQuery": "p",
     "cuEventRecord": "pp",
     "cuEventSynchronize": "p",
     "cuFuncSetAttribute": "pii",
-    "cuGetErrorName": "ip",
     "cuGraphDestroy": "p",
     "cuGraphExecDestroy": "p",
     "cuGraphInstantiateWithFlags": "ppz",
     "cuGraphLaunch": "pp",
-    "cuInit": "i",
     "cuLaunchKernelEx": "pppp",
     "cuMemFreeHost": "p",
     "cuMemGetInfo_v2": "pp",
@@ -93,7 +88,7 @@ class Driver:
         return function
 
     def _check(self, code: int, function: Any, arguments: Any) -> int:
-        if code not in (0, _NOT_READY):
+        if code:
             name = c_char_p()
             self._library.cuGetErrorName(code, byref(name))
             raise CudaError(function.__name__, (name.value or b"an unknown error").decode())

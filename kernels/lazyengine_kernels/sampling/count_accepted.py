@@ -17,9 +17,9 @@ MAX_DRAFTS = 16
 
 
 class DraftRows(NamedTuple):
-    """For each row, in int64: its input token, and its number among its sequence's drafts.
+    """For each row, in int64: its draft token, and that draft's number among its sequence's.
 
-    Drafts are numbered from 1. A row that is no draft has 0.
+    Drafts are numbered from 1. A row that is no draft has the number 0, and its token is not read.
     """
 
     tokens: Tensor
