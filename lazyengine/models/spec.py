@@ -11,6 +11,7 @@ import torch
 
 from lazyengine.models.layer_specs import AttentionSpec, LayerSpec, MoeSpec
 from lazyengine.models.rope import Rope
+from lazyengine_kernels.attention.paging import PAGE
 from lazyengine_kernels.packing.layout import PackedLayout
 
 
@@ -27,10 +28,11 @@ class CacheGroupSpec(NamedTuple):
     def recurrent(self) -> bool:
         return self.floats > 0
 
-    def page_shape(self, tokens: int) -> tuple[int, ...]:
+    @property
+    def page_shape(self) -> tuple[int, ...]:
         if self.recurrent:
             return len(self.layers), self.floats
-        return len(self.layers), 2, self.kv_heads, tokens, self.head_size
+        return len(self.layers), 2, self.kv_heads, PAGE, self.head_size
 
     def page_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """A recurrent state is rounded again at every token, so 16 bits would be too few."""

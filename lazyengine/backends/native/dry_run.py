@@ -12,7 +12,6 @@ from lazyengine.backends.native.device_step import DeviceStep
 from lazyengine.backends.native.sizes import NativeSizes
 from lazyengine.device.base import Allocate, allocate_meta
 from lazyengine.engine.step_inputs import SamplingFeatures, StepShape
-from lazyengine_kernels.attention.paging import PAGE, Pages
 from lazyengine_kernels.ops import Ops
 from lazyengine_kernels.runtime.launcher import Recorder, Target, Variant
 
@@ -50,6 +49,4 @@ def workspace_bytes(sizes: NativeSizes) -> int:
 
 def _meta_step(sizes: NativeSizes, ops: Ops, allocate: Allocate) -> DeviceStep:
     weights = {weight.name: allocate_meta(weight.shape, weight.dtype) for weight in sizes.weights}
-    dtype = sizes.config.dtype
-    pages = [Pages(allocate(group.page_shape(PAGE), group.page_dtype(dtype))) for group in sizes.spec.groups]
-    return DeviceStep(sizes, weights, pages, ops, allocate)
+    return DeviceStep(sizes, weights, sizes.base_pages(allocate), ops, allocate)

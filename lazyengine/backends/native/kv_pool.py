@@ -9,7 +9,6 @@ from lazyengine.core.blocks import PagePool
 from lazyengine.core.kv_cache import CacheGroup
 from lazyengine.device.base import Device
 from lazyengine.errors import OutOfMemory
-from lazyengine_kernels.attention.paging import PAGE, Pages
 
 _MIN_SLAB_BYTES = 256 << 20
 # Left free for the driver, which allocates for itself as it loads kernels and builds graphs.
@@ -29,10 +28,7 @@ class KvPool:
         self._device = device
         # In pages of each group: its share of the budget, and what the longest sequence needs.
         self._limits = self._longest = [0] * len(sizes.spec.groups)
-        self.pages = [
-            Pages(device.allocate(group.page_shape(PAGE), group.page_dtype(sizes.config.dtype)))
-            for group in sizes.spec.groups
-        ]
+        self.pages = sizes.base_pages(device.allocate)
         self.groups = [
             CacheGroup(PagePool(partial(self._grow, index)), group.window, group.recurrent)
             for index, group in enumerate(sizes.spec.groups)

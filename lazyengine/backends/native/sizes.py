@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from lazyengine.core import cost_model
 from lazyengine.core.kv_cache import pages_needed
 from lazyengine.core.recurrent_state import STATE_PAGES
+from lazyengine.device.base import Allocate
 from lazyengine.engine.config import EngineConfig
 from lazyengine.models.spec import ModelSpec
 from lazyengine.models.weight_map import count_bytes, count_parameters, list_weights
 from lazyengine.weights.layout import WeightSpec
-from lazyengine_kernels.attention.paging import PAGE
+from lazyengine_kernels.attention.paging import PAGE, Pages
 
 # Plain torch ops dequantise weights at every step. That costs as much as reading so many bytes of each.
 _DEQUANT_BYTES = 16
@@ -41,7 +42,7 @@ class NativeSizes:
     @property
     def page_bytes(self) -> list[int]:
         dtype = self.config.dtype
-        return [math.prod(g.page_shape(PAGE)) * g.page_dtype(dtype).itemsize for g in self.spec.groups]
+        return [math.prod(g.page_shape) * g.page_dtype(dtype).itemsize for g in self.spec.groups]
 
     @property
     def store_shares(self) -> list[float]:
@@ -53,6 +54,10 @@ class NativeSizes:
         is_full = [not (group.window or group.recurrent) for group in self.spec.groups]
         full = sum(size for size, counts in zip(self.page_bytes, is_full, strict=True) if counts)
         return [max(1, (sum(self.page_bytes) - full) / (2 * full)) if counts else 1 for counts in is_full]
+
+    def base_pages(self, allocate: Allocate) -> list[Pages]:
+        """The cache's memory as it starts, with page 0 alone."""
+        return [Pages(allocate(g.page_shape, g.page_dtype(self.config.dtype))) for g in self.spec.groups]
 
     def pages_for(self, tokens: int) -> list[int]:
         """The pages that one sequence of that length needs."""
