@@ -89,8 +89,7 @@ class LLM:
         # The model's small files decide the backend, and what the arguments leave open.
         named = ModelSource.of(model, revision, hf_token)
         source, lora = find_adapter(named, adapter)
-        folder = source.describe()
-        hf_config = read_json(folder / "config.json")
+        hf_config = source.read_config()
         backend = choose_backend(model_impl, source, hf_config, bool(trust_remote_code), max_model_len)
         traits = backend.traits
         if speculation is not None and traits.why_no_drafts:
@@ -121,7 +120,7 @@ class LLM:
                 name, revision=at, token=hf_token, trust_remote_code=trust_remote_code
             )
             prompter = backend.prompter(config, hf_tokenizer, chat_template, mm_processor_kwargs)
-        saved = folder / "generation_config.json"
+        saved = source.describe() / "generation_config.json"
         generation = backend.generation_config(read_json(saved) if saved.exists() else {})
         defaults = GenerationDefaults.read(generation, hf_config, hf_tokenizer, traits.vocabulary)
 

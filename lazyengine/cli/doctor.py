@@ -17,7 +17,7 @@ from lazyengine.host.gpu import Card, expected_gpu, probe_card
 from lazyengine.host.memory import available_bytes, usable_cores
 from lazyengine.host.zerogpu import on_zerogpu
 from lazyengine.internals.names import version
-from lazyengine.weights.checkpoint import ModelSource, quantization_settings, read_json
+from lazyengine.weights.checkpoint import ModelSource, quantization_settings
 from lazyengine.weights.lora import find_adapter
 
 _PACKAGES = ("lazyengine", "torch", "triton", "transformers", "spaces", "gradio")
@@ -86,7 +86,7 @@ def _kernels(gpu: int | None, dtype: torch.dtype) -> str:
 def _model(name: str, card: Card | None, quantization: str | None) -> Rows:
     source, _ = find_adapter(ModelSource.of(name, None, None), None)
     gpu = card.capability if card else None
-    hf_config = read_json(source.describe() / "config.json")
+    hf_config = source.read_config()
     dtype = engine_args.choose_dtype("auto", hf_config, gpu)
     backend = choose_backend("auto", source, hf_config, trust=False, max_model_len=None)
     if quantization is not None:

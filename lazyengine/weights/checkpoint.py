@@ -77,6 +77,9 @@ class ModelSource:
             )
         return self._folder
 
+    def read_config(self) -> dict[str, Any]:
+        return read_json(self.describe() / "config.json")
+
     def fetch(self, names: list[str]) -> Path:
         """That folder, with those of the named files that the model has."""
         lacking = [name for name in names if not (self._folder / name).exists()]
@@ -190,7 +193,7 @@ def list_tensors(source: ModelSource) -> dict[str, TensorOnDisk]:
             )
         held = read_header(folder / file, codes=True)
         tensors.update({name: place for name, place in held.items() if homes.get(name, file) == file})
-    if quantization_settings(read_json(folder / "config.json")):
+    if quantization_settings(source.read_config()):
         return tensors
     _refuse_codes(source, tensors)
     return {name: tensor for name, tensor in tensors.items() if tensor.is_float}

@@ -99,7 +99,7 @@ class Adapter:
         remedy = f"pass the original model, with adapter={self.source.name!r}."
         try:
             base = ModelSource.of(name, self._config.get("revision"), self.source.token)
-            config = read_json(base.describe() / "config.json")
+            config = base.read_config()
         except InvalidRequest as error:
             raise InvalidRequest(
                 f"The base of the adapter {self.source.name} cannot be read. {error} Or {remedy}"

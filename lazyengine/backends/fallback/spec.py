@@ -43,6 +43,7 @@ class FallbackSpec:
     """What is known of a model's modules before they are loaded.
 
     Attributes:
+        hub_options: The keywords for each ``from_pretrained``.
         max_positions: The context that the config states, if it states one.
         parameters: The number of parameters that each token passes through.
         vision_parameters: The same for each patch of an image. 0 if the model takes no images.
@@ -51,7 +52,7 @@ class FallbackSpec:
     """
 
     source: ModelSource
-    trust_remote_code: bool
+    hub_options: dict[str, Any] = field(repr=False)
     model_class: Any
     config: Any = field(repr=False)
     vocabulary: int
@@ -73,10 +74,6 @@ class FallbackSpec:
     def replays(self) -> bool:
         """Whether an answer is resumed by decoding its tokens again, one at a time."""
         return self.config.model_type in _REPLAYED
-
-    @property
-    def hub_options(self) -> dict[str, Any]:
-        return _hub_options(self.source, self.trust_remote_code)
 
 
 def inspect_model(source: ModelSource, settings: dict[str, Any], trust_remote_code: bool) -> FallbackSpec:
@@ -115,14 +112,6 @@ def translating_errors(source: ModelSource) -> Iterator[None]:
             os.environ.pop(variable, None)
 
 
-def _hub_options(source: ModelSource, trust_remote_code: bool) -> dict[str, Any]:
-    return {
-        "revision": source.revision or "main",
-        "token": source.token,
-        "trust_remote_code": trust_remote_code,
-    }
-
-
 def _needs_trust(source: ModelSource) -> InvalidRequest:
     return InvalidRequest(
         f"{source.name} needs the repository's own code. Pass trust_remote_code=True if you trust that."
@@ -139,7 +128,8 @@ def _inspect(source: ModelSource, settings: dict[str, Any], trust: bool) -> Fall
             f"{source.name} has the model_type {family!r}, which transformers {transformers.__version__} "
             "does not know. Upgrade transformers, or use another model."
         )
-    config = transformers.AutoConfig.from_pretrained(source.name, **_hub_options(source, trust))
+    hub_options = {"revision": source.revision or "main", "token": source.token, "trust_remote_code": trust}
+    config = transformers.AutoConfig.from_pretrained(source.name, **hub_options)
     with torch.device("meta"):
         module = _build(source, config, trust)
     _check_generates(source, module)
@@ -154,7 +144,7 @@ def _inspect(source: ModelSource, settings: dict[str, Any], trust: bool) -> Fall
     width = _first(text, "hidden_size") or 1
     return FallbackSpec(
         source,
-        trust,
+        hub_options,
         type(module),
         config,
         vocabulary=max(*sizes, _first(text, "vocab_size") or 0),
