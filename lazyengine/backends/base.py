@@ -72,7 +72,7 @@ class PreparedModel(ABC):
     binaries: dict[Variant, Binary] = field(repr=False)
     store: BlockStore | None = None
     model_hash: bytes = b""
-    counters: SharedCounters = field(default_factory=SharedCounters)
+    counters: SharedCounters = field(default_factory=SharedCounters.create)
 
     def start_engine(self, device: Device) -> Engine:
         """In a worker: start the upload, and build an engine without waiting for it."""
@@ -84,13 +84,13 @@ class PreparedModel(ABC):
     def _build_engine(self, device: Device, upload: Upload) -> Engine: ...
 
     def reset_prefix_cache(self) -> None:
-        self.counters.next_epoch()
+        self.counters.epoch += 1
         if self.store is not None:
             self.store.clear()
 
     def release(self) -> None:
         """Give the host memory back. A worker that still knows the model will refuse to run it."""
-        self.counters.close()
+        self.counters.closed = True
         self.weights.arena.release()
         if self.store is not None:
             self.store.release()

@@ -2,34 +2,21 @@
 
 from __future__ import annotations
 
-import numpy as np
-
-from lazyengine.host.arena import Arena
-
-_COUNTERS = np.dtype([("epoch", np.int64), ("requests", np.int64), ("closed", np.int64)])
+import mmap
+from ctypes import Structure, c_bool, c_int64, sizeof
 
 
-class SharedCounters:
-    def __init__(self) -> None:
-        self._arena = Arena(_COUNTERS.itemsize)
-        self._values = self._arena.bytes.view(_COUNTERS)[0]
+class SharedCounters(Structure):
+    epoch: int  # part of every block's hash, so a new one empties the prefix cache of every worker
+    requests: int
+    closed: bool  # whether the model's memory has been given back
+    _fields_ = (("epoch", c_int64), ("requests", c_int64), ("closed", c_bool))
 
-    @property
-    def epoch(self) -> int:
-        """Part of every block's hash, so a new one empties the prefix cache of every worker."""
-        return int(self._values["epoch"])
-
-    @property
-    def closed(self) -> bool:
-        """Whether the model's memory has been given back."""
-        return bool(self._values["closed"])
-
-    def next_epoch(self) -> None:
-        self._values["epoch"] += 1
+    @classmethod
+    def create(cls) -> SharedCounters:
+        """Zeros, in memory that forks share."""
+        return cls.from_buffer(mmap.mmap(-1, sizeof(cls)))
 
     def next_request(self) -> int:
-        self._values["requests"] += 1
-        return int(self._values["requests"])
-
-    def close(self) -> None:
-        self._values["closed"] = 1
+        self.requests += 1
+        return self.requests
