@@ -81,31 +81,31 @@ class PromptLookup:
             self.matched = size
 
 
+@dataclass(frozen=True)
 class Drafter:
     """Weighs the tokens that drafts may save against what their rows add to a step."""
 
-    def __init__(self, speculation: Speculation, cost: CostModel, rows: int) -> None:
-        self.speculation = speculation
-        self.rows = rows
-        self._cost = cost
+    speculation: Speculation
+    cost: CostModel
+    rows: int
 
     def choose(self, lengths: list[int], proposals: list[list[Proposal]], room: int) -> list[list[int]]:
         """The drafts of each sequence of a step, ``room`` at most in all."""
         count = len(lengths)
         context = sum(lengths)
-        plain = self._cost.steps(1, count, context)
+        plain = self.cost.steps(1, count, context)
         offers = []
         for index, (length, own) in enumerate(zip(lengths, proposals, strict=True)):
             if own:
                 # A lone sequence's keys are read once for all its rows.
                 reread = length if count > 1 else 0
-                price = self._cost.steps(1, count + 1, context + reread) / plain - 1
+                price = self.cost.steps(1, count + 1, context + reread) / plain - 1
                 # A token saves its own sequence a step, which is a share of the batch's.
                 offers += [(proposal.chance / count - price, index, proposal.token) for proposal in own]
         # The sort is stable and chances fall, so each sequence's drafts stay in order, with none missing.
         taken = sorted((offer for offer in offers if offer[0] > 0), key=lambda offer: -offer[0])[:room]
         drafts: list[list[int]] = [[] for _ in lengths]
-        if sum(gain for gain, _, _ in taken) > self._cost.hardware.draft_overhead:
+        if sum(gain for gain, _, _ in taken) > self.cost.hardware.draft_overhead:
             for _, index, token in taken:
                 drafts[index].append(token)
         return drafts

@@ -56,24 +56,14 @@ def match_params(params: Any, count: int) -> list[SamplingParams]:
     return matched
 
 
+@dataclass(frozen=True)
 class InputProcessor:
-    def __init__(
-        self,
-        model: PreparedModel,
-        traits: ModelTraits,
-        defaults: GenerationDefaults,
-        seed: int | None,
-        prompter: Prompter | None,
-        vocabulary: Vocabulary,
-    ) -> None:
-        self._max_length = model.config.max_length
-        self._model_hash = model.model_hash
-        self._counters = model.counters
-        self._traits = traits
-        self._defaults = defaults
-        self._seed = seed
-        self._prompter = prompter
-        self._vocabulary = vocabulary
+    model: PreparedModel
+    traits: ModelTraits
+    defaults: GenerationDefaults
+    seed: int | None
+    prompter: Prompter | None
+    vocabulary: Vocabulary
 
     def process(self, prompts: Iterable[Prompt], params: list[SamplingParams]) -> list[RequestGroup]:
         """Takes one prompt at a time, so that none is tokenised after the first that is refused."""
@@ -102,7 +92,7 @@ class InputProcessor:
         return groups
 
     def check_tokens(self, field: str, tokens: list[int], what: str | None = None) -> None:
-        size = self._traits.vocabulary
+        size = self.traits.vocabulary
         if tokens and not 0 <= min(tokens) <= max(tokens) < size:
             wrong = next(token for token in tokens if not 0 <= token < size)
             raise InvalidRequest(
@@ -113,10 +103,11 @@ class InputProcessor:
     def _request(self, prompt: Prompt, params: SamplingParams) -> Request:
         tokens = self._fit(prompt.tokens, params)
         self._check(prompt, tokens, params)
+        limit = self.model.config.max_length
         stops = StopCriteria(
-            max_length=min(self._max_length, len(tokens) + (params.max_tokens or self._max_length)),
+            max_length=min(limit, len(tokens) + (params.max_tokens or limit)),
             tokens=frozenset(params.stop_token_ids),
-            eos_token_ids=frozenset() if params.ignore_eos else self._defaults.eos_token_ids,
+            eos_token_ids=frozenset() if params.ignore_eos else self.defaults.eos_token_ids,
             strings=tuple(params.stop),
             min_tokens=params.min_tokens,
             skip_special_tokens=params.skip_special_tokens,
@@ -130,12 +121,12 @@ class InputProcessor:
             stops=stops,
             sampling=self._sampling(params, stops, len(tokens)),
             salt=hashlib.sha256(
-                ascii((self._model_hash, self._counters.epoch, prompt.salt)).encode()
+                ascii((self.model.model_hash, self.model.counters.epoch, prompt.salt)).encode()
             ).digest(),
             prompt_logprobs=self._at_most(params.prompt_logprobs),
             guidance=self._guidance(prompt.turn, tokens, params),
             media=prompt.media,
-            encoder_decoder=self._traits.has_encoder,
+            encoder_decoder=self.traits.has_encoder,
         )
 
     def _check(self, prompt: Prompt, tokens: list[int], params: SamplingParams) -> None:
@@ -145,7 +136,7 @@ class InputProcessor:
                 "truncate_prompt_tokens would cut a prompt that holds images. Send less.",
                 field="truncate_prompt_tokens",
             )
-        if params.prompt_logprobs is not None and not self._traits.has_prompt_logprobs:
+        if params.prompt_logprobs is not None and not self.traits.has_prompt_logprobs:
             raise InvalidRequest(
                 "prompt_logprobs has no meaning for a model that reads its prompt all at once. Leave it out.",
                 field="prompt_logprobs",
@@ -162,16 +153,16 @@ class InputProcessor:
             if shape is None and budget is None:
                 return None
             field = "thinking_token_budget" if shape is None else "structured_outputs"
-            turn = require(self._prompter, "structured_outputs or thinking_token_budget", field).raw_turn(
+            turn = require(self.prompter, "structured_outputs or thinking_token_budget", field).raw_turn(
                 tokens
             )
             # Nothing takes the reasoning out of a raw answer, so it comes first only where it is expected.
             if budget is None and not (turn.thinking and turn.thinking.begun):
                 turn = replace(turn, thinking=None)
-        return guidance_for(turn, shape, budget, self._vocabulary)
+        return guidance_for(turn, shape, budget, self.vocabulary)
 
     def _fit(self, tokens: list[int], params: SamplingParams) -> list[int]:
-        limit = self._max_length
+        limit = self.model.config.max_length
         if (keep := params.truncate_prompt_tokens) is not None:
             tokens = tokens[-(limit - 1 if keep == -1 else keep) :]
         if not tokens:
@@ -185,12 +176,12 @@ class InputProcessor:
         return tokens
 
     def _sampling(self, params: SamplingParams, stops: StopCriteria, length: int) -> SamplingSettings:
-        defaults = self._defaults
+        defaults = self.defaults
         given = {name: getattr(params, name) for name in defaults.sampling}
         values = defaults.sampling | {name: value for name, value in given.items() if value is not None}
         if values["temperature"] < 1e-5 or values["top_k"] == 1:
             values.update(temperature=0.0, top_k=0, top_p=1.0, min_p=0.0)
-        if values["top_k"] >= self._traits.vocabulary:
+        if values["top_k"] >= self.traits.vocabulary:
             values["top_k"] = 0
         banned = [(token, _FOREVER) for token in defaults.suppressed]
         banned += [(token, length + 1) for token in defaults.suppressed_first]
@@ -202,13 +193,13 @@ class InputProcessor:
         return SamplingSettings(**values, bias=bias, banned_until=tuple(banned), logprobs=logprobs)
 
     def _at_most(self, logprobs: int | None) -> int | None:
-        return logprobs and min(logprobs, self._traits.vocabulary)
+        return logprobs and min(logprobs, self.traits.vocabulary)
 
     def _base_seed(self, params: SamplingParams) -> object:
         if params.seed is not None:
             return params.seed
         # Python's and torch's generators would repeat themselves in every fresh worker.
-        return os.urandom(16) if self._seed is None else (self._seed, self._counters.next_request())
+        return os.urandom(16) if self.seed is None else (self.seed, self.model.counters.next_request())
 
 
 def _seed(base: object, answer: int) -> int:

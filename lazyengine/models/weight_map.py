@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -28,30 +28,30 @@ _TEXT_MODEL = re.compile(r"^(model\.)?(language_model\.)+(model\.)?")
 _ROUTER_ALIGNMENT = 16
 
 
+@dataclass
 class _Listing:
     """Collects weights whose names start with ``ours``, from tensors whose names start with ``theirs``."""
 
-    def __init__(self, spec: ModelSpec, dtype: torch.dtype, ours: str = "", theirs: str = "model.") -> None:
-        self.weights: list[WeightSpec] = []
-        self._spec = spec
-        self._dtype = dtype
-        self._ours = ours
-        self._theirs = theirs
+    spec: ModelSpec
+    dtype: torch.dtype
+    ours: str = ""
+    theirs: str = "model."
+    weights: list[WeightSpec] = field(default_factory=list)
 
     def matrix(self, name: str, parts: Parts, *width: int, bias: bool = False) -> None:
-        self._add(name, [(f"{part}.weight", rows) for part, rows in parts], width, self._dtype)
+        self._add(name, [(f"{part}.weight", rows) for part, rows in parts], width, self.dtype)
         if bias:
-            self._add(f"{name}.bias", [(f"{part}.bias", rows) for part, rows in parts], (), self._dtype)
+            self._add(f"{name}.bias", [(f"{part}.bias", rows) for part, rows in parts], (), self.dtype)
 
     def vector(self, name: str, parts: Parts, convert: Callable[[Tensor], object] | None = None) -> None:
         self._add(name, parts, (), torch.float32, convert)
 
     def norm(self, name: str, *parts: str, size: int = 0) -> None:
-        rows = [(f"{part}.weight", size or self._spec.hidden) for part in parts]
-        if self._spec.norm_shift:  # in 16 bits, the sum would lose most digits of a small weight
-            self.vector(name, rows, partial(Tensor.add_, other=self._spec.norm_shift))
+        rows = [(f"{part}.weight", size or self.spec.hidden) for part in parts]
+        if self.spec.norm_shift:  # in 16 bits, the sum would lose most digits of a small weight
+            self.vector(name, rows, partial(Tensor.add_, other=self.spec.norm_shift))
         else:
-            self._add(name, rows, (), self._dtype)
+            self._add(name, rows, (), self.dtype)
 
     def _add(
         self,
@@ -62,11 +62,9 @@ class _Listing:
         convert: Callable[[Tensor], object] | None = None,
     ) -> None:
         shape = (sum(rows for _, rows in parts), *width)
-        sources = tuple((self._theirs + part, rows) for part, rows in parts)
+        sources = tuple((self.theirs + part, rows) for part, rows in parts)
         interleaved = "gate_up" in name  # the kernels take gate and up rows in alternation
-        self.weights.append(
-            WeightSpec(self._ours + name, shape, dtype, sources, interleaved, convert=convert)
-        )
+        self.weights.append(WeightSpec(self.ours + name, shape, dtype, sources, interleaved, convert=convert))
 
 
 def list_weights(spec: ModelSpec, dtype: torch.dtype, positions: int) -> list[WeightSpec]:

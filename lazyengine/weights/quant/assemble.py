@@ -98,28 +98,28 @@ def _split(name: str) -> tuple[str, str]:
     return module, part
 
 
+@dataclass
 class _Module:
     """Takes a module's tensors one by one, and refuses any that is amiss or left over."""
 
-    def __init__(self, format: CheckpointFormat, name: str, parts: dict[str, TensorOnDisk]) -> None:
-        self._format = format
-        self._name = name
-        self._parts = parts
+    format: CheckpointFormat
+    name: str
+    parts: dict[str, TensorOnDisk]
 
     def matrix(self) -> QuantizedTensor:
-        method = self._format.method
+        method = self.format.method
         if method in ("awq", "gptq"):
             matrix = self._transposed()
-        elif method == "compressed-tensors" and "weight_packed" in self._parts:
-            matrix = self._stacked_packed() if _STACKED.fullmatch(self._name) else self._packed()
+        elif method == "compressed-tensors" and "weight_packed" in self.parts:
+            matrix = self._stacked_packed() if _STACKED.fullmatch(self.name) else self._packed()
         else:
             matrix = self._fp8()
-        if self._parts:
-            raise self._refusal(f"{min(self._parts)} beside its codes")
+        if self.parts:
+            raise self._refusal(f"{min(self.parts)} beside its codes")
         return matrix
 
     def _transposed(self) -> QuantizedTensor:
-        is_awq = self._format.method == "awq"
+        is_awq = self.format.method == "awq"
         codes = self.take("qweight", _WORDS, (None, None))
         scales = self.take("scales", _SCALES, (None, None))
         height, width = codes.shape
@@ -130,7 +130,7 @@ class _Module:
         if is_awq:
             return Awq(*common, zeros, None)
         groups = self._groups("g_idx", schemes, columns)
-        return Gptq(*common, zeros, groups, self._format.lowered, all(each.symmetric for each in schemes))
+        return Gptq(*common, zeros, groups, self.format.lowered, all(each.symmetric for each in schemes))
 
     def _packed(self) -> QuantizedTensor:
         codes = self.take("weight_packed", _WORDS, (None, None))
@@ -138,7 +138,7 @@ class _Module:
         scales = self.take("weight_scale", _SCALES, (rows, None))
         schemes = self._fitting(4, (rows, columns), scales.shape)
         self.take_optional("weight_shape", _INDICES, (2,))  # the loader holds ours against config.json
-        zeros = self._parts.get("weight_zero_point")
+        zeros = self.parts.get("weight_zero_point")
         if zeros is not None and zeros.dtype == torch.int8:
             self.take("weight_zero_point", (torch.int8,), scales.shape)
         elif zeros is not None or not any(scheme.symmetric for scheme in schemes):
@@ -158,11 +158,11 @@ class _Module:
         return Packed(*self._common((experts, rows, 8 * words), schemes[0], codes, scales), None, None)
 
     def _fp8(self) -> QuantizedTensor:
-        stack = (None,) if _STACKED.fullmatch(self._name) else ()
+        stack = (None,) if _STACKED.fullmatch(self.name) else ()
         codes = self.take("weight", (torch.float8_e4m3fn,), (*stack, None, None))
         *experts, rows, columns = codes.shape
         # Despite its name, it is multiplied by like the other.
-        is_inverse = self._format.method == "fp8" and "weight_scale" not in self._parts
+        is_inverse = self.format.method == "fp8" and "weight_scale" not in self.parts
         part = "weight_scale_inv" if is_inverse else "weight_scale"
         scales = self.take(part, (*_SCALES, torch.float8_e8m0fnu))
         grid = scales.shape[len(experts) :]
@@ -170,12 +170,12 @@ class _Module:
         if list(scales.shape[: len(experts)]) != experts:
             raise self._refusal(f"{part} of the shape {scales.shape} for {experts[0]} experts")
         # Where each matrix has one scale, an expert's gate and up may keep their own.
-        halves = bool(experts) and self._name.endswith("gate_up_proj") and grid == (2, 1) and rows % 2 == 0
-        if halves and CheckpointScheme(8, 0, 0) in self._format.schemes:
+        halves = bool(experts) and self.name.endswith("gate_up_proj") and grid == (2, 1) and rows % 2 == 0
+        if halves and CheckpointScheme(8, 0, 0) in self.format.schemes:
             scheme = CheckpointScheme(8, 0, rows // 2)
         else:
             scheme = self._fitting(8, (rows, columns), grid)[0]
-        if (zeros := self._parts.pop("weight_zero_point", None)) and zeros.read().float().any():
+        if (zeros := self.parts.pop("weight_zero_point", None)) and zeros.read().float().any():
             raise self._refusal("FP8 with zero points")
         scales = replace(scales, shape=(math.prod(experts) * grid[0], grid[1]))
         return Fp8(*self._common(codes.shape, scheme, codes, scales), scheme.rows or rows)
@@ -183,7 +183,7 @@ class _Module:
     def _fitting(self, bits: int, shape: tuple[int, int], grid: tuple[int, ...]) -> list[CheckpointScheme]:
         """The schemes that give a matrix this many scales each way. They agree on what each one serves."""
         fitting: defaultdict[tuple[int, ...], list[CheckpointScheme]] = defaultdict(list)
-        for scheme in self._format.schemes:
+        for scheme in self.format.schemes:
             block = tuple(
                 min(size or n, n) for size, n in zip((scheme.rows, scheme.columns), shape, strict=True)
             )
@@ -207,13 +207,13 @@ class _Module:
         group = min(scheme.columns or shape[-1], shape[-1])
         assert group == shape[-1] or group % GRAIN == 0
         held = QuantScheme(scheme.bits, group)
-        return codes.path, codes.offset, torch.float32, shape, held, self._name, 0, codes, scales
+        return codes.path, codes.offset, torch.float32, shape, held, self.name, 0, codes, scales
 
     def take(
         self, part: str, dtypes: tuple[torch.dtype, ...], shape: tuple[int | None, ...] | None = None
     ) -> TensorOnDisk:
         """In ``shape``, None stands for any size."""
-        if (tensor := self._parts.pop(part, None)) is None:
+        if (tensor := self.parts.pop(part, None)) is None:
             raise self._refusal(f"no {part}")
         if tensor.dtype not in dtypes:
             raise self._refusal(f"{part} as {tensor.dtype}")
@@ -227,7 +227,7 @@ class _Module:
     def take_optional(
         self, part: str, dtypes: tuple[torch.dtype, ...], shape: tuple[int | None, ...] | None = None
     ) -> TensorOnDisk | None:
-        return self.take(part, dtypes, shape) if part in self._parts else None
+        return self.take(part, dtypes, shape) if part in self.parts else None
 
     def _refusal(self, what: str) -> InvalidRequest:
-        return refusal(self._format.name, f"is marked as {self._format.method}, but {self._name} has {what}")
+        return refusal(self.format.name, f"is marked as {self.format.method}, but {self.name} has {what}")
