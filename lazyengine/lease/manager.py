@@ -237,7 +237,7 @@ class LeaseManager:
     def _prefault_store(self, requests: tuple[Request, ...]) -> None:
         """Back the block store with real memory while the worker starts, so that no lease pays for it."""
         model = self.model
-        store = self.model.store
+        store = model.store
         if store is None or model.config.gpu is None or in_zerogpu_worker() or not requests:
             return
 

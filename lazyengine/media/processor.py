@@ -65,7 +65,8 @@ class MultimodalProcessor:
         if options is not None and not isinstance(options, Mapping):
             raise wrong_value("mm_processor_kwargs", options, "Pass a dict.")
         for name in options or ():
-            if name not in (known := self._known_options()):
+            known = image_options(self._require()) - {"return_tensors", "device"}
+            if name not in known:
                 raise InvalidRequest(
                     f"mm_processor_kwargs holds {brief(name)}, which this model's image processor lacks. "
                     f"It takes {', '.join(sorted(known))}.",
@@ -101,9 +102,6 @@ class MultimodalProcessor:
                 "Install what it needs, or send text alone."
             )
         return self._processor
-
-    def _known_options(self) -> set[str]:
-        return image_options(self._require()) - {"return_tensors", "device"}
 
     def _pack(self, name: str, tensor: torch.Tensor) -> Array:
         tensor = tensor.to(self._dtype) if tensor.is_floating_point() else tensor

@@ -66,7 +66,7 @@ class Moe:
 
     def run_experts(self, out: Tensor, x: Tensor, accumulate: bool = False) -> None:
         work = self._work
-        ops = self._work.ops
+        ops = work.ops
         routes = Routes(*[work[each] for each in self._routes])
         scratch = MoeScratch(*[work[each] for each in self._scratch])
         work.norm_matmul(work[self._logits], x, self._router_norm, self._linear)
@@ -90,7 +90,7 @@ class SharedExpertMoe(Moe):
 
     def __call__(self, residual: Tensor) -> None:
         work = self._work
-        activations = self._work[self._shared]
+        activations = work[self._shared]
         work.norm_matmul(activations, residual, self._norm, self._gate_up)
         super().__call__(residual)
         work.ops.gate(activations, activations, work[self._logits], SIGMOID, gates_at=self._router.experts)
@@ -112,7 +112,7 @@ class ParallelMoe:
 
     def __call__(self, residual: Tensor) -> None:
         work = self._work
-        ops = self._work.ops
+        ops = work.ops
         branch = work[self._branch]
         total = work[self._sum]
         after_dense, after_experts, after_both = self._norms

@@ -158,7 +158,7 @@ def _list_layer(add: _Listing, spec: ModelSpec, layer: LayerSpec) -> None:
 
 def _list_attention(add: _Listing, mixer: AttentionSpec, hidden: int) -> None:
     size = mixer.head_size
-    keys = mixer.kv_heads * mixer.head_size
+    keys = mixer.kv_heads * size
     queries = [("self_attn.q_proj", mixer.heads * size)]
     gates = []
     norms = ["self_attn.q_norm"]
@@ -279,7 +279,7 @@ def _fusions(layer: LayerSpec, hidden: int) -> Iterator[tuple[str, tuple[int, ..
         parts = [("self_attn.q_proj", queries), ("self_attn.k_proj", keys), ("self_attn.v_proj", keys)]
         yield "self_attn.qkv_proj.weight", (queries + 2 * keys, hidden), parts
     if isinstance(mlp, MlpSpec):
-        yield ("mlp.gate_up_proj.weight", (2 * mlp.size, hidden), _gates_and_ups(["mlp"], mlp))
+        yield "mlp.gate_up_proj.weight", (2 * mlp.size, hidden), _gates_and_ups(["mlp"], mlp)
     else:
         module, experts = _experts(mlp)
         expert = mlp.expert

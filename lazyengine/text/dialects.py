@@ -50,7 +50,7 @@ def read_dialect(template: str, response_template: object, special: Mapping[int,
     thinking = next((t for t in _THINKING if t.opening in known or t.closing in known), None)
     reasons = thinking is not None
     thinking = thinking or _described_thinking(described) or _THINKING[0]
-    takes_tools = _reads_variable(template, "tools")
+    takes_tools = _reads_tools(template)
     calls = _call_format(template) if takes_tools else HERMES
     written = [thinking.opening, thinking.closing, known[len(template) :]]
     written += [calls.opening, calls.closing, calls.inner] if calls else []
@@ -59,12 +59,14 @@ def read_dialect(template: str, response_template: object, special: Mapping[int,
     return Dialect(thinking, reasons or thinking not in _THINKING, calls, takes_tools, described, markers)
 
 
-def _reads_variable(template: str, name: str) -> bool:
+def _reads_tools(template: str) -> bool:
     """The word alone proves nothing: Phi-4's template reads a message's `tools`, and others print it."""
     # Parsing would need the tags that transformers adds to Jinja.
     words = ((kind, text) for _, kind, text in jinja2.Environment().lex(template) if kind != "whitespace")
     try:
-        return any(word == ("name", name) and before[1] != "." for before, word in itertools.pairwise(words))
+        return any(
+            word == ("name", "tools") and before[1] != "." for before, word in itertools.pairwise(words)
+        )
     except jinja2.TemplateSyntaxError:  # rendering reports it
         return False
 

@@ -181,7 +181,7 @@ def _read_columns(matrix: TensorOnDisk, first: int, count: int) -> Tensor:
     They lie in thousands of short runs. A read for each would fight the other threads for the GIL, and
     reading all that lies between them would copy the matrix once for each piece. So this maps it, briefly.
     """
-    (height, width) = matrix.shape
+    height, width = matrix.shape
     size = matrix.dtype.itemsize
     out = np.empty((count, height), f"i{size}")
     step = max(1, _WINDOW_BYTES // (width * size))
