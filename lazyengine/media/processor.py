@@ -21,7 +21,7 @@ from lazyengine.media.images import open_images, replace_images
 from lazyengine.text.messages import Message
 from lazyengine.text.prompts import Prompter
 from lazyengine.text.turns import Turn
-from lazyengine.validation import brief
+from lazyengine.validation import brief, wrong_value
 
 logger = logging.getLogger("lazyengine")
 
@@ -63,11 +63,10 @@ class MultimodalProcessor:
     def check(self, options: object) -> dict[str, Any]:
         """The engine's ``mm_processor_kwargs`` with these on top. A processor would ignore a misspelt one."""
         if options is not None and not isinstance(options, Mapping):
-            raise InvalidRequest(
-                f"mm_processor_kwargs is {brief(options)}. Pass a dict.", field="mm_processor_kwargs"
-            )
+            raise wrong_value("mm_processor_kwargs", options, "Pass a dict.")
         for name in options or ():
-            if name not in (known := self._known_options()):
+            known = image_options(self._require()) - {"return_tensors", "device"}
+            if name not in known:
                 raise InvalidRequest(
                     f"mm_processor_kwargs holds {brief(name)}, which this model's image processor lacks. "
                     f"It takes {', '.join(sorted(known))}.",
@@ -103,9 +102,6 @@ class MultimodalProcessor:
                 "Install what it needs, or send text alone."
             )
         return self._processor
-
-    def _known_options(self) -> set[str]:
-        return image_options(self._require()) - {"return_tensors", "device"}
 
     def _pack(self, name: str, tensor: torch.Tensor) -> Array:
         tensor = tensor.to(self._dtype) if tensor.is_floating_point() else tensor

@@ -37,7 +37,7 @@ from lazyengine.serve.chat.history import (
 from lazyengine.serve.chat.images import ChatImages, image_box, refuse_urls
 from lazyengine.serve.chat.lease_panel import AnswerUsage, LeasePanel
 from lazyengine.serve.engines import clients_of
-from lazyengine.validation import as_bool, brief
+from lazyengine.validation import as_bool, as_list, wrong_value
 
 # Each running answer holds one of Gradio's 40 threads. The page and Gradio's API each get this many.
 _CONCURRENT_ANSWERS = 16
@@ -60,7 +60,7 @@ def chat_fn(
     """
     check_gradio("visitor", "uploads")
     if not isinstance(llm, LLM):
-        raise InvalidRequest(f"llm is {brief(llm)}. Pass one lazyengine.LLM.", field="llm")
+        raise wrong_value("llm", llm, "Pass one lazyengine.LLM.")
     params = _checked(system_prompt, sampling_params)
 
     def chat(message: Any, history: Sequence[Any] | None = None) -> Generator[Shown, None, None]:
@@ -94,8 +94,7 @@ def chat_interface(
             field=taken[0],
         )
     if "additional_inputs" in gradio_kwargs:
-        given = gradio_kwargs.pop("additional_inputs") or []
-        controls = _as_list(given)
+        controls = as_list(gradio_kwargs.pop("additional_inputs") or [])
         sliders = []
     else:
         controls = default_controls(system_prompt, params, list(models.values()))
@@ -125,7 +124,7 @@ def chat_interface(
 def _by_name(given: Any) -> dict[str, EngineClient]:
     """The engines under their names, without the owner or the folders, which a visitor need not see."""
     if not (clients := clients_of(given)):
-        raise InvalidRequest(f"llm is {brief(given)}. Pass a lazyengine.LLM, or a list of them.", field="llm")
+        raise wrong_value("llm", given, "Pass a lazyengine.LLM, or a list of them.")
     models: dict[str, EngineClient] = {}
     for number, client in enumerate(clients, 1):
         name = PurePath(client.name).name
@@ -149,12 +148,8 @@ def _options(models: dict[str, EngineClient], controls: list[Any], given: dict[s
     if options.get("textbox") is None and options.setdefault("multimodal", sees):
         options["textbox"] = image_box(options)
     if controls and isinstance(examples := options.get("examples"), list | tuple):
-        options["examples"] = [_as_list(row) for row in examples]
+        options["examples"] = [as_list(row) for row in examples]
     return options
-
-
-def _as_list(given: Any) -> list[Any]:
-    return list(given) if isinstance(given, list | tuple) else [given]
 
 
 def _place_picker(
@@ -177,15 +172,11 @@ def _place_picker(
 
 def _checked(system_prompt: object, params: object) -> SamplingParams:
     if system_prompt is not None and not isinstance(system_prompt, str):
-        raise InvalidRequest(
-            f"system_prompt is {brief(system_prompt)}. Pass a string.", field="system_prompt"
-        )
+        raise wrong_value("system_prompt", system_prompt, "Pass a string.")
     if params is None:
         return SamplingParams()
     if not isinstance(params, SamplingParams):
-        raise InvalidRequest(
-            f"sampling_params is {brief(params)}. Pass a SamplingParams.", field="sampling_params"
-        )
+        raise wrong_value("sampling_params", params, "Pass a SamplingParams.")
     checked = params.clone()
     if checked.n != 1 or not checked.detokenize:
         raise InvalidRequest(
