@@ -18,7 +18,7 @@ from lazyengine.frontend.async_stream import in_thread
 from lazyengine.frontend.engine_client import EngineClient, Params, TokenStream
 from lazyengine.frontend.generation_config import GenerationDefaults
 from lazyengine.frontend.input_processor import InputProcessor
-from lazyengine.host.gpu import expected_gpu
+from lazyengine.host.gpu import expected_capability
 from lazyengine.host.zerogpu import in_zerogpu_worker
 from lazyengine.lease.manager import LeaseManager
 from lazyengine.outputs import Chunk, RequestOutput
@@ -77,9 +77,9 @@ class LLM:
                 "Build it at import, or in a handler that is not decorated."
             )
         engine_args.check_others(others, LLM)
-        gpu = expected_gpu()
+        capability = expected_capability()
         lease_config = engine_args.choose_lease_config(
-            lease, max_duration, max_leases, size, idle_timeout, gpu
+            lease, max_duration, max_leases, size, idle_timeout, capability
         )
         dummy = one_of("load_format", load_format, "auto", "safetensors", "dummy") == "dummy"
         seed = _optional(as_int, "seed", seed)
@@ -99,12 +99,12 @@ class LLM:
             )
         if quantization is not None:
             backend.quantize(quantization)
-        dtype = engine_args.choose_dtype(dtype, hf_config, gpu)
+        dtype = engine_args.choose_dtype(dtype, hf_config, capability)
         config = EngineConfig(
             dtype,
             max_length=engine_args.choose_length(max_model_len, traits.max_positions, source.name),
-            gpu=gpu,
-            target=engine_args.choose_target(gpu, dtype),
+            capability=capability,
+            target=engine_args.choose_target(capability, dtype),
             slots=as_int("max_num_seqs", max_num_seqs, low=1, high=1024),
             graphs=not as_bool("enforce_eager", enforce_eager),
             reuse_blocks=as_bool("enable_prefix_caching", enable_prefix_caching),

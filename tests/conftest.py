@@ -8,12 +8,12 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 # Test processes and forked workers outnumber the cores, and OpenMP's idle threads spin.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
-from lazyengine.host.gpu import expected_gpu
+from lazyengine.host.gpu import expected_capability
 
 pytest.register_assert_rewrite("tests.support.gpu_subjects")
 
 # Looking for a GPU imports torch and may import Gradio, which would be too early for `simulate()`.
-HAS_GPU = os.environ.get("LAZYENGINE_DEVICE") != "cpu" and expected_gpu() is not None
+HAS_GPU = os.environ.get("LAZYENGINE_DEVICE") != "cpu" and expected_capability() is not None
 if not HAS_GPU:
     # Triton reads this on import. Tests that compile do so in a process without it.
     os.environ["TRITON_INTERPRET"] = "1"

@@ -15,7 +15,7 @@ from types import ModuleType
 
 import torch
 
-from lazyengine.host.gpu import expected_gpu
+from lazyengine.host.gpu import expected_capability
 from lazyengine_kernels.attention import decode as decode_attention
 from lazyengine_kernels.attention import prefill as prefill_attention
 from lazyengine_kernels.attention.paging import PAGE, UNIT, LayerCache, Pages, SequenceBatch
@@ -26,7 +26,7 @@ from lazyengine_kernels.runtime.cuda_launcher import CudaLauncher
 from lazyengine_kernels.runtime.driver import Driver
 from lazyengine_kernels.runtime.launcher import Recorder, Target, Variant
 
-TARGET = Target(expected_gpu() or 90)
+TARGET = Target(expected_capability() or 90)
 LAUNCHES = 16
 MATRICES = {
     "8b qkv": (6144, 4096),
@@ -87,8 +87,8 @@ def run_linear(name: str, rows: int, gpu, device: str, number: int) -> None:
     linear = matmul.Linear(weight, None, "gate" in name)
     accumulate = name.endswith(("out", "down"))
     normed = rows == 1 and not accumulate
-    dtype = torch.bfloat16 if linear.gated else torch.float32
-    out = activations(device, dtype, rows + 1, outputs // 2 if linear.gated else outputs)[:rows]
+    dtype = torch.bfloat16 if linear.activation else torch.float32
+    out = activations(device, dtype, rows + 1, outputs // 2 if linear.activation else outputs)[:rows]
     x = activations(device, torch.float32 if normed else torch.bfloat16, rows, inputs)
     if rows == 1:
         matvec.launch(gpu, out, x, linear, Norm(noise(device)[:inputs], 1e-5) if normed else None, accumulate)

@@ -36,7 +36,9 @@ MATMUL = {
 def run_linear(name: str, linear: matmul.Linear, rows: int, gpu: Recorder, device: str, number: int) -> None:
     empty = partial(torch.empty, device=device, dtype=torch.bfloat16)
     accumulate = name in ("out", "down")
-    out = empty(rows, len(linear.weight) // 2) if linear.gated else empty(rows, len(linear.weight)).float()
+    out = (
+        empty(rows, len(linear.weight) // 2) if linear.activation else empty(rows, len(linear.weight)).float()
+    )
     (quant_matvec if rows == 1 else quant_matmul).launch(gpu, out, empty(rows, 1), linear, accumulate)
 
 

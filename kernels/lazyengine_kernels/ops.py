@@ -31,19 +31,19 @@ class _Op(Protocol[P]):
 
     def reference(self, *args: P.args, **kwargs: P.kwargs) -> None: ...
 
-    def launch(self, gpu: Launcher, /, *args: P.args, **kwargs: P.kwargs) -> None: ...
+    def launch(self, launcher: Launcher, /, *args: P.args, **kwargs: P.kwargs) -> None: ...
 
 
 class Ops:
-    """Triton kernels through ``gpu``, or the torch references if it is None.
+    """Triton kernels through ``launcher``, or the torch references if it is None.
 
     Ops write into their first argument. A variant depends on the number of rows only through the next
     power of two, so running each power of two once finds every variant.
     """
 
-    def __init__(self, gpu: Launcher | None) -> None:
+    def __init__(self, launcher: Launcher | None) -> None:
         def bind(op: _Op[P]) -> Callable[P, None]:
-            return op.reference if gpu is None else partial(op.launch, gpu)
+            return op.reference if launcher is None else partial(op.launch, launcher)
 
         self.act_order_gather = bind(act_order)
         self.add_norm = bind(add_norm)

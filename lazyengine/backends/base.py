@@ -76,7 +76,7 @@ class PreparedModel(ABC):
 
     def start_engine(self, device: Device) -> Engine:
         """In a worker: start the upload, and build an engine without waiting for it."""
-        if self.config.gpu is not None:
+        if self.config.capability is not None:
             device.memory_limit = self.config.memory_limit(device.memory()[1])
         return self._build_engine(device, device.upload(self.weights))
 
@@ -138,6 +138,6 @@ class Backend(ABC):
 def open_device(model: PreparedModel) -> Device:
     """In a worker: the first touch of CUDA."""
     target = model.config.target
-    if model.config.gpu is not None:
+    if model.config.capability is not None:
         return CudaDevice(target, model.binaries)
     return Device(None if target is None else Interpreter(target))

@@ -26,7 +26,7 @@ def precompile(
     config: EngineConfig, find_variants: Callable[[Target], set[Variant]]
 ) -> dict[Variant, Binary]:
     """Compile, in the main process, every kernel that a lease could launch."""
-    if config.gpu is None or config.target is None:
+    if config.capability is None or config.target is None:
         return {}
     names.require("triton", "3.4 to 3.9", PRIVATE_TRITON_NAMES)
     variants = find_variants(config.target)

@@ -13,7 +13,7 @@ from lazyengine.engine.config import EngineConfig
 from lazyengine.errors import LazyEngineError
 from lazyengine.frontend import engine_args
 from lazyengine.host.arena import HUGE_PAGE, Arena
-from lazyengine.host.gpu import Card, expected_gpu, probe_card
+from lazyengine.host.gpu import Card, expected_capability, probe_card
 from lazyengine.host.memory import available_bytes, usable_cores
 from lazyengine.host.zerogpu import on_zerogpu
 from lazyengine.internals.names import version
@@ -47,16 +47,16 @@ def _versions() -> Rows:
 
 
 def _card() -> Card | None:
-    if (gpu := expected_gpu()) is None:
+    if (capability := expected_capability()) is None:
         return None
     if on_zerogpu():
-        return Card("ZeroGPU", gpu, 0, _ZEROGPU_BYTES, _ZEROGPU_BYTES)
+        return Card("ZeroGPU", capability, 0, _ZEROGPU_BYTES, _ZEROGPU_BYTES)
     return probe_card(measure_free=True)
 
 
 def _machine(card: Card | None) -> Rows:
     free = available_bytes()
-    huge = Arena(HUGE_PAGE).commit(0, HUGE_PAGE)
+    huge = Arena(HUGE_PAGE).prefault(0, HUGE_PAGE)
     memory = "memory unknown" if free is None else f"{_gib(free)} available"
     yield "Host", f"{usable_cores()} cores, {memory}, {'' if huge else 'no '}huge pages for shared memory"
     if card is None:
@@ -71,27 +71,29 @@ def _machine(card: Card | None) -> Rows:
         driver = f", driver for CUDA {cuda // 1000}.{cuda % 1000 // 10}" if cuda else ""
         memory = f"{_gib(card.free_bytes)} free of {_gib(card.total_bytes)}"
         yield "GPU", f"{card.name}, sm_{card.capability}, {memory}{driver}"
-    gpu = card.capability if card else None
-    yield "Lease", engine_args.choose_lease("auto", gpu)
-    yield "Kernels", _kernels(gpu, torch.bfloat16)
+    capability = card.capability if card else None
+    yield "Lease", engine_args.choose_lease("auto", capability)
+    yield "Kernels", _kernels(capability, torch.bfloat16)
 
 
-def _kernels(gpu: int | None, dtype: torch.dtype) -> str:
-    if gpu is None:
+def _kernels(capability: int | None, dtype: torch.dtype) -> str:
+    if capability is None:
         return "torch ops on the CPU"
-    reason = engine_args.obstacle_to_kernels(gpu, dtype)
-    return f"torch ops on the GPU: {reason}" if reason else f"Triton, compiled for sm_{gpu}"
+    reason = engine_args.obstacle_to_kernels(capability, dtype)
+    return f"torch ops on the GPU: {reason}" if reason else f"Triton, compiled for sm_{capability}"
 
 
 def _model(name: str, card: Card | None, quantization: str | None) -> Rows:
     source, _ = find_adapter(ModelSource.of(name, None, None), None)
-    gpu = card.capability if card else None
+    capability = card.capability if card else None
     hf_config = source.read_config()
-    dtype = engine_args.choose_dtype("auto", hf_config, gpu)
+    dtype = engine_args.choose_dtype("auto", hf_config, capability)
     backend = choose_backend("auto", source, hf_config, trust=False, max_model_len=None)
     if quantization is not None:
         backend.quantize(quantization)
-    config = EngineConfig(dtype, backend.traits.max_positions, gpu, engine_args.choose_target(gpu, dtype))
+    config = EngineConfig(
+        dtype, backend.traits.max_positions, capability, engine_args.choose_target(capability, dtype)
+    )
     footprint = backend.footprint(config)
     size = footprint.weight_bytes
     precision = quantization or str(dtype).removeprefix("torch.")

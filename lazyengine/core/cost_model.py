@@ -76,32 +76,32 @@ class SpeedEstimate:
     """Real seconds for each nominal one, and the seconds that a fresh worker needs before it can compute."""
 
     cost: CostModel
-    attach_s: float | None = None
+    ready_s: float | None = None
     prefill: float = 1.0
     decode: float = 1.0
     history: tuple[Timing, Timing] = (Timing(), Timing())
 
-    def learn(self, attach_s: float | None, prefill: Timing, decode: Timing) -> SpeedEstimate:
-        """Fold in one lease. ``attach_s`` is None for a warm one. Long and recent work counts most."""
+    def learn(self, ready_s: float | None, prefill: Timing, decode: Timing) -> SpeedEstimate:
+        """Fold in one lease. ``ready_s`` is None for a warm one. Long and recent work counts most."""
         history = tuple(
             Timing(old.nominal * 0.7 + new.nominal, old.real * 0.7 + new.real) if new.nominal else old
             for old, new in zip(self.history, (prefill, decode), strict=True)
         )
         ratios = [timing.real / timing.nominal if timing.nominal else 1.0 for timing in history]
-        if attach_s is None:
-            attach_s = self.attach_s
-        elif self.attach_s is not None:
-            attach_s = max(attach_s, 0.7 * self.attach_s + 0.3 * attach_s)
+        if ready_s is None:
+            ready_s = self.ready_s
+        elif self.ready_s is not None:
+            ready_s = max(ready_s, 0.7 * self.ready_s + 0.3 * ready_s)
         return replace(
-            self, attach_s=attach_s, prefill=ratios[0], decode=ratios[1], history=(history[0], history[1])
+            self, ready_s=ready_s, prefill=ratios[0], decode=ratios[1], history=(history[0], history[1])
         )
 
-    def attach_seconds(self) -> float:
+    def ready_seconds(self) -> float:
         hardware = self.cost.hardware
         guess = (
             hardware.attach_s + (self.cost.weight_bytes + self.cost.idle_bytes) / hardware.upload_bytes_per_s
         )
-        return guess if self.attach_s is None else self.attach_s
+        return guess if self.ready_s is None else self.ready_s
 
     def lease_seconds(
         self, work: Iterable[tuple[int, int]], slots: int, max_time: float | None = None
@@ -118,7 +118,7 @@ class SpeedEstimate:
         seconds = self.prefill * prefill + self.decode * self.cost.steps(steps, tokens, context)
         if max_time is not None:
             seconds = min(seconds, max(max_time, 0))
-        return _MARGIN * (self.attach_seconds() + seconds) + _SLACK_S + RESERVE_S
+        return _MARGIN * (self.ready_seconds() + seconds) + _SLACK_S + RESERVE_S
 
     def tokens_within(self, seconds: float, context: int) -> int:
         """How many tokens a step can prefill in that time, after ``context`` others."""

@@ -17,19 +17,19 @@ _NEXT_TURN_BONUS = 1 << 16
 
 
 class HostBlocks(Protocol):
-    """The host store, as a reader sees it. A slot that is returned stays as it is until it is unpinned."""
+    """The host store, as a reader sees it. A slot that is returned stays as it is until it is released."""
 
-    def pin(self, group: int, hashes: list[bytes]) -> dict[bytes, int]:
+    def hold(self, group: int, hashes: list[bytes]) -> dict[bytes, int]:
         """The slots of those blocks that are there."""
 
-    def pin_closest(self, group: int, parent: bytes, keys: list[int]) -> tuple[int, int] | None:
+    def hold_closest(self, group: int, parent: bytes, keys: list[int]) -> tuple[int, int] | None:
         """The slot of the child of ``parent`` that shares most leading cache keys, and how many."""
 
-    def unpin(self, group: int, slots: Iterable[int]) -> None: ...
+    def release(self, group: int, slots: Iterable[int]) -> None: ...
 
 
 class BlockLoad(NamedTuple):
-    """A copy from a pinned host slot to a page, due before the step that carries it."""
+    """A copy from a held slot of the host store to a page, due before the step that carries it."""
 
     group: int
     slot: int
@@ -72,10 +72,10 @@ class _Entry:
     num_offered: int = 0  # blocks that were offered to the host
 
 
-def pages_needed(length: int, window: int, chunk: int, block_size: int) -> int:
-    """The most pages that ``length`` tokens hold at once in a group, computed ``chunk`` at a time."""
+def pages_needed(length: int, window: int, max_step_tokens: int, block_size: int) -> int:
+    """The most pages that ``length`` tokens hold at once in a group, in steps of that size."""
     whole = -(-length // block_size)
-    return min(whole, -(-(window + chunk) // block_size) + 2) if window else whole
+    return min(whole, -(-(window + max_step_tokens) // block_size) + 2) if window else whole
 
 
 class KvCache:
@@ -132,7 +132,7 @@ class KvCache:
             stop if state_pages is None else state_pages.limit(sequence.num_scheduled, stop, sequence.length)
         )
 
-    def open(self, sequence: Sequence, chunk: int) -> list[BlockLoad] | None:
+    def open(self, sequence: Sequence, max_step_tokens: int) -> list[BlockLoad] | None:
         """Give a sequence the longest prefix that every group can serve, if there is room to go on.
 
         It returns the blocks to load from the host, or None without room. No token counts as committed before
@@ -145,13 +145,13 @@ class KvCache:
         entry = _Entry([block_hash(sequence.request.salt, (1,) if is_long else ())])
         self._extend_chain(entry, sequence)
         hashes = entry.chain[1 : 1 + sequence.num_reusable // self.block_size] if self._reuse else []
-        on_host = [self._pin_absent(index, hashes) for index in range(len(self.groups))]
+        on_host = [self._hold_absent(index, hashes) for index in range(len(self.groups))]
         hit = self._longest_hit(hashes, on_host, self.groups)
         # Where the prompt leaves the known ones, whether or not a recurrent state was saved there.
         branch = hit if self._paged == self.groups else self._longest_hit(hashes, on_host, self._paged)
         on_device = self._hold_present(hashes[:hit])
         fits = all(
-            group.pool.make_room(self._pages_to_go_on(group, sequence, hit, chunk) - len(pages))
+            group.pool.make_room(self._pages_to_go_on(group, sequence, hit, max_step_tokens) - len(pages))
             for group, pages in zip(self.groups, on_device, strict=True)
         )
         loads = None
@@ -171,7 +171,7 @@ class KvCache:
             self._refused = sequence, [group.pool.used for group in self.groups]
         for index, unused in enumerate(on_host):
             if self._host is not None and unused:
-                self._host.unpin(index, unused.values())
+                self._host.release(index, unused.values())
         return loads
 
     def extend(self, sequence: Sequence, length: int) -> bool:
@@ -198,7 +198,7 @@ class KvCache:
             self._publish(entry, sequence, min(length, len(sequence.tokens)))
         return True
 
-    def commit(self, sequence: Sequence) -> None:
+    def publish_full_blocks(self, sequence: Sequence) -> None:
         """Offer the blocks that are now whole to the host, and let go of those behind the window."""
         entry = self._entries[sequence]
         self._publish(entry, sequence, sequence.num_committed)
@@ -228,7 +228,7 @@ class KvCache:
     def loaded(self, loads: Iterable[BlockLoad]) -> None:
         for load in loads:
             assert self._host is not None
-            self._host.unpin(load.group, [load.slot])
+            self._host.release(load.group, [load.slot])
 
     def take_saves(self) -> list[BlockSave]:
         saves, self._saves = self._saves, []
@@ -265,20 +265,20 @@ class KvCache:
             return max(0, position // self.block_size - 1)
         return max(0, position - group.window + 1) // self.block_size if group.window else 0
 
-    def _pages_to_go_on(self, group: CacheGroup, sequence: Sequence, hit: int, chunk: int) -> int:
+    def _pages_to_go_on(self, group: CacheGroup, sequence: Sequence, hit: int, max_step_tokens: int) -> int:
         if group.recurrent:
             return STATE_PAGES + sum(self.state_pages(other).owed for other in self._entries)
         behind = self._first_needed(group, hit * self.block_size) * self.block_size
-        return pages_needed(len(sequence.tokens) - behind, group.window, chunk, self.block_size)
+        return pages_needed(len(sequence.tokens) - behind, group.window, max_step_tokens, self.block_size)
 
     def _extend_chain(self, entry: _Entry, sequence: Sequence) -> None:
         size = self.block_size
         for start in range((len(entry.chain) - 1) * size, len(sequence.tokens) - size + 1, size):
             entry.chain.append(block_hash(entry.chain[-1], sequence.cache_keys(start, start + size)))
 
-    def _pin_absent(self, index: int, hashes: list[bytes]) -> dict[bytes, int]:
+    def _hold_absent(self, index: int, hashes: list[bytes]) -> dict[bytes, int]:
         absent = [digest for digest in hashes if self.groups[index].pool.find(digest) is None]
-        return self._host.pin(index, absent) if self._host is not None and absent else {}
+        return self._host.hold(index, absent) if self._host is not None and absent else {}
 
     def _longest_hit(
         self, hashes: list[bytes], slots: list[dict[bytes, int]], groups: list[CacheGroup]
@@ -329,7 +329,7 @@ class KvCache:
         if self._host is None or not keys:
             return []
         parent = entry.chain[start // self.block_size]
-        hits = [self._host.pin_closest(index, parent, keys) for index in range(len(self.groups))]
+        hits = [self._host.hold_closest(index, parent, keys) for index in range(len(self.groups))]
         shared = min(hit[1] if hit else 0 for hit in hits)
         loads = []
         for index, hit in enumerate(hits):
@@ -337,7 +337,7 @@ class KvCache:
                 entry.tables[index].pages.append(self.groups[index].pool.take())
                 loads.append(BlockLoad(index, hit[0], entry.tables[index].pages[-1]))
             elif hit:
-                self._host.unpin(index, [hit[0]])
+                self._host.release(index, [hit[0]])
         sequence.num_scheduled += shared
         return loads
 

@@ -65,7 +65,7 @@ class PaddedScheduler(Scheduler):
     splits_prompts = False
 
     def __init__(self, cache: KvCache, slots: int, limits: BatchLimits) -> None:
-        super().__init__(cache, slots, chunk=sys.maxsize)
+        super().__init__(cache, slots, max_step_tokens=sys.maxsize)
         self.batches: list[PaddedBatch] = []
         self._limits = limits
         self._batch_of: dict[Sequence, PaddedBatch] = {}

@@ -56,15 +56,17 @@ class Scheduler:
     Steps may be planned before earlier ones are committed, as long as they run and commit in order.
 
     Attributes:
-        chunk: The most tokens in a step.
+        max_step_tokens: The most tokens in a step.
         splits_prompts: Whether a long prompt is prefilled in chunks, so that no step takes long.
     """
 
     splits_prompts = True
 
-    def __init__(self, cache: KvCache, slots: int, chunk: int, drafter: Drafter | None = None) -> None:
+    def __init__(
+        self, cache: KvCache, slots: int, max_step_tokens: int, drafter: Drafter | None = None
+    ) -> None:
         self.cache = cache
-        self.chunk = chunk
+        self.max_step_tokens = max_step_tokens
         self.drafter = drafter
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.running: dict[Sequence, None] = {}
@@ -86,7 +88,7 @@ class Scheduler:
 
     def plan(self, budget: int | None = None) -> Step | None:
         """The next step, of at most ``budget`` tokens, or None if all must wait for a commit or a save."""
-        allowed = min(self.chunk, budget or self.chunk)
+        allowed = min(self.max_step_tokens, budget or self.max_step_tokens)
         step = self._plan_past_drafts(allowed) if self._verifying else self._plan(allowed)
         self._verifying += bool(step.drafts)
         return step if step.spans else None
@@ -143,7 +145,7 @@ class Scheduler:
             if sequence.slot is not None:
                 before, sequence.num_committed = sequence.num_committed, stop
                 if stop // size > before // size:
-                    self.cache.commit(sequence)
+                    self.cache.publish_full_blocks(sequence)
             if token is not None and (finish := sequence.append(token, output.logprobs.get(index))):
                 self.end(sequence, finish)
 
@@ -225,7 +227,7 @@ class Scheduler:
         # One that was preempted must first learn the tokens that are still on their way.
         if sequence is None or not self._free_slots or sequence.num_steps_in_flight:
             return None
-        loads = self.cache.open(sequence, self.chunk)
+        loads = self.cache.open(sequence, self.max_step_tokens)
         if loads is None:
             return None
         del self.waiting[sequence]

@@ -113,6 +113,7 @@ class Device:
         return torch.empty(words, dtype=torch.int64)
 
     def upload(self, weights: HostWeights) -> Upload:
+        """Start copying the weights. A GPU sets up its ``launcher`` meanwhile, so call this before any op."""
         return Upload(torch.from_numpy(weights.arena.bytes))
 
     def event(self) -> DeviceEvent:
@@ -125,13 +126,13 @@ class Device:
     def pin_host(self, arena: Arena, start: int, stop: int) -> None:
         """Get a range of host memory ready for copies."""
 
-    def copy_in(self, page: int, host: int, size: int) -> None:
+    def copy_in(self, device_pointer: int, host_pointer: int, size: int) -> None:
         """Queue a copy with the rest of the work."""
-        ctypes.memmove(page, host, size)
+        ctypes.memmove(device_pointer, host_pointer, size)
 
-    def copy_out(self, host: int, page: int, size: int) -> None:
+    def copy_out(self, host_pointer: int, device_pointer: int, size: int) -> None:
         """Copy finished work beside the rest, and return when it has arrived."""
-        ctypes.memmove(host, page, size)
+        ctypes.memmove(host_pointer, device_pointer, size)
 
     def unpin_one(self) -> bool:
         """Undo the page-locking of one range, so that the main process can free it. False if none is."""

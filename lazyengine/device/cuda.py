@@ -118,14 +118,14 @@ class CudaDevice(Device):
     def pin_host(self, arena: Arena, start: int, stop: int) -> None:
         with self._pinning:
             if not self._context.tried_to_lock(arena.address + start):
-                arena.commit(start, stop)
+                arena.prefault(start, stop)
                 self._context.lock(arena.address + start, stop - start)  # if refused, copies are only slower
 
-    def copy_in(self, page: int, host: int, size: int) -> None:
-        self._driver.cuMemcpyHtoDAsync_v2(page, host, size, self._stream)
+    def copy_in(self, device_pointer: int, host_pointer: int, size: int) -> None:
+        self._driver.cuMemcpyHtoDAsync_v2(device_pointer, host_pointer, size, self._stream)
 
-    def copy_out(self, host: int, page: int, size: int) -> None:
-        self._driver.cuMemcpyDtoHAsync_v2(host, page, size, self._save_stream)
+    def copy_out(self, host_pointer: int, device_pointer: int, size: int) -> None:
+        self._driver.cuMemcpyDtoHAsync_v2(host_pointer, device_pointer, size, self._save_stream)
         self._driver.cuStreamSynchronize(self._save_stream)
 
     def unpin_one(self) -> bool:

@@ -19,7 +19,7 @@ class EngineConfig:
 
     Attributes:
         max_length: ``max_model_len``.
-        gpu: The compute capability to expect, or None to run on the CPU.
+        capability: That of the GPU to expect, as 90 for sm_90, or None to run on the CPU.
         target: What kernels are compiled for, or None to run the torch references.
         slots: ``max_num_seqs``. A running sequence has a slot in the device's per-sequence tables.
         graphs: The opposite of ``enforce_eager``.
@@ -30,7 +30,7 @@ class EngineConfig:
 
     dtype: torch.dtype
     max_length: int
-    gpu: int | None
+    capability: int | None
     target: Target | None
     slots: int = 256
     graphs: bool = True

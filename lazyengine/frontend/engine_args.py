@@ -85,36 +85,36 @@ def check_others(others: dict[str, Any], function: Callable[..., Any]) -> None:
             warnings.warn(f"{owner} ignores vLLM's argument {name}, which means nothing here.", stacklevel=3)
 
 
-def choose_dtype(dtype: object, hf_config: dict[str, Any], gpu: int | None) -> torch.dtype:
+def choose_dtype(dtype: object, hf_config: dict[str, Any], capability: int | None) -> torch.dtype:
     name = one_of("dtype", str(dtype or "auto").strip().lower().removeprefix("torch."), "auto", *_DTYPES)
     if name != "auto":
         return _DTYPES[name]
-    if gpu is None:
+    if capability is None:
         return torch.float32
     saved = hf_config.get("dtype") or hf_config.get("torch_dtype")
     if str(hf_config.get("model_type")).startswith(_TOO_WIDE_FOR_HALF):
-        return torch.float32 if gpu < 80 else torch.bfloat16
-    return torch.float16 if gpu < 80 or saved == "float16" else torch.bfloat16
+        return torch.float32 if capability < 80 else torch.bfloat16
+    return torch.float16 if capability < 80 or saved == "float16" else torch.bfloat16
 
 
-def choose_target(gpu: int | None, dtype: torch.dtype) -> Target | None:
+def choose_target(capability: int | None, dtype: torch.dtype) -> Target | None:
     """What to compile kernels for, or None for the torch references."""
     kernels = one_of(
         "LAZYENGINE_KERNELS", os.environ.get("LAZYENGINE_KERNELS", ""), "", "torch", "portable", "interpret"
     )
-    if gpu is None:
+    if capability is None:
         return Target(90) if kernels == "interpret" else None
-    if reason := obstacle_to_kernels(gpu, dtype):
+    if reason := obstacle_to_kernels(capability, dtype):
         logger.warning("Running plain torch ops on the GPU, which is much slower: %s.", reason)
         return None
-    return Target(gpu, portable=kernels == "portable")
+    return Target(capability, portable=kernels == "portable")
 
 
-def obstacle_to_kernels(gpu: int, dtype: torch.dtype) -> str | None:
+def obstacle_to_kernels(capability: int, dtype: torch.dtype) -> str | None:
     obstacles = {
         "LAZYENGINE_KERNELS=torch": os.environ.get("LAZYENGINE_KERNELS") == "torch",
         "Triton is not installed": not HAVE_TRITON,
-        f"the GPU is sm_{gpu}, and the kernels need sm_80": gpu < 80,
+        f"the GPU is sm_{capability}, and the kernels need sm_80": capability < 80,
         "the kernels need a 16-bit dtype": dtype == torch.float32,
     }
     return next((reason for reason, holds in obstacles.items() if holds), None)
@@ -138,14 +138,14 @@ def choose_share(gpu_memory_utilization: object) -> float:
     return as_float("gpu_memory_utilization", gpu_memory_utilization, low=0.001, high=1)
 
 
-def choose_lease(lease: object, gpu: int | None) -> str:
+def choose_lease(lease: object, capability: int | None) -> str:
     kind = one_of("lease", lease, "auto", "zerogpu", "process", "inline")
     if kind == "process" and sys.platform != "linux":
         raise InvalidRequest('lease="process" needs Linux. Leave it out.', field="lease")
     if kind not in ("auto", "zerogpu"):
         return kind
     # Off ZeroGPU `spaces.GPU` runs its function all the same, and so do we: a Space runs anywhere unchanged.
-    return "zerogpu" if on_zerogpu() else "inline" if gpu is None else "process"
+    return "zerogpu" if on_zerogpu() else "inline" if capability is None else "process"
 
 
 def choose_lease_config(
@@ -154,15 +154,15 @@ def choose_lease_config(
     max_leases: object,
     size: object,
     idle_timeout: object,
-    gpu: int | None,
+    capability: int | None,
 ) -> LeaseConfig:
     never = idle_timeout is None or idle_timeout == math.inf
     # One step of a large model can take a CPU minutes.
-    patience: str | float = os.environ.get("LAZYENGINE_STALL_TIMEOUT") or (600 if gpu is None else 60)
+    patience: str | float = os.environ.get("LAZYENGINE_STALL_TIMEOUT") or (600 if capability is None else 60)
     with contextlib.suppress(ValueError):
         patience = float(patience)
     return LeaseConfig(
-        kind=choose_lease(lease, gpu),
+        kind=choose_lease(lease, capability),
         max_duration=as_float("max_duration", max_duration, low=2, high=86_000),
         max_leases=as_int("max_leases", max_leases, low=1),
         size=one_of("size", size, None, "large", "xlarge"),

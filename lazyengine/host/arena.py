@@ -21,7 +21,7 @@ _MADV_COLLAPSE = 25  # Linux 6.1
 
 
 class Arena:
-    """``size`` zeroed bytes, committed as they are touched.
+    """``size`` zeroed bytes, which take memory only once they are touched.
 
     It is a ``memfd``, which unlike /dev/shm has no size limit of its own, mapped on a huge-page
     boundary. Where there is no ``memfd`` it is a plain anonymous mapping. With a ``folder`` it is an
@@ -41,7 +41,7 @@ class Arena:
     def __len__(self) -> int:
         return len(self.bytes)
 
-    def commit(self, start: int, stop: int) -> bool:
+    def prefault(self, start: int, stop: int) -> bool:
         """Back a range with huge pages, keeping what it holds, and say whether the kernel did so.
 
         A GPU's driver page-locks those four times as fast. It is quickest before the range is written.

@@ -39,7 +39,7 @@ class Card(NamedTuple):
     free_bytes: int
 
 
-def expected_gpu() -> int | None:
+def expected_capability() -> int | None:
     """The GPU's compute capability, as 90 for sm_90, or None if the engine will run on the CPU."""
     import torch
 

@@ -70,17 +70,17 @@ class BlockStore:
         return self._starts[group] + slot * self.strides[group]
 
     def segment(self, group: int, slot: int) -> tuple[int, int]:
-        """The range of the arena that is committed and page-locked together with a slot."""
+        """The range of the arena that is prefaulted and page-locked together with a slot."""
         count = max(1, _SEGMENT_BYTES // self.strides[group])
         first = slot // count * count
         return self.offset(group, first), self.offset(group, min(first + count, self.counts[group]))
 
     def prefault(self, blocks: int) -> None:
-        """Commit the slots that the next ``blocks`` blocks will take, so that no lease pays for it."""
+        """Put memory behind the slots of the next ``blocks`` blocks, so that no lease pays for it."""
         for group, rows in enumerate(self.rows):
             free = np.flatnonzero(rows["state"] == FREE)[:blocks]
             for start, stop in sorted({self.segment(group, slot) for slot in free.tolist()}):
-                if not self.arena.commit(start, stop):
+                if not self.arena.prefault(start, stop):
                     self.arena.map_in(start, stop)
 
     def clear(self) -> None:
@@ -100,29 +100,29 @@ class StoreClient:
         self._mutex = threading.Lock()
         self._held: Counter[tuple[int, int]] = Counter()
 
-    def pin(self, group: int, hashes: list[bytes]) -> dict[bytes, int]:
+    def hold(self, group: int, hashes: list[bytes]) -> dict[bytes, int]:
         with self._table(group) as rows:
             return {
                 digest: slot
                 for digest, slot in _find(rows, hashes).items()
-                if self._hold(group, slot, shared=True)
+                if self._try_lock(group, slot, shared=True)
             }
 
-    def pin_closest(self, group: int, parent: bytes, keys: list[int]) -> tuple[int, int] | None:
+    def hold_closest(self, group: int, parent: bytes, keys: list[int]) -> tuple[int, int] | None:
         key = np.frombuffer(parent, np.uint64)
         with self._table(group) as rows:
             slots = np.flatnonzero((rows["parent"][:, 0] == key[0]) & (rows["state"] == READY))
             slots = slots[(rows["parent"][slots] == key).all(1)]
             equal = rows["keys"][slots, : len(keys)] == np.array(keys)
             shared = np.minimum(equal.cumprod(1).sum(1), rows["count"][slots])
-            if shared.any() and self._hold(group, slot := int(slots[shared.argmax()]), shared=True):
+            if shared.any() and self._try_lock(group, slot := int(slots[shared.argmax()]), shared=True):
                 return slot, int(shared.max())
         return None
 
-    def unpin(self, group: int, slots: Iterable[int]) -> None:
+    def release(self, group: int, slots: Iterable[int]) -> None:
         with self._mutex:
             for slot in slots:
-                self._let_go(group, slot)
+                self._unlock(group, slot)
 
     def claim(self, block: Block) -> int | None:
         """A slot to write a block in, or None if it is there already or outranks no block that can go."""
@@ -137,7 +137,7 @@ class StoreClient:
             ranks[(states == ORPHANED) & (priorities < now - GRACE_NS)] = -1
             ranks[states == FREE] = -2
             while len(ranks) and ranks[slot := int(ranks.argmin())] < block.priority:
-                if (block.group, slot) not in self._held and self._hold(block.group, slot, shared=False):
+                if (block.group, slot) not in self._held and self._try_lock(block.group, slot, shared=False):
                     rows["state"][slot] = WRITING
                     return slot
                 ranks[slot] = block.priority
@@ -155,13 +155,13 @@ class StoreClient:
                 rows["count"][slot] = len(block.keys)
                 rows["priority"][slot] = block.priority
                 rows["state"][slot] = READY
-            self._let_go(block.group, slot)
+            self._unlock(block.group, slot)
 
     def close(self) -> None:
         """Let go of every slot, as dying would."""
         with self._mutex:
             while self._held:
-                self.store.locks.release(self._lock(*self._held.popitem()[0]))
+                self.store.locks.release(self._lock_number(*self._held.popitem()[0]))
 
     @contextmanager
     def _table(self, group: int) -> Iterator[np.ndarray]:
@@ -174,27 +174,27 @@ class StoreClient:
 
     def _mark_orphans(self, group: int, rows: np.ndarray, now: int) -> None:
         for slot in np.flatnonzero(rows["state"] == WRITING).tolist():
-            if (group, slot) not in self._held and self._hold(group, slot, shared=False):
+            if (group, slot) not in self._held and self._try_lock(group, slot, shared=False):
                 rows["priority"][slot] = now
                 rows["state"][slot] = ORPHANED
-                self._let_go(group, slot)
+                self._unlock(group, slot)
 
-    def _lock(self, group: int, slot: int) -> int:
+    def _lock_number(self, group: int, slot: int) -> int:
         return 1 + group * self.store.slots + slot
 
-    def _hold(self, group: int, slot: int, shared: bool) -> bool:
+    def _try_lock(self, group: int, slot: int, shared: bool) -> bool:
         if (group, slot) not in self._held and not self.store.locks.try_acquire(
-            self._lock(group, slot), shared
+            self._lock_number(group, slot), shared
         ):
             return False
         self._held[group, slot] += 1
         return True
 
-    def _let_go(self, group: int, slot: int) -> None:
+    def _unlock(self, group: int, slot: int) -> None:
         self._held[group, slot] -= 1
         if not self._held[group, slot]:
             del self._held[group, slot]
-            self.store.locks.release(self._lock(group, slot))
+            self.store.locks.release(self._lock_number(group, slot))
 
 
 def _find(rows: np.ndarray, hashes: list[bytes]) -> dict[bytes, int]:

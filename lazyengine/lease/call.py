@@ -48,7 +48,7 @@ class CallProgress:
                 del self._open[update.id]
 
     def end_lease(self, report: LeaseReport, waited_s: float) -> None:
-        """Note a lease, whose first ``waited_s`` passed before the engine started."""
+        """Note a lease, whose first ``waited_s`` passed before the worker had the job."""
         self._reports.append(report)
         self._elapsed += max(0.0, report.held_s - waited_s)
         self._too_short_s = 0.0 if self._advanced else report.requested_s or 0.0

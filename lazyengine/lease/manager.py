@@ -143,7 +143,7 @@ class LeaseManager:
             if self._config.kind == "process" and not in_zerogpu_worker():
                 messages = self.processes().submit(job)
             # An author's lease may end as soon as the stream is closed, and nothing may outlast it.
-            messages = messages or self.worker().run(job, linger=in_zerogpu_worker())
+            messages = messages or self.worker().run(job, wait_for_saves=in_zerogpu_worker())
             yield from self._receive(messages, None, call)
             if not call.finished:
                 raise LeaseLost("The engine was shut down, because Python is exiting.")
@@ -157,7 +157,7 @@ class LeaseManager:
         def idle_s() -> float:
             return math.inf if self._holders else self._config.idle_timeout
 
-        if self.model.config.gpu is None or not cuda_started():
+        if self.model.config.capability is None or not cuda_started():
             return WorkerProcess(self._new_worker, idle_s, self._config.patience_s)
         if self._config.kind == "process":
             self._config = replace(self._config, kind="inline")
@@ -238,16 +238,16 @@ class LeaseManager:
         """Back the block store with real memory while the worker starts, so that no lease pays for it."""
         model = self.model
         store = model.store
-        if store is None or model.config.gpu is None or in_zerogpu_worker() or not requests:
+        if store is None or model.config.capability is None or in_zerogpu_worker() or not requests:
             return
 
-        def commit(blocks: int) -> None:
+        def prefault(blocks: int) -> None:
             store.prefault(blocks)
             if model.counters.closed:  # it was given back meanwhile
                 store.release()
 
         blocks = sum(min(r.stops.max_length, len(r.tokens) + 1024) // PAGE + 1 for r in requests)
-        threading.Thread(target=commit, args=(blocks,), name="lazyengine-commit", daemon=True).start()
+        threading.Thread(target=prefault, args=(blocks,), name="lazyengine-prefault", daemon=True).start()
 
     def _free(self, stop_waiting: Callable[[], None]) -> None:
         self.processes().dismiss()

@@ -50,9 +50,9 @@ class NamedWeights:
     def optional_norm(self, name: str) -> Norm | None:
         return None if self.get(name) is None else self.norm(name)
 
-    def linear(self, name: str, gated: int = 0) -> Linear:
+    def linear(self, name: str, activation: int = 0) -> Linear:
         packing = self.packings.get(self.prefix + name)
-        return Linear(self[name], self.get(f"{name}.bias"), gated, packing, self.get(f"{name}.order"))
+        return Linear(self[name], self.get(f"{name}.bias"), activation, packing, self.get(f"{name}.order"))
 
 
 class Buffer(NamedTuple):

@@ -118,7 +118,7 @@ def load_weights(
     with threads, bar:
         if huge_pages:
             step = 32 * HUGE_PAGE
-            huge = list(threads.map(lambda at: arena.commit(at, at + step), range(0, len(arena), step)))
+            huge = list(threads.map(lambda at: arena.prefault(at, at + step), range(0, len(arena), step)))
             huge_pages = sum(huge) >= 0.8 * len(huge)
         # Pages of a file that wait to be written count against a container's limit.
         batch = len(pieces) if folder is None else _UNWRITTEN_PIECES

@@ -61,7 +61,7 @@ class Done:
 
 @dataclass(frozen=True)
 class Failed:
-    """The last message, if the work raised. ``fatal`` says that the device's state is lost."""
+    """The last message, if the work raised. ``fatal`` says that the worker's process must not be reused."""
 
     summary: str
     trace: str = field(repr=False)

@@ -31,9 +31,9 @@ from lazyengine.worker.watchdog import Watchdog
 from lazyengine_kernels.runtime.driver import CudaError
 
 # How soon a caller that relays for another process gets the chance to notice a cancel.
-HEARTBEAT_S = 0.025
+EMPTY_PROGRESS_S = 0.025
 # How long the thread waits for more work before it lets go of host memory and ends.
-_LINGER_S = 1.0
+_IDLE_EXIT_S = 1.0
 # The lock that busy workers share, and that the main process takes before it frees the model.
 IN_USE = 0
 # torch raises a plain RuntimeError with these words when a library, not its own allocator, runs out.
@@ -78,11 +78,11 @@ class Worker:
         return self._loop is None
 
     def run(
-        self, job: Job, granted: float | None = None, linger: bool = False
+        self, job: Job, granted: float | None = None, wait_for_saves: bool = False
     ) -> Generator[Message, None, None]:
         """Run a job that was ``granted`` its device at that time, or now.
 
-        Closing the generator cancels it, and with ``linger`` waits until its blocks are saved.
+        Closing the generator cancels it, and with ``wait_for_saves`` waits until its blocks are saved.
         """
         outbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
         running = self.prepare(job, granted or time.monotonic(), outbox.put)
@@ -95,7 +95,7 @@ class Worker:
                 yield message
         finally:
             running.cancelled = True
-            if linger and os.getpid() == self._pid and not in_engine_thread():
+            if wait_for_saves and os.getpid() == self._pid and not in_engine_thread():
                 for _ in messages:
                     pass
 
@@ -127,7 +127,7 @@ class Worker:
         message = None
         while not isinstance(message, Done | Failed):
             try:
-                message = outbox.get(timeout=HEARTBEAT_S)
+                message = outbox.get(timeout=EMPTY_PROGRESS_S)
             except queue.Empty:
                 message = self._give_up(watchdog) if watchdog.stalled() else Progress()
             yield message
@@ -201,7 +201,7 @@ class Worker:
             else:
                 self._locks.release(IN_USE)
             try:
-                item = self._inbox.get(timeout=_LINGER_S)
+                item = self._inbox.get(timeout=_IDLE_EXIT_S)
             except queue.Empty:
                 return self._rest()
             if isinstance(item, RunningJob):

@@ -28,7 +28,7 @@ def reused_in_a_fresh_worker(store, sequence):
     client, pages = StoreClient(store), iter(range(1, 100))
     pool = PagePool(lambda count: [next(pages) for _ in range(count)])
     cache = KvCache([CacheGroup(pool)], BLOCK, client)
-    scheduler = Scheduler(cache, slots=1, chunk=64)
+    scheduler = Scheduler(cache, slots=1, max_step_tokens=64)
     scheduler.add(sequence)
     scheduler.commit(scheduler.plan(), StepOutput([0]))
     for block, _ in cache.take_saves():

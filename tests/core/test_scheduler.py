@@ -170,7 +170,7 @@ class Engine(RuleBasedStateMachine):
     @initialize(
         size=st.integers(2, 4),
         windows=st.sampled_from([(0,), (0, 5), (3,), (6, 0), (1, 0, 4), (0, RECURRENT), (0, RECURRENT)]),
-        chunk=st.integers(1, 12),
+        max_step_tokens=st.integers(1, 12),
         slots=st.sampled_from([4, 3, 2, 1]),
         depth=st.sampled_from([2, 1, 3]),
         spare=st.sampled_from([0, 1, 3, 12]),
@@ -180,12 +180,22 @@ class Engine(RuleBasedStateMachine):
         drafts=st.sampled_from([0, 2, 5]),
     )
     def build(
-        self, size, windows, chunk, slots, depth, spare, host_slots, reuse, longrope_threshold=0, drafts=0
+        self,
+        size,
+        windows,
+        max_step_tokens,
+        slots,
+        depth,
+        spare,
+        host_slots,
+        reuse,
+        longrope_threshold=0,
+        drafts=0,
     ):
         cost = cost_model.CostModel(cost_model.GPU, 10**9, 10**9, 1, 1)
         self.drafter = Drafter(Speculation(drafts), cost, 8) if drafts and RECURRENT not in windows else None
         self.longrope_threshold = 0 if RECURRENT in windows else longrope_threshold
-        self.size, self.windows, self.chunk, self.slots = size, windows, chunk, slots
+        self.size, self.windows, self.max_step_tokens, self.slots = size, windows, max_step_tokens, slots
         self.depth, self.spare, self.reuse = depth, spare, reuse
         store = BlockStore(host_slots * mmap.PAGESIZE * len(windows), [1] * len(windows), size)
         self.client = StoreClient(store) if host_slots else None
@@ -199,14 +209,14 @@ class Engine(RuleBasedStateMachine):
             for i, window in enumerate(self.windows)
         ]
         self.cache = KvCache(groups, self.size, self.client, self.reuse, self.longrope_threshold)
-        self.scheduler = Scheduler(self.cache, self.slots, self.chunk, self.drafter)
+        self.scheduler = Scheduler(self.cache, self.slots, self.max_step_tokens, self.drafter)
         self.device = Device(self.cache, self.host_keys, self.longrope_threshold)
         self.calls, self.saves = {}, deque()
 
     def grow(self, index, lacking):
         """A pool holds the longest sequence and little more."""
         group = self.cache.groups[index]
-        limit = pages_needed(LONGEST, group.window, self.chunk, self.cache.block_size) + self.spare
+        limit = pages_needed(LONGEST, group.window, self.max_step_tokens, self.cache.block_size) + self.spare
         limit = recurrent_state.STATE_PAGES + self.spare if group.recurrent else limit
         if self.refusing or group.pool.capacity + lacking > limit:
             return []
@@ -249,7 +259,9 @@ class Engine(RuleBasedStateMachine):
     def plan(self, budget=None):
         if (step := self.scheduler.plan(budget)) is not None:
             counts = [span.stop - span.start for span in step.spans]
-            assert min(counts) > 0 and sum(counts) <= min(self.chunk, budget or self.chunk)
+            assert min(counts) > 0 and sum(counts) <= min(
+                self.max_step_tokens, budget or self.max_step_tokens
+            )
             assert set(counts[: counts.count(1)]) <= {1}
             assert not step.drafts or (step.is_decode and len(counts) <= self.drafter.rows)
             assert all(span.stop < span.sequence.request.stops.max_length for span in step.spans)
@@ -397,7 +409,7 @@ TestEngine.settings = settings(
 
 def test_a_preempted_sequence_waits_for_its_tokens_in_flight():
     engine = Engine()
-    engine.build(2, (0,), chunk=8, slots=2, depth=3, spare=12, host_slots=0, reuse=False)
+    engine.build(2, (0,), max_step_tokens=8, slots=2, depth=3, spare=12, host_slots=0, reuse=False)
     engine.add(0, 0, [1, 2], answer=6, salt=b"", can_end=False, prompt_logprobs=None, copies=2)
     engine.plan()
     engine.neighbour_takes_memory(True)

@@ -56,10 +56,10 @@ def float32(value):
 
 
 def test_each_argument_lands_in_its_cell(build, ran):
-    gpu = build()
+    launcher = build()
     floats = torch.zeros(8)
     view = torch.zeros(8, dtype=torch.int64)[3:]
-    gpu("kernel", (1,), floats, 7, None, -3, 0.1, view, None, -2.0, 2**31 - 1, 0, BLOCK=64)
+    launcher("kernel", (1,), floats, 7, None, -3, 0.1, view, None, -2.0, 2**31 - 1, 0, BLOCK=64)
     (launch,) = ran()
     assert launch.cells == [
         pointer(floats),
@@ -70,21 +70,21 @@ def test_each_argument_lands_in_its_cell(build, ran):
         float32(-2),
         int32(2**31 - 1),
         int32(0),
-        pointer(gpu.scratch),
+        pointer(launcher.scratch),
         NULL,  # the profiler's pointer
     ]
 
 
 def test_nothing_is_left_of_an_earlier_launch(build, ran):
-    gpu = build()
+    launcher = build()
     tensor = torch.zeros(1)
-    gpu("long", (1,), *[tensor] * 6)
-    gpu("short", (1,), 1, 1.0)
-    gpu("short", (1,), 2, 2.0)
+    launcher("long", (1,), *[tensor] * 6)
+    launcher("short", (1,), 1, 1.0)
+    launcher("short", (1,), 2, 2.0)
     assert [launch.cells for launch in ran()] == [
-        [*[pointer(tensor)] * 6, pointer(gpu.scratch), NULL],
-        [int32(1), float32(1), pointer(gpu.scratch), NULL],
-        [int32(2), float32(2), pointer(gpu.scratch), NULL],
+        [*[pointer(tensor)] * 6, pointer(launcher.scratch), NULL],
+        [int32(1), float32(1), pointer(launcher.scratch), NULL],
+        [int32(2), float32(2), pointer(launcher.scratch), NULL],
     ]
 
 
@@ -95,9 +95,9 @@ def test_an_int_that_needs_more_than_32_bits_is_refused(build, ran):
 
 
 def test_the_grid_is_padded_to_three_axes(build, ran):
-    gpu = build()
+    launcher = build()
     for grid in ((5, 6, 7), (3, 4), (2,)):
-        gpu("kernel", grid)
+        launcher("kernel", grid)
     assert [launch.grid for launch in ran()] == [(5, 6, 7), (3, 4, 1), (2, 1, 1)]
 
 
@@ -120,41 +120,41 @@ def test_pdl_is_on_from_sm_90(build, ran, capability, pdl):
 
 def test_spare_cache_carves_out_what_each_grid_needs(build, ran):
     variant = Variant.of("kernel", (), {"spare_cache": True})
-    gpu = build({variant: binary_of(variant, shared_bytes=45_000)})
+    launcher = build({variant: binary_of(variant, shared_bytes=45_000)})
     for grid in ((10,), (11,), (5, 4, 3)):  # one, two and six programs on a multiprocessor
-        gpu("kernel", grid, spare_cache=True)
+        launcher("kernel", grid, spare_cache=True)
     assert [launch.function_attributes[CARVE_OUT] for launch in ran()] == [20, 40, 100]
 
 
 def test_the_counters_are_zeroed(build, ran):
-    gpu = build()
+    launcher = build()
     ran()
-    assert not gpu.counters.any()
+    assert not launcher.counters.any()
 
 
 def test_a_variant_is_loaded_once_and_compiled_only_if_it_is_missing(cuda, build):
     known = Variant.of("kernel", (1,), {"BLOCK": 1})
-    gpu = build({known: binary_of(known)})
-    gpu("kernel", (1,), 1, BLOCK=1)
-    gpu("kernel", (2,), 5, BLOCK=1)
-    assert (gpu.compiled, cuda.live().count("module")) == (0, 1)
+    launcher = build({known: binary_of(known)})
+    launcher("kernel", (1,), 1, BLOCK=1)
+    launcher("kernel", (2,), 5, BLOCK=1)
+    assert (launcher.compiled, cuda.live().count("module")) == (0, 1)
     for _ in range(2):
-        gpu("kernel", (1,), 1, BLOCK=2)
-        gpu("kernel", (1,), 1.0, BLOCK=1)
-    assert (gpu.compiled, cuda.live().count("module")) == (2, 3)
+        launcher("kernel", (1,), 1, BLOCK=2)
+        launcher("kernel", (1,), 1.0, BLOCK=1)
+    assert (launcher.compiled, cuda.live().count("module")) == (2, 3)
 
 
 def test_a_capture_runs_nothing_and_each_replay_runs_all_of_it(build, ran):
-    gpu = build()
+    launcher = build()
 
     def work():
-        gpu("first", (1,), 1)
-        gpu("second", (2,), 2)
+        launcher("first", (1,), 1)
+        launcher("second", (2,), 2)
 
-    replay = gpu.capture(work)
+    replay = launcher.capture(work)
     assert ran() == []
     replay()
-    gpu("first", (9,), 9)
+    launcher("first", (9,), 9)
     replay()
     captured = [("first", 1, int32(1)), ("second", 2, int32(2))]
     launches = [(launch.kernel, launch.grid[0], launch.cells[0]) for launch in ran()]
@@ -162,23 +162,23 @@ def test_a_capture_runs_nothing_and_each_replay_runs_all_of_it(build, ran):
 
 
 def test_launches_go_on_after_a_capture_fails(cuda, build, ran):
-    gpu = build()
+    launcher = build()
     cuda.before["cuLaunchKernelEx"] = lambda *arguments: LAUNCH_FAILED
     with pytest.raises(CudaError, match="cuLaunchKernelEx failed with CUDA_ERROR_LAUNCH_FAILED"):
-        gpu.capture(lambda: gpu("captured", (1,)))
+        launcher.capture(lambda: launcher("captured", (1,)))
     cuda.before.clear()
-    gpu("later", (1,))
+    launcher("later", (1,))
     assert [launch.kernel for launch in ran()] == ["later"]
     assert cuda.live().count("stream") == 1
 
 
 def test_close_unloads_the_modules_and_the_graphs(cuda, build, ran):
     before = cuda.live()
-    gpu = build()
-    gpu("first", (1,))
+    launcher = build()
+    launcher("first", (1,))
     for _ in range(2):
-        gpu.capture(lambda: gpu("second", (1,)))
+        launcher.capture(lambda: launcher("second", (1,)))
     ran()
     assert cuda.live() == sorted([*before, "module", "module", "executable graph", "executable graph"])
-    gpu.close()
+    launcher.close()
     assert cuda.live() == before

@@ -36,7 +36,8 @@ def test_the_slower_paths(subject, monkeypatch, variable, value, options):
 @pytest.mark.parametrize("subject", ["smollm2"], indirect=True)
 def test_another_gpu_than_expected_compiles_in_the_lease(subject, monkeypatch, caplog):
     monkeypatch.setattr(
-        "lazyengine.llm.expected_gpu", lambda: 86 if torch.cuda.get_device_capability() != (8, 6) else 80
+        "lazyengine.llm.expected_capability",
+        lambda: 86 if torch.cuda.get_device_capability() != (8, 6) else 80,
     )
     llm = LLM(subject.folder, skip_tokenizer_init=True, lease="inline")
     subject.judge.check("recompiled", map(answer_of, generate(llm, [subject.tokens[:300]], [40])))
@@ -46,7 +47,7 @@ def test_another_gpu_than_expected_compiles_in_the_lease(subject, monkeypatch, c
 
 @pytest.mark.parametrize("subject", ["smollm2"], indirect=True)
 def test_a_card_before_sm_80_runs_torch_ops_in_fp16(subject, monkeypatch, caplog):
-    monkeypatch.setattr("lazyengine.llm.expected_gpu", lambda: 75)
+    monkeypatch.setattr("lazyengine.llm.expected_capability", lambda: 75)
     llm = LLM(subject.folder, skip_tokenizer_init=True, lease="inline")
     for prompts in ([subject.tokens[:700]], [subject.tokens[:300], subject.tokens[800:850]]):
         outputs = generate(llm, prompts, [40] * len(prompts))

@@ -43,7 +43,10 @@ def test_drafts_are_as_accurate_as_transformers(subject, preset, monkeypatch):
             assert [o.outputs[0].token_ids for o in outputs] == [o.outputs[0].token_ids for o in expected]
             assert min(tally(outputs[0])) > 10
             subject.judge.check(label, map(answer_of, outputs))
-        assert llm._client.config.gpu is None or llm._client.leases.worker()._device.launcher.compiled == 0
+        assert (
+            llm._client.config.capability is None
+            or llm._client.leases.worker()._device.launcher.compiled == 0
+        )
     (later,) = generate(llm, [answer_of(outputs[-1])[0]], [40], **FORETOLD)
     subject.judge.check("restored blocks", [answer_of(later)])
     assert later.num_cached_tokens == len(later.prompt_token_ids) - 1

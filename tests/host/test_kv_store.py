@@ -168,7 +168,7 @@ class Store(RuleBasedStateMachine):
     def pin(self, who, group, runs):
         wanted = {block.hash: block for block in BLOCKS if block.group == group and block.keys in runs}
         there = {row["hash"].tobytes(): slot for slot, row in self.ready(group).items()}
-        _, slots = self.call(who, "pin", group, list(wanted))
+        _, slots = self.call(who, "hold", group, list(wanted))
         assert slots == {digest: slot for digest, slot in there.items() if digest in wanted}
         self.workers[who].pins += [(wanted[digest], slot) for digest, slot in slots.items()]
 
@@ -177,8 +177,8 @@ class Store(RuleBasedStateMachine):
         group, by_hash = block.group, {b.hash: b for b in BLOCKS if b.group == block.group}
         there = {slot: by_hash[row["hash"].tobytes()] for slot, row in self.ready(group).items()}
         best = max((common(other.keys, block.keys) for other in there.values()), default=0)
-        assert self.call(who, "pin_closest", group, block.hash, [1]) == (True, None)
-        lived, hit = self.call(who, "pin_closest", group, PARENT, list(block.keys), fatal_line=fatal_line)
+        assert self.call(who, "hold_closest", group, block.hash, [1]) == (True, None)
+        lived, hit = self.call(who, "hold_closest", group, PARENT, list(block.keys), fatal_line=fatal_line)
         assert not lived or (hit is None) == (best == 0)
         if hit is not None:
             assert hit[1] == best == common(there[hit[0]].keys, block.keys)
@@ -189,7 +189,7 @@ class Store(RuleBasedStateMachine):
     def unpin(self, who):
         if pins := self.workers[who].pins:
             block, slot = pins.pop(0)
-            self.call(who, "unpin", block.group, [slot])
+            self.call(who, "release", block.group, [slot])
 
     @precondition(held)
     @rule(who=workers)
@@ -253,11 +253,11 @@ def test_a_writer_may_die_at_every_line_of_an_eviction(method):
         except EOFError:
             lived = False
         worker.kill()
-        visible = client.pin(0, [old.hash, new.hash])
+        visible = client.hold(0, [old.hash, new.hash])
         assert all(
             memory(store, 0, slot).tobytes() == contents(0, digest) for digest, slot in visible.items()
         )
-        client.unpin(0, visible.values())
+        client.release(0, visible.values())
         outlast_the_dead(store, client)
         assert write(store, client, newest) == 0
         if lived:
@@ -270,10 +270,10 @@ def test_a_short_block_offers_nothing_of_the_one_that_it_replaced():
     client = StoreClient(store)
     write(store, client, replace(BLOCKS[RUNS.index((1, 2, 1))], priority=1))
     write(store, client, replace(BLOCKS[RUNS.index((1,))], priority=2))
-    assert client.pin_closest(0, PARENT, [1, 2]) == (0, 1)
+    assert client.hold_closest(0, PARENT, [1, 2]) == (0, 1)
 
 
 def test_a_store_without_a_slot_drops_every_block():
     client = StoreClient(new_store(slots=0))
     assert client.claim(replace(BLOCKS[0], priority=1)) is None
-    assert client.pin(0, [BLOCKS[0].hash]) == {} and client.pin_closest(0, PARENT, [1]) is None
+    assert client.hold(0, [BLOCKS[0].hash]) == {} and client.hold_closest(0, PARENT, [1]) is None

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from lazyengine.host.gpu import expected_gpu
+from lazyengine.host.gpu import expected_capability
 from lazyengine_kernels.ops import Ops
 from lazyengine_kernels.runtime.launcher import Interpreter, Target
 
 pytest.importorskip("triton")
-CAPABILITY = expected_gpu()
+CAPABILITY = expected_capability()
 
 
 @dataclass

@@ -38,7 +38,7 @@ def test_rms_norm(bench, width):
 def layer_and_output(bench, rows, outputs, inputs, kind):
     """A layer of the given kind, and two equal places for its result."""
     bias = bench.randn(outputs) if kind != "plain" else None
-    linear = Linear(bench.randn(outputs, inputs) * inputs**-0.5, bias, gated=kind == "gated")
+    linear = Linear(bench.randn(outputs, inputs) * inputs**-0.5, bias, activation=kind == "gated")
     if kind == "accumulate":
         out = bench.randn(rows, outputs, dtype=torch.float32)
     else:
@@ -75,8 +75,8 @@ def test_matvec(bench, outputs, inputs, kind):
 def test_a_product_gated_by_gelu(bench, rows):
     linear, out, expected = layer_and_output(bench, rows, 48, 64, "gated")
     x = bench.randn(rows, 64)
-    (bench.kernels.matvec if rows == 1 else bench.kernels.matmul)(out, x, linear._replace(gated=GELU))
-    bench.reference.matmul(expected, x, linear._replace(gated=GELU))
+    (bench.kernels.matvec if rows == 1 else bench.kernels.matmul)(out, x, linear._replace(activation=GELU))
+    bench.reference.matmul(expected, x, linear._replace(activation=GELU))
     bench.assert_close(out, expected)
 
 

@@ -50,7 +50,7 @@ def test_experts(bench, tokens, count, top_k, hidden, size, activation, accumula
         bench.randn(count, 2 * size, hidden) * hidden**-0.5,
         bench.randn(count, hidden, size) * size**-0.5,
     )
-    experts, single = Experts(Linear(gate_up, gated=activation), Linear(down)), torch.float32
+    experts, single = Experts(Linear(gate_up, activation=activation), Linear(down)), torch.float32
     logits = bench.randn(tokens, count, dtype=single)
     logits[:, 1], logits[:, -1] = -9, 9  # one expert gets no token, and one gets all
     routes = Routes(logits.topk(top_k).indices.int(), bench.randn(tokens, top_k, dtype=single))

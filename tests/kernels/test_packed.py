@@ -46,13 +46,13 @@ def matrix(bench, outputs, packing):
 def layer_and_output(bench, rows, outputs, packing, kind):
     packed, weights = matrix(bench, outputs, packing)
     bias = None if kind == "plain" else bench.randn(outputs)
-    gated = SILU if kind == "gated" else 0
+    activation = SILU if kind == "gated" else 0
     if kind == "accumulate":
         out = bench.randn(rows, outputs, dtype=torch.float32)
     else:
-        out = bench.poisoned(rows, outputs // 2 if gated else outputs)
-    plain = Linear(weights, None if bias is None else bias.float(), gated)
-    return Linear(packed, bias, gated, packing), plain, out
+        out = bench.poisoned(rows, outputs // 2 if activation else outputs)
+    plain = Linear(weights, None if bias is None else bias.float(), activation)
+    return Linear(packed, bias, activation, packing), plain, out
 
 
 @pytest.mark.parametrize("packing", PACKINGS, ids=str)
@@ -129,10 +129,10 @@ def test_matmuls_fill_their_own_columns_of_a_wider_result(bench, rows):
 def test_experts(bench, tokens, bits, group):
     count, top_k, hidden, size, single = 4, 3, 160, 96, torch.float32
     packed, plain = [], []
-    for outputs, inputs, gated in ((2 * size, hidden, SILU), (hidden, size, 0)):
+    for outputs, inputs, activation in ((2 * size, hidden, SILU), (hidden, size, 0)):
         rows, weights = matrix(bench, count * outputs, packing := PackedLayout(bits, inputs, group))
-        packed.append(Linear(rows.unflatten(0, (count, -1)), None, gated, packing))
-        plain.append(Linear(weights.unflatten(0, (count, -1)), None, gated))
+        packed.append(Linear(rows.unflatten(0, (count, -1)), None, activation, packing))
+        plain.append(Linear(weights.unflatten(0, (count, -1)), None, activation))
     logits = bench.randn(tokens, count, dtype=single)
     routes = Routes(logits.topk(top_k).indices.int(), bench.randn(tokens, top_k, dtype=single))
     lists = torch.full((tokens, 2 * count), -1, dtype=torch.int32, device=bench.device)

@@ -21,13 +21,13 @@ OPEN_ENDED = replace(STANDARD, stops=replace(STANDARD.stops, max_length=131072))
 
 @pytest.fixture(scope="module")
 def unmeasured():
-    config = EngineConfig(torch.bfloat16, 131072, gpu=120, target=None)
+    config = EngineConfig(torch.bfloat16, 131072, capability=120, target=None)
     return SpeedEstimate(NativeSizes(describe("8B", LLAMA_8B), config).cost())
 
 
-def measure(speed, tokens_per_s=180, attach_s=0.9):
+def measure(speed, tokens_per_s=180, ready_s=0.9):
     """After one cold standard answer, whose prefill overlapped the upload and so was not timed."""
-    return speed.learn(attach_s, Timing(), Timing(speed.cost.steps(255, 255, 255 * 640), 255 / tokens_per_s))
+    return speed.learn(ready_s, Timing(), Timing(speed.cost.steps(255, 255, 255 * 640), 255 / tokens_per_s))
 
 
 def asked(speed, *requests, call=None):
@@ -74,7 +74,7 @@ def test_a_batch_shares_its_steps_and_a_long_prompt_adds_its_prefill(unmeasured)
 
 
 def test_a_slow_attach_counts_at_once_and_is_forgotten_slowly(unmeasured):
-    slow = measure(measure(unmeasured), attach_s=5)
-    assert slow.attach_s == 5
-    assert 3 < measure(slow).attach_s < 5
+    slow = measure(measure(unmeasured), ready_s=5)
+    assert slow.ready_s == 5
+    assert 3 < measure(slow).ready_s < 5
     assert slow.learn(None, Timing(), Timing()) == slow

@@ -359,10 +359,10 @@ def test_it_runs_inline_where_cuda_was_started(build, expected, monkeypatch, cap
     config = llm._client.config
 
     def on_the_cpu_after_all(model):
-        object.__setattr__(config, "gpu", None)
+        object.__setattr__(config, "capability", None)
         return attach(model)
 
-    object.__setattr__(config, "gpu", 90)
+    object.__setattr__(config, "capability", 90)
     monkeypatch.setattr(manager, "cuda_started", lambda: True)
     monkeypatch.setattr(worker, "open_device", on_the_cpu_after_all)
     assert answer(llm) == answer(llm) == expected

@@ -8,11 +8,11 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from lazyengine.host.gpu import expected_gpu
+from lazyengine.host.gpu import expected_capability
 from tests.support.tiny import SMOLLM, exact, oracle_logprobs
 
 SLICE_VOCABULARY = 8192
-DEVICE = "cuda" if expected_gpu() else "cpu"
+DEVICE = "cuda" if expected_capability() else "cpu"
 
 
 class Judge:

@@ -78,7 +78,7 @@ def check_every_path(subject, **options):
         prompts = [tokens[5000 + 7 * i : 5001 + 7 * i + i * 37 % 190] for i in range(140)]
         outputs = generate(llm, prompts, [2 + i // 4 for i in range(140)], top_k=50, repetition_penalty=1.1)
         check("mixed batch", outputs[::7] + outputs[-3:])
-        assert sizes.config.gpu is None or llm._client.leases.worker()._device.launcher.compiled == 0
+        assert sizes.config.capability is None or llm._client.leases.worker()._device.launcher.compiled == 0
     history = answer_of(first)[0]
     (second,) = generate(llm, [history + tokens[:40]], [60])
     check("restored blocks", [second])

@@ -45,23 +45,23 @@ def choose_tile(target: Target, head_size: int) -> DecodeTile:
     return DecodeTile(64, 4 if head_size > 64 else 2, 5, 1)
 
 
-def launch(gpu: Launcher, out: Tensor, qkv: Tensor, layer: LayerCache, batch: SequenceBatch) -> None:
+def launch(launcher: Launcher, out: Tensor, qkv: Tensor, layer: LayerCache, batch: SequenceBatch) -> None:
     shape = shape_constants(out, qkv, layer)
     heads, kv_heads = shape["HEADS"], shape["KV_HEADS"]
     size, padded = shape["SIZE"], shape["PADDED"]
-    tile = _WIDE if size > 256 else choose_tile(gpu.target, size)
+    tile = _WIDE if size > 256 else choose_tile(launcher.target, size)
     # A program takes one token, or as many of a single sequence's tokens as fit in its tile.
     max_tokens = max(1, (16 if size > 256 else 32) // (heads // kv_heads)) if batch.alone else 1
     token_tiles = cdiv(batch.decodes, max_tokens)
     tokens = cdiv(batch.decodes, token_tiles)
-    splits = max(1, min(_MAX_SPLITS, tile.occupancy * gpu.multiprocessors // (token_tiles * kv_heads)))
+    splits = max(1, min(_MAX_SPLITS, tile.occupancy * launcher.multiprocessors // (token_tiles * kv_heads)))
     # On an H100, prefetching each program's first page saves a batch 1% of a step, and one sequence nothing.
-    prefetch_pages = int(gpu.target.hopper_tiles and splits == 1)
+    prefetch_pages = int(launcher.target.hopper_tiles and splits == 1)
     assert splits == 1 or batch.decodes * heads * splits * (padded + 4) <= SCRATCH_FLOATS
-    gpu(
+    launcher(
         _decode_attention,
         (splits, kv_heads, token_tiles),
-        *(out, gpu.scratch, qkv, layer.pages.base_page, layer.offset // UNIT),
+        *(out, launcher.scratch, qkv, layer.pages.base_page, layer.offset // UNIT),
         *(batch.lengths, batch.tables, batch.addresses, batch.decodes, prefetch_pages),
         **shape,
         TOKENS=tokens,
@@ -73,11 +73,11 @@ def launch(gpu: Launcher, out: Tensor, qkv: Tensor, layer: LayerCache, batch: Se
     )
     if splits > 1 or out.is_meta:  # a dry run must find the merge too, whatever the GPU's size
         grid = (batch.decodes * heads,)
-        gpu(
+        launcher(
             _decode_attention_merge,
             grid,
             out,
-            gpu.scratch,
+            launcher.scratch,
             splits,
             SIZE=size,
             PADDED=padded,

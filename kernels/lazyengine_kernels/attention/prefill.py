@@ -41,10 +41,10 @@ def choose_tile(target: Target, head_size: int) -> PrefillTile:
     return PrefillTile(128, 64, 8, 5) if target.hopper_tiles else PrefillTile(64, 64, 4, 3)
 
 
-def launch(gpu: Launcher, out: Tensor, qkv: Tensor, layer: LayerCache, batch: SequenceBatch) -> None:
+def launch(launcher: Launcher, out: Tensor, qkv: Tensor, layer: LayerCache, batch: SequenceBatch) -> None:
     shape = shape_constants(out, qkv, layer)
-    tile = _WIDE if shape["SIZE"] > 256 else choose_tile(gpu.target, shape["SIZE"])
-    gpu(
+    tile = _WIDE if shape["SIZE"] > 256 else choose_tile(launcher.target, shape["SIZE"])
+    launcher(
         _prefill_attention,
         (shape["HEADS"], cdiv(batch.longest, tile.m), len(batch.lengths) - batch.decodes),
         *(out, qkv, layer.pages.base_page, layer.offset // UNIT),

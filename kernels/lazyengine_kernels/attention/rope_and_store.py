@@ -83,7 +83,7 @@ def reference(
 
 
 def launch(
-    gpu: Launcher,
+    launcher: Launcher,
     qkv: Tensor,
     layer: LayerCache,
     positions: Tensor,
@@ -97,7 +97,7 @@ def launch(
     heads, kv_heads = layout.heads(qkv, layer)
     size = layer.pages.head_size
     block = _HEADS_PER_PROGRAM // cdiv(power_of_two(size), 128)
-    gpu(
+    launcher(
         _rope_and_store,
         (tokens, cdiv(heads + 2 * kv_heads, block)),
         *(qkv, layer.pages.base_page, layer.offset // UNIT, positions, *slots, cos_sin, gain, eps),

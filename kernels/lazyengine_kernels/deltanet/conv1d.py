@@ -30,7 +30,7 @@ def reference(
 
 
 def launch(
-    gpu: Launcher,
+    launcher: Launcher,
     convolved: Tensor,
     projected: Tensor,
     layer: Recurrence,
@@ -46,7 +46,7 @@ def launch(
     ):
         if not sequences:
             continue
-        gpu(
+        launcher(
             _conv1d,
             (cdiv(shape.channels, _CHANNELS), cdiv(tokens, 4 * MAX_TAPS * sequences), sequences),
             *(convolved, projected, layer.filters, *layer.arguments(batch, pages), first_sequence),

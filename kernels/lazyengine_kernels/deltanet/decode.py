@@ -19,7 +19,7 @@ def reference(
 
 
 def launch(
-    gpu: Launcher,
+    launcher: Launcher,
     out: Tensor,
     convolved: Tensor,
     projected: Tensor,
@@ -27,7 +27,7 @@ def launch(
     batch: SequenceBatch,
     pages: Tensor,
 ) -> None:
-    gpu(
+    launcher(
         _decode_delta,
         (cdiv(layer.shape.value_size, _VALUES), layer.shape.value_heads, batch.decodes),
         *(out, convolved, projected, layer.rates, *layer.arguments(batch, pages)),

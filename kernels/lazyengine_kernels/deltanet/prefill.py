@@ -29,7 +29,7 @@ def reference(
 
 
 def launch(
-    gpu: Launcher,
+    launcher: Launcher,
     out: Tensor,
     convolved: Tensor,
     projected: Tensor,
@@ -37,7 +37,7 @@ def launch(
     batch: SequenceBatch,
     pages: Tensor,
 ) -> None:
-    gpu(
+    launcher(
         _prefill_delta,
         (cdiv(layer.shape.value_size, _VALUES), layer.shape.value_heads, len(batch.lengths) - batch.decodes),
         *(out, convolved, projected, layer.rates, *layer.arguments(batch, pages), batch.decodes),

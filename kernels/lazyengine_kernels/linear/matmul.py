@@ -24,7 +24,7 @@ class Linear(NamedTuple):
     """A linear layer, whose weight is [outputs, inputs].
 
     Attributes:
-        gated: An activation, or 0. With one, the weight's rows alternate gate and up, and each pair gives
+        activation: Its kind, or 0. With one, the weight's rows alternate gate and up, and each pair gives
             one output, activation(gate) * up.
         packing: If the weight is quantised, the layout of its rows, which are then bytes.
         order: GPTQ's act-order: the weight's column i is for input order[i]. The caller reorders the inputs.
@@ -32,7 +32,7 @@ class Linear(NamedTuple):
 
     weight: Tensor
     bias: Tensor | None = None
-    gated: int = 0
+    activation: int = 0
     packing: PackedLayout | None = None
     order: Tensor | None = None
 
@@ -88,8 +88,8 @@ def reference(out: Tensor, x: Tensor, linear: Linear, accumulate: bool = False) 
         pieces = linear.weight.split(max(1, at_a_time // linear.inputs))
         y = torch.cat([F.linear(x.float(), linear.packing.unpack(rows)) for rows in pieces], 1)
         y = y if linear.bias is None else y + linear.bias
-    if linear.gated:
-        y = REFERENCES[linear.gated](y[:, 0::2].contiguous()) * y[:, 1::2]
+    if linear.activation:
+        y = REFERENCES[linear.activation](y[:, 0::2].contiguous()) * y[:, 1::2]
     if accumulate:
         out.add_(y)
     else:
@@ -108,17 +108,19 @@ def look_up_tile(
     return tiles[bisect.bisect_left(_OUTPUT_BOUNDS, outputs)]
 
 
-def count_splits(gpu: Launcher, tile: MatmulTile, tiles: int, inputs: int) -> int:
+def count_splits(launcher: Launcher, tile: MatmulTile, tiles: int, inputs: int) -> int:
     """Split-K: with too few tiles to occupy the GPU, several programs each sum over a part of the inputs."""
-    splits = max(1, min(_MAX_SPLITS, tile.occupancy * gpu.multiprocessors // tiles, inputs // (2 * tile.k)))
+    splits = max(
+        1, min(_MAX_SPLITS, tile.occupancy * launcher.multiprocessors // tiles, inputs // (2 * tile.k))
+    )
     assert splits == 1 or (tiles <= COUNTERS and splits * tiles * tile.m * tile.n <= SCRATCH_FLOATS)
     return splits
 
 
-def launch(gpu: Launcher, out: Tensor, x: Tensor, linear: Linear, accumulate: bool = False) -> None:
+def launch(launcher: Launcher, out: Tensor, x: Tensor, linear: Linear, accumulate: bool = False) -> None:
     rows = x.shape[0]
     outputs, inputs = linear.weight.shape
-    tile = choose_tile(gpu.target, rows, outputs, inputs)
+    tile = choose_tile(launcher.target, rows, outputs, inputs)
     tiles = cdiv(rows, tile.m) * cdiv(outputs, tile.n)
     # Sizes are passed in units of ALIGN, so that layers share variants and loads still vectorise.
     align = math.gcd(outputs, inputs, out.stride(0), 16)
@@ -134,7 +136,7 @@ def launch(gpu: Launcher, out: Tensor, x: Tensor, linear: Linear, accumulate: bo
     )
     constants = {
         "ALIGN": align,
-        "GATED": linear.gated,
+        "ACTIVATION": linear.activation,
         "ACCUMULATE": accumulate,
         "M": tile.m,
         "N": tile.n,
@@ -142,12 +144,20 @@ def launch(gpu: Launcher, out: Tensor, x: Tensor, linear: Linear, accumulate: bo
     }
     constants |= {"num_warps": tile.warps, "num_stages": tile.stages}
     if tile.persistent:
-        gpu(_persistent_matmul, (min(tiles, gpu.multiprocessors),), *arguments, **constants)
+        launcher(_persistent_matmul, (min(tiles, launcher.multiprocessors),), *arguments, **constants)
         return
-    splits = count_splits(gpu, tile, tiles, inputs)
+    splits = count_splits(launcher, tile, tiles, inputs)
     constants |= {"RAGGED": inputs % tile.k != 0, "SPLIT": tile.occupancy > 0}
-    prefetch_columns = _PREFETCH_COLUMNS if gpu.target.hopper_tiles else 0
-    gpu(_matmul, (tiles, splits), *arguments, gpu.scratch, gpu.counters, prefetch_columns, **constants)
+    prefetch_columns = _PREFETCH_COLUMNS if launcher.target.hopper_tiles else 0
+    launcher(
+        _matmul,
+        (tiles, splits),
+        *arguments,
+        launcher.scratch,
+        launcher.counters,
+        prefetch_columns,
+        **constants,
+    )
 
 
 @jit
@@ -174,7 +184,7 @@ def epilogue(
     rows: tl.tensor,
     outputs: tl.tensor,
     width: tl.tensor,
-    GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     ACCUMULATE: tl.constexpr,
     M: tl.constexpr,
     N: tl.constexpr,
@@ -185,11 +195,11 @@ def epilogue(
     if bias is not None:
         total += tl.load(bias + n, n < outputs).to(tl.float32)[None, :]
     row = out + m[:, None] * width
-    if GATED:
+    if ACTIVATION:
         gate, up = tl.split(tl.reshape(total, (M, N // 2, 2)))
         column = tile_n * (N // 2) + tl.arange(0, N // 2)
         inside = (m < rows)[:, None] & (column < width)[None, :]
-        tl.store(row + column[None, :], activate(gate, GATED) * up, inside)
+        tl.store(row + column[None, :], activate(gate, ACTIVATION) * up, inside)
     elif ACCUMULATE:
         # Each element has one writer, so this is deterministic. Unlike a load, it needs no registers.
         tl.atomic_add(row + n[None, :], total, (m < rows)[:, None] & (n < outputs)[None, :], sem="relaxed")
@@ -241,7 +251,7 @@ def _persistent_matmul(
     input_units: tl.tensor,
     width_units: tl.tensor,
     ALIGN: tl.constexpr,
-    GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     ACCUMULATE: tl.constexpr,
     M: tl.constexpr,
     N: tl.constexpr,
@@ -262,8 +272,10 @@ def _persistent_matmul(
             total = tl.dot(xs.load([tile_m * M, step * K]), tl.trans(ws.load([tile_n * N, step * K])), total)
         # The result is stored through shared memory, where only half a tile fits beside the operands.
         left, right = tl.split(tl.permute(tl.reshape(total, (M, 2, N // 2)), (0, 2, 1)))
-        epilogue(left, tile_m, 2 * tile_n, out, bias, rows, outputs, width, GATED, ACCUMULATE, M, N // 2)
-        epilogue(right, tile_m, 2 * tile_n + 1, out, bias, rows, outputs, width, GATED, ACCUMULATE, M, N // 2)
+        epilogue(left, tile_m, 2 * tile_n, out, bias, rows, outputs, width, ACTIVATION, ACCUMULATE, M, N // 2)
+        epilogue(
+            right, tile_m, 2 * tile_n + 1, out, bias, rows, outputs, width, ACTIVATION, ACCUMULATE, M, N // 2
+        )
 
 
 @jit
@@ -281,7 +293,7 @@ def _matmul(
     prefetch_columns: tl.tensor,
     ALIGN: tl.constexpr,
     RAGGED: tl.constexpr,
-    GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     ACCUMULATE: tl.constexpr,
     SPLIT: tl.constexpr,
     M: tl.constexpr,
@@ -322,4 +334,6 @@ def _matmul(
                 return
             total = split_k_reduce(m < rows, partials, M, N)
 
-    epilogue(total, tile_m, tile_n, out, bias, rows, outputs, width_units * ALIGN, GATED, ACCUMULATE, M, N)
+    epilogue(
+        total, tile_m, tile_n, out, bias, rows, outputs, width_units * ALIGN, ACTIVATION, ACCUMULATE, M, N
+    )

@@ -43,17 +43,23 @@ def choose_tile(outputs: int, inputs: int, normed: bool) -> MatvecTile:
 
 
 def launch(
-    gpu: Launcher, out: Tensor, x: Tensor, linear: Linear, norm: Norm | None = None, accumulate: bool = False
+    launcher: Launcher,
+    out: Tensor,
+    x: Tensor,
+    linear: Linear,
+    norm: Norm | None = None,
+    accumulate: bool = False,
 ) -> None:
     outputs, inputs = linear.weight.shape
     tile = choose_tile(outputs, inputs, norm is not None)
-    gpu(
+    gain, eps = norm or (None, None)
+    launcher(
         _matvec,
         (cdiv(outputs, tile.n),),
-        *(out, x, linear.weight, linear.bias, *(norm or (None, None))),
+        *(out, x, linear.weight, linear.bias, gain, eps),
         OUTPUTS=outputs,
         INPUTS=inputs,
-        GATED=linear.gated,
+        ACTIVATION=linear.activation,
         ACCUMULATE=accumulate,
         N=tile.n,
         K=tile.k,
@@ -71,7 +77,7 @@ def _matvec(
     eps: tl.tensor,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
-    GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     ACCUMULATE: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
@@ -96,7 +102,7 @@ def _matvec(
     total = tl.sum(sums, 1)
     if gain is not None:
         total *= tl.rsqrt(tl.sum(squares) / INPUTS + eps)
-    epilogue(total, out, bias, OUTPUTS, GATED, ACCUMULATE, N)
+    epilogue(total, out, bias, OUTPUTS, ACTIVATION, ACCUMULATE, N)
 
 
 @jit
@@ -105,7 +111,7 @@ def epilogue(
     out: tl.tensor,
     bias: tl.tensor,
     OUTPUTS: tl.constexpr,
-    GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     ACCUMULATE: tl.constexpr,
     N: tl.constexpr,
 ) -> None:
@@ -113,10 +119,10 @@ def epilogue(
     n = tl.program_id(0) * N + tl.arange(0, N)
     if bias is not None:
         total += tl.load(bias + n, n < OUTPUTS).to(tl.float32)
-    if GATED:
+    if ACTIVATION:
         gate, up = tl.split(tl.reshape(total, (N // 2, 2)))
         column = tl.program_id(0) * (N // 2) + tl.arange(0, N // 2)
-        tl.store(out + column, activate(gate, GATED) * up, column < OUTPUTS // 2)
+        tl.store(out + column, activate(gate, ACTIVATION) * up, column < OUTPUTS // 2)
     else:
         if ACCUMULATE:
             total += tl.load(out + n, n < OUTPUTS)

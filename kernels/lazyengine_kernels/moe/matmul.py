@@ -63,7 +63,7 @@ def choose_tile(target: Target, rows: float) -> MatmulTile:
 
 
 def launch(
-    gpu: Launcher,
+    launcher: Launcher,
     out: Tensor,
     x: Tensor,
     experts: Experts,
@@ -75,8 +75,8 @@ def launch(
     count = len(experts.down.weight)
     pairs = tokens * top_k
     hidden = out.shape[1]
-    tile = choose_tile(gpu.target, power_of_two(tokens) * top_k / count)
-    gpu(
+    tile = choose_tile(launcher.target, power_of_two(tokens) * top_k / count)
+    launcher(
         _moe_list_pairs,
         (count,),
         scratch.lists,
@@ -91,10 +91,10 @@ def launch(
         (scratch.results, scratch.activations, experts.down),
     ):
         weight = linear.weight
-        gated = linear.gated
+        activation = linear.activation
         # Each list may end in a tile that is not full.
         grid = (cdiv(weight.shape[1], tile.n), min(count, pairs) + pairs // tile.m)
-        gpu(
+        launcher(
             _moe_matmul,
             grid,
             *(result, source, weight, scratch.lists, tokens),
@@ -102,9 +102,9 @@ def launch(
             PADDED=power_of_two(count),
             OUTPUTS=weight.shape[1],
             INPUTS=linear.inputs,
-            PACKING=linear.packing and linear.packing.constants(gpu.target),
-            PAIRS_PER_ROW=top_k if gated else 1,
-            GATED=gated,
+            PACKING=linear.packing and linear.packing.constants(launcher.target),
+            PAIRS_PER_ROW=top_k if activation else 1,
+            ACTIVATION=activation,
             M=tile.m,
             N=tile.n,
             K=tile.k,
@@ -112,7 +112,7 @@ def launch(
             num_stages=tile.stages,
         )
     constants = {"WIDTH": hidden, "TOP_K": top_k, "ACCUMULATE": accumulate, "BLOCK": _BLOCK}
-    gpu(
+    launcher(
         _moe_sum_pairs, (tokens, cdiv(hidden, _BLOCK)), out, scratch.results, routes.topk_weights, **constants
     )
 
@@ -151,7 +151,7 @@ def _moe_matmul(
     INPUTS: tl.constexpr,
     PACKING: tl.constexpr,
     PAIRS_PER_ROW: tl.constexpr,
-    GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     M: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
@@ -179,11 +179,11 @@ def _moe_matmul(
         )
 
     pair = pairs[:, None]
-    if GATED:
+    if ACTIVATION:
         gate, up = tl.split(tl.reshape(total, (M, N // 2, 2)))
         column = (tl.program_id(0) * (N // 2) + tl.arange(0, N // 2))[None, :]
         wanted = listed[:, None] & (column < OUTPUTS // 2)
-        tl.store(out + pair * (OUTPUTS // 2) + column, activate(gate, GATED) * up, wanted)
+        tl.store(out + pair * (OUTPUTS // 2) + column, activate(gate, ACTIVATION) * up, wanted)
     else:
         tl.store(out + pair * OUTPUTS + n[None, :], total, listed[:, None] & (n < OUTPUTS)[None, :])
 

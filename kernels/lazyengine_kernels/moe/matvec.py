@@ -31,7 +31,7 @@ def reference(
 
 
 def launch(
-    gpu: Launcher,
+    launcher: Launcher,
     out: Tensor,
     x: Tensor,
     norm: Norm,
@@ -47,25 +47,25 @@ def launch(
     padded_hidden = power_of_two(hidden)
     # Each program reads the whole input. A quantised row is short compared with that, so it takes more rows.
     rows = 4 if up.packing is None else 8
-    gpu(
+    launcher(
         _moe_matvec_gate_up,
         (cdiv(2 * size, rows), top_k),
         *(scratch.activations, x, *norm, up.weight, routes.experts),
         HIDDEN=hidden,
         SIZE=size,
-        PACKING=up.packing and up.packing.constants(gpu.target),
-        ACTIVATION=up.gated,
+        PACKING=up.packing and up.packing.constants(launcher.target),
+        ACTIVATION=up.activation,
         N=rows,
         K=padded_hidden,
         num_warps=_warps(4 * padded_hidden) if up.packing is None else count_warps(padded_hidden, up.packing),
     )
-    gpu(
+    launcher(
         _moe_matvec_down,
         (hidden,),
         *(out, scratch.activations, down.weight, *routes),
         HIDDEN=hidden,
         SIZE=size,
-        PACKING=down.packing and down.packing.constants(gpu.target),
+        PACKING=down.packing and down.packing.constants(launcher.target),
         TOP_K=top_k,
         ACCUMULATE=accumulate,
         PADDED_TOP_K=power_of_two(top_k),

@@ -46,9 +46,9 @@ def reference(routes: Routes, logits: Tensor, router: MoeRouter) -> None:
     routes.topk_weights.copy_(topk_weights)
 
 
-def launch(gpu: Launcher, routes: Routes, logits: Tensor, router: MoeRouter) -> None:
+def launch(launcher: Launcher, routes: Routes, logits: Tensor, router: MoeRouter) -> None:
     tokens, top_k = routes.experts.shape
-    gpu(
+    launcher(
         _route,
         (tokens,),
         *(*routes, logits, router.scales),

@@ -15,11 +15,11 @@ def reference(out: Tensor, x: Tensor, norm: Norm, scalar: Tensor | None = None) 
         out.mul_(scalar)
 
 
-def launch(gpu: Launcher, out: Tensor, x: Tensor, norm: Norm, scalar: Tensor | None = None) -> None:
+def launch(launcher: Launcher, out: Tensor, x: Tensor, norm: Norm, scalar: Tensor | None = None) -> None:
     rows, width = x.shape
     block = power_of_two(width)
     warps = 8 if block > 2048 else 4
-    gpu(_add_norm, (rows,), out, x, *norm, scalar, WIDTH=width, BLOCK=block, num_warps=warps)
+    launcher(_add_norm, (rows,), out, x, *norm, scalar, WIDTH=width, BLOCK=block, num_warps=warps)
 
 
 @jit

@@ -17,8 +17,8 @@ def reference(out: Tensor, source: Tensor, count: int) -> None:
     out[:count] = source[:count]
 
 
-def launch(gpu: Launcher, out: Tensor, source: Tensor, count: int) -> None:
-    gpu(_copy, (cdiv(count, _BLOCK),), out, source, count, BLOCK=_BLOCK)
+def launch(launcher: Launcher, out: Tensor, source: Tensor, count: int) -> None:
+    launcher(_copy, (cdiv(count, _BLOCK),), out, source, count, BLOCK=_BLOCK)
 
 
 @jit

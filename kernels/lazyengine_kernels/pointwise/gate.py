@@ -33,7 +33,7 @@ def reference(
 
 
 def launch(
-    gpu: Launcher,
+    launcher: Launcher,
     out: Tensor,
     values: Tensor,
     gates: Tensor,
@@ -46,7 +46,7 @@ def launch(
     gain, eps = norm or (None, None)
     size = _BLOCK if norm is None else len(norm.weight)
     heads = cdiv(_BLOCK, power_of_two(size))
-    gpu(
+    launcher(
         _gate,
         (rows, cdiv(width, heads * size)),
         *(out, values, gates, values_at, gain, eps),

@@ -28,7 +28,7 @@ def reference(
 
 
 def launch(
-    gpu: Launcher,
+    launcher: Launcher,
     out: Tensor,
     table: Tensor,
     index: Tensor,
@@ -36,8 +36,8 @@ def launch(
     packing: PackedLayout | None = None,
 ) -> None:
     rows, width = out.shape
-    constants = {"WIDTH": width, "PACKING": packing and packing.constants(gpu.target), "BLOCK": _BLOCK}
-    gpu(_gather, (rows, cdiv(width, _BLOCK)), out, table, index, through, **constants)
+    constants = {"WIDTH": width, "PACKING": packing and packing.constants(launcher.target), "BLOCK": _BLOCK}
+    launcher(_gather, (rows, cdiv(width, _BLOCK)), out, table, index, through, **constants)
 
 
 @jit

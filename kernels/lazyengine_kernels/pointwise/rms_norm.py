@@ -26,11 +26,11 @@ def reference(out: Tensor, x: Tensor, norm: Norm) -> None:
     out.copy_(norm(x))
 
 
-def launch(gpu: Launcher, out: Tensor, x: Tensor, norm: Norm) -> None:
+def launch(launcher: Launcher, out: Tensor, x: Tensor, norm: Norm) -> None:
     rows, width = x.shape
     block = power_of_two(width)
     warps = 8 if block > 2048 else 4
-    gpu(_rms_norm, (rows,), out, x, norm.weight, norm.eps, WIDTH=width, BLOCK=block, num_warps=warps)
+    launcher(_rms_norm, (rows,), out, x, norm.weight, norm.eps, WIDTH=width, BLOCK=block, num_warps=warps)
 
 
 @jit

@@ -19,9 +19,9 @@ def reference(out: Tensor, x: Tensor, factor: float = 1.0, softcap: float = 0.0)
     out.copy_((y / softcap).tanh() * softcap if softcap else y)
 
 
-def launch(gpu: Launcher, out: Tensor, x: Tensor, factor: float = 1.0, softcap: float = 0.0) -> None:
+def launch(launcher: Launcher, out: Tensor, x: Tensor, factor: float = 1.0, softcap: float = 0.0) -> None:
     rows, width = x.shape
-    gpu(
+    launcher(
         _scale_softcap,
         (rows, cdiv(width, _BLOCK)),
         out,

@@ -14,9 +14,9 @@ def reference(out: Tensor, x: Tensor, order: Tensor) -> None:
     out.copy_(x[:, order])
 
 
-def launch(gpu: Launcher, out: Tensor, x: Tensor, order: Tensor) -> None:
+def launch(launcher: Launcher, out: Tensor, x: Tensor, order: Tensor) -> None:
     rows, width = out.shape
-    gpu(_act_order_gather, (rows, cdiv(width, _BLOCK)), out, x, order, WIDTH=width, BLOCK=_BLOCK)
+    launcher(_act_order_gather, (rows, cdiv(width, _BLOCK)), out, x, order, WIDTH=width, BLOCK=_BLOCK)
 
 
 @jit

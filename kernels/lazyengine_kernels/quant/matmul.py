@@ -82,24 +82,24 @@ def choose_tile(target: Target, rows: int, outputs: int, packing: PackedLayout) 
     return look_up_tile(_HOPPER[packing.bits] if target.hopper_tiles else _PORTABLE, rows, outputs)
 
 
-def launch(gpu: Launcher, out: Tensor, x: Tensor, linear: Linear, accumulate: bool = False) -> None:
+def launch(launcher: Launcher, out: Tensor, x: Tensor, linear: Linear, accumulate: bool = False) -> None:
     assert linear.packing is not None
     rows = len(x)
     outputs = len(linear.weight)
     if rows <= matmul_few_rows.MAX_FEW_ROWS and x.element_size() == 2:
-        matmul_few_rows.launch(gpu, out, x, linear, accumulate)
+        matmul_few_rows.launch(launcher, out, x, linear, accumulate)
         return
-    tile = choose_tile(gpu.target, rows, outputs, linear.packing)
+    tile = choose_tile(launcher.target, rows, outputs, linear.packing)
     tiles = cdiv(rows, tile.m) * cdiv(outputs, tile.n)
-    gpu(
+    launcher(
         _quant_matmul,
-        (tiles, count_splits(gpu, tile, tiles, linear.inputs)),
-        *(out, x, linear.weight, linear.bias, rows, gpu.scratch, gpu.counters),
-        _PREFETCH_BYTES if gpu.target.hopper_tiles else 0,
+        (tiles, count_splits(launcher, tile, tiles, linear.inputs)),
+        *(out, x, linear.weight, linear.bias, rows, launcher.scratch, launcher.counters),
+        _PREFETCH_BYTES if launcher.target.hopper_tiles else 0,
         OUTPUTS=outputs,
         WIDTH=out.stride(0),
-        PACKING=linear.packing.constants(gpu.target),
-        GATED=linear.gated,
+        PACKING=linear.packing.constants(launcher.target),
+        ACTIVATION=linear.activation,
         ACCUMULATE=accumulate,
         SPLIT=tile.occupancy > 0,
         M=tile.m,
@@ -151,7 +151,7 @@ def _quant_matmul(
     OUTPUTS: tl.constexpr,
     WIDTH: tl.constexpr,
     PACKING: tl.constexpr,
-    GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     ACCUMULATE: tl.constexpr,
     SPLIT: tl.constexpr,
     M: tl.constexpr,
@@ -183,4 +183,4 @@ def _quant_matmul(
             if not split_k_store(total, m < count, partials, counters, M, N):
                 return
             total = split_k_reduce(m < count, partials, M, N)
-    epilogue(total, tile_m, tile_n, out, bias, count, OUTPUTS, WIDTH, GATED, ACCUMULATE, M, N)
+    epilogue(total, tile_m, tile_n, out, bias, count, OUTPUTS, WIDTH, ACTIVATION, ACCUMULATE, M, N)

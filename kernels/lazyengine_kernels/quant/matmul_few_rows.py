@@ -56,18 +56,18 @@ def choose_tile(outputs: int, packing: PackedLayout) -> FewRowsTile:
     )
 
 
-def launch(gpu: Launcher, out: Tensor, x: Tensor, linear: Linear, accumulate: bool = False) -> None:
+def launch(launcher: Launcher, out: Tensor, x: Tensor, linear: Linear, accumulate: bool = False) -> None:
     assert linear.packing is not None
     outputs = len(linear.weight)
     tile = choose_tile(outputs, linear.packing)
-    gpu(
+    launcher(
         _quant_matmul_few_rows,
         (cdiv(outputs, tile.n),),
         *(out, x, linear.weight, linear.bias, len(x)),
         OUTPUTS=outputs,
         WIDTH=out.stride(0),
-        PACKING=linear.packing.constants(gpu.target),
-        GATED=linear.gated,
+        PACKING=linear.packing.constants(launcher.target),
+        ACTIVATION=linear.activation,
         ACCUMULATE=accumulate,
         N=tile.n,
         WARPS=tile.warps,
@@ -185,7 +185,7 @@ def _quant_matmul_few_rows(
     OUTPUTS: tl.constexpr,
     WIDTH: tl.constexpr,
     PACKING: tl.constexpr,
-    GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     ACCUMULATE: tl.constexpr,
     N: tl.constexpr,
     WARPS: tl.constexpr,
@@ -234,4 +234,4 @@ def _quant_matmul_few_rows(
         total = tl.permute(tl.join(total, _gather_sums(second)), (0, 1, 2, 4, 3))
         total = tl.reshape(total, (WARPS, 8, 8, 4))
     total = tl.reshape(tl.permute(tl.sum(total, 0), (1, 0, 2)), (8, N))
-    epilogue(total, 0, tl.program_id(0), out, bias, count, OUTPUTS, WIDTH, GATED, ACCUMULATE, 8, N)
+    epilogue(total, 0, tl.program_id(0), out, bias, count, OUTPUTS, WIDTH, ACTIVATION, ACCUMULATE, 8, N)

@@ -33,17 +33,17 @@ def choose_tile(outputs: int, packing: PackedLayout) -> MatvecTile:
     return MatvecTile(rows if warps > 1 else 8, columns, warps)
 
 
-def launch(gpu: Launcher, out: Tensor, x: Tensor, linear: Linear, accumulate: bool = False) -> None:
+def launch(launcher: Launcher, out: Tensor, x: Tensor, linear: Linear, accumulate: bool = False) -> None:
     assert linear.packing is not None
     outputs = len(linear.weight)
     tile = choose_tile(outputs, linear.packing)
-    gpu(
+    launcher(
         _quant_matvec,
         (cdiv(outputs, tile.n),),
         *(out, x, linear.weight, linear.bias),
         OUTPUTS=outputs,
-        PACKING=linear.packing.constants(gpu.target),
-        GATED=linear.gated,
+        PACKING=linear.packing.constants(launcher.target),
+        ACTIVATION=linear.activation,
         ACCUMULATE=accumulate,
         N=tile.n,
         K=tile.k,
@@ -59,7 +59,7 @@ def _quant_matvec(
     bias: tl.tensor,
     OUTPUTS: tl.constexpr,
     PACKING: tl.constexpr,
-    GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     ACCUMULATE: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
@@ -79,4 +79,4 @@ def _quant_matvec(
             next_codes, next_words = fetch(rows, start + U, PACKING, U, True)
         more, _ = sum_runs(codes, words, x, None, start, PACKING)
         sums += more
-    epilogue(tl.sum(sums, 1), out, bias, OUTPUTS, GATED, ACCUMULATE, N)
+    epilogue(tl.sum(sums, 1), out, bias, OUTPUTS, ACTIVATION, ACCUMULATE, N)

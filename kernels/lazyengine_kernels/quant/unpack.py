@@ -16,9 +16,11 @@ def reference(out: Tensor, weight: Tensor, packing: PackedLayout) -> None:
     out.copy_(packing.unpack(weight))
 
 
-def launch(gpu: Launcher, out: Tensor, weight: Tensor, packing: PackedLayout) -> None:
+def launch(launcher: Launcher, out: Tensor, weight: Tensor, packing: PackedLayout) -> None:
     grid = (cdiv(len(out), _ROWS) * cdiv(packing.inputs, _COLUMNS),)
-    gpu(_unpack, grid, out, weight, len(out), PACKING=packing.constants(gpu.target), N=_ROWS, K=_COLUMNS)
+    launcher(
+        _unpack, grid, out, weight, len(out), PACKING=packing.constants(launcher.target), N=_ROWS, K=_COLUMNS
+    )
 
 
 @jit

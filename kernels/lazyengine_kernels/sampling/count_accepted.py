@@ -37,8 +37,8 @@ def reference(history: Tensor, sampled: Tensor, slots: Tensor, drafts: DraftRows
             history[slots[row], 0, token] += 2
 
 
-def launch(gpu: Launcher, history: Tensor, sampled: Tensor, slots: Tensor, drafts: DraftRows) -> None:
-    gpu(
+def launch(launcher: Launcher, history: Tensor, sampled: Tensor, slots: Tensor, drafts: DraftRows) -> None:
+    launcher(
         _count_accepted,
         (len(sampled),),
         history,

@@ -29,14 +29,14 @@ def reference(values: Tensor, ids: Tensor, logits: Tensor, tokens: Tensor, wante
 
 
 def launch(
-    gpu: Launcher, values: Tensor, ids: Tensor, logits: Tensor, tokens: Tensor, wanted: Tensor
+    launcher: Launcher, values: Tensor, ids: Tensor, logits: Tensor, tokens: Tensor, wanted: Tensor
 ) -> None:
     rows, vocabulary = logits.shape
     chunks = cdiv(vocabulary, _CHUNK)
     assert rows * chunks * _RECORD <= SCRATCH_FLOATS
-    common = (gpu.scratch, logits, tokens, wanted)
-    gpu(_logprobs_chunks, (chunks, rows), *common, VOCABULARY=vocabulary, CHUNK=_CHUNK)
-    gpu(
+    common = (launcher.scratch, logits, tokens, wanted)
+    launcher(_logprobs_chunks, (chunks, rows), *common, VOCABULARY=vocabulary, CHUNK=_CHUNK)
+    launcher(
         _logprobs_merge,
         (rows,),
         *common,

@@ -47,7 +47,7 @@ def reference(
 
 
 def launch(
-    gpu: Launcher,
+    launcher: Launcher,
     out: Tensor,
     logits: Tensor,
     history: Tensor,
@@ -58,7 +58,7 @@ def launch(
 ) -> None:
     rows, vocabulary = logits.shape
     grid = (cdiv(vocabulary, _BLOCK), rows)
-    gpu(
+    launcher(
         _penalties,
         grid,
         out,

@@ -77,7 +77,7 @@ def _sample_row(logits: np.ndarray, settings: list[float], seed: int, position: 
 
 
 def launch(
-    gpu: Launcher,
+    launcher: Launcher,
     out: Tensor,
     logits: Tensor,
     batch: SampleBatch,
@@ -92,18 +92,18 @@ def launch(
     assert rows * stride <= SCRATCH_FLOATS
     shape = {"VOCABULARY": vocabulary, "CHUNK": _CHUNK, "CHUNKS": power_of_two(chunks), "STRIDE": stride}
     grid = (chunks, rows)
-    common = (gpu.scratch, logits, batch.settings)
+    common = (launcher.scratch, logits, batch.settings)
     # Passes 0 to 5 search for top-k, and 6 to 11 for top-p.
     first = 0 if batch.top_k else _PASSES
     end = 2 * _PASSES if batch.top_p else _PASSES
-    gpu(_sample_maxima, grid, gpu.scratch, logits, **shape)
+    launcher(_sample_maxima, grid, launcher.scratch, logits, **shape)
     for number in range(first, end):
-        gpu(_sample_histogram, grid, *common, first, number, **shape)
-    gpu(_sample_argmax, grid, *common, first, end, batch.seeds, batch.positions, **shape)
-    gpu(
+        launcher(_sample_histogram, grid, *common, first, number, **shape)
+    launcher(_sample_argmax, grid, *common, first, end, batch.seeds, batch.positions, **shape)
+    launcher(
         _sample_store,
         (rows,),
-        gpu.scratch,
+        launcher.scratch,
         out,
         latest,
         None if batch.drafts else history,
@@ -111,7 +111,7 @@ def launch(
         **shape,
     )
     if history is not None and batch.drafts is not None:
-        count_accepted.launch(gpu, history, out, batch.slots, batch.drafts)
+        count_accepted.launch(launcher, history, out, batch.slots, batch.drafts)
 
 
 @jit

@@ -19,10 +19,10 @@ def reference(out: Tensor, logits: Tensor, masks: Tensor) -> None:
     out.copy_(logits.masked_fill(masks[:, tokens // 64] >> tokens % 64 & 1 == 0, -torch.inf))
 
 
-def launch(gpu: Launcher, out: Tensor, logits: Tensor, masks: Tensor) -> None:
+def launch(launcher: Launcher, out: Tensor, logits: Tensor, masks: Tensor) -> None:
     rows, vocabulary = logits.shape
     grid = (cdiv(vocabulary, _BLOCK), rows)
-    gpu(_token_mask, grid, out, logits, masks, VOCABULARY=vocabulary, WORDS=masks.shape[1], BLOCK=_BLOCK)
+    launcher(_token_mask, grid, out, logits, masks, VOCABULARY=vocabulary, WORDS=masks.shape[1], BLOCK=_BLOCK)
 
 
 @jit

@@ -127,7 +127,7 @@ class FallbackBackend(Backend):
             with translating_errors(self.source):
                 module = load_modules(self._spec, config.dtype, dummy)
             layout = WeightLayout(list_weights(module, dummy))
-            return module, load_weights(layout, {}, config.gpu is not None, folder)
+            return module, load_weights(layout, {}, config.capability is not None, folder)
 
         # Neither runs in the caller's thread, where `spaces` sends every torch op through Python.
         with ThreadPoolExecutor(2) as threads:

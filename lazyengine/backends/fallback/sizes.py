@@ -36,14 +36,14 @@ class FallbackSizes:
         # Logits for every token, or a scan written in plain torch, take many times a layer's memory.
         is_lean = self.spec.keeps_logits and not self.spec.recurrent
         on_a_gpu = 32768 if is_lean else 4096
-        step_tokens = 1024 if self.config.gpu is None else on_a_gpu
+        step_tokens = 1024 if self.config.capability is None else on_a_gpu
         cost = self.cost()
         pass_tokens = int(cost.steps(1, 0, 0) / cost.prefill(0, 1))
         return BatchLimits(self.spec.batching, self.config.max_length, step_tokens, pass_tokens)
 
     def cost(self) -> cost_model.CostModel:
         spec = self.spec
-        hardware = cost_model.CPU if self.config.gpu is None else cost_model.GPU
+        hardware = cost_model.CPU if self.config.capability is None else cost_model.GPU
         return cost_model.CostModel(
             hardware=hardware._replace(step_s=hardware.step_s + spec.depth * _LAYER_S),
             weight_bytes=(spec.parameters + spec.vision_parameters) * self.config.dtype.itemsize,

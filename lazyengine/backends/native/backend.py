@@ -50,7 +50,7 @@ class NativeModel(PreparedModel):
         drafter = None
         if config.speculation is not None:
             drafter = Drafter(config.speculation, self.cost, config.max_draft_rows)
-        scheduler = Scheduler(cache, config.slots, self.sizes.chunk, drafter)
+        scheduler = Scheduler(cache, config.slots, self.sizes.max_step_tokens, drafter)
         runner = NativeRunner(self.sizes, self.weights.layout, device, upload, pool.pages, cache)
         pool.set_budget(reserved=runner.sampler.deferred_bytes)
         return Engine(device, upload, scheduler, runner, pool, offloader, self.cost)
@@ -115,7 +115,7 @@ class NativeBackend(Backend):
         # Neither runs in the caller's thread, where `spaces` sends every torch op through Python.
         with ThreadPoolExecutor(2) as threads:
             binaries = threads.submit(precompile, config, partial(find_variants, sizes))
-            weights = threads.submit(load_weights, layout, tensors, config.gpu is not None, folder)
+            weights = threads.submit(load_weights, layout, tensors, config.capability is not None, folder)
         adapter_hash = adapter.digest() if adapter is not None and not dummy else None
         identity = (self.source, config.dtype, sorted(spec.packings.items()), adapter_hash)
         return NativeModel(

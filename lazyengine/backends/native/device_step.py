@@ -38,7 +38,7 @@ class DeviceStep:
         self.inputs_start = config.slots + 1
         self.token_buffer = allocate((self.inputs_start + self._max_input_words(sizes),), torch.int64)
         latest_tokens, self.inputs = self.token_buffer.tensor_split([self.inputs_start])
-        self.decoder = Decoder(spec, weights, pages, ops, allocate, sizes.chunk, config.dtype)
+        self.decoder = Decoder(spec, weights, pages, ops, allocate, sizes.max_step_tokens, config.dtype)
         self.head = OutputHead(spec, weights, self.decoder.workspace, allocate, config.max_samples)
         self.sampler = Sampler(config, spec.vocabulary, ops, allocate, latest_tokens)
 
@@ -78,6 +78,6 @@ class DeviceStep:
     def _max_input_words(self, sizes: NativeSizes) -> int:
         config = sizes.config
         features = SamplingFeatures(masks=True, drafts=True)
-        largest = StepShape.decode(config.max_samples, features)._replace(tokens=sizes.chunk)
+        largest = StepShape.decode(config.max_samples, features)._replace(tokens=sizes.max_step_tokens)
         addresses = 1 + len(self._spec.groups) * config.slots * cdiv(config.max_length, PAGE)
         return NativeInputs.size(self.counts(largest)) + addresses

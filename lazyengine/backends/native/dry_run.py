@@ -27,8 +27,8 @@ def find_variants(sizes: NativeSizes, target: Target) -> set[Variant]:
         rows = 1 + config.speculation.drafts
         step.run(StepShape.decode(rows, SamplingFeatures(history=True, drafts=True), alone=True))
     # A kernel's variant depends on the number of rows only through the next power of two.
-    for power in range(sizes.chunk.bit_length() + 1):
-        tokens = min(1 << power, sizes.chunk)
+    for power in range(sizes.max_step_tokens.bit_length() + 1):
+        tokens = min(1 << power, sizes.max_step_tokens)
         samples = min(tokens, config.max_samples)
         step.run(StepShape(tokens, samples, 1, tokens, samples, SamplingFeatures()))
         step.logits_of(step.inputs[:samples])

@@ -34,9 +34,9 @@ class NativeSizes:
         return list_weights(self.spec, self.config.dtype, self.config.max_length)
 
     @property
-    def chunk(self) -> int:
+    def max_step_tokens(self) -> int:
         """The most tokens in a step: enough to keep the device busy, few enough to stop promptly."""
-        has_kernels = self.config.gpu is not None and self.config.target is not None
+        has_kernels = self.config.capability is not None and self.config.target is not None
         return max(self.config.slots, 4096 if has_kernels else 256)
 
     @property
@@ -63,7 +63,7 @@ class NativeSizes:
         """The pages that one sequence of that length needs."""
         states = STATE_PAGES * min(self.config.slots, _MIN_STATES)
         return [
-            states if group.recurrent else pages_needed(tokens, group.window, self.chunk, PAGE)
+            states if group.recurrent else pages_needed(tokens, group.window, self.max_step_tokens, PAGE)
             for group in self.spec.groups
         ]
 
@@ -87,7 +87,7 @@ class NativeSizes:
         overhead = cost_model.GPU.draft_overhead * max(1, 2 * active_parameters / read)
         gpu = cost_model.GPU._replace(draft_overhead=overhead)
         return cost_model.CostModel(
-            hardware=cost_model.CPU if self.config.gpu is None else gpu,
+            hardware=cost_model.CPU if self.config.capability is None else gpu,
             weight_bytes=read,
             token_flops=2 * (active_parameters - spec.vocabulary * spec.hidden),
             cache_bytes=self.bytes_of([0 if group.recurrent else 1 for group in spec.groups]) // PAGE,

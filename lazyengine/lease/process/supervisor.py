@@ -20,7 +20,7 @@ from lazyengine.lease.process import child
 from lazyengine.lease.process.channel import Channel, socket_pair
 from lazyengine.worker.protocol import Done, Failed, Job, Message, Progress, WorkerDied
 from lazyengine.worker.watchdog import Watchdog
-from lazyengine.worker.worker import HEARTBEAT_S, Worker
+from lazyengine.worker.worker import EMPTY_PROGRESS_S, Worker
 
 _POLL_S = 0.05
 _STACK_S = 0.5  # for a stalled worker to write its stacks
@@ -88,7 +88,7 @@ class WorkerProcess:
         try:
             while not isinstance(message, Done | Failed):
                 try:
-                    message = inbox.get(timeout=HEARTBEAT_S)
+                    message = inbox.get(timeout=EMPTY_PROGRESS_S)
                 except queue.Empty:
                     # Nothing fills the inbox in a fork of the caller.
                     message = Progress() if os.getpid() == self._owner else Exception("it is the parent's")

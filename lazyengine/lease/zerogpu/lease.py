@@ -70,8 +70,9 @@ class ZeroGpu:
         self._ending: deque[LeaseListener] = deque(maxlen=8)  # cancelled, and not yet over
         self._pids: set[int] = set()
 
-        def lease(duration: int, flag: int, payload: bytes | Path) -> Iterator[bytes]:
-            with contextlib.closing(_work(find_worker(), payload)) as messages:
+        def run_in_worker(duration: int, flag: int, payload: bytes | Path) -> Iterator[bytes]:
+            """The function that ``spaces`` runs on the GPU. It takes a pickled job, and yields frames."""
+            with contextlib.closing(_run_job(find_worker(), payload)) as messages:
                 for message in messages:
                     if isinstance(message, Progress) and cancelled[flag]:
                         return
@@ -79,9 +80,11 @@ class ZeroGpu:
                     if isinstance(message, Failed) and message.fatal:
                         raise LazyEngineError("The worker failed.")  # makes `spaces` drop it
 
-        self._task = lease
-        self._lease = spaces.GPU(duration=lambda duration, flag, payload: duration, size=size)(lease)
-        if self._lease is not lease:  # else `spaces` is not in ZeroGPU mode, and runs the function in place
+        decorate = spaces.GPU(duration=lambda duration, flag, payload: duration, size=size)
+        self._run_in_worker = decorate(run_in_worker)
+        self._undecorated = run_in_worker
+        # Unless `spaces` is in ZeroGPU mode, it returns the function as it is.
+        if self._run_in_worker is not run_in_worker:
             check_spaces("engine")
             check_gradio("cancel", "ZeroGPU's queue")
 
@@ -109,7 +112,7 @@ class ZeroGpu:
         self._cancelled[flag] = 0
         cancel = partial(self._cancelled.__setitem__, flag, 1)
         duration = round(job.seconds / duration_factor(self._size))
-        listener = LeaseListener(job, partial(self._lease, duration, flag), cancel)
+        listener = LeaseListener(job, partial(self._run_in_worker, duration, flag), cancel)
         try:
             for message in listener.messages(context):
                 if isinstance(message, Started):
@@ -128,7 +131,7 @@ class ZeroGpu:
         for child in multiprocessing.active_children():
             if child.pid in self._pids:
                 child.kill()
-        forget_decorated(self._task, self._lease)  # they hold the pipes of their last workers
+        forget_decorated(self._undecorated, self._run_in_worker)  # they hold their last workers' pipes
 
     def _await_cancelled(self) -> None:
         deadline = time.monotonic() + _HANDOVER_S
@@ -137,14 +140,14 @@ class ZeroGpu:
                 self._ending.popleft().wait(deadline - time.monotonic())
 
 
-def _work(worker: Callable[[], Worker] | None, payload: bytes | Path) -> Generator[Message, None, None]:
-    """A lease inside its worker."""
+def _run_job(worker: Callable[[], Worker] | None, payload: bytes | Path) -> Generator[Message, None, None]:
+    """Unpickle a job and give it to this process's ``Worker``."""
     if (forked := _fork_time.take()) is not None:
         gc.freeze()  # a full collection would copy every page that the fork shares
     granted = forked or time.monotonic()
     try:
         assert worker is not None, "the call that asked for this lease holds the engine"
         job = pickle.loads(payload.read_bytes() if isinstance(payload, Path) else payload)
-        yield from worker().run(job, granted, linger=True)
+        yield from worker().run(job, granted, wait_for_saves=True)
     except Exception as error:  # `spaces` would pass on its class name alone
         yield Failed.of(error, fatal=True)

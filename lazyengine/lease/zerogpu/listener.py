@@ -39,10 +39,10 @@ class LeaseListener:
     """Reads a lease to its very end, so that the caller never has to wait for the worker."""
 
     def __init__(
-        self, job: Job, ask: Callable[[bytes | Path], Iterator[bytes]], cancel: Callable[[], None]
+        self, job: Job, run_in_worker: Callable[[bytes | Path], Iterator[bytes]], cancel: Callable[[], None]
     ) -> None:
         self._job = job
-        self._ask = ask
+        self._run_in_worker = run_in_worker
         self._cancel = cancel
         self._inbox: queue.SimpleQueue[Message | Exception | None] = queue.SimpleQueue()
         self._granted: float | None = None
@@ -74,7 +74,7 @@ class LeaseListener:
         ending = None
         try:
             with _payload(self._job) as payload:
-                retry_fork(lambda: self._receive(payload), undo=_release_if_forgotten)
+                retry_fork(lambda: self._read_frames(payload), undo=_release_if_forgotten)
         except BaseException as error:
             ending = self._translate(error)
             ending.__cause__ = error
@@ -82,9 +82,9 @@ class LeaseListener:
         self._over.set()
         self._inbox.put(ending)
 
-    def _receive(self, payload: bytes | Path) -> None:
+    def _read_frames(self, payload: bytes | Path) -> None:
         reassembler = Reassembler()
-        for frame in self._ask(payload):
+        for frame in self._run_in_worker(payload):
             if (message := reassembler.add(frame)) is not None:
                 if isinstance(message, Started):
                     self._granted = time.monotonic() - message.age
