@@ -6,6 +6,8 @@ import itertools
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from lazyengine.core.kv_cache import KvCache
 from lazyengine.core.scheduler import Span, Step
 from lazyengine.engine.sampler_inputs import SamplerInputs
@@ -43,10 +45,10 @@ def build_inputs(
     ids_start = inputs_start + NativeInputs.layout(counts)["token_ids"].start
     token_ids, token_sources = _tokens(step, ids_start)
     positions: list[int] = []
-    offsets: list[int] = []
+    indices: list[int] = []  # of each token in its sequence
     for sequence, start, stop, _ in spans:
         positions += sequence.rope_positions(start, stop)
-        offsets += [index % PAGE for index in range(start, stop)]
+        indices += range(start, stop)
     pages, tables, addresses = _pages(spans, cache, zeros)
     return NativeInputs(
         **vars(sampler),
@@ -54,7 +56,7 @@ def build_inputs(
         token_sources=token_sources + [ids_start] * padding,
         positions=positions + zeros,
         slot_pages=pages,
-        slot_offsets=offsets + zeros,
+        slot_offsets=np.array(indices + zeros) % PAGE,
         logit_rows=[end - 1 for span, end in zip(spans, starts[1:], strict=False) if span.samples] + zeros,
         lengths=[span.stop for span in spans] + [1] * padding,
         starts=starts,
