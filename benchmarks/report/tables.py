@@ -49,7 +49,7 @@ class Table(NamedTuple):
 
 
 COLD_FIRST = Row("Cold first token, s", "cold_first_s", hundredths)
-COLD_FIRST_SMALL_PAGES = Row("Without huge pages, 8 cores", "cold_first_8_cores_s", hundredths)
+COLD_FIRST_SMALL_PAGES = Row("The same without huge pages, 8 cores", "cold_first_8_cores_s", hundredths)
 COLD_GPU = Row("Cold GPU-seconds for the answer", "cold_gpu_s", hundredths)
 WARM_FIRST = [
     Row("Warm first token after 512 tokens, ms", "warm_first_512_s", milliseconds),
@@ -71,9 +71,9 @@ def comparison(model: str) -> Table:
         COLD_FIRST,
         Row("In a process's first call", "first_call_first_s", hundredths),
         COLD_FIRST_SMALL_PAGES,
-        Row("Without huge pages, 4 cores", "cold_first_4_cores_s", hundredths),
+        Row("The same without huge pages, 4 cores", "cold_first_4_cores_s", hundredths),
         COLD_GPU,
-        Row("Without huge pages, 8 cores", "cold_gpu_8_cores_s", hundredths),
+        Row("The same without huge pages, 8 cores", "cold_gpu_8_cores_s", hundredths),
         Row("Extra cold time for 8,192 cached tokens, ms", "history_extra_s", milliseconds),
         *WARM_FIRST,
         RATE,
