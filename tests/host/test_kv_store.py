@@ -165,7 +165,7 @@ class Store(RuleBasedStateMachine):
             assert block.hash in [row["hash"].tobytes() for row in self.ready(block.group).values()]
 
     @rule(who=workers, group=st.integers(0, GROUPS - 1), runs=st.sets(st.sampled_from(RUNS), min_size=1))
-    def pin(self, who, group, runs):
+    def hold(self, who, group, runs):
         wanted = {block.hash: block for block in BLOCKS if block.group == group and block.keys in runs}
         there = {row["hash"].tobytes(): slot for slot, row in self.ready(group).items()}
         _, slots = self.call(who, "hold", group, list(wanted))
@@ -173,7 +173,7 @@ class Store(RuleBasedStateMachine):
         self.workers[who].pins += [(wanted[digest], slot) for digest, slot in slots.items()]
 
     @rule(who=workers, block=blocks, fatal_line=fatal_lines)
-    def pin_closest(self, who, block, fatal_line):
+    def hold_closest(self, who, block, fatal_line):
         group, by_hash = block.group, {b.hash: b for b in BLOCKS if b.group == block.group}
         there = {slot: by_hash[row["hash"].tobytes()] for slot, row in self.ready(group).items()}
         best = max((common(other.keys, block.keys) for other in there.values()), default=0)
@@ -186,7 +186,7 @@ class Store(RuleBasedStateMachine):
 
     @precondition(lambda self: any(worker.pins for worker in self.workers))
     @rule(who=workers)
-    def unpin(self, who):
+    def release(self, who):
         if pins := self.workers[who].pins:
             block, slot = pins.pop(0)
             self.call(who, "release", block.group, [slot])
