@@ -66,6 +66,7 @@ class Guidance:
     grammar: str | None = field(repr=False)
     thinking: ReasoningMarkers | None = None
     budget: int | None = None
+    turn_end: frozenset[int] = frozenset()  # tokens that end this answer, beside the vocabulary's own
 
 
 class Array(NamedTuple):

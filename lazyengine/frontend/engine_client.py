@@ -4,24 +4,31 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import sys
 import warnings
 import weakref
 from collections.abc import Generator, Sequence
 from typing import Any, NamedTuple
 
-from lazyengine import limits
 from lazyengine.backends.base import ModelTraits
 from lazyengine.errors import InvalidRequest, LeaseLost
 from lazyengine.frontend.input_processor import InputProcessor, RequestGroup, match_params
 from lazyengine.frontend.output_processor import OutputProcessor
-from lazyengine.frontend.prompt_reader import is_chat_batch, read_chat, read_prompt, require, split_prompts
+from lazyengine.frontend.prompt_reader import (
+    is_chat_batch,
+    read_chat,
+    read_prompt,
+    require,
+    room_for,
+    split_prompts,
+)
 from lazyengine.host.zerogpu import in_zerogpu_worker
 from lazyengine.lease.cancel_scope import is_cancelled
 from lazyengine.lease.manager import LeaseManager
 from lazyengine.outputs import Chunk, RequestOutput
 from lazyengine.sampling_params import SamplingParams
 from lazyengine.text.messages import is_conversation
-from lazyengine.text.prompts import Prompter
+from lazyengine.text.prompts import Prompter, PromptRoom
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 
@@ -93,7 +100,10 @@ class EngineClient:
     def open_prompts(self, given: Any, params: Params, salt: str | None) -> TokenStream:
         items = split_prompts(given)
         matched = match_params(params, len(items))
-        prompts = (read_prompt(item, self.prompter, salt) for item in items)
+        prompts = (
+            read_prompt(item, self.prompter, salt, room_for(each, self.config.max_length))
+            for item, each in zip(items, matched, strict=True)
+        )
         return self._start(self._inputs.process(prompts, matched))
 
     def open_chat(
@@ -102,22 +112,24 @@ class EngineClient:
         prompter = require(self.prompter, "A chat")
         conversations = given if is_chat_batch(given) else [given]
         matched = match_params(params, len(conversations))
-        prompts = (read_chat(each, prompter, salt, template, self._why_no_images) for each in conversations)
+        prompts = (
+            read_chat(
+                chat, prompter, salt, template, self._why_no_images, room_for(each, self.config.max_length)
+            )
+            for chat, each in zip(conversations, matched, strict=True)
+        )
         return self._start(self._inputs.process(prompts, matched))
 
     def get_tokenizer(self) -> Any:
         return require(self.prompter, "get_tokenizer()").tokenizer
 
     def tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
-        prompter = require(self.prompter, "/tokenize")
-        if add_special_tokens or len(text.encode()) > limits.MAX_PROMPT_BYTES:
-            return prompter.encode(text)  # which refuses a text over the limit
-        return prompter.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        return require(self.prompter, "/tokenize").encode(text, add_special_tokens=add_special_tokens)
 
     def tokenize_chat(self, messages: Any, template: dict[str, Any]) -> list[int]:
-        return read_chat(
-            messages, require(self.prompter, "/tokenize"), None, template, self._why_no_images
-        ).tokens
+        prompter = require(self.prompter, "/tokenize")
+        room = PromptRoom(self.config.max_length, keep=sys.maxsize)
+        return read_chat(messages, prompter, None, template, self._why_no_images, room).tokens
 
     def detokenize(self, tokens: list[int]) -> str:
         self._inputs.check_tokens("tokens", tokens)

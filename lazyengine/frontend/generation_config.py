@@ -38,6 +38,13 @@ class GenerationDefaults:
     eos_token_ids: frozenset[int]
     suppressed: frozenset[int]
     suppressed_first: frozenset[int]
+    vocabulary: int
+
+    def end_tokens(self, turn_end: tuple[int, ...]) -> frozenset[int]:
+        """The model's own. If they miss all the tokens that close a chat's turn, the first of those too."""
+        if not self.eos_token_ids.isdisjoint(turn_end):
+            return self.eos_token_ids
+        return self.eos_token_ids | {token for token in turn_end[:1] if token < self.vocabulary}
 
     @classmethod
     def read(
@@ -67,4 +74,5 @@ class GenerationDefaults:
             tokens(*ends),
             tokens(generation.get("suppress_tokens")),
             tokens(generation.get("begin_suppress_tokens")),
+            vocabulary,
         )

@@ -104,27 +104,30 @@ class InputProcessor:
         tokens = self._fit(prompt.tokens, params)
         self._check(prompt, tokens, params)
         limit = self.model.config.max_length
+        ends = self.defaults.end_tokens(prompt.turn_end)
         stops = StopCriteria(
             max_length=min(limit, len(tokens) + (params.max_tokens or limit)),
             tokens=frozenset(params.stop_token_ids),
-            eos_token_ids=frozenset() if params.ignore_eos else self.defaults.eos_token_ids,
+            eos_token_ids=frozenset() if params.ignore_eos else ends,
             strings=tuple(params.stop),
             min_tokens=params.min_tokens,
             skip_special_tokens=params.skip_special_tokens,
             max_time=params.max_time,
             markers=prompt.turn.dialect.markers if prompt.turn else frozenset(),
         )
+        guidance = self._guidance(prompt.turn, tokens, params)
+        turn_end = stops.eos_token_ids - self.defaults.eos_token_ids
         return Request(
             id=0,
             tokens=tuple(tokens),
             prompt_length=len(tokens),
             stops=stops,
-            sampling=self._sampling(params, stops, len(tokens)),
+            sampling=self._sampling(params, stops.tokens | ends, len(tokens)),
             salt=hashlib.sha256(
                 ascii((self.model.model_hash, self.model.counters.epoch, prompt.salt)).encode()
             ).digest(),
             prompt_logprobs=self._at_most(params.prompt_logprobs),
-            guidance=self._guidance(prompt.turn, tokens, params),
+            guidance=guidance and replace(guidance, turn_end=turn_end),
             media=prompt.media,
             encoder_decoder=self.traits.has_encoder,
         )
@@ -175,7 +178,7 @@ class InputProcessor:
             )
         return tokens
 
-    def _sampling(self, params: SamplingParams, stops: StopCriteria, length: int) -> SamplingSettings:
+    def _sampling(self, params: SamplingParams, ends: frozenset[int], length: int) -> SamplingSettings:
         defaults = self.defaults
         given = {name: getattr(params, name) for name in defaults.sampling}
         values = defaults.sampling | {name: value for name, value in given.items() if value is not None}
@@ -187,7 +190,7 @@ class InputProcessor:
         banned += [(token, length + 1) for token in defaults.suppressed_first]
         if params.min_tokens:
             until = min(length + params.min_tokens, _FOREVER)
-            banned += [(token, until) for token in stops.tokens | defaults.eos_token_ids]
+            banned += [(token, until) for token in ends]
         bias = tuple((params.logit_bias or {}).items())
         logprobs = self._at_most(params.logprobs)
         return SamplingSettings(**values, bias=bias, banned_until=tuple(banned), logprobs=logprobs)

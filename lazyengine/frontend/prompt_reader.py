@@ -12,8 +12,9 @@ from lazyengine.core.request import Media
 from lazyengine.errors import InvalidRequest
 from lazyengine.media.images import replace_images
 from lazyengine.media.processor import VisionPrompter
+from lazyengine.sampling_params import SamplingParams
 from lazyengine.text.messages import is_conversation
-from lazyengine.text.prompts import Prompter
+from lazyengine.text.prompts import Prompter, PromptRoom
 from lazyengine.text.turns import Turn
 from lazyengine.validation import as_int, brief, wrong_value
 
@@ -25,6 +26,12 @@ class Prompt:
     turn: Turn | None = None  # only a chat's reply is parsed
     salt: object = None
     media: Media | None = None
+    turn_end: tuple[int, ...] = ()  # the control tokens with which a chat's template closes an answer
+
+
+def room_for(params: SamplingParams, context: int) -> PromptRoom:
+    keep = params.truncate_prompt_tokens
+    return PromptRoom(context, max(1, context - 1) if keep == -1 else keep)
 
 
 def split_prompts(prompts: object) -> list[Any]:
@@ -44,7 +51,7 @@ def is_chat_batch(given: object) -> bool:
     return is_conversation(given[0]) and not is_conversation(given)
 
 
-def read_prompt(item: Any, prompter: Prompter | None, salt: object) -> Prompt:
+def read_prompt(item: Any, prompter: Prompter | None, salt: object, room: PromptRoom | None = None) -> Prompt:
     if not isinstance(item, Mapping):
         is_ids = isinstance(item, list | tuple) or getattr(item, "ndim", 0) > 0
         item = {"prompt_token_ids" if is_ids else "prompt": item}
@@ -59,7 +66,7 @@ def read_prompt(item: Any, prompter: Prompter | None, salt: object) -> Prompt:
     text, ids = item.get("prompt"), item.get("prompt_token_ids")
     salt = salt if item.get("cache_salt") is None else item["cache_salt"]
     if ids is None:
-        return Prompt(text, require(prompter, "A text prompt", "prompt").encode(text), salt=salt)
+        return Prompt(text, require(prompter, "A text prompt", "prompt").encode(text, room), salt=salt)
     ids = ids.tolist() if hasattr(ids, "tolist") else ids
     if not isinstance(ids, list | tuple) or len(ids) > limits.MAX_PROMPT_BYTES:
         raise wrong_value("prompt_token_ids", ids, "Pass a list of token ids that fits the context.")
@@ -68,12 +75,18 @@ def read_prompt(item: Any, prompter: Prompter | None, salt: object) -> Prompt:
 
 
 def read_chat(
-    messages: object, prompter: Prompter, salt: object, options: dict[str, Any], why_no_images: str
+    messages: object,
+    prompter: Prompter,
+    salt: object,
+    options: dict[str, Any],
+    why_no_images: str,
+    room: PromptRoom | None = None,
 ) -> Prompt:
     """Apply the chat template. ``options`` are ``LLM.chat``'s keywords for it and for the processor."""
+    turn_end = prompter.turn_end(options.get("chat_template"))
     if isinstance(prompter, VisionPrompter):
-        text, tokens, turn, media = prompter.prepare_with_images(messages, **options)
-        return Prompt(text, tokens, turn, salt, media)
+        text, tokens, turn, media = prompter.prepare_with_images(messages, room, **options)
+        return Prompt(text, tokens, turn, salt, media, turn_end)
 
     def refuse(source: object) -> str:
         raise InvalidRequest(f"The messages hold an image or a file, but {why_no_images}", field="messages")
@@ -82,7 +95,7 @@ def read_chat(
     options = dict(options)
     if options.pop("mm_processor_kwargs", None):
         raise InvalidRequest(f"mm_processor_kwargs is set, but {why_no_images}", field="mm_processor_kwargs")
-    return Prompt(*prompter.prepare_chat(messages, **options), salt)
+    return Prompt(*prompter.prepare_chat(messages, room, **options), salt, turn_end=turn_end)
 
 
 def require(prompter: Prompter | None, what: str, field: str | None = None) -> Prompter:

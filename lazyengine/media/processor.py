@@ -19,7 +19,7 @@ from lazyengine.errors import InvalidRequest
 from lazyengine.internals.transformers import image_options
 from lazyengine.media.images import open_images, replace_images
 from lazyengine.text.messages import Message
-from lazyengine.text.prompts import Prompter
+from lazyengine.text.prompts import Prompter, PromptRoom
 from lazyengine.text.turns import Turn
 from lazyengine.validation import brief, wrong_value
 
@@ -27,6 +27,10 @@ logger = logging.getLogger("lazyengine")
 
 # The numbers in a patch of 14 by 14 pixels, which is what most vision encoders take for a token.
 _PATCH_VALUES = 3 * 14 * 14
+
+# A processor tokenises all of a text at once, in memory that grows with it. Beside images, a text is refused
+# far past this many tokens, or the context if that is more, even if its tokens are only to be counted.
+_MAX_COUNTED_TOKENS = 65_536
 
 
 class MultimodalProcessor:
@@ -120,12 +124,15 @@ class VisionPrompter(Prompter):
         self.sees_images = processor.works
         self._file_tokens = functools.lru_cache(maxsize=1024)(self._count)
         self._word = secrets.token_hex(16)
-        self._takes_strings = functools.lru_cache(maxsize=8)(self._try_strings)
         # As a processor does, where the template leaves the first token to the tokenizer.
         self._opening = [token for token in self._encoder.encode("")[:1] if token == tokenizer.bos_token_id]
 
     def prepare_with_images(
-        self, messages: object, mm_processor_kwargs: object = None, **template: Any
+        self,
+        messages: object,
+        room: PromptRoom | None = None,
+        mm_processor_kwargs: object = None,
+        **template: Any,
     ) -> tuple[str, list[int], Turn, Media | None]:
         sources: list[object] = []
 
@@ -134,11 +141,17 @@ class VisionPrompter(Prompter):
             return self._word
 
         options = self.processor.check(mm_processor_kwargs)
-        text, tokens, turn = self.prepare_chat(replace_images(messages, note), **template)
+        messages = replace_images(messages, note)
         if not sources:
+            text, tokens, turn = self.prepare_chat(messages, room, **template)
             return text, (tokens if tokens[:1] == self._opening else self._opening + tokens), turn, None
-        tokens, media = self.processor.process(text, sources, options)
-        return text, tokens, turn, media
+        turn = self._render_chat(messages, **template)[1]
+        if room is not None:
+            most = room.context if room.keep is None else max(room.context, _MAX_COUNTED_TOKENS)
+            if self._encoder.surely_exceeds(turn.prompt, most):
+                raise room.refusal()
+        tokens, media = self.processor.process(turn.prompt, sources, options)
+        return turn.prompt, tokens, turn, media
 
     def image_tokens(self, source: object) -> int:
         """What one image adds to a prompt. A chat asks again at every turn, so a file's count is kept."""
@@ -153,30 +166,20 @@ class VisionPrompter(Prompter):
 
     def _render(self, conversation: list[Message], options: dict[str, Any]) -> str:
         has_images = [self._word in message["content"] for message in conversation]
-        strings = self._takes_strings(self._source_for(options["chat_template"], bool(options["tools"])))
         shaped = [
-            self._in_parts(message) if has_image or not strings else message
+            self._with_image_parts(message) if has_image else message
             for message, has_image in zip(conversation, has_images, strict=True)
         ]
         rendered = super()._render(shaped, options)
         # The processor tokenises the text itself, and knows nothing of masks.
         return self._encoder.defuse(rendered) if any(has_images) else rendered
 
-    def _in_parts(self, message: Message) -> Message:
-        texts = [[{"type": "text", "text": text}] for text in message["content"].split(self._word)]
-        if len(texts) > 1:
-            texts = [parts if parts[0]["text"] else [] for parts in texts]
+    def _with_image_parts(self, message: Message) -> Message:
+        texts = [
+            [{"type": "text", "text": text}] if text else [] for text in message["content"].split(self._word)
+        ]
         rest = itertools.chain.from_iterable([{"type": "image"}, *parts] for parts in texts[1:])
         return {**message, "content": [*texts[0], *rest]}
-
-    def _try_strings(self, template: str) -> bool:
-        """Some templates take only lists of parts, and would leave a string out without a word."""
-        probe = [{"role": role, "content": self._word} for role in ("user", "assistant", "user")]
-        try:
-            rendered = self.tokenizer.apply_chat_template(probe, chat_template=template, tokenize=False)
-        except Exception:  # a template is a program, and can raise anything
-            return False
-        return rendered.count(self._word) == len(probe)
 
 
 def _template(name: str, hub_options: dict[str, Any]) -> Any:

@@ -29,6 +29,7 @@ class AnswerGuide:
         self._index = index
         self._matcher = matcher
         self._left = guidance.budget
+        self._turn_end = guidance.turn_end
         self._thinking = thinking = guidance.thinking or ReasoningMarkers("", "")
         self._stage = _Stage.UNDECIDED if guidance.thinking else _Stage.ANSWER
         self._opening, self._closing = thinking.opening.encode(), thinking.closing.encode()
@@ -55,10 +56,13 @@ class AnswerGuide:
             return None
         if self._stage is _Stage.REASONING:
             # An end here would leave the grammar without its answer.
-            ends = sum(1 << token for token in set(self._index.eos_tokens))
+            ends = sum(1 << token for token in {*self._index.eos_tokens, *self._turn_end})
             return _bytes((1 << self._index.vocab_size) - 1 - ends)
         if self._allowed is None:
             self._allowed = self._matcher.compute_bitmask()
+            if self._turn_end and self._matcher.is_accepting():
+                ends = sum(1 << token for token in self._turn_end)
+                self._allowed = _bytes(int.from_bytes(self._allowed, "little") | ends)
         if self._stage is _Stage.UNDECIDED:
             first = self._spell(self._thinking.opening)[0]
             return _bytes(int.from_bytes(self._allowed, "little") | 1 << first)

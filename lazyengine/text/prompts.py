@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from lazyengine import limits
 from lazyengine.errors import InvalidRequest
 from lazyengine.text.dialects import Dialect, read_dialect
+from lazyengine.text.fitting import in_parts, needed_rules, needs_parts, render_fitted, spell_out_tools
 from lazyengine.text.messages import Message, normalize_messages
 from lazyengine.text.safe_encoder import SafeEncoder, well_formed
-from lazyengine.text.tools import as_tools, parameters_by_name, read_choice, spell_out
+from lazyengine.text.tools import as_tools, parameters_by_name, read_choice
 from lazyengine.text.turns import Turn, thinking_after
 from lazyengine.validation import brief, wrong_value
 
@@ -26,6 +29,35 @@ _RESERVED = frozenset(
     | {"sanitize_control_tokens"}
 )
 _MAX_DEPTH = 64
+
+# Few texts that fit take more, so few are tokenised twice: once to tell whether they might, and once in full.
+_CHARACTERS_PER_TOKEN = 6
+
+_EXAMPLE_TOOL = {
+    "type": "function",
+    "function": {"name": "name", "description": "Text.", "parameters": {"type": "object", "properties": {}}},
+}
+
+
+@dataclass(frozen=True)
+class PromptRoom:
+    """What a caller can do with a prompt's tokens.
+
+    Attributes:
+        context: A prompt that is far longer is refused before all of it is tokenised.
+        keep: If set, no prompt is too long, and only this many of its last tokens are wanted.
+    """
+
+    context: int
+    keep: int | None = None
+
+    def refusal(self) -> InvalidRequest:
+        return InvalidRequest(
+            f"The prompt has far too many tokens: max_model_len is {self.context:,} with the answer. Shorten "
+            "the prompt, set truncate_prompt_tokens if it has no images, or raise max_model_len if the model "
+            "allows.",
+            field="prompt",
+        )
 
 
 def load_tokenizer(
@@ -85,12 +117,26 @@ class Prompter:
         self._dialect: Callable[[str], Dialect] = functools.lru_cache(maxsize=8)(
             lambda template: read_dialect(template, described, special)
         )
+        self._needed_rules = functools.lru_cache(maxsize=8)(
+            lambda template, tools: needed_rules(
+                lambda example: self._render_example(example, template, tools)
+            )
+        )
+        self._needs_parts = functools.lru_cache(maxsize=8)(
+            lambda template: needs_parts(lambda example: self._apply(example, {"chat_template": template}))
+        )
+        self._turn_end = functools.lru_cache(maxsize=8)(self._find_turn_end)
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, room: PromptRoom | None = None, add_special_tokens: bool = True) -> list[int]:
         """A raw prompt's ids. Its control tokens count, and it never gets a second BOS."""
         if not isinstance(text, str):
             raise wrong_value("prompt", text, "Pass a string.", what="The prompt")
-        return self._encoder.encode(_Allowance("The prompt", field="prompt").admit(text))
+        text = _Allowance("The prompt", field="prompt").admit(text)
+        return self._within(room, text, lambda: self._encoder.encode(text, add_special_tokens))
+
+    def turn_end(self, chat_template: object = None) -> tuple[int, ...]:
+        """The control tokens with which the template closes an answer. Some close it with plain text."""
+        return self._turn_end(self._source_for(chat_template, tools=False))
 
     def dialect(self) -> Dialect:
         """That of the model's usual chat template."""
@@ -106,6 +152,29 @@ class Prompter:
         return self.prepare_chat(messages, **options)[:2]
 
     def prepare_chat(
+        self, messages: object, room: PromptRoom | None = None, **options: Any
+    ) -> tuple[str, list[int], Turn]:
+        """A conversation's rendered text, its ids, and the turn that it leaves to the model.
+
+        Control tokens count in system and assistant messages, and stay text in all others. So encoding
+        the returned text as a raw prompt need not give the returned ids.
+        """
+        masked, turn = self._render_chat(messages, **options)
+        return turn.prompt, self._within(room, turn.prompt, lambda: self._encoder.encode_masked(masked)), turn
+
+    def _within(self, room: PromptRoom | None, text: str, encode: Callable[[], Sequence[int]]) -> list[int]:
+        """The ids of `text`, which `encode` gives, as far as there is room for them."""
+        if room is None:
+            return list(encode())
+        if room.keep is not None:
+            return list(encode()[-room.keep :])
+        if len(text) > _CHARACTERS_PER_TOKEN * room.context and self._encoder.surely_exceeds(
+            text, room.context
+        ):
+            raise room.refusal()
+        return list(encode())
+
+    def _render_chat(
         self,
         messages: object,
         *,
@@ -115,12 +184,8 @@ class Prompter:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
-    ) -> tuple[str, list[int], Turn]:
-        """A conversation's rendered text, its ids, and the turn that it leaves to the model.
-
-        Control tokens count in system and assistant messages, and stay text in all others. So encoding
-        the returned text as a raw prompt need not give the returned ids.
-        """
+    ) -> tuple[str, Turn]:
+        """The rendered text with strangers' control tokens masked, and the turn, which holds it unmasked."""
         options = {
             "tools": tools,
             "add_generation_prompt": add_generation_prompt,
@@ -137,16 +202,23 @@ class Prompter:
         ]
         choice, callable_tools = read_choice(tool_choice, parameters_by_name(options["tools"]))
         shown = [] if choice == "none" else options["tools"]
-        dialect = self._dialect(self._source_for(options["chat_template"], tools=bool(shown)))
+        source = self._source_for(options["chat_template"], tools=bool(shown))
+        dialect = self._dialect(source)
+        self._check(conversation, options)
         if not dialect.takes_tools and (shown or any("tool_calls" in message for message in guarded)):
-            guarded = spell_out(guarded, shown)
-        rendered = self._render([_with_reasoning(m) for m in guarded], {**options, "tools": shown or None})
+            guarded = spell_out_tools(guarded, shown)
+        rendered = render_fitted(
+            [_with_reasoning(message) for message in guarded],
+            lambda fitted: self._render(fitted, {**options, "tools": shown or None}),
+            lambda: self._needed_rules(source, bool(shown)),
+        )
         _Allowance("The conversation").charge(rendered)
-        text, tokens = self._encoder.encode_masked(rendered)
         written = conversation[-1]["content"] if options["continue_final_message"] else ""
         thinking = thinking_after(rendered, dialect.thinking, written)
         muted = options.get("enable_thinking") is False
-        return text, tokens, Turn(dialect, thinking, text, muted, callable_tools, choice)
+        return rendered, Turn(
+            dialect, thinking, self._encoder.unmask(rendered), muted, callable_tools, choice
+        )
 
     def _source_for(self, given: object, tools: bool) -> str:
         """The source of the template that will render a conversation, or nothing if there is none."""
@@ -156,7 +228,7 @@ class Prompter:
         own = self._template or named or getattr(self.tokenizer, "chat_template", None)
         return own if isinstance(own, str) else ""
 
-    def _render(self, conversation: list[Message], options: dict[str, Any]) -> str:
+    def _check(self, conversation: list[Message], options: dict[str, Any]) -> None:
         if not conversation:
             raise InvalidRequest("messages is empty. Pass at least one message.", field="messages")
         if options["add_generation_prompt"] and options["continue_final_message"]:
@@ -165,14 +237,21 @@ class Prompter:
                 "new one. Pass add_generation_prompt=False.",
                 field="continue_final_message",
             )
-        given = options["chat_template"]
-        # A path is not followed here: a request must not be able to read the host's files.
-        template = self._template if given is None else self._jinja(given)
-        if template is None and not getattr(self.tokenizer, "chat_template", None):
+        if not (options["chat_template"] or self._template or getattr(self.tokenizer, "chat_template", None)):
             raise InvalidRequest(
                 "This model has no chat template, so it is probably a base model. Use its instruction-tuned "
                 "version, pass chat_template=, or send a raw prompt to generate()."
             )
+
+    def _render(self, conversation: list[Message], options: dict[str, Any]) -> str:
+        if self._needs_parts(self._source_for(options["chat_template"], bool(options["tools"]))):
+            conversation = [in_parts(message) for message in conversation]
+        return self._apply(conversation, options)
+
+    def _apply(self, conversation: list[Message], options: dict[str, Any]) -> str:
+        given = options["chat_template"]
+        # A path is not followed here: a request must not be able to read the host's files.
+        template = self._template if given is None else self._jinja(given)
         try:
             options = {**options, "chat_template": template, "tokenize": False}
             return str(self.tokenizer.apply_chat_template(conversation, **options))
@@ -182,6 +261,29 @@ class Prompter:
                 "Change the messages to suit it, or pass another chat_template.",
                 field="messages",
             ) from error
+
+    def _render_example(
+        self, example: list[Message], template: str, tools: bool = False, add_generation_prompt: bool = True
+    ) -> str:
+        options = {"chat_template": template, "add_generation_prompt": add_generation_prompt}
+        return self._render(example, {**options, "tools": [_EXAMPLE_TOOL] if tools else None})
+
+    def _find_turn_end(self, template: str) -> tuple[int, ...]:
+        question, answer = {"role": "user", "content": "Go."}, {"role": "assistant", "content": "Its answer"}
+
+        def closing(*example: Message) -> list[int]:
+            try:
+                rendered = self._render_example(list(example), template, add_generation_prompt=False)
+            except InvalidRequest:
+                return []
+            return self._encoder.leading_controls(rendered.partition(answer["content"])[2])
+
+        last, earlier = closing(question, answer), closing(question, answer, question)
+        # What both share leaves out the next turn's start, and the end of the whole text. Where they share
+        # nothing, the last answer counts: gpt-oss closes earlier ones as it does its reasoning. GLM closes
+        # none, and ends an answer by starting the user's turn.
+        shared = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(last, earlier, strict=False))
+        return tuple([token for token, _ in shared] or last[:1] or earlier[:1])
 
     def _source(self, template: object) -> str:
         if isinstance(template, str | os.PathLike) and os.path.isfile(path := os.path.expanduser(template)):

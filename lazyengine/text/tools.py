@@ -1,17 +1,15 @@
-"""The tools of a request, and a way to show them to a model whose chat template cannot."""
+"""The tools of a request, and the choice among them."""
 
 from __future__ import annotations
 
 import inspect
-import json
 import re
 from collections.abc import Mapping
 from typing import Any
 
 from lazyengine import limits
 from lazyengine.errors import InvalidRequest
-from lazyengine.text.messages import Message
-from lazyengine.text.tool_parser import HERMES, Tools
+from lazyengine.text.tool_parser import Tools
 from lazyengine.validation import brief, wrong_value
 
 # A name is written between markers and quotes, unescaped.
@@ -72,45 +70,6 @@ def read_choice(choice: object, tools: Tools) -> tuple[str, Tools]:
             f"tool_choice names {brief(name)}, which is not in tools. Name one that is.", field="tool_choice"
         )
     return "named", {name: tools[name]}
-
-
-def spell_out(conversation: list[Message], tools: list[Any]) -> list[Message]:
-    """The conversation with tools, calls and results as text in the Hermes format, in plain messages."""
-    plain: list[Message] = []
-    for previous, message in zip([None, *conversation], conversation, strict=False):
-        if "tool_calls" in message:
-            calls = (
-                f"{HERMES.opening}\n{_json(c['function'])}\n{HERMES.closing}" for c in message["tool_calls"]
-            )
-            plain.append(
-                {"role": message["role"], "content": "\n".join([message["content"], *calls]).strip()}
-            )
-        elif message["role"] == "tool":
-            result = f"<tool_response>\n{message['content']}\n</tool_response>"
-            if previous is not None and previous["role"] == "tool":
-                result = f"{plain.pop()['content']}\n{result}"
-            plain.append({"role": "user", "content": result})
-        else:
-            plain.append(message)
-    if not tools or not plain:
-        return plain
-    listing = "\n".join(map(_json, tools))
-    lesson = (
-        f"These functions are available:\n<tools>\n{listing}\n</tools>\nTo use one, answer in this form:\n"
-        '<tool_call>\n{"name": "its name", "arguments": {"a parameter": "its value"}}\n</tool_call>'
-    )
-    if plain[0]["role"] == "system":
-        return [{**plain[0], "content": f"{plain[0]['content']}\n\n{lesson}"}, *plain[1:]]
-    return [{"role": "system", "content": lesson}, *plain]
-
-
-def _json(value: object) -> str:
-    try:
-        return json.dumps(value, ensure_ascii=False)
-    except (TypeError, ValueError) as error:
-        raise InvalidRequest(
-            f"tools or tool_calls hold something that is not JSON ({error}).", field="tools"
-        ) from error
 
 
 def _described(function: Any, index: int) -> dict[str, Any]:

@@ -48,10 +48,20 @@ MESSAGES = {
 _CASES = {"qwen2_5": ["text", "call", "all"], "llama3_1": ["text", "call"], "llama3_2": ["text", "call"]}
 
 
+def _folder():
+    trl = importlib.util.find_spec("trl")
+    return trl and Path(trl.origin).parent / "chat_templates"
+
+
 def source(name):
     """The template, or None without TRL, which is not imported."""
-    trl = importlib.util.find_spec("trl")
-    return trl and (Path(trl.origin).parent / "chat_templates" / f"{name}.jinja").read_text(encoding="utf-8")
+    return _folder() and (_folder() / f"{name}.jinja").read_text(encoding="utf-8")
+
+
+def all_names():
+    """Every maker's template in TRL, of these and other families. Those for training are TRL's own."""
+    paths = _folder().glob("*.jinja") if _folder() else ()
+    return sorted(path.stem for path in paths if not path.stem.endswith("_training"))
 
 
 def render(name, messages, **options):
