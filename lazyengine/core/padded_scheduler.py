@@ -8,7 +8,6 @@ though: when the batches have become wasteful, their sequences are preempted and
 from __future__ import annotations
 
 import enum
-import itertools
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -82,16 +81,14 @@ class PaddedScheduler(Scheduler):
         for batch in self.batches:
             batch.width += 1
         for rows in self._group(step.admitted):
-            self.batches.append(batch := PaddedBatch(list(rows), len(rows[0].tokens)))
+            self.batches.append(batch := PaddedBatch(list(rows), rows[0].num_tokens))
             self._batch_of.update(dict.fromkeys(rows, batch))
         step.spans = [spans[row] for batch in self.batches for row in batch.rows if row is not None]
         return step
 
-    def _admit(self, step: Step) -> Sequence | None:
-        prompts = [*step.admitted, *itertools.islice(self.waiting, 1)]
-        if step.admitted and sum(len(sequence.tokens) for sequence in prompts) > self._allowed:
-            return None
-        return super()._admit(step)
+    def _may_join(self, step: Step, sequence: Sequence) -> bool:
+        tokens = sum(each.num_tokens for each in (*step.admitted, sequence))
+        return (not step.admitted or tokens <= self._allowed) and super()._may_join(step, sequence)
 
     def _stop_running(self, sequence: Sequence) -> None:
         super()._stop_running(sequence)
@@ -126,13 +123,13 @@ class PaddedScheduler(Scheduler):
     def _group(self, sequences: Iterable[Sequence]) -> list[list[Sequence]]:
         groups: list[list[Sequence]] = []
         open_groups: dict[object, tuple[list[Sequence], int]] = {}
-        for sequence in sorted(sequences, key=lambda sequence: -len(sequence.tokens)):
+        for sequence in sorted(sequences, key=lambda sequence: -sequence.num_tokens):
             kind = self._kind(sequence)
             rows, tokens = open_groups.get(kind, ([], 0))
-            tokens += len(sequence.tokens)
-            if not rows or not self._fits(len(rows) + 1, len(rows[0].tokens), tokens):
+            tokens += sequence.num_tokens
+            if not rows or not self._fits(len(rows) + 1, rows[0].num_tokens, tokens):
                 rows = []
-                tokens = len(sequence.tokens)
+                tokens = sequence.num_tokens
                 groups.append(rows)
             rows.append(sequence)
             open_groups[kind] = rows, tokens
@@ -151,5 +148,5 @@ class PaddedScheduler(Scheduler):
         if batching is Batching.ANY_LENGTH:
             return None
         if batching is Batching.SAME_ANSWER_LENGTH:
-            return len(sequence.tokens) - request.prompt_length
-        return len(sequence.tokens)
+            return len(sequence.answer)
+        return sequence.num_tokens

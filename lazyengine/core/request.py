@@ -106,7 +106,8 @@ class Request:
     """All that is needed to produce the rest of one answer, in any worker.
 
     Attributes:
-        tokens: The prompt, then whatever has been delivered.
+        prompt: One tuple for all the answers to it, also after pickling.
+        answer: The tokens that have been delivered.
         seed: 63 bits that decide every sample, together with its position.
         salt: Only requests with equal salts share blocks.
         prompt_logprobs: Like ``SamplingSettings.logprobs``, for each prompt token after the first.
@@ -115,8 +116,7 @@ class Request:
     """
 
     id: int
-    tokens: tuple[int, ...] = field(repr=False)
-    prompt_length: int
+    prompt: tuple[int, ...] = field(repr=False)
     stops: StopCriteria
     sampling: SamplingSettings = SamplingSettings()
     seed: int = 0
@@ -126,11 +126,20 @@ class Request:
     guidance: Guidance | None = None
     media: Media | None = None
     encoder_decoder: bool = False
+    answer: tuple[int, ...] = field(default=(), repr=False)
+
+    @property
+    def prompt_length(self) -> int:
+        return len(self.prompt)
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt) + len(self.answer)
 
     @property
     def context(self) -> tuple[int, ...]:
         """The tokens that the answer continues."""
-        return () if self.encoder_decoder else self.tokens[: self.prompt_length]
+        return () if self.encoder_decoder else self.prompt
 
     def resumed(self, generated: list[int], num_prompt_logprobs: int, elapsed: float) -> Request:
         """This request after ``generated`` was delivered, in ``elapsed`` seconds on a device."""
@@ -138,5 +147,5 @@ class Request:
         if stops.max_time is not None:
             stops = replace(stops, max_time=stops.max_time - elapsed)
         return replace(
-            self, tokens=(*self.tokens, *generated), num_prompt_logprobs=num_prompt_logprobs, stops=stops
+            self, answer=(*self.answer, *generated), num_prompt_logprobs=num_prompt_logprobs, stops=stops
         )

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
+from lazyengine.core.fairness import FairQueue, share_prefill
 from lazyengine.core.kv_cache import BlockLoad, KvCache
 from lazyengine.core.request import Finish, TokenLogprobs
 from lazyengine.core.sequence import Sequence
@@ -51,12 +51,12 @@ class StepOutput:
 
 
 class Scheduler:
-    """First come, first served. When pages run out, the youngest sequence gives up its own and waits.
+    """Jobs share it fairly. When pages run out, the youngest sequence of the job that runs most waits.
 
     Steps may be planned before earlier ones are committed, as long as they run and commit in order.
 
     Attributes:
-        max_step_tokens: The most tokens in a step.
+        max_step_tokens: The most tokens in a step. Several jobs need at least four.
         splits_prompts: Whether a long prompt is prefilled in chunks, so that no step takes long.
     """
 
@@ -68,63 +68,118 @@ class Scheduler:
         self.cache = cache
         self.max_step_tokens = max_step_tokens
         self.drafter = drafter
-        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
-        self.running: dict[Sequence, None] = {}
+        self.queue = FairQueue()
         self._free_slots = list(reversed(range(slots)))
         # Steps in flight that verify drafts. Until they end, the lengths of their sequences are not known.
         self._verifying = 0
 
+    @property
+    def running(self) -> dict[Sequence, None]:
+        return self.queue.running
+
     def add(self, sequence: Sequence) -> None:
-        self.waiting[sequence] = None
+        self.queue.add(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        """Take a sequence out until it is added again. It still gets the tokens that are in flight."""
+        if sequence.slot is not None:
+            self._stop_running(sequence)
+        self.queue.remove(sequence)
 
     def end(self, sequence: Sequence, finish: Finish | None = None) -> None:
         """Finish a sequence, or withdraw it. What steps in flight compute for it is ignored."""
         if not sequence.ended:
             sequence.ended = True
             sequence.finish = finish
-            self.waiting.pop(sequence, None)
-            if sequence in self.running:
-                self._stop_running(sequence)
+            self.remove(sequence)
 
     def plan(self, budget: int | None = None) -> Step | None:
         """The next step, of at most ``budget`` tokens, or None if all must wait for a commit or a save."""
         allowed = min(self.max_step_tokens, budget or self.max_step_tokens)
         step = self._plan_past_drafts(allowed) if self._verifying else self._plan(allowed)
         self._verifying += bool(step.drafts)
+        self.queue.steps += bool(step.spans)
         return step if step.spans else None
 
     def _plan(self, allowed: int) -> Step:
         step = Step()
+        self.queue.rank()
+        ranked = list(self.running)
         left = allowed
+        shares: dict[Sequence, int] = {}
+        if self.queue.is_shared:
+            spent, shares = self._share(step, ranked, allowed)
+            left -= spent + sum(shares.values())
         crowded = False  # a running sequence found no page
-        for sequence in list(self.running):
+        for sequence in ranked:
+            if shares and sequence in shares:
+                most = shares.pop(sequence)
+                left += most
+            else:
+                most = left
             length = sequence.length
-            if sequence.slot is None or length >= sequence.request.stops.max_length or not left:
+            if sequence.slot is None or length >= sequence.request.stops.max_length or not most:
                 continue
             if sequence.num_pending_tokens and sequence.is_guided:  # its mask needs the pending token
                 continue
             if self.cache.is_stale(sequence, length):
                 self._preempt(sequence)
                 continue
-            stop = min(length, sequence.num_scheduled + left)
+            stop = min(length, sequence.num_scheduled + most)
             if stop - sequence.num_scheduled > 1:
                 stop = self.cache.limit(sequence, stop)
             while not (fits := self.cache.extend(sequence, stop)):
                 crowded = True
-                if not self._preempt_for(sequence):
+                # Pages that are on their way to the host come back in a moment, and are worth waiting for.
+                if ranked[-1] is sequence or self.cache.saving:
                     break
+                self._preempt(ranked.pop())
             if fits:
                 left -= self._add_span(step, sequence, stop, stop == length)
-        while left and not crowded and (newcomer := self._admit(step)) is not None:
-            stop = self.cache.limit(newcomer, min(newcomer.length, newcomer.num_scheduled + left))
-            fits = self.cache.extend(newcomer, stop)
-            assert fits, "opening a sequence makes room for its first chunk"
-            left -= self._add_span(step, newcomer, stop, stop == newcomer.length)
+        while left and not crowded and (head := self.queue.head()) is not None:
+            if not self._may_join(step, head) or not self._admit(step, head):
+                break
+            left -= self._add_first_span(step, head, left)
         if allowed - left > len(step.spans):  # some span is a prefill
             step.spans.sort(key=lambda span: span.stop - span.start > 1)
         elif self.drafter is not None and not crowded:
             self._draft(self.drafter, step, left)
         return step
+
+    def _share(self, step: Step, ranked: list[Sequence], allowed: int) -> tuple[int, dict[Sequence, int]]:
+        """Start the sequences of underserved jobs, and deal out the rest of the step's prefill tokens.
+
+        It returns how many tokens the former took, and the most that each running prefill may take.
+        Whoever has to make way is taken out of ``ranked``.
+        """
+        prefilling = [sequence for sequence in ranked if sequence.is_prefilling]
+        # A full batch of decodes must not leave a newcomer's prompt a token a step.
+        tokens = max(allowed - len(ranked) + len(prefilling), allowed // 4)
+        reserved = (tokens + 1) // 2 if prefilling else 0
+        spent = 0
+        for choose in (self.queue.head, self.queue.shortest_newcomer):
+            while spent < tokens - reserved and (sequence := choose()) is not None:
+                if not self.queue.is_underserved(sequence, ranked) or not self._claim(step, sequence, ranked):
+                    break
+                spent += self._add_first_span(step, sequence, tokens - reserved - spent)
+        still_running = [sequence for sequence in prefilling if sequence.slot is not None]
+        return spent, share_prefill(still_running, tokens - spent, reserved)
+
+    def _claim(self, step: Step, sequence: Sequence, ranked: list[Sequence]) -> bool:
+        """Admit a sequence, if need be in the place of others."""
+        if not self._may_join(step, sequence):
+            return False
+        freed = 0
+        while not self._admit(step, sequence):
+            victim = self.queue.victim(sequence, ranked, for_pages=bool(self._free_slots))
+            # Some of a victim's pages come back only once they are saved, so enough may have been freed.
+            if victim is None or freed >= sequence.num_tokens:
+                return False
+            freed += victim.num_scheduled
+            ranked.remove(victim)
+            self._preempt(victim, favoured=False)
+            self.queue.favour(sequence)
+        return True
 
     def commit(self, step: Step, output: StepOutput) -> None:
         """Give the oldest step's tokens to its sequences, and end those that have finished."""
@@ -174,7 +229,7 @@ class Scheduler:
         """
         step = Step()
         drafter = self.drafter
-        if drafter is None or self.waiting or len(self.running) != 1:
+        if drafter is None or self.queue.has_waiting or len(self.running) != 1:
             return step
         (sequence,) = self.running
         # A rejected draft sets ``num_scheduled`` back. Penalties would count a discarded step's tokens.
@@ -194,7 +249,7 @@ class Scheduler:
         """What may follow the tokens that are planned. Those still in flight are guessed too, and skipped."""
         tokens = sequence.tokens
         # A lease's first token waits for no search, and a mask needs the token before it.
-        if len(tokens) == len(sequence.request.tokens) or sequence.is_guided:
+        if len(tokens) == sequence.request.length or sequence.is_guided:
             return []
         if sequence.lookup is None:
             sequence.lookup = PromptLookup(drafter.speculation)
@@ -222,39 +277,40 @@ class Scheduler:
         sequence.num_steps_in_flight += 1
         return stop - start
 
-    def _admit(self, step: Step) -> Sequence | None:
-        sequence = next(iter(self.waiting), None)
+    def _add_first_span(self, step: Step, sequence: Sequence, most: int) -> int:
+        stop = self.cache.limit(sequence, min(sequence.length, sequence.num_scheduled + most))
+        fits = self.cache.extend(sequence, stop)
+        assert fits, "opening a sequence makes room for its first chunk"
+        return self._add_span(step, sequence, stop, stop == sequence.length)
+
+    def _may_join(self, step: Step, sequence: Sequence) -> bool:
+        """Whether a waiting sequence could start in this step, given a slot and pages."""
         # One that was preempted must first learn the tokens that are still on their way.
-        if sequence is None or not self._free_slots or sequence.num_steps_in_flight:
-            return None
-        loads = self.cache.open(sequence, self.max_step_tokens)
+        return not sequence.num_steps_in_flight
+
+    def _admit(self, step: Step, sequence: Sequence) -> bool:
+        loads = self.cache.open(sequence, self.max_step_tokens) if self._free_slots else None
         if loads is None:
-            return None
-        del self.waiting[sequence]
-        self.running[sequence] = None
+            return False
+        self.queue.start(sequence)
         sequence.slot = self._free_slots.pop()
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = min(sequence.num_scheduled, sequence.request.prompt_length)
         step.admitted.append(sequence)
         step.loads += loads
-        return sequence
-
-    def _preempt_for(self, sequence: Sequence) -> bool:
-        youngest = next(reversed(self.running))
-        # Pages that are on their way to the host come back in a moment, and are worth waiting for.
-        if youngest is sequence or self.cache.saving:
-            return False
-        self._preempt(youngest)
         return True
 
-    def _preempt(self, sequence: Sequence) -> None:
+    def _preempt(self, sequence: Sequence, favoured: bool = True) -> None:
+        """Have a running sequence wait. Unless it made way for another job, its own stays ``favoured``."""
         self._stop_running(sequence)
-        self.waiting[sequence] = None
-        self.waiting.move_to_end(sequence, last=False)
+        self.queue.add(sequence, first=True)
+        if favoured:
+            self.queue.favour(sequence)
 
     def _stop_running(self, sequence: Sequence) -> None:
         assert sequence.slot is not None
-        del self.running[sequence]
+        self.queue.remove(sequence)
         self._free_slots.append(sequence.slot)
         sequence.slot = None
         self.cache.close(sequence)
+        sequence.drop_tokens()

@@ -8,6 +8,7 @@ Its cache slot is where its KV is stored, which follows from its index and the b
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import Protocol
 
 from lazyengine.core.request import Finish, Request, TokenLogprobs, Update
@@ -36,10 +37,13 @@ class Sequence:
     """There is no prefill or decode phase: ``num_scheduled`` chases ``length``.
 
     A step is scheduled before the previous one has come back. So ``num_scheduled`` and ``length`` count steps
-    in flight too, while ``num_committed`` and ``tokens`` hold only what the host has seen.
+    in flight too, while ``num_committed`` and ``num_tokens`` count only what the host has seen.
 
     Attributes:
+        job: Equal for the sequences of one job, which have one share of the engine between them.
+        since: The scheduler's count of steps when it last began to wait or to run.
         priority: Blocks with a higher one displace others from the host store.
+        answer: The tokens after the prompt, those of earlier leases included.
         find_stop: Is told each token of the answer, and returns the stop string that it completes.
         num_scheduled: How many tokens have their KV cached, or will once the steps in flight end.
         num_committed: How many of those are from steps that have ended.
@@ -57,12 +61,16 @@ class Sequence:
         priority: int = 0,
         find_stop: Callable[[int], str | None] | None = None,
         guide: Guide | None = None,
+        job: int = 0,
     ) -> None:
         self.request = request
+        self.job = job
+        self.since = 0
         self.priority = priority
         self.find_stop = find_stop
         self.guide = guide
-        self.tokens = list(request.tokens)
+        self.answer = list(request.answer)
+        self.num_tokens = request.length
         self.num_scheduled = 0
         self.num_committed = 0
         self.num_pending_tokens = 0
@@ -75,14 +83,30 @@ class Sequence:
         self.ended = False  # finished or withdrawn
         self.lookup: PromptLookup | None = None
         self.drafted = self.accepted = 0
-        self._num_reported = len(self.tokens)
+        self._num_reported = len(self.answer)
         self._finish_reported = False
         self._logprobs: list[TokenLogprobs] = []
         self._prompt_logprobs: list[TokenLogprobs] = []
 
+    @cached_property
+    def tokens(self) -> list[int]:
+        """The prompt and the answer. Thousands may wait with one prompt, so it is copied only to run."""
+        return [*self.request.prompt, *self.answer]
+
+    def drop_tokens(self) -> None:
+        vars(self).pop("tokens", None)
+
     @property
     def length(self) -> int:
-        return len(self.tokens) + self.num_pending_tokens
+        return self.num_tokens + self.num_pending_tokens
+
+    @property
+    def has_run(self) -> bool:
+        return self.num_cached_tokens is not None
+
+    @property
+    def is_prefilling(self) -> bool:
+        return self.num_tokens - self.num_scheduled > 1
 
     @property
     def is_guided(self) -> bool:
@@ -96,7 +120,7 @@ class Sequence:
     @property
     def num_reusable(self) -> int:
         """How many tokens may come from the prefix cache: those whose logits nobody needs."""
-        return self.num_prompt_logprobs if self.wants_prompt_logprobs else len(self.tokens) - 1
+        return self.num_prompt_logprobs if self.wants_prompt_logprobs else self.num_tokens - 1
 
     def cache_keys(self, start: int, stop: int) -> list[int]:
         """What the prefix cache knows these tokens by, in 32 bits each. A text token's key is its id."""
@@ -114,7 +138,12 @@ class Sequence:
 
     def append(self, token: int, logprobs: TokenLogprobs | None) -> Finish | None:
         """Take a sampled token, and say whether it ends the answer."""
-        self.tokens.append(token)
+        if self.slot is None:  # it was preempted with this token in flight
+            self.drop_tokens()
+        else:
+            self.tokens.append(token)
+        self.answer.append(token)
+        self.num_tokens += 1
         if logprobs is not None:
             self._logprobs.append(logprobs)
         stops = self.request.stops
@@ -126,16 +155,16 @@ class Sequence:
             return Finish("stop", found)
         if self.guide is not None and self.guide.advance(token):
             return Finish("length", "grammar") if self.guide.stuck else Finish("stop")
-        return Finish("length") if len(self.tokens) >= stops.max_length else None
+        return Finish("length") if self.num_tokens >= stops.max_length else None
 
     def take_update(self) -> Update | None:
         """What has happened since the last update, if anything has."""
-        tokens = self.tokens[self._num_reported :]
+        tokens = self.answer[self._num_reported :]
         if not tokens and not self._prompt_logprobs and (self.finish is None or self._finish_reported):
             return None
         cached = self.num_cached_tokens or 0
         update = Update(self.request.id, tokens, self._logprobs, self._prompt_logprobs, cached, self.finish)
-        self._num_reported = len(self.tokens)
+        self._num_reported = len(self.answer)
         self._finish_reported = self.finish is not None
         self._logprobs, self._prompt_logprobs = [], []
         return update

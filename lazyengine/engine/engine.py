@@ -77,7 +77,8 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return bool(self._in_flight or self.scheduler.running or self.scheduler.waiting or self._cache.saving)
+        queue = self.scheduler.queue
+        return bool(self._in_flight or queue.running or queue.has_waiting or self._cache.saving)
 
     def step(self, budget: int | None = None) -> list[Sequence]:
         """Plan and launch a step, commit the oldest if enough are in flight, and return its sequences."""
@@ -149,7 +150,7 @@ class Engine:
         if self._cache.saving:
             self.exchange_saves(timeout=0.01)
             self._lap("save")
-        elif sequence := next(iter(self.scheduler.running or self.scheduler.waiting), None):
+        elif sequence := next(iter(self.scheduler.running), None) or self.scheduler.queue.head():
             if not self.pool.allows(sequence.length) or time.monotonic() - self._lap_start > MEMORY_WAIT_S:
                 raise SequenceDoesNotFit(sequence, self.pool.too_small(sequence.length))
             self.device.heartbeat.beat()

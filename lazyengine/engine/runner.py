@@ -124,7 +124,7 @@ class Runner(ABC):
         stop = min(span.stop, request.prompt_length - 1)
         logprobs = []
         for start in range(span.start, stop, self._slots):  # there is room for so many rows of logits
-            tokens = request.tokens[start + 1 : min(start + self._slots, stop) + 1]
+            tokens = request.prompt[start + 1 : min(start + self._slots, stop) + 1]
             rows = len(tokens)
             first = first_row + start - span.start
             counts = InputCounts(samples=rows)

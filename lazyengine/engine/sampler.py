@@ -59,7 +59,7 @@ class Sampler:
         history = np.zeros((3, self._vocabulary), np.int32)
         counts, biases, banned_until = history
         # A count is twice the token's occurrences in the answer, plus one if it is in the prompt.
-        answer = np.array(sequence.tokens[request.prompt_length :], int)
+        answer = np.array(sequence.answer, int)
         counts[:] = 2 * np.bincount(answer, minlength=self._vocabulary)
         counts[list(request.context)] |= 1
         for token, bias in request.sampling.bias:

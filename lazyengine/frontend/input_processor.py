@@ -116,8 +116,7 @@ class InputProcessor:
         )
         return Request(
             id=0,
-            tokens=tuple(tokens),
-            prompt_length=len(tokens),
+            prompt=tuple(tokens),
             stops=stops,
             sampling=self._sampling(params, stops, len(tokens)),
             salt=hashlib.sha256(

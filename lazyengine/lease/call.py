@@ -70,11 +70,11 @@ class CallProgress:
         requests = self.remaining()
         work = []
         for request in requests:
-            length = len(request.tokens)
+            length = request.length
             stops = request.stops
             allowed = stops.max_length - length
             can_end = stops.eos_token_ids or stops.tokens or stops.strings
-            required = request.prompt_length + stops.min_tokens - length if can_end else allowed
+            required = stops.min_tokens - len(request.answer) if can_end else allowed
             length += 0 if request.media is None else request.media.tokens
             work.append((length, expected_tokens(allowed, required, len(self._reports), leases)))
         limits = [request.stops.max_time for request in requests]

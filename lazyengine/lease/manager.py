@@ -246,7 +246,7 @@ class LeaseManager:
             if model.counters.closed:  # it was given back meanwhile
                 store.release()
 
-        blocks = sum(min(r.stops.max_length, len(r.tokens) + 1024) // PAGE + 1 for r in requests)
+        blocks = sum(min(r.stops.max_length, r.length + 1024) // PAGE + 1 for r in requests)
         threading.Thread(target=prefault, args=(blocks,), name="lazyengine-prefault", daemon=True).start()
 
     def _free(self, stop_waiting: Callable[[], None]) -> None:

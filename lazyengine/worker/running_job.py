@@ -114,7 +114,7 @@ def _guide(
     if (guidance := request.guidance) is None:
         return None
     matcher = None if guidance.grammar is None else compiled(guidance.grammar).deep_copy()
-    return AnswerGuide(guidance, vocabulary.index(), matcher, request.tokens[request.prompt_length :])
+    return AnswerGuide(guidance, vocabulary.index(), matcher, request.answer)
 
 
 def _stop_finder(request: Request, tokenizer: Any) -> Callable[[int], str | None] | None:
@@ -127,6 +127,6 @@ def _stop_finder(request: Request, tokenizer: Any) -> Callable[[int], str | None
         text.push(token)
         return text.stopped
 
-    for token in request.tokens[request.prompt_length :]:
+    for token in request.answer:
         find(token)
     return find

@@ -17,7 +17,7 @@ KEYS = list(range(100, 111))  # two blocks, and a short one
 
 class Keyed(Sequence):
     def __init__(self, tokens, keys):
-        super().__init__(Request(0, tuple(tokens), len(tokens), StopCriteria(len(tokens) + 1)), priority=100)
+        super().__init__(Request(0, tuple(tokens), StopCriteria(len(tokens) + 1)), priority=100)
         self._keys = keys
 
     def cache_keys(self, start, stop):

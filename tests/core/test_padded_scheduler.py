@@ -20,24 +20,25 @@ def build(batching, slots=8):
     return PaddedScheduler(cache, slots, BatchLimits(batching, CONTEXT, step_tokens=128, pass_tokens=20))
 
 
-def sequence(prompt, answer):
-    return Sequence(Request(0, (1,) * prompt, prompt, StopCriteria(min(CONTEXT, prompt + answer))))
+def sequence(prompt, answer, job=0):
+    return Sequence(Request(0, (1,) * prompt, StopCriteria(min(CONTEXT, prompt + answer))), job=job)
 
 
 @pytest.mark.parametrize("batching", Batching)
 @pytest.mark.parametrize("seed", range(5))
-def test_each_row_has_read_exactly_its_sequence(batching, seed):
+@pytest.mark.parametrize("jobs", [1, 3, 30])
+def test_each_row_has_read_exactly_its_sequence(batching, seed, jobs):
     rng, scheduler = random.Random(seed), build(batching)
-    coming = [sequence(rng.choice((3, 3, 20, 90)), rng.randint(1, 99)) for _ in range(30)]
+    coming = [sequence(rng.choice((3, 3, 20, 90)), rng.randint(1, 99), i % jobs) for i in range(30)]
     everyone, withdrawn = list(coming), set()
-    while coming or scheduler.running or scheduler.waiting:
+    while coming or scheduler.running or scheduler.queue.waiting:
         while coming and rng.random() < 0.2:
             scheduler.add(coming.pop())
         if scheduler.running and rng.random() < 0.01:
             withdrawn.add(leaver := rng.choice(list(scheduler.running)))
             scheduler.end(leaver)
         if (step := scheduler.plan(rng.choice((None, 30)))) is None:
-            assert not scheduler.running and not scheduler.waiting
+            assert not scheduler.running and not scheduler.queue.waiting
             continue
         rows = [row for batch in scheduler.batches for row in batch.rows if row]
         assert [span.sequence for span in step.spans] == rows and set(rows) == set(scheduler.running)

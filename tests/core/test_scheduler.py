@@ -14,7 +14,7 @@ from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from lazyengine.core import cost_model, recurrent_state
+from lazyengine.core import cost_model, fairness, recurrent_state
 from lazyengine.core.blocks import PagePool
 from lazyengine.core.kv_cache import CacheGroup, KvCache, pages_needed
 from lazyengine.core.request import Finish, Request, StopCriteria
@@ -30,9 +30,11 @@ WRONG = ("the keys of a wrong draft, or of one after it",)
 
 
 @pytest.fixture(autouse=True)
-def snapshots_within_reach(monkeypatch):
+def snapshots_and_turns_within_reach(monkeypatch):
     monkeypatch.setattr(recurrent_state, "_PROMPT_TAIL", 2)
     monkeypatch.setattr(recurrent_state, "_STRIDE", 3)
+    monkeypatch.setattr(fairness, "TURN_STEPS", 5)
+    monkeypatch.setattr(fairness, "NEWCOMER_STEPS", 1)
 
 
 def sample(seed, key):
@@ -55,7 +57,7 @@ class Call:
     matched: int = LONG_MATCH
 
     def __post_init__(self):
-        self.alone = list(self.request.tokens)
+        self.alone = list(self.request.prompt)
         while len(self.alone) < self.request.stops.max_length:
             self.alone.append(sample(self.request.seed, self.key(len(self.alone) - 1)))
 
@@ -178,6 +180,7 @@ class Engine(RuleBasedStateMachine):
         reuse=st.sampled_from([True, True, True, False]),
         longrope_threshold=st.sampled_from([0, 0, 9]),
         drafts=st.sampled_from([0, 2, 5]),
+        jobs=st.sampled_from([1, 3, 3]),
     )
     def build(
         self,
@@ -191,7 +194,9 @@ class Engine(RuleBasedStateMachine):
         reuse,
         longrope_threshold=0,
         drafts=0,
+        jobs=1,
     ):
+        self.jobs = jobs if max_step_tokens >= 4 else 1
         cost = cost_model.CostModel(cost_model.GPU, 10**9, 10**9, 1, 1)
         self.drafter = Drafter(Speculation(drafts), cost, 8) if drafts and RECURRENT not in windows else None
         self.longrope_threshold = 0 if RECURRENT in windows else longrope_threshold
@@ -223,7 +228,8 @@ class Engine(RuleBasedStateMachine):
         return list(range(group.pool.capacity, min(limit, group.pool.capacity + lacking + 1)))
 
     def submit(self, call):
-        sequence = Sequence(call.request.resumed(call.tokens, len(call.prompt_logprobs), 0), next(self.clock))
+        request = call.request.resumed(call.tokens, len(call.prompt_logprobs), 0)
+        sequence = Sequence(request, next(self.clock), job=request.prompt_length % self.jobs)
         self.calls[sequence] = sequence.lookup = call
         self.scheduler.add(sequence)
 
@@ -248,9 +254,7 @@ class Engine(RuleBasedStateMachine):
             min(LONGEST, len(prompt) + answer), eos_token_ids=frozenset([END] if can_end else [])
         )
         for seed in range(copies):
-            request = Request(
-                0, prompt, len(prompt), stops, seed=seed, salt=salt, prompt_logprobs=prompt_logprobs
-            )
+            request = Request(0, prompt, stops, seed=seed, salt=salt, prompt_logprobs=prompt_logprobs)
             self.history.append(Call(request))
             self.submit(self.history[-1])
 
@@ -317,10 +321,18 @@ class Engine(RuleBasedStateMachine):
     @precondition(lambda self: self.scheduler.running)
     @rule(which=st.integers(1, 6))
     def cancel(self, which):
-        live = [*self.scheduler.waiting, *self.scheduler.running]
+        live = [*self.scheduler.queue.waiting, *self.scheduler.running]
         sequence = live[-which % len(live)]
         self.calls[sequence].cancelled = True
         self.scheduler.end(sequence)
+
+    @precondition(lambda self: self.scheduler.running)
+    @rule(which=st.integers(1, 6))
+    def take_out_and_add_again(self, which):
+        live = [*self.scheduler.queue.waiting, *self.scheduler.running]
+        sequence = live[-which % len(live)]
+        self.scheduler.remove(sequence)
+        self.scheduler.add(sequence)
 
     @rule(refusing=st.booleans())
     def neighbour_takes_memory(self, refusing):
@@ -357,7 +369,7 @@ class Engine(RuleBasedStateMachine):
 
         for _ in range(200):
             moves = [
-                (4 * (len(self.scheduler.waiting) < 2), add),
+                (4 * (len(self.scheduler.queue.waiting) < 2), add),
                 (16 * (len(self.in_flight) < self.depth), self.plan),
                 (3 * bool(self.device.queued), self.compute),
                 (10 * bool(self.in_flight), self.commit),
@@ -387,7 +399,7 @@ class Engine(RuleBasedStateMachine):
             return
         self.refusing = False
         for _ in range(4 * LONGEST * len(self.calls) + 4):
-            if self.in_flight or self.scheduler.running or self.scheduler.waiting or self.cache.saving:
+            if self.in_flight or self.scheduler.running or self.scheduler.queue.waiting or self.cache.saving:
                 self.work(1, saving=True)
         assert all(call.finish or call.cancelled for call in self.history)
         assert not self.in_flight and not self.cache.saving
@@ -414,10 +426,10 @@ def test_a_preempted_sequence_waits_for_its_tokens_in_flight():
     engine.plan()
     engine.neighbour_takes_memory(True)
     engine.plan()
-    assert len(engine.scheduler.waiting) == 1
+    assert len(engine.scheduler.queue.waiting) == 1
     engine.neighbour_takes_memory(False)
     engine.plan()
-    assert len(engine.scheduler.waiting) == 1
+    assert len(engine.scheduler.queue.waiting) == 1
     engine.teardown()
 
 

@@ -15,7 +15,7 @@ from lazyengine.models.hf_config import describe
 from lazyengine.outputs import LeaseReport
 from tests.support.tiny import LLAMA_8B
 
-STANDARD = Request(0, (1,) * 512, 512, StopCriteria(512 + 256, eos_token_ids=frozenset({2})))
+STANDARD = Request(0, (1,) * 512, StopCriteria(512 + 256, eos_token_ids=frozenset({2})))
 OPEN_ENDED = replace(STANDARD, stops=replace(STANDARD.stops, max_length=131072))
 
 
@@ -69,7 +69,7 @@ def test_a_batch_shares_its_steps_and_a_long_prompt_adds_its_prefill(unmeasured)
     speed = measure(unmeasured)
     one = asked(speed, STANDARD)
     assert one < asked(speed, *[replace(STANDARD, id=number) for number in range(32)]) < 4 * one
-    long = Request(0, (1,) * 32000, 32000, replace(STANDARD.stops, max_length=32256))
+    long = Request(0, (1,) * 32000, replace(STANDARD.stops, max_length=32256))
     assert asked(speed, long) > one + 2
 
 

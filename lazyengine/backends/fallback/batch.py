@@ -36,8 +36,8 @@ class ModuleBatch:
         self._inputs: dict[str, Any] = {}
 
     def prefill(self, sequences: list[Sequence], every_token: bool) -> Tensor:
-        prompts = [s.tokens[: s.request.prompt_length] for s in sequences]
-        answers = [s.tokens[s.request.prompt_length :] for s in sequences]
+        prompts = [list(s.request.prompt) for s in sequences]
+        answers = [s.answer for s in sequences]
         media = sequences[0].request.media
         if not self._replays:
             return self._start(prompts, answers, media, every_token)

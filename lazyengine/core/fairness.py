@@ -1,0 +1,143 @@
+"""How jobs share a scheduler's slots, pages and prefill tokens. A job alone is first come, first served."""
+
+from __future__ import annotations
+
+from collections import Counter, OrderedDict
+
+from lazyengine.core.sequence import Sequence
+
+# When every job has one sequence running or none, they take turns. A turn lasts at least so many steps,
+# and whoever ends it has waited as long.
+TURN_STEPS = 256
+# The same, for a sequence that has never run.
+NEWCOMER_STEPS = 4
+# A turn that is ended for its pages may cost a prefill. So it lasts a step for every so many tokens of that.
+_TOKENS_A_STEP = 4
+
+
+class FairQueue:
+    """The sequences that wait and those that run, by job. The job that runs fewest is served next.
+
+    Attributes:
+        running: In the order of their claim to pages, once ``rank`` has been called.
+        steps: How many steps have been planned. It is the clock for turns.
+    """
+
+    def __init__(self) -> None:
+        self.running: dict[Sequence, None] = {}
+        self.steps = 0
+        self._lines: OrderedDict[int, OrderedDict[Sequence, None]] = OrderedDict()
+        self._num_running: Counter[int] = Counter()
+        self._ranked = True
+
+    @property
+    def has_waiting(self) -> bool:
+        return bool(self._lines)
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether there are sequences of several jobs."""
+        lines, running = self._lines, self._num_running
+        return (
+            len(lines) > 1 or len(running) > 1 or bool(lines and running and lines.keys() != running.keys())
+        )
+
+    @property
+    def waiting(self) -> list[Sequence]:
+        return [sequence for line in self._lines.values() for sequence in line]
+
+    def add(self, sequence: Sequence, first: bool = False) -> None:
+        """Have a sequence wait: behind the others of its job, or ``first`` among them."""
+        line = self._lines.setdefault(sequence.job, OrderedDict())
+        line[sequence] = None
+        line.move_to_end(sequence, last=not first)
+        sequence.since = self.steps
+
+    def favour(self, sequence: Sequence) -> None:
+        """Serve a waiting sequence's job before others that run as many."""
+        self._lines.move_to_end(sequence.job, last=False)
+
+    def start(self, sequence: Sequence) -> None:
+        self.remove(sequence)
+        if sequence.job in self._lines:
+            self._lines.move_to_end(sequence.job)
+        self.running[sequence] = None
+        self._num_running[sequence.job] += 1
+        self._ranked = False
+        sequence.since = self.steps
+
+    def remove(self, sequence: Sequence) -> None:
+        """Forget a sequence, whether it runs, waits or neither."""
+        job = sequence.job
+        if sequence in self.running:
+            del self.running[sequence]
+            self._num_running[job] -= 1
+            if not self._num_running[job]:
+                del self._num_running[job]
+            self._ranked = False
+        elif job in self._lines:
+            self._lines[job].pop(sequence, None)
+            if not self._lines[job]:
+                del self._lines[job]
+
+    def rank(self) -> None:
+        """Order the running: each job's oldest, then each job's second, and so on."""
+        if not self._ranked and len(self._num_running) > 1:
+            seen: Counter[int] = Counter()
+            places = {}
+            for sequence in self.running:
+                places[sequence] = seen[sequence.job]
+                seen[sequence.job] += 1
+            self.running = dict.fromkeys(sorted(places, key=places.__getitem__))
+        self._ranked = True
+
+    def head(self) -> Sequence | None:
+        """The sequence that is due to start next."""
+        job = min(self._lines, key=self._num_running.__getitem__, default=None)
+        return None if job is None else next(iter(self._lines[job]))
+
+    def shortest_newcomer(self) -> Sequence | None:
+        """Of the jobs that run nothing, the shortest first sequence that has never run."""
+        heads = (next(iter(line)) for job, line in self._lines.items() if job not in self._num_running)
+        return min((s for s in heads if not s.has_run), key=lambda s: s.num_tokens, default=None)
+
+    def is_underserved(self, sequence: Sequence, rivals: list[Sequence]) -> bool:
+        """Whether a waiting sequence's job runs nothing, or has less than its share. ``rivals`` are ranked."""
+        return sequence.job not in self._num_running or self._has_more(rivals, sequence)
+
+    def victim(self, sequence: Sequence, rivals: list[Sequence], for_pages: bool) -> Sequence | None:
+        """Which of the ranked ``rivals`` has to make way for a waiting sequence, if any has."""
+        if self._has_more(rivals, sequence):
+            return rivals[-1]
+        if sequence.job in self._num_running:
+            return None
+        turn = TURN_STEPS if sequence.has_run else NEWCOMER_STEPS
+        if for_pages:
+            turn = max(turn, sequence.num_tokens // _TOKENS_A_STEP)
+        began = self.steps - turn
+        if sequence.since > began:
+            return None
+        due = (rival for rival in rivals if rival.since <= began and not rival.is_prefilling)
+        return min(due, key=lambda rival: rival.since, default=None)
+
+    def _has_more(self, rivals: list[Sequence], sequence: Sequence) -> bool:
+        """Whether the last rival's job would run no fewer than the sequence's, even after losing one to it."""
+        return bool(rivals) and self._num_running[rivals[-1].job] >= self._num_running[sequence.job] + 2
+
+
+def share_prefill(prefilling: list[Sequence], tokens: int, reserved: int) -> dict[Sequence, int]:
+    """Deal out a step's prefill tokens. The first gets ``reserved`` of them, and the rest go shortest first.
+
+    So a short prompt never waits for a long one, and a long one is never starved.
+    """
+    needs = {sequence: sequence.length - sequence.num_scheduled for sequence in prefilling}
+    shares = dict.fromkeys(needs, 0)
+    if prefilling:
+        first = prefilling[0]
+        shares[first] = min(needs[first], reserved)
+        tokens -= shares[first]
+    for sequence in sorted(needs, key=needs.__getitem__):
+        more = min(needs[sequence] - shares[sequence], tokens)
+        shares[sequence] += more
+        tokens -= more
+    return shares

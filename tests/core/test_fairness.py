@@ -1,0 +1,149 @@
+"""How long one job waits for others, counted in steps."""
+
+import pytest
+
+from lazyengine.core.blocks import PagePool
+from lazyengine.core.fairness import NEWCOMER_STEPS, TURN_STEPS
+from lazyengine.core.kv_cache import CacheGroup, KvCache
+from lazyengine.core.padded_scheduler import Batching, BatchLimits, PaddedScheduler
+from lazyengine.core.request import Request, StopCriteria
+from lazyengine.core.scheduler import Scheduler, StepOutput
+from lazyengine.core.sequence import Sequence
+
+BLOCK, STEP_TOKENS, ENDLESS = 4, 64, 10**6
+both_schedulers = pytest.mark.parametrize("padded", [False, True], ids=["native", "padded"])
+
+
+class Bench:
+    def __init__(self, slots=8, pages=10**6, padded=False):
+        pool = PagePool(
+            lambda n: list(range(pool.capacity, pool.capacity + n)) * (pool.capacity + n <= pages)
+        )
+        cache = KvCache([CacheGroup(pool)], BLOCK, None, reuse=False)
+        limits = BatchLimits(Batching.ANY_LENGTH, 2 * ENDLESS, STEP_TOKENS, pass_tokens=20)
+        self.scheduler = (
+            PaddedScheduler(cache, slots, limits) if padded else Scheduler(cache, slots, STEP_TOKENS)
+        )
+        self.jobs = 0
+
+    def submit(self, count=1, prompt=3, answer=ENDLESS):
+        self.jobs += 1
+        request = Request(0, (1,) * prompt, StopCriteria(prompt + answer))
+        sequences = [Sequence(request, job=self.jobs) for _ in range(count)]
+        for sequence in sequences:
+            self.scheduler.add(sequence)
+        return sequences
+
+    def run(self, steps):
+        for _ in range(steps):
+            step = self.scheduler.plan()
+            self.scheduler.commit(step, StepOutput([2] * sum(span.samples for span in step.spans)))
+            self.scheduler.cache.check()
+        return step
+
+    def steps_to_finish(self, sequence, most=1000):
+        return next(steps for steps in range(1, most) if self.run(1) and sequence.ended)
+
+
+def running(sequences):
+    return sum(sequence.slot is not None for sequence in sequences)
+
+
+@both_schedulers
+@pytest.mark.parametrize("limits", [{"slots": 8}, {"slots": 64, "pages": 64}], ids=["slots", "pages"])
+def test_a_newcomer_starts_at_once_beside_a_batch(padded, limits):
+    bench = Bench(padded=padded, **limits)
+    bench.submit(256)
+    bench.run(20)
+    (newcomer,) = bench.submit(answer=1)
+    assert bench.steps_to_finish(newcomer) == 1
+
+
+@both_schedulers
+@pytest.mark.parametrize("slots", [1, 8])
+def test_a_newcomer_gets_a_turn_when_every_slot_is_another_callers(padded, slots):
+    bench = Bench(slots, padded=padded)
+    for _ in range(3 * slots):
+        bench.submit()
+    bench.run(40)
+    (newcomer,) = bench.submit(answer=1)
+    assert bench.steps_to_finish(newcomer) == NEWCOMER_STEPS + 1
+
+
+@both_schedulers
+def test_endless_answers_take_long_turns(padded):
+    bench = Bench(slots=1, padded=padded)
+    sequences = [bench.submit()[0] for _ in range(3)]
+    starts = sum(len(bench.run(1).admitted) for _ in range(7 * TURN_STEPS))
+    assert all(len(sequence.answer) >= 2 * TURN_STEPS for sequence in sequences)
+    assert starts <= 3 + 7
+
+
+@both_schedulers
+def test_batches_get_equal_shares_and_one_alone_gets_all(padded):
+    bench = Bench(slots=12, padded=padded)
+    first = bench.submit(100)
+    bench.run(5)
+    assert running(first) == 12
+    others = [bench.submit(100) for _ in range(2)]
+    bench.run(30)
+    assert [running(batch) for batch in (first, *others)] == [4, 4, 4]
+    for sequence in (*first, *others[0]):
+        bench.scheduler.end(sequence)
+    bench.run(30)
+    assert running(others[1]) == 12
+
+
+def test_a_short_prompt_passes_long_ones_and_the_first_of_those_is_not_starved():
+    bench = Bench()
+    (first,) = bench.submit(prompt=20 * STEP_TOKENS, answer=1)
+    bench.submit(prompt=10 * STEP_TOKENS, answer=1)
+    bench.run(2)
+    for _ in range(19):
+        assert not first.ended
+        (short,) = bench.submit(prompt=STEP_TOKENS, answer=1)
+        assert bench.steps_to_finish(short) == 2
+    assert bench.steps_to_finish(first) == 1
+
+
+def test_decoding_goes_on_beside_a_long_prompt_that_came_first():
+    bench = Bench()
+    bench.submit(prompt=100 * STEP_TOKENS)
+    bench.run(1)
+    (bystander,) = bench.submit(answer=20)
+    assert bench.steps_to_finish(bystander) == 20
+
+
+def test_a_step_full_of_decodes_leaves_a_prompt_a_quarter():
+    bench = Bench(slots=STEP_TOKENS)
+    bench.submit(256, prompt=1)
+    bench.run(3)
+    (newcomer,) = bench.submit(prompt=STEP_TOKENS, answer=1)
+    assert bench.steps_to_finish(newcomer) == 4
+
+
+def test_a_batch_that_grows_takes_pages_from_itself():
+    bench = Bench(slots=16, pages=48)
+    bench.submit(16, answer=100)
+    bench.run(3)
+    (bystander,) = bench.submit(answer=60)
+    assert bench.steps_to_finish(bystander) == 60
+
+
+def test_a_small_prompt_passes_one_that_waits_for_pages():
+    bench = Bench(pages=100)
+    bench.submit(prompt=200, answer=150)
+    bench.run(10)
+    (large,) = bench.submit(prompt=300, answer=1)
+    (small,) = bench.submit(answer=1)
+    assert bench.steps_to_finish(small) == 1 and not large.has_run
+    assert bench.steps_to_finish(large) < 100
+
+
+def test_only_running_sequences_copy_their_prompt():
+    bench = Bench(slots=4)
+    sequences = bench.submit(100, prompt=10)
+    bench.run(3)
+    bench.submit(100, prompt=10)
+    bench.run(3)
+    assert sum("tokens" in vars(sequence) for sequence in sequences) == running(sequences) == 2
