@@ -165,7 +165,7 @@ class SamplingParams:
     def _check_together(self) -> None:
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise InvalidRequest(
-                f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens}). "
+                f"min_tokens ({brief(self.min_tokens)}) is above max_tokens ({brief(self.max_tokens)}). "
                 "Lower min_tokens or raise max_tokens.",
                 field="min_tokens",
             )

@@ -13,11 +13,14 @@ from typing import Any
 from lazyengine.errors import InvalidRequest
 
 
+class _BriefRepr(reprlib.Repr):
+    def repr_int(self, value: int, level: int) -> str:
+        return "a huge integer" if value.bit_length() > 128 else super().repr_int(value, level)
+
+
 def brief(value: object) -> str:
     """A `repr` short enough for an error message, however large the value."""
-    if isinstance(value, int) and value.bit_length() > 128:
-        return "a huge integer"
-    return reprlib.repr(value)
+    return _BriefRepr().repr(value)
 
 
 def field_of(item: object, key: str) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -122,7 +123,8 @@ class SpeedEstimate:
 
     def tokens_within(self, seconds: float, context: int) -> int:
         """How many tokens a step can prefill in that time, after ``context`` others."""
-        return int(seconds / (self.prefill * self.cost.prefill(context, context + 1)))
+        tokens = seconds / (self.prefill * self.cost.prefill(context, context + 1))
+        return int(min(tokens, sys.maxsize))
 
 
 def expected_tokens(allowed: int, required: int, lease: int, leases: int) -> int:

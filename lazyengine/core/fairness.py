@@ -102,7 +102,7 @@ class FairQueue:
         return min((s for s in heads if not s.has_run), key=lambda s: s.num_tokens, default=None)
 
     def is_underserved(self, sequence: Sequence, rivals: list[Sequence]) -> bool:
-        """Whether a waiting sequence's job runs nothing, or has less than its share. ``rivals`` are ranked."""
+        """Whether a waiting sequence's job runs nothing, or less than its share. ``rivals`` are ranked."""
         return sequence.job not in self._num_running or self._has_more(rivals, sequence)
 
     def victim(self, sequence: Sequence, rivals: list[Sequence], for_pages: bool) -> Sequence | None:
@@ -121,7 +121,7 @@ class FairQueue:
         return min(due, key=lambda rival: rival.since, default=None)
 
     def _has_more(self, rivals: list[Sequence], sequence: Sequence) -> bool:
-        """Whether the last rival's job would run no fewer than the sequence's, even after losing one to it."""
+        """Whether the last rival's job runs at least two more than the sequence's."""
         return bool(rivals) and self._num_running[rivals[-1].job] >= self._num_running[sequence.job] + 2
 
 

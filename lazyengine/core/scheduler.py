@@ -66,6 +66,7 @@ class Scheduler:
         self, cache: KvCache, slots: int, max_step_tokens: int, drafter: Drafter | None = None
     ) -> None:
         self.cache = cache
+        self.slots = slots
         self.max_step_tokens = max_step_tokens
         self.drafter = drafter
         self.queue = FairQueue()

@@ -5,12 +5,19 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import threading
+import traceback
 from collections.abc import AsyncGenerator, Callable, Generator
 from typing import TypeVar
 
+from lazyengine.errors import LazyEngineError
+from lazyengine.host.exhaustion import naming_exhaustion
 from lazyengine.lease.cancel_scope import CancelScope
 
 T = TypeVar("T")
+# Once so many items lie unread, the stream is read no further. If the reader then takes none for so many
+# seconds, it is dropped.
+MAX_UNREAD_ITEMS = 1024
+SLOW_READER_S = 300.0
 
 
 def in_thread(open_stream: Callable[[], Generator[T, None, None]]) -> AsyncGenerator[T, None]:
@@ -26,6 +33,7 @@ async def _receive(
 ) -> AsyncGenerator[T, None]:
     loop = asyncio.get_running_loop()
     inbox: asyncio.Queue[T | BaseException | None] = asyncio.Queue()
+    room = threading.Semaphore(MAX_UNREAD_ITEMS)
 
     def post(item: T | BaseException | None) -> None:
         try:
@@ -37,18 +45,29 @@ async def _receive(
         try:
             with contextlib.closing(open_stream()) as stream:
                 for item in () if scope.cancelled else stream:
+                    if not room.acquire(timeout=SLOW_READER_S):
+                        raise LazyEngineError(
+                            f"The stream was dropped, because nothing of it was read for {SLOW_READER_S:.0f} "
+                            "s. Keep reading a stream, or close it."
+                        )
+                    if scope.cancelled:
+                        break
                     post(item)
         except BaseException as error:
+            traceback.clear_frames(error.__traceback__)  # they hold all that was generated
             post(error)
         else:
             post(None)
 
-    # Not a pool's thread: a stream holds it for minutes, and would starve the pool's other users.
-    threading.Thread(target=scope.context.run, args=(pump,), name="astream", daemon=True).start()
     try:
+        # Not a pool's thread: a stream holds it for minutes, and would starve the pool's other users.
+        with naming_exhaustion():
+            threading.Thread(target=scope.context.run, args=(pump,), name="astream", daemon=True).start()
         while (item := await inbox.get()) is not None:
             if isinstance(item, BaseException):
                 raise item
+            room.release()
             yield item
     finally:
         scope.cancelled = True
+        room.release()

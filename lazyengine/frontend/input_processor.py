@@ -21,6 +21,11 @@ from lazyengine.text.turns import Turn, guidance_for
 from lazyengine.validation import brief, wrong_value
 
 _FOREVER = 2**31 - 1  # as the position until which a token is banned
+# The sampler computes in fp32. Past this factor, a temperature or a penalty would turn logits into
+# infinities, which a mask cannot be told from. Up to it, they already do all that they can.
+_LARGEST_FACTOR = 1e9
+# Python writes no integer of more digits in decimal.
+_HUGE = 10**4300
 
 
 @dataclass(frozen=True)
@@ -180,6 +185,9 @@ class InputProcessor:
         values = defaults.sampling | {name: value for name, value in given.items() if value is not None}
         if values["temperature"] < 1e-5 or values["top_k"] == 1:
             values.update(temperature=0.0, top_k=0, top_p=1.0, min_p=0.0)
+        values["temperature"] = min(values["temperature"], _LARGEST_FACTOR)
+        penalty = values["repetition_penalty"]
+        values["repetition_penalty"] = min(max(penalty, 1 / _LARGEST_FACTOR), _LARGEST_FACTOR)
         if values["top_k"] >= self.traits.vocabulary:
             values["top_k"] = 0
         banned = [(token, _FOREVER) for token in defaults.suppressed]
@@ -196,9 +204,15 @@ class InputProcessor:
 
     def _base_seed(self, params: SamplingParams) -> object:
         if params.seed is not None:
-            return params.seed
+            return _printable(params.seed)
         # Python's and torch's generators would repeat themselves in every fresh worker.
-        return os.urandom(16) if self.seed is None else (self.seed, self.model.counters.next_request())
+        if self.seed is None:
+            return os.urandom(16)
+        return _printable(self.seed), self.model.counters.next_request()
+
+
+def _printable(seed: int) -> int | str:
+    return seed if abs(seed) < _HUGE else hex(seed)
 
 
 def _seed(base: object, answer: int) -> int:

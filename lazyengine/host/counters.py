@@ -5,18 +5,25 @@ from __future__ import annotations
 import mmap
 from ctypes import Structure, c_bool, c_int64, sizeof
 
+from lazyengine.host.locks import ProcessLocks
+
 
 class SharedCounters(Structure):
     epoch: int  # part of every block's hash, so a new one empties the prefix cache of every worker
     requests: int
     closed: bool  # whether the model's memory has been given back
+    locks: ProcessLocks
     _fields_ = (("epoch", c_int64), ("requests", c_int64), ("closed", c_bool))
 
     @classmethod
     def create(cls) -> SharedCounters:
         """Zeros, in memory that forks share."""
-        return cls.from_buffer(mmap.mmap(-1, sizeof(cls)))
+        counters = cls.from_buffer(mmap.mmap(-1, sizeof(cls)))
+        counters.locks = ProcessLocks()
+        return counters
 
     def next_request(self) -> int:
-        self.requests += 1
-        return self.requests
+        """A number that no other thread or process gets."""
+        with self.locks.exclusive(0):
+            self.requests += 1
+            return self.requests

@@ -7,13 +7,16 @@ import mmap
 # Those of a `LeaseReport`, in order. To attach is to fork a worker and start CUDA in it.
 LEASE_PHASES = ("attach", "upload", "restore", "prefill", "decode", "save")
 PHASES = (*LEASE_PHASES, "detach")
+# In place of a job's number, which is positive.
+NO_JOB = 0
+SEVERAL_JOBS = -1
 
 
 class Heartbeat:
     """``beats`` changes whenever the worker gets somewhere. Any of its threads may beat."""
 
     def __init__(self) -> None:
-        self._words = memoryview(mmap.mmap(-1, 24)).cast("q")
+        self._words = memoryview(mmap.mmap(-1, 32)).cast("q")
 
     @property
     def beats(self) -> int:
@@ -26,6 +29,15 @@ class Heartbeat:
     @property
     def percent_uploaded(self) -> int:
         return self._words[2]
+
+    @property
+    def job(self) -> int:
+        """The number of the job that has the device, which is to blame if the worker dies or stalls."""
+        return self._words[3]
+
+    @job.setter
+    def job(self, number: int) -> None:
+        self._words[3] = number
 
     def beat(self, phase: str | None = None) -> None:
         self._words[0] += 1

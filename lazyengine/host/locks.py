@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 import tempfile
+import threading
 import time
 import weakref
+from collections.abc import Iterator
 
 try:
     import fcntl
@@ -24,6 +27,17 @@ class ProcessLocks:
         with tempfile.TemporaryFile() as file:
             self._file = os.dup(file.fileno())
         weakref.finalize(self, os.close, self._file).atexit = False
+        self._mutexes: dict[int, threading.Lock] = {}  # by process, since a fork may inherit one that is held
+
+    @contextlib.contextmanager
+    def exclusive(self, number: int) -> Iterator[None]:
+        """Hold a lock against other threads too."""
+        with self._mutexes.setdefault(os.getpid(), threading.Lock()):
+            self.acquire(number)
+            try:
+                yield
+            finally:
+                self.release(number)
 
     def acquire(self, number: int) -> None:
         while fcntl is not None:

@@ -7,9 +7,14 @@ from dataclasses import dataclass, field
 from lazyengine.core.cost_model import SpeedEstimate, expected_tokens
 from lazyengine.core.request import Finish, Request, Update
 from lazyengine.outputs import LeaseReport
+from lazyengine.worker.protocol import Interrupted, Paused
 
 # A lease that has no time for this many tokens is not worth what is left of a visitor's quota.
 _MIN_TOKENS = 64
+# How many tokens a call runs alone after a worker has failed. It doubles while failures follow probations,
+# which is how calls take turns if only their company is too much for the device.
+_FIRST_PROBATION = 4
+_LONGEST_PROBATION = 256
 
 
 @dataclass
@@ -20,11 +25,20 @@ class _Delivered:
 
 
 class CallProgress:
-    """One call's unfinished requests, and the leases that it has had so far."""
+    """One call's unfinished requests, and the leases that it has had so far.
+
+    Attributes:
+        stopped_by: What cut the latest lease short through no fault of the call's, if anything did.
+        probation: That of its next job.
+        num_fruitless: How many workers in a row have failed before they delivered anything.
+    """
 
     def __init__(self, requests: list[Request], reports: list[LeaseReport]) -> None:
         self._open = {request.id: _Delivered(request) for request in requests}
         self._reports = reports
+        self.stopped_by: Paused | Interrupted | None = None
+        self.probation = 0
+        self.num_fruitless = 0
         self._elapsed = 0.0
         self._advanced = False  # whether the present lease has delivered anything
         self._too_short_s = 0.0  # the duration of the last lease, if it delivered nothing
@@ -46,6 +60,12 @@ class CallProgress:
             self._advanced = True
             if update.finish is not None:
                 del self._open[update.id]
+
+    def suspect(self) -> None:
+        """Note that the present lease's worker has failed."""
+        longer = 2 * self.probation if self._advanced else self.probation
+        self.probation = min(max(longer, _FIRST_PROBATION), _LONGEST_PROBATION)
+        self.num_fruitless = 0 if self._advanced else self.num_fruitless + 1
 
     def end_lease(self, report: LeaseReport, waited_s: float) -> None:
         """Note a lease, whose first ``waited_s`` passed before the worker had the job."""

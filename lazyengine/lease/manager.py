@@ -19,6 +19,7 @@ from lazyengine.backends.base import PreparedModel
 from lazyengine.core.cost_model import SpeedEstimate
 from lazyengine.core.request import Request, Update
 from lazyengine.errors import InvalidRequest, LeaseLost, LeaseRefused
+from lazyengine.host.exhaustion import naming_exhaustion
 from lazyengine.host.gpu import cuda_started
 from lazyengine.host.heartbeat import Heartbeat
 from lazyengine.host.locks import ProcessLocks
@@ -28,7 +29,17 @@ from lazyengine.lease.lifetime import Lifetime
 from lazyengine.lease.process.supervisor import WorkerProcess, WorkerProcesses
 from lazyengine.outputs import LeaseReport
 from lazyengine.text.grammars import Vocabulary
-from lazyengine.worker.protocol import Done, Failed, Job, Message, Progress, Started, WorkerDied
+from lazyengine.worker.protocol import (
+    Done,
+    Failed,
+    Interrupted,
+    Job,
+    Message,
+    Paused,
+    Progress,
+    Started,
+    WorkerDied,
+)
 from lazyengine.worker.worker import IN_USE, Worker
 from lazyengine_kernels.attention.paging import PAGE
 
@@ -36,6 +47,8 @@ if TYPE_CHECKING:
     from lazyengine.lease.zerogpu.lease import ZeroGpu
 
 logger = logging.getLogger("lazyengine")
+# After so many interruptions in a row with no token, a call is taken to be their cause.
+_MOST_FRUITLESS = 32
 UpdateBatches = Generator[tuple[Update, ...], None, None]
 
 
@@ -137,18 +150,27 @@ class LeaseManager:
         """Run on a device that needs no asking: in our worker process, or in this process's own worker."""
 
         def lease() -> UpdateBatches:
-            job = Job(call.remaining(), self._speed)
-            messages = None
-            self._prefault_store(job.requests)
-            if self._config.kind == "process" and not in_zerogpu_worker():
-                messages = self.processes().submit(job)
-            # An author's lease may end as soon as the stream is closed, and nothing may outlast it.
-            messages = messages or self.worker().run(job, wait_for_saves=in_zerogpu_worker())
-            yield from self._receive(messages, None, call)
-            if not call.finished:
-                raise LeaseLost("The engine was shut down, because Python is exiting.")
+            """It goes on after a pause or another call's failure, which do not count towards max_leases."""
+            while True:
+                job = Job(call.remaining(), self._speed, probation=call.probation)
+                self._prefault_store(job.requests)
+                yield from self._receive(self._messages_here(job), None, call)
+                if call.stopped_by is not None:
+                    yield call.expire()
+                if call.finished:
+                    return
+                if call.stopped_by is None:
+                    raise LeaseLost("The engine was shut down, because Python is exiting.")
+                if call.num_fruitless > _MOST_FRUITLESS:
+                    raise WorkerDied("it kept failing before this call's turn", 0.0)
 
         return self._renewing(lease, call)
+
+    def _messages_here(self, job: Job) -> Generator[Message, None, None]:
+        in_process = self._config.kind == "process" and not in_zerogpu_worker()
+        if not in_process or not (yield from self.processes().run(job)):
+            # An author's lease may end as soon as the stream is closed, and nothing may outlast it.
+            yield from self.worker().run(job, wait_for_saves=in_zerogpu_worker())
 
     def _new_worker(self, heartbeat: Heartbeat) -> Worker:
         return Worker(self.model, self._vocabulary, self._locks, self._config.patience_s, heartbeat)
@@ -172,7 +194,10 @@ class LeaseManager:
         for number in range(self._config.max_leases):
             why, remedy = "its time ran out", "Ask for less, or raise max_leases or max_duration."
             try:
-                yield from lease()
+                with naming_exhaustion():
+                    yield from lease()
+                if isinstance(call.stopped_by, Paused):
+                    why, remedy = "its reader fell behind", "Read the stream faster, or ask for less."
             except WorkerDied as death:
                 why, remedy = f"its worker was lost ({death})", "Try again."
             except LeaseRefused as refusal:
@@ -209,7 +234,7 @@ class LeaseManager:
         """One lease's updates. A lease that was granted leaves a report, however it ends."""
         cold = True
         waited_s = 0.0
-        granted = report = None
+        granted = report = call.stopped_by = None
         try:
             for message in messages:
                 if isinstance(message, Progress):
@@ -219,12 +244,19 @@ class LeaseManager:
                     cold = message.cold
                     waited_s = message.age
                     granted = time.monotonic() - message.age
+                elif isinstance(message, Paused):
+                    call.stopped_by = message
+                    call.probation = 0
+                elif isinstance(message, Interrupted):
+                    call.stopped_by = message
+                    call.suspect()
                 elif isinstance(message, Failed):
                     raise message.error()
                 elif isinstance(message, Done):
                     report = message.report
                     self._speed = self._speed.learn(message.ready_s, message.prefill, message.decode)
         except WorkerDied as death:
+            call.suspect()
             report = report or LeaseReport(cold, seconds, death.held_s, {}, 0)
             raise
         finally:
@@ -247,7 +279,8 @@ class LeaseManager:
                 store.release()
 
         blocks = sum(min(r.stops.max_length, r.length + 1024) // PAGE + 1 for r in requests)
-        threading.Thread(target=prefault, args=(blocks,), name="lazyengine-prefault", daemon=True).start()
+        with contextlib.suppress(RuntimeError):  # no thread can be had, and this only saves time
+            threading.Thread(target=prefault, args=(blocks,), name="lazyengine-prefault", daemon=True).start()
 
     def _free(self, stop_waiting: Callable[[], None]) -> None:
         self.processes().dismiss()

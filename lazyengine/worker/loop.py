@@ -9,6 +9,7 @@ from lazyengine.core.cost_model import RESERVE_S
 from lazyengine.core.request import Finish, Update
 from lazyengine.core.sequence import Sequence
 from lazyengine.engine.engine import Engine, SequenceDoesNotFit
+from lazyengine.host.heartbeat import NO_JOB, SEVERAL_JOBS
 from lazyengine.worker.protocol import Failed, Progress
 from lazyengine.worker.running_job import RunningJob
 
@@ -18,11 +19,17 @@ _MIN_BUDGET = 16
 
 
 class Loop:
-    """Enforces each job's deadline and cancellation, and sends each its own sequences' tokens."""
+    """Enforces each job's deadline and cancellation, and sends each its own sequences' tokens.
+
+    Attributes:
+        active: The jobs that the scheduler has, and so those that a failure may be due to. That is all of
+            them, unless one is on probation.
+    """
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self.jobs: list[RunningJob] = []
+        self.active: list[RunningJob] = []
         self._owners: dict[Sequence, RunningJob] = {}
         self._changed: dict[Sequence, None] = {}
         self._flushed = 0.0
@@ -32,17 +39,20 @@ class Loop:
         return bool(self.jobs) or self.engine.busy
 
     def add(self, job: RunningJob, cold: bool) -> None:
+        longest = max((sequence.num_tokens for sequence in job.sequences), default=0)
+        if longest and not self.engine.pool.allows(longest):
+            job.send(Failed.of(self.engine.pool.too_small(longest), fatal=False))
+            return
         if not self.busy:
             self.engine.wake()
         job.begin(self.engine, cold)
         self.jobs.append(job)
-        for sequence in job.sequences:
-            self._owners[sequence] = job
-            self.engine.scheduler.add(sequence)
+        self._owners.update(dict.fromkeys(job.sequences, job))
         if not job.sequences:  # it only asks for the device
             self.engine.upload.join()
 
     def step(self) -> None:
+        self._choose_active()
         now = time.monotonic()
         for job in self.jobs:
             self._enforce_limits(job, now)
@@ -51,16 +61,41 @@ class Loop:
         except SequenceDoesNotFit as failure:
             job = self._owners[failure.sequence]
             self._withdraw(job)
-            self._flush()
+            self.flush()
             self._dismiss(job)
             job.send(Failed.of(failure.error, fatal=False))
         over = [job for job in self.jobs if job.ended]
         if over or now - self._flushed >= FLUSH_S or not all(job.heard_from for job in self.jobs):
-            self._flush()
+            self.flush()
         for job in over:
             if self._is_saved(job, now):
                 self._dismiss(job)
                 job.send(job.done(self.engine))
+
+    def _choose_active(self) -> None:
+        scheduler = self.engine.scheduler
+        for job in self.active[:1]:
+            if job.probation:
+                job.review_probation(scheduler.slots)
+        chosen = [job for job in self.jobs if job.probation][:1] or self.jobs
+        if chosen == self.active:
+            return
+        if leaving := set(self.active).difference(chosen):
+            self._note(self.engine.drain())
+        for job in leaving:
+            for sequence in job.sequences:
+                scheduler.remove(sequence)
+        staying = set(self.active)
+        for job in chosen:
+            for sequence in () if job in staying else job.sequences:
+                if not sequence.ended:
+                    scheduler.add(sequence)
+        self._set_active(list(chosen))
+
+    def _set_active(self, jobs: list[RunningJob]) -> None:
+        self.active = jobs
+        sole = jobs[0].number if jobs else NO_JOB
+        self.engine.device.heartbeat.job = SEVERAL_JOBS if len(jobs) > 1 else sole
 
     def _note(self, sequences: list[Sequence]) -> None:
         self._changed.update(dict.fromkeys(sequences))
@@ -93,7 +128,8 @@ class Loop:
         tokens = job.speed.tokens_within(seconds, context)
         return max(tokens, len(running) + _MIN_BUDGET)
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
+        """Send each job its new tokens."""
         updates: defaultdict[RunningJob, list[Update]] = defaultdict(list)
         for sequence in self._changed:
             if (update := sequence.take_update()) is not None:
@@ -116,5 +152,6 @@ class Loop:
 
     def _dismiss(self, job: RunningJob) -> None:
         self.jobs.remove(job)
+        self._set_active([other for other in self.active if other is not job])
         for sequence in job.sequences:
             del self._owners[sequence]

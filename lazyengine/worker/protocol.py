@@ -13,6 +13,7 @@ from typing import Any
 from lazyengine.core.cost_model import SpeedEstimate, Timing
 from lazyengine.core.request import Request, Update
 from lazyengine.errors import LazyEngineError
+from lazyengine.host.exhaustion import exhaustion_behind
 from lazyengine.outputs import LeaseReport
 
 # A pipe write of at most 4,096 bytes is atomic. A longer one can be torn by a kill, and `spaces` then
@@ -22,11 +23,15 @@ FRAME_BYTES = 3500
 
 @dataclass(frozen=True)
 class Job:
-    """The work of one lease. The worker stops in time to be done ``seconds`` after the grant."""
+    """The work of one lease. The worker stops in time to be done ``seconds`` after the grant.
+
+    A job that may have made a worker fail is on ``probation``: it runs alone for that many tokens.
+    """
 
     requests: tuple[Request, ...] = field(repr=False)
     speed: SpeedEstimate
     seconds: float | None = None
+    probation: int = 0
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,19 @@ class Progress:
 
     updates: tuple[Update, ...] = field(default=(), repr=False)
 
+    @property
+    def size(self) -> int:
+        """How many tokens and log-probabilities it holds."""
+        return sum(
+            len(update.tokens) + sum(map(len, update.logprobs)) + sum(map(len, update.prompt_logprobs))
+            for update in self.updates
+        )
+
+
+@dataclass(frozen=True)
+class Paused:
+    """The job is being cancelled, because its caller has fallen too far behind in reading."""
+
 
 @dataclass(frozen=True)
 class Done:
@@ -61,7 +79,7 @@ class Done:
 
 @dataclass(frozen=True)
 class Failed:
-    """The last message, if the work raised. ``fatal`` says that the worker's process must not be reused."""
+    """The last message, if the job's own work raised. If it is ``fatal``, the process must not be reused."""
 
     summary: str
     trace: str = field(repr=False)
@@ -84,6 +102,8 @@ class Failed:
             original = pickle.loads(self.pickled or b"")
         if isinstance(original, LazyEngineError):
             return original
+        if original is not None and (named := exhaustion_behind(original)) is not None:
+            return named
         error = LazyEngineError(f"The worker failed with {self.summary}")
         error.__cause__ = original or RuntimeError(self.summary)
         error.__cause__.__cause__ = RuntimeError(f"in the worker:\n{self.trace}")
@@ -91,7 +111,15 @@ class Failed:
         return error
 
 
-Message = Started | Progress | Done | Failed
+@dataclass(frozen=True)
+class Interrupted:
+    """The last message, if the worker failed and another job may be to blame. It says nothing of why."""
+
+    fatal: bool
+
+
+Last = Done | Failed | Interrupted
+Message = Started | Progress | Paused | Last
 
 
 class WorkerDied(Exception):

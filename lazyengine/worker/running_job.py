@@ -22,9 +22,11 @@ from lazyengine.worker.protocol import Done, Job, Message
 
 
 class RunningJob:
-    """Times are ``time.monotonic()``. Only ``cancelled`` is touched by the caller's thread.
+    """Times are ``time.monotonic()``. Once it is prepared, only ``cancel`` is for other threads.
 
     Attributes:
+        number: Tells it from the worker's other jobs. It is positive.
+        probation: While it is not 0, the job must run alone.
         send: Passes a message to the caller, without blocking.
         granted: When the lease began.
         heard_from: Whether the caller has been sent any update. The first is sent without delay.
@@ -32,36 +34,44 @@ class RunningJob:
         saves: Once every sequence has ended, how many saves must finish before the job has.
     """
 
-    def __init__(
-        self,
-        job: Job,
-        granted: float,
-        send: Callable[[Message], None],
-        vocabulary: Vocabulary,
-        beat: Callable[[], None],
-    ) -> None:
-        """It compiles each request's grammar, and calls ``beat`` after each."""
-        now = time.monotonic()
-        priority = time.monotonic_ns()
+    def __init__(self, number: int, job: Job, granted: float, send: Callable[[Message], None]) -> None:
+        self.number = number
         self.speed = job.speed
         self.granted = granted
         self.send = send
         self.deadline = float("inf") if job.seconds is None else granted + job.seconds - RESERVE_S
+        self.probation = job.probation
         self.cancelled = False
         self.heard_from = False
         self.saves: int | None = None
-        self._requested_s = job.seconds
-        compiled = functools.cache(vocabulary.matcher)
         self.sequences: list[Sequence] = []
-        for request in job.requests:
+        self._job = job
+
+    def prepare(self, vocabulary: Vocabulary, beat: Callable[[], None]) -> None:
+        """Make the sequences, which compiles their grammars. It calls ``beat`` after each."""
+        now = time.monotonic()
+        priority = time.monotonic_ns()
+        compiled = functools.cache(vocabulary.matcher)
+        for request in self._job.requests:
+            if self.cancelled:
+                break
             find_stop = _stop_finder(request, vocabulary.tokenizer)
-            self.sequences.append(
-                Sequence(request, priority, find_stop, _guide(request, vocabulary, compiled))
-            )
+            guide = _guide(request, vocabulary, compiled)
+            self.sequences.append(Sequence(request, priority, find_stop, guide, self.number))
             beat()
         self._live = list(self.sequences)
         timed = [(now + t, s) for s in self.sequences if (t := s.request.stops.max_time) is not None]
         self._expiries = sorted(timed, key=lambda pair: -pair[0])
+
+    def cancel(self) -> None:
+        self.cancelled = True
+
+    def review_probation(self, slots: int) -> None:
+        """End it once those sequences that could have been running at the failure have got past it."""
+        started = [s for s in self.sequences[:slots] if s.slot is not None or s.ended]
+        passed = (s.ended or s.num_tokens - s.request.length >= self.probation for s in started)
+        if self.ended or (started and all(passed)):
+            self.probation = 0
 
     @property
     def ended(self) -> bool:
@@ -93,7 +103,7 @@ class RunningJob:
         phases["attach"] = self._attach_s
         report = LeaseReport(
             cold=self._cold,
-            requested_s=self._requested_s,
+            requested_s=self._job.seconds,
             held_s=time.monotonic() - self.granted,
             phases=phases,
             gpu_bytes=engine.device.allocated if engine.device.name == "cuda" else 0,

@@ -1,9 +1,11 @@
-"""A model's device in one process: a thread with an inbox, which any number of callers may join."""
+"""A model's device in one process: a thread with a queue of jobs, which any number of callers may join."""
 
 from __future__ import annotations
 
 import atexit
 import contextlib
+import itertools
+import logging
 import os
 import queue
 import re
@@ -12,7 +14,7 @@ import threading
 import time
 import traceback
 import weakref
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 
 import torch
 
@@ -24,12 +26,14 @@ from lazyengine.host.locks import ProcessLocks
 from lazyengine.host.threads import in_engine_thread
 from lazyengine.host.zerogpu import in_zerogpu_worker
 from lazyengine.text.grammars import Vocabulary
+from lazyengine.worker.inbox import Inbox
 from lazyengine.worker.loop import Loop
-from lazyengine.worker.protocol import Done, Failed, Job, Message, Progress, Started
+from lazyengine.worker.protocol import Failed, Interrupted, Job, Last, Message, Progress, Started
 from lazyengine.worker.running_job import RunningJob
 from lazyengine.worker.watchdog import Watchdog
 from lazyengine_kernels.runtime.driver import CudaError
 
+logger = logging.getLogger("lazyengine")
 # How soon a caller that relays for another process gets the chance to notice a cancel.
 EMPTY_PROGRESS_S = 0.025
 # How long the thread waits for more work before it lets go of host memory and ends.
@@ -64,18 +68,23 @@ class Worker:
         self._heartbeat = heartbeat
         self._stalled_at: int | None = None  # the count of beats at which a caller gave up on the thread
         self._pid = os.getpid()
-        self._inbox: queue.SimpleQueue[RunningJob | threading.Event] = queue.SimpleQueue()
+        self._numbers = itertools.count(1)
+        self._orders: queue.SimpleQueue[RunningJob | threading.Event] = queue.SimpleQueue()
         self._starting = threading.RLock()  # collecting an abandoned `llm.lease()` calls `detach`
         self._thread: threading.Thread | None = None
         self._device: Device | None = None
         self._loop: Loop | None = None
-        self._arriving: RunningJob | None = None  # out of the inbox, and not yet in the loop
+        self._arriving: RunningJob | None = None  # out of the queue, and not yet in the loop
         self._stopped = False
         atexit.register(_stop_at_exit, weakref.ref(self))
 
     @property
     def cold(self) -> bool:
         return self._loop is None
+
+    @property
+    def _is_at_rest(self) -> bool:
+        return self._orders.empty() and self._thread is None
 
     def run(
         self, job: Job, granted: float | None = None, wait_for_saves: bool = False
@@ -84,28 +93,30 @@ class Worker:
 
         Closing the generator cancels it, and with ``wait_for_saves`` waits until its blocks are saved.
         """
-        outbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
-        running = self.prepare(job, granted or time.monotonic(), outbox.put)
+        inbox = Inbox(lambda: running.cancel())
+        running = RunningJob(next(self._numbers), job, granted or time.monotonic(), inbox.put)
+        self.prepare(running)
         cold = self.cold
-        messages = self._read(outbox)
-        self.post(running)
+        messages: Iterator[Message] = iter(())
         try:
+            self.post(running)
+            messages = self._read(inbox)
             yield Started.now(cold, running.granted)
             for message in messages:  # noqa: UP028 (closing this generator must leave that one open)
                 yield message
         finally:
-            running.cancelled = True
+            running.cancel()
             if wait_for_saves and os.getpid() == self._pid and not in_engine_thread():
                 for _ in messages:
                     pass
 
-    def prepare(self, job: Job, granted: float, send: Callable[[Message], None]) -> RunningJob:
+    def prepare(self, running: RunningJob) -> None:
         """Make a job ready to ``post``, in the calling thread."""
-        return RunningJob(job, granted, send, self._vocabulary, self._beat_if_idle)
+        running.prepare(self._vocabulary, self._beat_if_idle)
 
     def _beat_if_idle(self) -> None:
         """A batch's grammars can take minutes to compile. New jobs must not hide a stalled one."""
-        if self._arriving is None and self._inbox.empty() and not ((loop := self._loop) and loop.jobs):
+        if self._arriving is None and self._orders.empty() and not ((loop := self._loop) and loop.jobs):
             self._heartbeat.beat()
 
     def detach(self) -> None:
@@ -119,17 +130,18 @@ class Worker:
         self._stopped = True
         if (loop := self._loop) is not None:
             for running in list(loop.jobs):
-                running.cancelled = True
+                running.cancel()
         self._await(self._ask_to_detach())
 
-    def _read(self, outbox: queue.SimpleQueue[Message]) -> Iterator[Message]:
+    def _read(self, inbox: Inbox) -> Iterator[Message]:
         watchdog = Watchdog(self._heartbeat, self._patience_s)
         message = None
-        while not isinstance(message, Done | Failed):
+        while not isinstance(message, Last):
             try:
-                message = outbox.get(timeout=EMPTY_PROGRESS_S)
+                message = inbox.get(EMPTY_PROGRESS_S)
             except queue.Empty:
                 message = self._give_up(watchdog) if watchdog.stalled() else Progress()
+            assert isinstance(message, Message)
             yield message
 
     def _give_up(self, watchdog: Watchdog) -> Failed:
@@ -151,7 +163,7 @@ class Worker:
 
     def _ask_to_detach(self) -> threading.Event:
         detached = threading.Event()
-        if self._thread is None and self._loop is None:
+        if self._is_at_rest and self._loop is None:
             detached.set()
         else:
             self.post(detached)
@@ -161,15 +173,15 @@ class Worker:
         """Hand the worker's thread a job, or an event that it sets once it has detached."""
         with self._starting:
             if self._thread is None:
-                self._thread = threading.Thread(target=self._serve, name="lazyengine-worker", daemon=True)
-                try:
-                    self._thread.start()
-                except RuntimeError:
-                    self._thread = None
-                    raise
-            self._inbox.put(item)
+                threading.Thread(target=self._serve, name="lazyengine-worker", daemon=True).start()
+            self._orders.put(item)
 
     def _serve(self) -> None:
+        # Whoever starts a thread may be interrupted, and then cannot know whether it runs.
+        with self._starting:
+            if self._thread is not None:
+                return
+            self._thread = threading.current_thread()
         detaching: list[threading.Event] = []
         while True:
             try:
@@ -183,7 +195,7 @@ class Worker:
             while detaching:
                 detaching.pop().set()
             with self._starting:
-                if self._inbox.empty():
+                if self._orders.empty():
                     self._thread = None
                     return
 
@@ -193,7 +205,7 @@ class Worker:
             self._device.enter()
         while True:
             if self._loop is not None and self._loop.busy:
-                if self._inbox.empty():
+                if self._orders.empty():
                     self._loop.step()
                     continue
             elif detaching:
@@ -201,7 +213,7 @@ class Worker:
             else:
                 self._locks.release(IN_USE)
             try:
-                item = self._inbox.get(timeout=_IDLE_EXIT_S)
+                item = self._orders.get(timeout=_IDLE_EXIT_S)
             except queue.Empty:
                 return self._rest()
             if isinstance(item, RunningJob):
@@ -222,7 +234,7 @@ class Worker:
         self._loop.add(running, cold)
         self._arriving = None
         if self._stopped:
-            running.cancelled = True
+            running.cancel()
 
     def _rest(self) -> None:
         if self._loop is not None:
@@ -231,10 +243,11 @@ class Worker:
             if engine.offloader is not None:
                 engine.offloader.stop()
             engine.shrink()
-            while self._inbox.empty() and engine.device.unpin_one():
+            while self._orders.empty() and engine.device.unpin_one():
                 pass
 
     def _fail(self, error: BaseException) -> None:
+        """Only a job that had the device to itself is given the error, whose text may quote a prompt."""
         traceback.clear_frames(error.__traceback__)  # they hold tensors
         if _gpu_is_full(error):
             error = OutOfMemory(
@@ -242,12 +255,24 @@ class Worker:
                 "model."
             )
         failed = Failed.of(error, fatal=not isinstance(error, LazyEngineError))
-        jobs = {self._arriving, *(self._loop.jobs if self._loop is not None else ())}
+        jobs: list[RunningJob] = []
+        suspects: list[RunningJob] = []
+        if self._loop is not None:
+            jobs, suspects = self._loop.jobs, self._loop.active
+            with contextlib.suppress(Exception):
+                self._loop.flush()
+        if self._arriving is not None:
+            suspects = [self._arriving]
         self._arriving = None
         self._free()
+        culprit = suspects[0] if len(suspects) == 1 else None
+        if culprit is None:
+            logger.warning("The worker failed. Its calls will each run alone for a while.\n%s", failed.trace)
+        else:
+            culprit.send(failed)
         for running in jobs:
-            if running is not None:
-                running.send(failed)
+            if running is not culprit:
+                running.send(Interrupted(failed.fatal))
 
     def _free(self) -> None:
         device, self._device = self._device, None
@@ -272,6 +297,6 @@ def _gpu_is_full(error: BaseException) -> bool:
 def _stop_at_exit(reference: weakref.ref[Worker]) -> None:
     """Python ends a daemon thread wherever it stands, and inside torch that aborts the process."""
     worker = reference()
-    if worker is not None and worker._pid == os.getpid() and worker._thread is not None:
+    if worker is not None and worker._pid == os.getpid() and not worker._is_at_rest:
         with contextlib.suppress(RuntimeError):  # the thread has just ended, and no other may start
             worker.stop()

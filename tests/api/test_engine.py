@@ -73,10 +73,8 @@ def test_preemption_changes_no_answer(build, settings, monkeypatch):
     prompts = [random_tokens(40 + 3 * seed, seed) for seed in range(4)]
     params = SamplingParams(seed=1, max_tokens=100, frequency_penalty=0.5, logprobs=0, prompt_logprobs=0)
     roomy = build().generate(prompts, params)
-    preempt, preempted = Scheduler._preempt_for, []
-    monkeypatch.setattr(
-        Scheduler, "_preempt_for", lambda *args: preempted.append(preempt(*args)) or preempted[-1]
-    )
+    preempt, preempted = Scheduler._preempt, []
+    monkeypatch.setattr(Scheduler, "_preempt", lambda *args: preempted.append(args[1]) or preempt(*args))
     tight = build(kv_cache_memory_bytes=5 * PAGE_BYTES, **settings).generate(prompts, params)
     assert any(preempted)
     assert tokens(tight) == tokens(roomy)

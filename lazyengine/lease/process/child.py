@@ -10,14 +10,16 @@ import os
 import signal
 import socket
 import stat
+import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
+from lazyengine.host.heartbeat import NO_JOB
 from lazyengine.lease.process.channel import Channel
-from lazyengine.worker.protocol import Done, Failed, Message, Started
+from lazyengine.worker.protocol import Failed, Last, Message, Started, split
 from lazyengine.worker.running_job import RunningJob
 from lazyengine.worker.worker import Worker
 
@@ -33,16 +35,25 @@ def live(build: Callable[[], Worker], end: socket.socket, stacks: int, parent: i
         gc.freeze()  # a collection would run the parent's finalisers, and copy every shared page
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
         if os.getppid() == parent:
-            _drop_handlers()
-            faulthandler.register(signal.SIGUSR1, stacks, all_threads=True)
-            _drop_files(end.fileno())
-            _serve(build(), Channel(end))
+            _serve(*_settle_in(build, end, stacks))
     except EOFError:
         pass
     except BaseException:
         traceback.print_exc()
     finally:
         os._exit(1)
+
+
+def _settle_in(build: Callable[[], Worker], end: socket.socket, stacks: int) -> tuple[Worker, Channel]:
+    try:
+        _drop_handlers()
+        faulthandler.register(signal.SIGUSR1, stacks, all_threads=True)
+        _drop_files(end.fileno())
+        return build(), Channel(end)
+    except Exception as error:  # a channel needs a thread, which may be just what is lacking
+        for frame in split((NO_JOB, Failed.of(error, fatal=True))):
+            end.send(frame)
+        raise EOFError from error
 
 
 def _drop_handlers() -> None:
@@ -75,21 +86,32 @@ def _serve(worker: Worker, channel: Channel) -> None:
     jobs: dict[int, RunningJob] = {}
 
     def reply(number: int, message: Message) -> None:
-        if isinstance(message, Done | Failed):
+        if isinstance(message, Last):
             jobs.pop(number, None)
         channel.send((number, message))
+
+    def start(running: RunningJob) -> None:
+        with _reporting_to(running):
+            worker.prepare(running)
+            running.send(Started.now(worker.cold, running.granted))
+            worker.post(running)
 
     while True:
         if (order := channel.receive(60)) is None:
             continue
         number, job, called = order
-        if job is None:
-            if (running := jobs.get(number)) is not None:
-                running.cancelled = True
-            continue
-        try:
-            jobs[number] = running = worker.prepare(job, called, partial(reply, number))
-            reply(number, Started.now(worker.cold, called))
-            worker.post(running)
-        except Exception as error:
-            reply(number, Failed.of(error, fatal=False))
+        if job is not None:
+            jobs[number] = running = RunningJob(number, job, called, partial(reply, number))
+            # Preparing one job may take seconds, and this thread takes everyone's jobs and cancels.
+            with _reporting_to(running):
+                threading.Thread(target=start, args=(running,), name="lazyengine-job", daemon=True).start()
+        elif (cancelled := jobs.get(number)) is not None:
+            cancelled.cancel()
+
+
+@contextlib.contextmanager
+def _reporting_to(running: RunningJob) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        running.send(Failed.of(error, fatal=False))

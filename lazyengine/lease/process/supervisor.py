@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import logging
 import os
 import queue
 import signal
@@ -11,22 +12,24 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Generator
+from functools import partial
 from typing import IO
 
 from lazyengine.errors import LazyEngineError
-from lazyengine.host.heartbeat import Heartbeat
+from lazyengine.host.exhaustion import exhaustion_behind
+from lazyengine.host.heartbeat import NO_JOB, SEVERAL_JOBS, Heartbeat
 from lazyengine.lease.fork_retry import retry_fork
 from lazyengine.lease.process import child
 from lazyengine.lease.process.channel import Channel, socket_pair
-from lazyengine.worker.protocol import Done, Failed, Job, Message, Progress, WorkerDied
+from lazyengine.worker.inbox import Inbox
+from lazyengine.worker.protocol import Failed, Interrupted, Job, Last, Message, Progress, WorkerDied
 from lazyengine.worker.watchdog import Watchdog
 from lazyengine.worker.worker import EMPTY_PROGRESS_S, Worker
 
+logger = logging.getLogger("lazyengine")
 _POLL_S = 0.05
 _STACK_S = 0.5  # for a stalled worker to write its stacks
 _EXIT_S = 10.0  # for a killed one to go: inside a driver it may never
-
-Inbox = queue.SimpleQueue[Message | Exception]
 
 
 class WorkerProcess:
@@ -45,35 +48,44 @@ class WorkerProcess:
         self._patience_s = patience_s
         self._owner = os.getpid()
         self._heartbeat = Heartbeat()
-        self._numbers = itertools.count()
+        self._numbers = itertools.count(1)
         self._lock = threading.Lock()
         self._inboxes: dict[int, Inbox] = {}
         self._accepting = True
         self._dismissed = False
         self._ended = threading.Event()
+        self._faulted = False  # whether the worker itself has said which job failed
         self._failure: Failed | None = None
         ours, self._theirs = socket_pair()
         self._channel = Channel(ours)
         self._thread = threading.Thread(target=self._supervise, name="lazyengine-process", daemon=True)
 
-    def submit(self, job: Job) -> Generator[Message, None, None] | None:
-        """The job's messages, or None if the process is ending. The first job starts the process.
+    def run(self, job: Job) -> Generator[Message, None, bool]:
+        """Yield a job's messages, or return False if the process is ending. The first job starts it.
 
-        The generator may raise ``WorkerDied``. Closing it cancels the job, and does not wait.
+        It may raise ``WorkerDied``. Closing it cancels the job, and does not wait.
         """
         number = next(self._numbers)
         called = time.monotonic()
-        inbox = Inbox()
-        with self._lock:
-            if not self._accepting:
-                return None
-            if not job.requests:  # someone asks to keep the device
-                self._dismissed = False
-            self._channel.send((number, job, called))
-            self._inboxes[number] = inbox
-            if self._thread.ident is None:
-                self._thread.start()
-        return self._messages(number, inbox, called)
+        cancel = partial(self._channel.send, (number, None, called))
+        inbox = Inbox(cancel)
+        message = None
+        try:
+            if not self._submit(number, job, called, inbox):
+                return False
+            while not isinstance(message, Last):
+                try:
+                    message = inbox.get(EMPTY_PROGRESS_S)
+                except queue.Empty:
+                    # Nothing fills the inbox in a fork of the caller.
+                    message = Progress() if os.getpid() == self._owner else Exception("it is the parent's")
+                if not isinstance(message, Message):
+                    raise WorkerDied(str(message), time.monotonic() - called)
+                yield message
+            return True
+        finally:
+            if not isinstance(message, Last) and os.getpid() == self._owner:
+                cancel()
 
     def dismiss(self) -> None:
         """End the process as soon as it has no job, and wait for that while it gets anywhere."""
@@ -83,21 +95,17 @@ class WorkerProcess:
             while not self._ended.wait(_POLL_S) and self._dismissed and not watchdog.stalled():
                 pass
 
-    def _messages(self, number: int, inbox: Inbox, called: float) -> Generator[Message, None, None]:
-        message: Message | Exception | None = None
-        try:
-            while not isinstance(message, Done | Failed):
-                try:
-                    message = inbox.get(timeout=EMPTY_PROGRESS_S)
-                except queue.Empty:
-                    # Nothing fills the inbox in a fork of the caller.
-                    message = Progress() if os.getpid() == self._owner else Exception("it is the parent's")
-                if isinstance(message, Exception):
-                    raise WorkerDied(str(message), time.monotonic() - called)
-                yield message
-        finally:
-            if number in self._inboxes and os.getpid() == self._owner:
-                self._channel.send((number, None, called))
+    def _submit(self, number: int, job: Job, called: float, inbox: Inbox) -> bool:
+        with self._lock:
+            if not self._accepting:
+                return False
+            if not job.requests:  # someone asks to keep the device
+                self._dismissed = False
+            if self._thread.ident is None:
+                self._thread.start()
+            self._channel.send((number, job, called))
+            self._inboxes[number] = inbox
+            return True
 
     def _supervise(self) -> None:
         cause = "it was ended"
@@ -115,17 +123,30 @@ class WorkerProcess:
                 finally:
                     self._accepting = False
                     cause = _end(pid)
-        except (OSError, RuntimeError) as error:
+        except (OSError, RuntimeError, MemoryError) as error:
             refusal = f"The engine could not run its worker process ({error}). Free memory, or pass "
-            self._failure = Failed.of(LazyEngineError(refusal + 'lease="inline".'), fatal=True)
+            named = exhaustion_behind(error) or LazyEngineError(refusal + 'lease="inline".')
+            self._failure = Failed.of(named, fatal=True)
         finally:
             with self._lock:
                 self._accepting = False
-            while self._inboxes:
-                self._inboxes.popitem()[1].put(self._failure or Exception(cause))
+            self._end_jobs(cause)
             self._channel.close()
             del self._build, self._idle_s
             self._ended.set()
+
+    def _end_jobs(self, cause: str) -> None:
+        """Blame the job that had the device to itself, or all if none had reached it."""
+        on_device = self._heartbeat.job
+        if on_device == SEVERAL_JOBS and not self._faulted:
+            why = cause if self._failure is None else self._failure.summary
+            logger.warning("The worker was lost (%s). Its calls will each run alone for a while.", why)
+        while self._inboxes:
+            number, inbox = self._inboxes.popitem()
+            if self._faulted or on_device not in (NO_JOB, number):
+                inbox.put(Interrupted(fatal=True))
+            else:
+                inbox.put(self._failure or Exception(cause))
 
     def _relay(self, pid: int, stacks: IO[bytes]) -> None:
         """Hand out what the process says, and return when it should end."""
@@ -134,15 +155,19 @@ class WorkerProcess:
         while True:
             if (item := self._channel.receive(_POLL_S)) is not None:
                 number, message = item
-                if fatal := isinstance(message, Failed) and message.fatal:
+                if number == NO_JOB:  # it could not even start
+                    self._failure = message
+                    return
+                if isinstance(message, Failed | Interrupted) and message.fatal:
                     self._accepting = False  # CUDA does not recover from a fault. Other jobs resume elsewhere
-                is_last = isinstance(message, Done | Failed)
-                with self._lock:  # a reply can come before ``submit`` has noted its inbox
+                    self._faulted = True
+                is_last = isinstance(message, Last)
+                with self._lock:  # a reply can come before ``_submit`` has noted its inbox
                     inbox = self._inboxes.pop(number, None) if is_last else self._inboxes.get(number)
                 if inbox is not None:
                     inbox.put(message)
                 busy = time.monotonic()
-                if fatal:
+                if self._faulted:
                     return
             elif _has_exited(pid):  # another fork may hold its end of the channel open
                 return
@@ -170,15 +195,20 @@ class WorkerProcesses:
         self._lock = threading.Lock()
         self.current: WorkerProcess | None = None
 
-    def submit(self, job: Job) -> Generator[Message, None, None] | None:
-        """The job's messages, or None if no process can be started."""
+    def run(self, job: Job) -> Generator[Message, None, bool]:
+        """Yield a job's messages, or return False if no process can be started."""
+        process = None
+        while (process := self._other_than(process)) is not None:
+            if (yield from process.run(job)):
+                return True
+        return False
+
+    def _other_than(self, ending: WorkerProcess | None) -> WorkerProcess | None:
         with self._lock:
-            if self.current is not None:
-                if (messages := self.current.submit(job)) is not None:
-                    return messages
-                self.current.dismiss()  # its GPU memory has to be back first
-            self.current = self._start()
-            return None if self.current is None else self.current.submit(job)
+            if self.current is None or self.current is ending:
+                self.dismiss()  # its GPU memory has to be back first
+                self.current = self._start()
+            return self.current
 
     def dismiss(self) -> None:
         if (process := self.current) is not None:

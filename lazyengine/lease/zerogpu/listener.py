@@ -19,8 +19,10 @@ from pathlib import Path
 import gradio as gr
 
 from lazyengine.errors import LeaseRefused
+from lazyengine.host.exhaustion import exhaustion_behind
 from lazyengine.internals.spaces import is_worker_error, release_lease_behind
 from lazyengine.lease.fork_retry import retry_fork
+from lazyengine.worker.inbox import Inbox
 from lazyengine.worker.protocol import Job, Message, Reassembler, Started, WorkerDied
 
 # A job that fits the pipe's buffer is written without blocking. Writing a longer one to a worker that
@@ -44,7 +46,7 @@ class LeaseListener:
         self._job = job
         self._run_in_worker = run_in_worker
         self._cancel = cancel
-        self._inbox: queue.SimpleQueue[Message | Exception | None] = queue.SimpleQueue()
+        self._inbox = Inbox(cancel)
         self._granted: float | None = None
         self._caller = threading.current_thread()
         self._over = threading.Event()
@@ -58,7 +60,7 @@ class LeaseListener:
         ).start()
         timeout = None  # the wait in ZeroGPU's queue has its own limit
         try:
-            while (item := self._inbox.get(timeout=timeout)) is not None:
+            while (item := self._inbox.get(timeout)) is not None:
                 if isinstance(item, Exception):
                     raise item
                 timeout = (self._job.seconds or 0) + _SILENCE_S
@@ -96,6 +98,8 @@ class LeaseListener:
         text = str(getattr(error, "message", None) or error) or type(error).__name__
         if _release_if_forgotten(error) or is_worker_error(error):
             return self._death(text)
+        if (named := exhaustion_behind(error)) is not None:
+            return named
         refused = LeaseRefused(text, _wait_named_in(text))
         if isinstance(error, gr.Error):  # Gradio's page knows ZeroGPU's titles, and its links are HTML
             refused.title, refused.message = error.title, error.message
