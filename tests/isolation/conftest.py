@@ -1,4 +1,4 @@
-"""Engines of each kind of lease and backend that callers can share. A worker inherits what a test patches."""
+"""Engines of each kind of lease and backend that callers share. A worker inherits what a test patches."""
 
 import time
 

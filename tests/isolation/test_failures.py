@@ -30,7 +30,7 @@ def poisoned(step, after=0):
 
 @pytest.fixture
 def beside_bystanders(gather):
-    """Sends prompts beside PROMPTS, whose answers must be the undisturbed ones. Returns the others' errors."""
+    """Sends prompts beside PROMPTS, whose answers must be the undisturbed ones, and returns their errors."""
 
     def run(llm, *culprits):
         expected = [said(ask(llm, prompt, PARAMS)) for prompt in PROMPTS]

@@ -76,7 +76,7 @@ def test_an_async_reader_is_waited_for_and_then_dropped(build, lease, jobs, each
 
 
 def interrupt_at(moment, call):
-    """Raise KeyboardInterrupt at one of the moments at which a signal's handler could run, in our lease code."""
+    """Raise KeyboardInterrupt at one of the moments in our lease code at which a signal could."""
     moments = itertools.count()
 
     def profile(frame, event, _):
