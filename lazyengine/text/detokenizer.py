@@ -39,10 +39,15 @@ class Detokenizer:
 
     @classmethod
     def of(cls, request: Request, tokenizer: Any) -> Detokenizer:
+        """A new message is decoded alone, which drops the space that SentencePiece puts before a word.
+
+        To a grammar that space is a character like any other, so under one it stays.
+        """
         stops = request.stops
+        exact = request.guidance is not None and request.guidance.grammar is not None
         return cls(
             tokenizer,
-            request.context,
+            () if stops.new_message and not exact else request.context,
             stop=stops.strings,
             min_tokens=stops.min_tokens,
             skip_special_tokens=stops.skip_special_tokens,
