@@ -11,7 +11,16 @@ from typing import Any
 import jinja2
 
 from lazyengine.core.request import ReasoningMarkers
-from lazyengine.text.tool_parser import GEMMA, HERMES, LLAMA, QWEN_TAGS, CallFormat
+from lazyengine.text.tool_parser import (
+    GEMMA,
+    HERMES,
+    LLAMA,
+    MISTRAL,
+    MISTRAL_LIST,
+    MISTRAL_SPACED_LIST,
+    QWEN_TAGS,
+    CallFormat,
+)
 
 REASONING_FIELDS = ("reasoning", "reasoning_content", "thinking")
 
@@ -74,6 +83,10 @@ def _reads_tools(template: str) -> bool:
 def _call_format(template: str) -> CallFormat | None:
     if GEMMA.opening in template:
         return GEMMA
+    if MISTRAL.opening in template:
+        if "[ARGS]" in template:
+            return MISTRAL
+        return MISTRAL_SPACED_LIST if f"{MISTRAL.opening} [" in template else MISTRAL_LIST
     if HERMES.opening in template and "<arg_key>" not in template:
         return QWEN_TAGS if "<parameter=" in template else HERMES
     if "<|start_header_id|>" in template and '"parameters": ' in template:

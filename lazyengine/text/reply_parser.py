@@ -4,12 +4,23 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
 from lazyengine.core.request import Guidance, ReasoningMarkers
+from lazyengine.text.argument_types import argument_type
 from lazyengine.text.detokenizer import unfinished_match
 from lazyengine.text.dialects import REASONING_FIELDS
-from lazyengine.text.tool_parser import CallFormat, ToolCall, Tools, read_calls, tool_call
+from lazyengine.text.tool_parser import (
+    QWEN_TAGS,
+    CallFormat,
+    Function,
+    ToolCall,
+    Tools,
+    as_function,
+    read_calls,
+    tool_calls,
+)
 from lazyengine.text.turns import Turn
 
 _PARSER_ERRORS = (ValueError, LookupError, TypeError, RecursionError)
@@ -26,18 +37,71 @@ class Reply(Protocol):
 
     calls: list[ToolCall]
 
-    def push(self, text: str, last: bool, ending: str = "") -> TextDelta:
-        """What is now sure to be reasoning or answer. `ending` spells the token that ended the reply."""
+    def push(self, text: str, last: bool, ending: str = "", cut: bool = False) -> TextDelta:
+        """What is now sure to be reasoning or answer.
+
+        With the last text, `ending` spells the token that ended the reply, and `cut` says that a limit did.
+        """
 
 
 def open_reply(turn: Turn, guidance: Guidance | None, tokenizer: Any) -> Reply:
     if guidance is not None and guidance.grammar is not None:
         return _MarkedReply(turn, guidance.thinking, exact=True)
-    if (described := turn.dialect.response_template) is not None:
+    described = turn.dialect.response_template
+    reply = _free_reply(turn, described, tokenizer)
+    if not turn.tools or turn.thinking is None:
+        return reply
+    as_answer = _free_reply(replace(turn, thinking=None, prompt=""), _calls_only(described), tokenizer)
+    return _CallsInReasoning(reply, as_answer, turn.thinking.closing)
+
+
+def _calls_only(described: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
+    """A description by which all but the calls is answer."""
+    if described is None or "tool_calls" not in described.get("fields", ()):
+        return None
+    return {**described, "fields": {"tool_calls": described["fields"]["tool_calls"], "content": {}}}
+
+
+def _free_reply(turn: Turn, described: Mapping[str, Any] | None, tokenizer: Any) -> Reply:
+    # A description finds values in tags by a pattern, which runs past a missing tag and reports nothing.
+    if described is not None and turn.calls is not QWEN_TAGS:
         # It may be for a newer transformers, or the prompt may end in a broken call that is to be continued.
         with contextlib.suppress(*_PARSER_ERRORS):
             return _DescribedReply(turn, described, tokenizer)
     return _MarkedReply(turn, turn.thinking, exact=False)
+
+
+class _CallsInReasoning:
+    """Finds the calls of a model that ends its turn without closing its reasoning.
+
+    `as_answer` reads the reasoning as if it were an answer, and so holds back what follows the start of a
+    call. If the reasoning is then closed or cut off, that call was a draft, and is let through as it is.
+    """
+
+    def __init__(self, reply: Reply, as_answer: Reply, closing: str) -> None:
+        self.calls: list[ToolCall] = []
+        self._reply = reply
+        self._as_answer = as_answer
+        self._closing = closing
+        self._open = True
+        self._recent = ""
+        self._held = ""
+
+    def push(self, text: str, last: bool, ending: str = "", cut: bool = False) -> TextDelta:
+        reasoning, answer = self._reply.push(text, last, ending, cut)
+        self.calls = self._reply.calls
+        self._held += reasoning
+        self._recent = self._recent[-len(self._closing) :] + text
+        if cut or answer or self.calls or self._closing in self._recent:
+            self._open = False
+        shown = self._held
+        if self._open:
+            around = self._as_answer.push(reasoning, last, ending).text
+            self.calls = self._as_answer.calls
+            if self.calls or not last:
+                shown = around
+        self._held = self._held[len(shown) :]
+        return TextDelta(shown, answer)
 
 
 class _MarkedReply:
@@ -45,10 +109,10 @@ class _MarkedReply:
 
     def __init__(self, turn: Turn, thinking: ReasoningMarkers | None, exact: bool) -> None:
         self.calls: list[ToolCall] = []
-        self._reasoning = _ReasoningSplitter(thinking)
+        self._reasoning = _ReasoningSplitter(thinking, exact)
         self._catcher = None if turn.calls is None else _CallCatcher(turn.calls, turn.tools, exact)
 
-    def push(self, text: str, last: bool, ending: str = "") -> TextDelta:
+    def push(self, text: str, last: bool, ending: str = "", cut: bool = False) -> TextDelta:
         reasoning, text = self._reasoning.push(text, last)
         if self._catcher is not None:
             text, self.calls = self._catcher.push(text, last)
@@ -58,12 +122,14 @@ class _MarkedReply:
 class _ReasoningSplitter:
     """Reasoning can only open a reply. A marker further on is something that the answer talks about."""
 
-    def __init__(self, thinking: ReasoningMarkers | None) -> None:
+    def __init__(self, thinking: ReasoningMarkers | None, exact: bool) -> None:
         self._markers = thinking or ReasoningMarkers("", "")
         self._undecided = thinking is not None and not thinking.begun
         self._inside = thinking is not None and thinking.begun
         self._trimmer = _Trimmer()
-        self._gap = 0
+        # What may follow the closing marker and is no part of the answer. SentencePiece puts a space first.
+        self._gap = list(("" if exact else " ") + self._markers.gap)
+        self._closed = False
         self._held = ""
 
     def push(self, text: str, last: bool) -> TextDelta:
@@ -83,16 +149,12 @@ class _ReasoningSplitter:
             reasoning, closed, text = text.partition(closing)
             if closed:
                 self._inside = False
-                self._gap = len(self._markers.gap)
+                self._closed = True
             elif not last:
                 cut = unfinished_match(reasoning, closing)
                 reasoning, self._held = reasoning[:cut], reasoning[cut:]
-        while self._gap and text:
-            if text[0] == "\n":
-                text = text[1:]
-                self._gap -= 1
-            else:
-                self._gap = 0
+        while self._closed and self._gap and text:
+            text = text.removeprefix(self._gap.pop(0))
         return TextDelta(self._trimmer.push(reasoning), text)
 
 
@@ -154,8 +216,9 @@ class _CallCatcher:
 class _DescribedReply:
     """Reads by the tokenizer's `response_template`, with transformers' parser.
 
-    That gives up at a broken call. The reply is then read again as if there were no tools, so that its calls
-    stay text. What follows the start of a call is held back until the end, since it may yet move.
+    That gives up at a broken call. The reply is then read again as if there were no tools, which leaves its
+    calls in the answer. There we look for those of a format that we know. What follows the start of a call
+    is held back until the end, since it may yet move.
     """
 
     def __init__(self, turn: Turn, described: Mapping[str, Any], tokenizer: Any) -> None:
@@ -167,7 +230,7 @@ class _DescribedReply:
         self._shown = (0, 0)  # characters of reasoning and of text
         self._start(turn.tools)
 
-    def push(self, text: str, last: bool, ending: str = "") -> TextDelta:
+    def push(self, text: str, last: bool, ending: str = "", cut: bool = False) -> TextDelta:
         self._heard.append(text)
         try:
             said = self._read(text, last, ending)
@@ -193,6 +256,8 @@ class _DescribedReply:
         begun = {event["field"] for event in self._parser.initial_events if event.get("text", "").strip()}
         self._reasoning = _Trimmer()
         self._text = _Trimmer(begun="content" in begun)
+        form = self._turn.calls
+        self._catcher = None if form is None else _CallCatcher(form, self._turn.tools, only_first=False)
         self._held: list[dict[str, Any]] = []
 
     def _read(self, text: str, last: bool, ending: str) -> TextDelta:
@@ -206,14 +271,26 @@ class _DescribedReply:
         reasoning = "".join(event["text"] for event in chunks if event["field"] in REASONING_FIELDS)
         answer = "".join(event["text"] for event in chunks if event["field"] == "content")
         values = [e["value"] for e in events if e["type"] == "region_close" and e["field"] == "tool_calls"]
-        self.calls = [_described_call(c) for v in values for c in (v if isinstance(v, list) else [v])]
-        return TextDelta(
-            self._reasoning.push(reasoning.removesuffix(ending)), self._text.push(answer.removesuffix(ending))
-        )
+        functions = [self._function(c) for v in values for c in (v if isinstance(v, list) else [v])]
+        self.calls = tool_calls(functions, self._turn.calls)
+        answer = self._text.push(answer.removesuffix(ending))
+        if self._catcher is not None:
+            answer, caught = self._catcher.push(answer, last)
+            self.calls += caught
+        return TextDelta(self._reasoning.push(reasoning.removesuffix(ending)), answer)
 
-
-def _described_call(value: Any) -> ToolCall:
-    function = dict(value).get("function", value)
-    if not isinstance(function["name"], str):
-        raise TypeError("A call has no name.")
-    return tool_call(function["name"], function.get("arguments") or {})
+    def _function(self, value: Any) -> Function:
+        function = dict(value).get("function", value)
+        name, arguments = function["name"], function.get("arguments") or {}
+        if not isinstance(name, str):
+            raise TypeError("A call has no name.")
+        if self._described["fields"]["tool_calls"].get("content") != "xml-inline":
+            return as_function(name, arguments)
+        # transformers leaves as text a blank, and a value whose type is behind a reference.
+        typed: dict[str, Any] = {}
+        for key, argument in dict(arguments).items():
+            if isinstance(argument, str):
+                argument_type(self._turn.tools.get(name, {}), key).put(typed, key, argument)
+            else:
+                typed[key] = argument
+        return as_function(name, typed)

@@ -20,6 +20,7 @@ class Turn:
         muted: The caller switched reasoning off, which not every template obeys.
         tools: Those that the model may call.
         choice: "auto", "none", "required" or "named".
+        continued: The prompt ends inside the message, so the reply goes on with its text.
     """
 
     dialect: Dialect
@@ -28,6 +29,7 @@ class Turn:
     muted: bool = False
     tools: Tools = field(default_factory=dict, repr=False)
     choice: str = "auto"
+    continued: bool = False
 
     @property
     def forced(self) -> bool:
@@ -90,5 +92,11 @@ def _call_parts(turn: Turn, form: CallFormat, start: str, vocabulary: Vocabulary
     # A model that was never taught tools repeats its call for as long as it may.
     several = turn.dialect.takes_tools and turn.choice != "named"
     more = f"({spell(form.separator)} call)*" if several and form.separator is not None else ""
-    call = f"{spell(form.opening)} ({' | '.join(options)}) {spell(form.tail + form.closing)}"
-    return [{"lark_grammar": f"start: {start}\ncalls: call {more}\ncall: {call}"}, *parts]
+    call = f"({' | '.join(options)}) {spell(form.tail)}"
+    if form.brackets is None:
+        calls = f"call {more}"
+        call = f"{spell(form.opening)} {call} {spell(form.closing)}"
+    else:
+        left, right = form.brackets
+        calls = f"{spell(form.opening + left)} call {more} {spell(right + form.closing)}"
+    return [{"lark_grammar": f"start: {start}\ncalls: {calls}\ncall: {call}"}, *parts]

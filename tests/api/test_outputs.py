@@ -15,7 +15,8 @@ from lazyengine import LLM, InvalidRequest, SamplingParams, StructuredOutputsPar
 from lazyengine.core.scheduler import Scheduler
 from lazyengine.worker import loop
 from tests.support.parrot import ANSWER, ARGUMENTS, REASONING, save_parrot
-from tests.support.tiny import SMOLLM
+from tests.support.pieces import metaspace
+from tests.support.tiny import SMOLLM, save_tiny
 
 HI = [{"role": "user", "content": "Hi"}]
 ASKS = [{"role": "user", "content": "How is the weather?"}]
@@ -119,6 +120,46 @@ def test_markers_of_several_tokens_work_too(chatty):
     (answer,) = chat(chatty, options={"chat_template": template}, **params)
     assert answer.reasoning == chatty.get_tokenizer().decode(answer.token_ids[:4]).strip()
     assert answer.text in ("yes", "no")
+
+
+@pytest.fixture(scope="module")
+def pieces(tmp_path_factory):
+    """An engine with a SentencePiece tokenizer and Mistral's markers, and a bias that makes it say " the"."""
+    folder, tokenizer = tmp_path_factory.mktemp("pieces"), metaspace()
+    tokenizer.add_tokens(["[TOOL_CALLS]", "[ARGS]"], special_tokens=True)
+    save_tiny(folder, vocab_size=len(tokenizer))
+    tokenizer.save_pretrained(folder)
+    engine = LLM(folder)
+    yield engine, {"logit_bias": {tokenizer.convert_tokens_to_ids("▁the"): 100}, "max_tokens": 3}
+    engine.close()
+
+
+def test_only_a_new_message_loses_the_space_before_its_first_word(pieces):
+    llm, the = pieces
+    (answer,) = chat(llm, **the)
+    assert answer.text == llm.get_tokenizer().decode(answer.token_ids) == "the the the"
+    assert llm.generate("Hi", SamplingParams(**the))[0].outputs[0].text == " the the the"
+    begun = [*HI, {"role": "assistant", "content": "See"}]
+    go_on = {"continue_final_message": True, "add_generation_prompt": False}
+    assert chat(llm, begun, go_on, **the)[0].text == " the the the"
+    assert chat(llm, structured_outputs={"choice": [" the"]}, **the)[0].text == " the"
+
+
+def test_the_worker_stops_where_the_text_of_a_new_message_does(pieces):
+    llm, the = pieces
+    (answer,) = chat(llm, stop=" the", **the)
+    assert (answer.text, len(answer.token_ids), answer.stop_reason) == ("the", 2, " the")
+
+
+@pytest.mark.parametrize("markers", ["[TOOL_CALLS] [", "[TOOL_CALLS][", "[TOOL_CALLS][ARGS]"])
+def test_a_call_can_be_forced_in_mistrals_formats(pieces, markers):
+    options = {"tools": TOOLS, "tool_choice": {"function": {"name": "weather"}}}
+    options["chat_template"] = f"{{% if tools %}}{{# {markers} #}}{{% endif %}}Hi"
+    for answer in chat(pieces[0], options=options, n=3):
+        (call,) = answer.tool_calls
+        assert (answer.text, call["function"]["name"], len(call["id"])) == ("", "weather", 9)
+        assert pieces[0].get_tokenizer().decode(answer.token_ids).startswith(markers.removesuffix("[ARGS]"))
+        jsonschema.validate(json.loads(call["function"]["arguments"]), SCHEMA)
 
 
 def test_a_call_is_parsed_and_is_valid_as_history(llm):

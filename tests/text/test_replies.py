@@ -1,17 +1,17 @@
 """Replies as published chat templates write them, from tokens to reasoning, text and tool calls."""
 
+import enum
 import functools
+import itertools
 import json
 import re
+from typing import Literal
 
+import pydantic
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lazyengine import SamplingParams
-from lazyengine.core.request import Finish, Request, StopCriteria, Update
-from lazyengine.frontend.input_processor import RequestGroup
-from lazyengine.frontend.output_processor import OutputProcessor
 from lazyengine.text.dialects import read_dialect
 from lazyengine.text.grammars import Vocabulary
 from lazyengine.text.prompts import Prompter
@@ -20,6 +20,7 @@ from lazyengine.text.turns import guidance_for
 from tests.support import published_templates as published
 from tests.support.parrot import byte_tokenizer
 from tests.support.published_templates import FIND, MESSAGES, NOW, QUESTION, TOOLS
+from tests.support.replies import calls_of, listen
 
 RECORDED = json.loads(published.RECORDING.read_text(encoding="utf-8"))
 ENDS = ["<|im_end|>", "<|eot_id|>", "<turn|>", "<|tool_response>"]
@@ -83,32 +84,7 @@ def model(name, by_transformers=False):
 
 
 def hear(name, reply, by_transformers=False, step=1, **options):
-    """The output for a model that writes `reply`, `step` tokens at a time. The chunks must add up to it."""
-    tokenizer, prompter = model(name, by_transformers)
-    text, prompt, turn = prompter.prepare_chat(QUESTION, **{"tools": TOOLS, **options})
-    stops = StopCriteria(
-        9999, eos_token_ids=frozenset(tokenizer.convert_tokens_to_ids(ENDS)), markers=turn.dialect.markers
-    )
-    request = Request(0, tuple(prompt), len(prompt), stops)
-    answers, tokens = (
-        OutputProcessor([RequestGroup(text, SamplingParams(), [request], turn)], tokenizer),
-        prompter.encode(reply),
-    )
-    chunks = [
-        answers.add(Update(0, tokens[at : at + step], [], [], 0, Finish("stop") if last else None))
-        for at in range(0, len(tokens), step)
-        for last in [at + step >= len(tokens)]
-    ]
-    output = answers.outputs[0].outputs[0]
-    assert "".join(chunk.text for chunk in chunks) == output.text
-    assert "".join(chunk.reasoning for chunk in chunks) == (output.reasoning or "")
-    output.chunks = chunks
-    return output
-
-
-def calls_of(output):
-    functions = [call["function"] for call in output.tool_calls]
-    return [{**function, "arguments": json.loads(function["arguments"])} for function in functions]
+    return listen(model(name, by_transformers)[1], reply, ENDS, step, **options)
 
 
 @pytest.mark.parametrize("step", [1, 7, 9999])
@@ -148,6 +124,7 @@ def test_reasoning_and_text_stream_before_the_reply_ends(by_transformers):
 def test_a_prompt_can_open_the_reasoning_and_a_later_marker_is_text():
     output = hear("deepseek_r1_distill", "Hm.\n</think>\n\nWrite <think> and </think>.", tools=None)
     assert (output.reasoning, output.text) == ("Hm.", "Write <think> and </think>.")
+    assert hear("qwen3", "<think>Hm.</think> \n\n  Paris").text == "  Paris"
     unfinished = hear("qwen3", "<think>\nStill </thin")
     assert (unfinished.reasoning, unfinished.text) == ("Still </thin", "")
 
@@ -159,6 +136,7 @@ def test_a_prompt_can_open_the_reasoning_and_a_later_marker_is_text():
     [
         ("qwen3", "Write <tool_call> before a call, and go on."),
         ("qwen3", 'Wait.\n<tool_call>\n{"name": "find", "arguments": {"days'),
+        ("qwen3", 'Write <tool_call>{"name": "f", "arguments": {}} and close it.'),
         ("qwen3", "Wait. <tool_call>[1]</tool_call> Sorry."),
         ("gemma4_v5", 'Wait.<|tool_call>call:find{text:<|"|>cut'),
         ("llama3_1", '{"name": "find", "parameters": {"days":'),
@@ -200,6 +178,170 @@ def test_arguments_that_are_no_json_are_passed_on():
     assert output.tool_calls[0]["function"] == {"name": "find", "arguments": "{'days': 1}"}
 
 
+BOOK = "<tool_call>\n<function=find>\n{}</function>\n</tool_call>"
+CALLS = {
+    "qwen3": f"<tool_call>\n{json.dumps(NOW)}\n</tool_call>",
+    "qwen3_5_think": "<tool_call>\n<function=now>\n</function>\n</tool_call>",
+    "gemma4_v5": "<|tool_call>call:now{}<tool_call|>",
+}
+THOUGHT = {
+    "qwen3": ("<think>\n", "</think>"),
+    "qwen3_5_think": ("", "</think>"),
+    "gemma4_v5": ("<|channel>thought\n", "<channel|>"),
+}
+STEPS = pytest.mark.parametrize("step", [1, 9999])
+
+
+@EITHER
+@STEPS
+@pytest.mark.parametrize("name", CALLS)
+def test_a_call_in_reasoning_counts_only_if_the_model_ends_its_turn_there(name, step, by_transformers):
+    def read(reply, **options):
+        output = hear(name, f"{opening}Hm.\n\n{reply}", by_transformers, step, **options)
+        return output.reasoning, output.text, calls_of(output)
+
+    call = CALLS[name]
+    opening, closing = THOUGHT[name]
+    assert read(f"{call}<|im_end|>") == ("Hm.", "", [NOW])
+    assert read(f"{call}\n{call}\n") == ("Hm.", "", [NOW, NOW])
+    reasoning, text, calls = read(f"{call} Wait.")
+    assert (reasoning.split(), text, calls) == (["Hm.", "Wait."], "", [NOW])
+    assert read(f"{call} No.{closing}Noon.") == (f"Hm.\n\n{call} No.", "Noon.", [])
+    assert read(f"{call}{closing}{call}") == (f"Hm.\n\n{call}", "", [NOW])
+    for options in ({"finish": "length"}, {"tools": None}):
+        assert read(call, **options) == (f"Hm.\n\n{call}", "", [])
+    assert read(call[:18]) == (f"Hm.\n\n{call[:18]}", "", [])
+
+
+def tagged(body, parameters, step=9999):
+    """The arguments of a call in tags."""
+    tools = [{"name": "find", "parameters": parameters}]
+    (call,) = calls_of(hear("qwen3_5_think", "</think>" + BOOK.format(body), step=step, tools=tools))
+    return call["arguments"]
+
+
+@EITHER
+@STEPS
+@pytest.mark.parametrize("name", CALLS)
+def test_any_one_closing_tag_may_be_missing(name, step, by_transformers):
+    whole = RECORDED[name]["replies"]["all"]
+    find = {"qwen3_5_think": "</parameter>|</function>|</tool_call>"}.get(name, r"</tool_call>|<tool_call\|>")
+    tags = list(re.finditer(find, whole))
+    assert len(tags) >= 2
+    for tag in tags:
+        reply = whole[: tag.start()] + whole[tag.end() :].removeprefix("\n")
+        output = hear(name, reply, by_transformers, step)
+        assert (output.text, calls_of(output)) == ("Let me look.", [NOW, FIND]), reply
+
+
+def test_all_closing_tags_of_values_may_be_missing_and_a_value_never_runs_into_the_next_call():
+    call = BOOK.format("<parameter=text>\na\n<parameter=days>\n1\n")
+    inline = "<tool_call><function=find><parameter=text>a<parameter=days>1</tool_call>"
+    output = hear("qwen3_5_think", f"</think>{call}\n{inline}\n{call}")
+    assert calls_of(output) == [{"name": "find", "arguments": {"text": "a", "days": 1}}] * 3
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Write <parameter=days> first.",
+        "<a>\n<parameter=colour>\n</a>",
+        "<function>\n</function>\n</tool_call>\nend",
+        "<tool_call>\n<function=now>",
+    ],
+)
+def test_a_string_in_tags_may_quote_tags(text):
+    schema = TOOLS[0]["function"]["parameters"]
+    assert tagged(f"<parameter=text>\n{text}\n</parameter>\n", schema) == {"text": text}
+    assert tagged(f"<parameter=tags>\n{json.dumps([text])}\n</parameter>\n", schema) == {"tags": [text]}
+
+
+@pytest.mark.parametrize("value", ["Os", "<function>f</function> and"])
+def test_a_value_that_is_cut_off_makes_no_call(value):
+    text = f"<tool_call>\n<function=find>\n<parameter=text>\n{value}"
+    output = hear("qwen3_5_think", f"</think>{text}")
+    assert (output.text, output.tool_calls) == (text, [])
+
+
+def test_broken_arguments_end_where_the_next_call_starts():
+    output = hear("qwen3", '<tool_call>{"name": "find", "arguments": {days}}\n' + CALLS["qwen3"])
+    assert [call["function"]["arguments"] for call in output.tool_calls] == ["{days}", "{}"]
+
+
+class Year(str, enum.Enum):
+    NEXT = "2031"
+
+
+class Trip(pydantic.BaseModel):
+    """It refers to itself, so even its properties are behind a reference."""
+
+    year: Year
+    last: Year | None
+    code: Literal["7"]
+    seats: Literal["all"] | int
+    then: "Trip | None"
+
+
+def test_types_are_found_as_pydantic_writes_them():
+    values = {"year": "2031", "last": "2030", "code": "7", "seats": 4, "then": None}
+    body = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
+    assert tagged(body, Trip.model_json_schema()) == values
+
+
+LEFT_OUT = object()
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"allOf": [{"$ref": "#/definitions/a~1b%20c"}], "description": "x"}, "1", "1"),
+        ({"$ref": "#/properties/other/anyOf/1"}, "1", "1"),
+        ({"anyOf": [{"not": {}}, {"$ref": "#/properties/other"}]}, "true", "true"),
+        ({"const": "1"}, "1", "1"),
+        ({"type": "string", "nullable": True}, "None", None),
+        ({"enum": ["None", None]}, "None", "None"),
+        ({"$ref": "#/properties/x"}, "1", 1),
+        ({"$ref": "#/absent/0"}, "1", 1),
+        ({"$ref": "other.json#/definitions/a~1b%20c"}, "1", 1),
+        ({"type": [{}], "anyOf": 3, "enum": [[]], "$ref": 1}, "1", 1),
+        ({"type": "integer"}, "many", "many"),
+        ({"type": "integer"}, "", LEFT_OUT),
+        ({"type": "boolean"}, " ", LEFT_OUT),
+        ({"enum": ["a", "b"]}, "", LEFT_OUT),
+        ({"type": ["number", "null"]}, "", None),
+        ({"type": ["string", "null"]}, "", ""),
+        ({}, "", ""),
+    ],
+)
+def test_a_value_in_tags_has_the_type_of_its_schema(schema, text, value):
+    properties = {"x": schema, "other": {"anyOf": [{"type": "null"}, {"type": "string"}]}}
+    parameters = {"properties": properties, "definitions": {"a/b c": {"type": "string"}}}
+    assert tagged(f"<parameter=x>\n{text}\n</parameter>\n", parameters).get("x", LEFT_OUT) == value
+
+
+@STEPS
+def test_a_format_that_only_transformers_knows_gets_the_same_care(step):
+    tokenizer = byte_tokenizer(SPECIAL)
+    tokenizer.chat_template = "{% if tools %}{% endif %}assistant\n"
+    tokenizer.response_template = described(
+        "assistant\n",
+        ("<think>", "</think>"),
+        ENDS[0],
+        open_pattern=r"<use (?P<name>\w+)>",
+        close="</use>",
+        content="xml-inline",
+        content_args={"tag_pattern": r"<(?P<key>\w+)>(?P<value>.*?)</\w+>"},
+        transform=NAMED,
+    )
+    tokenizer.response_template["fields"]["content"]["open"] = "<say>"
+    properties = {"days": {"type": "integer"}, "seats": {"$ref": "#/properties/days"}}
+    tools = [{"name": "find", "parameters": {"properties": properties}}]
+    reply = "<think>Hm. <use find><days></days><seats>4</seats></use><|im_end|>"
+    output = listen(Prompter(tokenizer), reply, ENDS, step, tools=tools)
+    assert (output.reasoning, calls_of(output)) == ("Hm.", [{"name": "find", "arguments": {"seats": 4}}])
+    assert any(chunk.reasoning for chunk in output.chunks[:9])
+
+
 def test_the_end_token_never_shows_and_a_continued_answer_keeps_its_space():
     assert hear("qwen3", "<think>Hm<|im_end|>", True).reasoning == "Hm"
     tokenizer, prompter = model("qwen3", True)
@@ -216,15 +358,21 @@ def test_a_description_that_transformers_cannot_read_falls_back_on_the_markers()
 
 
 PIECES = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<", "\n", " ", "a", "{", json.dumps(NOW)]
+PIECES += [*CALLS.values(), "<function=find>", "<parameter=text>", "</parameter>", "</function>"]
 
 
-@settings(max_examples=150, deadline=None, derandomize=True, database=None)
+@settings(max_examples=300, deadline=None, derandomize=True, database=None)
 @given(
-    st.sampled_from([("qwen3", False), ("qwen3", True), ("qwen3_5_think", False), ("llama3_1", False)]),
+    st.sampled_from([*itertools.product(CALLS, [False, True]), ("llama3_1", False)]),
+    st.booleans(),
+    st.sampled_from(["stop", "length"]),
     st.lists(st.sampled_from(PIECES), min_size=1, max_size=12).map("".join),
 )
-def test_the_result_does_not_depend_on_how_the_reply_is_cut(reader, reply):
-    one, other = (hear(reader[0], reply, reader[1], step) for step in (1, 9999))
+def test_the_result_does_not_depend_on_how_the_reply_is_cut(reader, reasons, finish, reply):
+    name, by_transformers = reader
+    if reasons and name in THOUGHT:
+        reply = THOUGHT[name][0] + reply
+    one, other = (hear(name, reply, by_transformers, step, finish=finish) for step in (1, 9999))
     assert (one.reasoning, one.text, calls_of(one)) == (other.reasoning, other.text, calls_of(other))
 
 
