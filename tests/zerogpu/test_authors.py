@@ -1,5 +1,8 @@
 """The real model, an author's own `@spaces.GPU` function, and what keeps visitors apart."""
 
+import asyncio
+import contextvars
+import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -130,6 +133,53 @@ def test_an_authors_function_warns_of_an_answer_without_a_bound(engine):
     assert warned() == ([__file__], None)
     assert warned(max_tokens=2) == ([], None)
     assert warned(max_time=1e-9) == ([], "max_time")
+
+
+def in_thread(*call):
+    thread = threading.Thread(target=call[0], args=call[1:], name="mine")
+    thread.start()
+    thread.join()
+
+
+def about_visitors(caplog):
+    return [record.getMessage() for record in caplog.records if "no visitor" in record.getMessage()]
+
+
+async def read_astream(llm):
+    return [chunk async for chunk in llm.astream([1], seeded(1))]
+
+
+@pytest.mark.parametrize("asynchronous", [False, True])
+def test_a_thread_that_loses_the_visitor_is_warned_of_once(engine, leases, caplog, asynchronous):
+    llm = engine()
+
+    def work():
+        return asyncio.run(read_astream(llm)) if asynchronous else ask(llm, [1], seeded(1))
+
+    work()  # a warm-up in the main thread
+    assert not about_visitors(caplog)
+    with sim.visitor("ann"):
+        in_thread(work)
+        in_thread(work)
+    assert [lease.visitor for lease in leases()] == [None] * 3
+    (warning,) = about_visitors(caplog)
+    assert "'mine'" in warning
+    assert "contextvars.copy_context().run" in warning
+
+
+def test_each_remedy_bills_the_visitor_and_brings_no_warning(engine, leases, caplog):
+    llm = engine()
+
+    def work():
+        ask(llm, [1], seeded(1))
+
+    with sim.visitor("ann"), ThreadPoolExecutor(1) as pool:
+        in_thread(contextvars.copy_context().run, work)
+        pool.submit(contextvars.copy_context().run, work).result()
+        asyncio.run(asyncio.to_thread(work))
+        in_thread(list, llm.stream([1], seeded(1)))
+    assert [lease.visitor for lease in leases()] == ["ann"] * 4
+    assert not about_visitors(caplog)
 
 
 @pytest.mark.parametrize("cold", [True, False])

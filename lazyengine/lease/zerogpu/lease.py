@@ -6,12 +6,14 @@ import contextlib
 import contextvars
 import gc
 import itertools
+import logging
 import math
 import mmap
 import multiprocessing
 import os
 import pickle
 import re
+import threading
 import time
 import weakref
 from collections import deque
@@ -23,11 +25,14 @@ from typing import Any
 import spaces
 
 from lazyengine.errors import LazyEngineError, LeaseRefused
-from lazyengine.internals.gradio import check_gradio
+from lazyengine.internals.gradio import check_gradio, current_request
 from lazyengine.internals.spaces import check_spaces, duration_factor, forget_decorated
+from lazyengine.lease.cancel_scope import calling_thread
 from lazyengine.lease.zerogpu.listener import LeaseListener
 from lazyengine.worker.protocol import Failed, Job, Message, Progress, Started, split
 from lazyengine.worker.worker import Worker
+
+logger = logging.getLogger("lazyengine")
 
 # Each lease takes the next of this many cancel flags, in a ring. None lasts until its flag is reused.
 _CANCEL_FLAGS = 1 << 16
@@ -69,6 +74,7 @@ class ZeroGpu:
         self._numbers = itertools.count()
         self._ending: deque[LeaseListener] = deque(maxlen=8)  # cancelled, and not yet over
         self._pids: set[int] = set()
+        self._warned = threading.Lock()  # taken for good by the first thread that warns
 
         def run_in_worker(duration: int, flag: int, payload: bytes | Path) -> Iterator[bytes]:
             """The function that ``spaces`` runs on the GPU. It takes a pickled job, and yields frames."""
@@ -86,7 +92,7 @@ class ZeroGpu:
         # Unless `spaces` is in ZeroGPU mode, it returns the function as it is.
         if self._run_in_worker is not run_in_worker:
             check_spaces("engine")
-            check_gradio("cancel", "ZeroGPU's queue")
+            check_gradio("visitor", "cancel", "ZeroGPU's queue")
 
     def covering(self, seconds: float) -> int:
         """The shortest duration on offer that covers ``seconds``, but not more than ``max_duration``."""
@@ -106,6 +112,7 @@ class ZeroGpu:
         Closing this generator cancels the lease, and does not wait for it.
         """
         assert job.seconds is not None
+        self._warn_if_no_visitor(context)
         self._await_cancelled()
         owner = os.getpid()
         flag = next(self._numbers) % _CANCEL_FLAGS
@@ -132,6 +139,20 @@ class ZeroGpu:
             if child.pid in self._pids:
                 child.kill()
         forget_decorated(self._undecorated, self._run_in_worker)  # they hold their last workers' pipes
+
+    def _warn_if_no_visitor(self, context: contextvars.Context) -> None:
+        """The main thread serves no requests, so its calls, such as a warm-up, have no visitor to lose."""
+        thread = calling_thread(context)
+        if thread is threading.main_thread() or context.copy().run(current_request) is not None:
+            return
+        if self._warned.acquire(blocking=False):
+            logger.warning(
+                "A call from the thread %r carries no visitor, so ZeroGPU bills it to the Space's own small "
+                "quota. If it serves a visitor, give the thread a copy of your handler's context: "
+                "Thread(target=contextvars.copy_context().run, args=(work,)), or "
+                "pool.submit(contextvars.copy_context().run, work). This is logged once.",
+                thread.name,
+            )
 
     def _await_cancelled(self) -> None:
         deadline = time.monotonic() + _HANDOVER_S
