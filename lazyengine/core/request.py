@@ -47,6 +47,7 @@ class StopCriteria:
     skip_special_tokens: bool = True
     max_time: float | None = None
     markers: frozenset[int] = frozenset()  # special tokens that are never skipped
+    new_message: bool = False  # the answer's text does not go on from the prompt's
 
 
 @dataclass(frozen=True)

@@ -113,6 +113,7 @@ class InputProcessor:
             skip_special_tokens=params.skip_special_tokens,
             max_time=params.max_time,
             markers=prompt.turn.dialect.markers if prompt.turn else frozenset(),
+            new_message=prompt.turn is not None and not prompt.turn.continued,
         )
         return Request(
             id=0,

@@ -73,7 +73,8 @@ class _Answer:
     def _parse(self, text: str, last: bool, ending: str = "") -> TextDelta:
         """Sort new text into the output's reasoning, answer and tool calls."""
         output = self.output
-        delta = TextDelta("", text) if self._reply is None else self._reply.push(text, last, ending)
+        cut = last and output.finish_reason != "stop"
+        delta = TextDelta("", text) if self._reply is None else self._reply.push(text, last, ending, cut)
         output.text += delta.text
         if delta.reasoning:
             output.reasoning = (output.reasoning or "") + delta.reasoning

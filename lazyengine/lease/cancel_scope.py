@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+import threading
 
 from lazyengine.internals.gradio import leave_queue_when
 
@@ -17,12 +18,19 @@ class CancelScope:
 
     def __init__(self) -> None:
         self.cancelled = False
+        self.thread = threading.current_thread()
         self.context = contextvars.copy_context()
         self.context.run(self._enter)
 
     def _enter(self) -> None:
         _scope.set(self)
         leave_queue_when(lambda: self.cancelled)
+
+
+def calling_thread(context: contextvars.Context) -> threading.Thread:
+    """The thread that made a call, which one of ours may be reading for it."""
+    scope = context.get(_scope)
+    return threading.current_thread() if scope is None else scope.thread
 
 
 def is_cancelled(context: contextvars.Context) -> bool:

@@ -146,7 +146,7 @@ class Prompter:
         written = conversation[-1]["content"] if options["continue_final_message"] else ""
         thinking = thinking_after(rendered, dialect.thinking, written)
         muted = options.get("enable_thinking") is False
-        return text, tokens, Turn(dialect, thinking, text, muted, callable_tools, choice)
+        return text, tokens, Turn(dialect, thinking, text, muted, callable_tools, choice, bool(written))
 
     def _source_for(self, given: object, tools: bool) -> str:
         """The source of the template that will render a conversation, or nothing if there is none."""
