@@ -15,7 +15,7 @@ def listen(prompter, reply, ends, step=1, finish="stop", **options):
     text, prompt, turn = prompter.prepare_chat(QUESTION, **{"tools": TOOLS, **options})
     end_ids = frozenset(tokenizer.convert_tokens_to_ids(ends))
     stops = StopCriteria(9999, eos_token_ids=end_ids, markers=turn.dialect.markers)
-    request = Request(0, tuple(prompt), len(prompt), stops)
+    request = Request(0, tuple(prompt), stops)
     answers = OutputProcessor([RequestGroup(text, SamplingParams(), [request], turn)], tokenizer)
     tokens = prompter.encode(reply)
     chunks = [
