@@ -8,26 +8,61 @@ from typing import Any
 from lazyengine.backends.base import Backend
 from lazyengine.backends.fallback.backend import FallbackBackend
 from lazyengine.backends.native.backend import NativeBackend
+from lazyengine.errors import InvalidRequest
 from lazyengine.models.hf_config import UnsupportedModel
 from lazyengine.validation import one_of
-from lazyengine.weights.checkpoint import ModelSource
+from lazyengine.weights.checkpoint import ModelSource, quantization_settings
+from lazyengine.weights.lora import Adapter
+from lazyengine.weights.quant.config import quantization_method
 
 logger = logging.getLogger("lazyengine")
+_DEQUANTIZERS = {"mxfp4": "Mxfp4Config", "fp8": "FineGrainedFP8Config"}
 
 
 def choose_backend(
-    model_impl: object, source: ModelSource, hf_config: dict[str, Any], trust: bool, max_model_len: object
+    model_impl: object,
+    source: ModelSource,
+    hf_config: dict[str, Any],
+    adapter: Adapter | None,
+    trust: bool,
+    max_model_len: object,
 ) -> Backend:
     """With "auto", the native backend if it can run the model. ``trust`` is ``trust_remote_code``."""
     wanted = one_of("model_impl", model_impl or "auto", "auto", "native", "transformers")
-    if wanted == "transformers":
-        return FallbackBackend(source, hf_config, trust, max_model_len)
+    is_quantized = bool(quantization_settings(hf_config))
+    if wanted == "transformers" and not is_quantized:
+        return FallbackBackend(source, hf_config, adapter, trust, max_model_len)
     try:
-        return NativeBackend(source, hf_config)
+        native = NativeBackend(source, hf_config, adapter)
     except UnsupportedModel as unsupported:
         reason = unsupported.reason
+        if is_quantized:
+            raise _needs_plain_weights(source, hf_config, reason) from None
         if wanted == "native":
             raise UnsupportedModel(reason, f'{unsupported.remedy} Or pass model_impl="auto".') from None
-    backend = FallbackBackend(source, hf_config, trust, max_model_len)
+    else:
+        if wanted == "transformers":
+            raise InvalidRequest(
+                f"{source.name} has quantised weights, which only lazyengine's own decoder reads. "
+                "Leave model_impl out, or pass an unquantised copy.",
+                field="model_impl",
+            )
+        return native
+    backend = FallbackBackend(source, hf_config, adapter, trust, max_model_len)
     logger.warning("%s. It runs on transformers' modules, the slower path, with no prefix cache.", reason)
     return backend
+
+
+def _needs_plain_weights(source: ModelSource, hf_config: dict[str, Any], reason: str) -> InvalidRequest:
+    """The quantised model may be its maker's only release, as gpt-oss is."""
+    method = quantization_method(quantization_settings(hf_config)[0])
+    recipe = ""
+    if config_class := _DEQUANTIZERS.get(method):
+        recipe = (
+            " To make one, load it in transformers with "
+            f"quantization_config={config_class}(dequantize=True), and call save_pretrained()."
+        )
+    return InvalidRequest(
+        f"{reason}, so it needs transformers' modules, on which lazyengine cannot run its quantised weights "
+        f'({method}). Pass a copy with 16-bit weights, with model_impl="auto" and no quantization.{recipe}'
+    )

@@ -88,7 +88,7 @@ def _model(name: str, card: Card | None, quantization: str | None) -> Rows:
     capability = card.capability if card else None
     hf_config = source.read_config()
     dtype = engine_args.choose_dtype("auto", hf_config, capability)
-    backend = choose_backend("auto", source, hf_config, trust=False, max_model_len=None)
+    backend = choose_backend("auto", source, hf_config, adapter=None, trust=False, max_model_len=None)
     if quantization is not None:
         backend.quantize(quantization)
     config = EngineConfig(

@@ -58,6 +58,7 @@ def serve(
         str | None, _engine(metavar="JSON", help='{"method": "ngram"} speculates by prompt lookup.')
     ] = None,
     revision: Annotated[str | None, _engine(help="A branch, tag or commit.")] = None,
+    subfolder: Annotated[str | None, _engine(help="Where the files are, if not at the top.")] = None,
     tokenizer: Annotated[str | None, _engine(help="A Hub id or folder, if not the model's.")] = None,
     chat_template: Annotated[str | None, _engine(help="Jinja source, or a file of it.")] = None,
     trust_remote_code: Annotated[
@@ -90,6 +91,7 @@ def serve(
         quantization=quantization,
         speculative_config=speculative_config,
         revision=revision,
+        subfolder=subfolder,
         tokenizer=tokenizer,
         chat_template=chat_template,
         trust_remote_code=trust_remote_code or None,

@@ -15,9 +15,9 @@ from lazyengine.models.layer_specs import AttentionSpec, MoeSpec
 from lazyengine.models.spec import ModelSpec
 from lazyengine.models.weight_map import list_weights
 from lazyengine.validation import wrong_value
-from lazyengine.weights.checkpoint import TensorOnDisk
 from lazyengine.weights.layout import WeightSpec
 from lazyengine.weights.quant.qweight import GRAIN, QuantizedTensor, QuantScheme
+from lazyengine.weights.tensors import TensorOnDisk
 from lazyengine_kernels.packing.layout import PackedLayout
 
 logger = logging.getLogger("lazyengine")

@@ -17,12 +17,12 @@ from torch import Tensor
 
 from lazyengine.models.layer_specs import AttentionSpec, LayerSpec, MlpSpec, MoeSpec
 from lazyengine.models.spec import ModelSpec
-from lazyengine.weights.checkpoint import TensorOnDisk
-from lazyengine.weights.layout import WeightSpec, check_shape
+from lazyengine.weights.layout import Divisible, WeightSpec, check_shape
 from lazyengine_kernels.deltanet.common import DeltaShape
 
 Parts = list[tuple[str, int]]  # names, each with its number of rows
 
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _TEXT_MODEL = re.compile(r"^(model\.)?(language_model\.)+(model\.)?")
 # The shared expert's gate is repeated so that the router's outputs stay a multiple of this.
 _ROUTER_ALIGNMENT = 16
@@ -71,10 +71,7 @@ def list_weights(spec: ModelSpec, dtype: torch.dtype, positions: int) -> list[We
     """Every tensor, in the order of first use, so that a device can start before the last arrives."""
     model = _Listing(spec, dtype)
     table = (spec.vocabulary, spec.hidden)
-    rows = (("model.embed_tokens.weight", spec.vocabulary),)
-    model.weights.append(
-        WeightSpec("embedding", table, dtype, rows, twin="lm_head.weight" if spec.tied else None)
-    )
+    model.weights.append(WeightSpec("embedding", table, dtype, ((EMBEDDING, spec.vocabulary),)))
     for number, rope in enumerate(spec.ropes):
         model.weights.append(
             WeightSpec(f"cos_sin{number}", rope.shape(positions), torch.float32, compute=rope.fill)
@@ -89,7 +86,7 @@ def list_weights(spec: ModelSpec, dtype: torch.dtype, positions: int) -> list[We
         model.weights += listing.weights
     model.norm("norm", "norm")
     if not spec.tied:
-        model.weights.append(WeightSpec("head", table, dtype, (("lm_head.weight", spec.vocabulary),)))
+        model.weights.append(WeightSpec("head", table, dtype, ((HEAD, spec.vocabulary),)))
     return [held for weight in model.weights for held in _as_held(spec, weight)]
 
 
@@ -244,7 +241,7 @@ def plain_name(name: str) -> str:
     return _TEXT_MODEL.sub("model.", name).replace("model.lm_head.", "lm_head.")
 
 
-def standardise(spec: ModelSpec, stored: dict[str, TensorOnDisk]) -> dict[str, TensorOnDisk]:
+def standardise(spec: ModelSpec, stored: dict[str, Divisible]) -> dict[str, Divisible]:
     """Lift the text model out of a multimodal checkpoint, and take fused tensors apart. Nothing is read."""
     stored = {plain_name(name): tensor for name, tensor in stored.items()}
     for index, layer in enumerate(spec.layers):
@@ -259,11 +256,28 @@ def standardise(spec: ModelSpec, stored: dict[str, TensorOnDisk]) -> dict[str, T
                     stored[prefix + part + kind] = whole.rows(first, (rows, *width))
                     first += rows
                 del stored[prefix + name]
-        if isinstance(layer.mixer, AttentionSpec) and layer.mixer.source is not None:
-            # Published checkpoints hold these although the layer has no use for them.
-            for name in ("k_proj.weight", "v_proj.weight", "k_norm.weight"):
-                stored.pop(f"{prefix}self_attn.{name}", None)
+    for name in unused_tensors(spec):
+        stored.pop(name, None)
     return stored
+
+
+def unused_tensors(spec: ModelSpec) -> Iterator[str]:
+    """Published checkpoints hold these although a layer that shares another's cache has no use for them."""
+    for index, layer in enumerate(spec.layers):
+        if isinstance(layer.mixer, AttentionSpec) and layer.mixer.source is not None:
+            yield from (
+                f"model.layers.{index}.self_attn.{name}.weight" for name in ("k_proj", "v_proj", "k_norm")
+            )
+
+
+def tensor_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
+    """Every tensor that a checkpoint may hold for the text model, fused or not, by its plain name."""
+    weights = list_weights(replace(spec, tied=False), torch.float32, 0)
+    shapes = {name: (rows, *weight.unpacked_shape[1:]) for weight in weights for name, rows in weight.parts}
+    for index, layer in enumerate(spec.layers):
+        for name, shape, _ in _fusions(layer, spec.hidden):
+            shapes[f"model.layers.{index}.{name}"] = shape
+    return shapes
 
 
 def _fusions(layer: LayerSpec, hidden: int) -> Iterator[tuple[str, tuple[int, ...], Parts]]:

@@ -1,4 +1,4 @@
-"""Finds a model's files, and reads tensors from its safetensors without mapping them."""
+"""Finds a model's files, in a folder or on the Hub, and lists the tensors in them."""
 
 from __future__ import annotations
 
@@ -6,48 +6,52 @@ import glob
 import json
 import os
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path, PureWindowsPath
+from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
 import huggingface_hub
-import safetensors
-import torch
 from huggingface_hub.utils.tqdm import tqdm
 
 from lazyengine.errors import InvalidRequest
+from lazyengine.validation import wrong_value
+from lazyengine.weights.tensors import TensorOnDisk, read_tensors
 
-_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
-_FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
-_CODES = {
-    "I8": torch.int8,
-    "U8": torch.uint8,
-    "I16": torch.int16,
-    "I32": torch.int32,
-    "I64": torch.int64,
-    "U32": torch.uint32,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
-    "F8_E5M2": torch.float8_e5m2,
-    "F8_E8M0": torch.float8_e8m0fnu,
-}
+_INDEX = ".index.json"
+# In transformers' order of preference. Each may be in shards, with an index in its place.
+_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+_SMALL_FILES = ("config.json", "generation_config.json", _WEIGHTS[0] + _INDEX, ADAPTER_CONFIG)
+_INNER_WRAPPERS = "_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module"
+# What training adds to tensors' names: torch.compile, FSDP and activation checkpointing at any depth, and
+# at the start also DDP and DeepSpeed, Lightning Fabric, TRL's value head and PEFT.
+WRAPPERS = (
+    rf"^(?:(?:{_INNER_WRAPPERS}|module|_forward_module|pretrained_model|base_model\.model)\.)+",
+    rf"(?<=\.)(?:(?:{_INNER_WRAPPERS})\.)+",
+)
+_WRAPPER = re.compile("|".join(WRAPPERS))
 # The tensors of the text model and not of a tower or a draft head. Its group is the number of their layer.
 TEXT_TENSOR = re.compile(r"(?:model\.|language_model\.)*(?:layers\.(\d+)\.|embed_tokens|lm_head|per_layer_)")
 
 
 @dataclass(frozen=True)
 class ModelSource:
-    """A Hub id or a folder."""
+    """A Hub id or a folder, and where in that the files are."""
 
     name: str
     revision: str | None = None
     token: str | bool | None = field(default=None, repr=False)
+    subfolder: str = ""
 
     @classmethod
     def of(
-        cls, model: object, revision: str | None, token: str | bool | None, argument: str = "model"
+        cls,
+        model: object,
+        revision: str | None,
+        token: str | bool | None,
+        argument: str = "model",
+        subfolder: object = None,
     ) -> ModelSource:
         if not isinstance(model, str | os.PathLike):
             raise InvalidRequest(
@@ -63,40 +67,51 @@ class ModelSource:
         is_path = isinstance(model, os.PathLike) or os.path.isabs(name) or name.startswith(".")
         if is_path and not os.path.isdir(name):
             raise InvalidRequest(f"There is no folder {name}. Pass a model's folder or its Hub id.")
-        return cls(name, revision, token)
+        return cls(name, revision, token, _clean_subfolder(subfolder))
+
+    def __str__(self) -> str:
+        return f"{self.name} (subfolder {self.subfolder})" if self.subfolder else self.name
 
     @property
-    def is_adapter(self) -> bool:
-        return (self._folder / ADAPTER_CONFIG).is_file() and not (self._folder / "config.json").is_file()
+    def is_local(self) -> bool:
+        return os.path.isdir(self.name)
 
     def describe(self) -> Path:
         """A folder with the model's small JSON files."""
-        if not (self._folder / "config.json").is_file():
+        if not self.find("config.json"):
             raise InvalidRequest(
-                f"{self.name} has no config.json. Pass a model in transformers' format, and not GGUF."
+                f"{self} has no config.json. Pass a model in transformers' format, and not GGUF or an "
+                "adapter. If its files are further down, say where with subfolder=."
             )
         return self._folder
 
     def read_config(self) -> dict[str, Any]:
         return read_json(self.describe() / "config.json")
 
-    def fetch(self, names: list[str]) -> Path:
+    def fetch(self, names: list[str], quiet: bool = False) -> Path:
         """That folder, with those of the named files that the model has."""
-        lacking = [name for name in names if not (self._folder / name).exists()]
-        if lacking and not os.path.isdir(self.name):
+        lacking = [name for name in names if name not in _SMALL_FILES and not (self._folder / name).exists()]
+        if lacking and not self.is_local:
             # A snapshot's folder is named for its commit. The branch may have moved on since.
-            self._download(lacking, self._folder.name)
+            self._download(lacking, self._root.name, _NoBar if quiet else None)
         return self._folder
 
-    @cached_property
-    def _folder(self) -> Path:
-        if os.path.isdir(self.name):
-            return Path(self.name)
-        names = ["config.json", "generation_config.json", _INDEX, ADAPTER_CONFIG]
-        return self._download(names, self.revision, _NoBar)
+    def find(self, name: str, quiet: bool = True) -> Path | None:
+        """Fetch a file that the model may not have."""
+        path = self.fetch([name], quiet) / name
+        return path if path.is_file() else None
 
-    def _download(self, names: list[str], revision: str | None, bar: Any = None) -> Path:
-        patterns = [glob.escape(name) for name in names]
+    @property
+    def _folder(self) -> Path:
+        return self._root / self.subfolder
+
+    @cached_property
+    def _root(self) -> Path:
+        return Path(self.name) if self.is_local else self._download([], self.revision, _NoBar)
+
+    def _download(self, names: list[str], revision: str | None, bar: Any) -> Path:
+        # With the small files, something always matches. The Hub's client warns if nothing does.
+        patterns = [glob.escape(str(PurePosixPath(self.subfolder, name))) for name in (*_SMALL_FILES, *names)]
         try:
             folder = huggingface_hub.snapshot_download(
                 self.name, revision=revision, token=self.token, allow_patterns=patterns, tqdm_class=bar
@@ -115,43 +130,20 @@ class _NoBar(tqdm):
         super().__init__(*args, **settings | {"disable": True})
 
 
-@dataclass(frozen=True)
-class TensorOnDisk:
-    """Where a tensor lies on disk."""
+def _clean_subfolder(subfolder: object) -> str:
+    if subfolder is None:
+        return ""
+    if isinstance(subfolder, str | os.PathLike):
+        place = os.fspath(subfolder).strip()
+        if not _is_outside(place):
+            return "/".join(PureWindowsPath(place).parts)
+    raise wrong_value("subfolder", subfolder, 'Name a folder inside the model\'s, such as "checkpoint-500".')
 
-    path: Path
-    offset: int
-    dtype: torch.dtype
-    shape: tuple[int, ...]
 
-    @property
-    def is_float(self) -> bool:
-        """Whether its values are weights as they stand. Integers and FP8 mean nothing without a scale."""
-        return self.dtype in _FLOATS.values()
-
-    def rows(self, first: int, shape: tuple[int, ...]) -> TensorOnDisk:
-        """The rows from ``first`` on, of this vector or of this matrix with its leading dimensions joined."""
-        width = self.shape[-1] if len(self.shape) > 1 else 1
-        return replace(self, offset=self.offset + first * width * self.dtype.itemsize, shape=shape)
-
-    def read(self) -> torch.Tensor:
-        """All of it, in its own dtype."""
-        values = torch.empty(self.shape, dtype=self.dtype)
-        if values.numel():
-            self.read_into(values.view(-1, *self.shape[1:][-1:]), 0)
-        return values
-
-    def read_into(self, out: torch.Tensor, first_row: int) -> None:
-        """Fill ``out`` with as many rows as it has, converting them if need be."""
-        assert self.is_float or out.dtype == self.dtype, "codes were taken for weights"
-        direct = out.dtype == self.dtype and out.is_contiguous()
-        rows = out if direct else torch.empty(out.shape, dtype=self.dtype)
-        with self.path.open("rb") as file:
-            file.seek(self.offset + first_row * rows[0].nbytes)
-            if file.readinto(rows.view(torch.uint8).numpy().data) != rows.nbytes:
-                raise InvalidRequest(f"{self.path} was cut short while it was read. Download it again.")
-        if not direct:
-            out.copy_(rows)
+def _is_outside(name: str) -> bool:
+    """Judged by name, since the Hub's cache links every file to a place outside its folder."""
+    place = PureWindowsPath(name)  # which knows both kinds of separator
+    return bool(place.anchor) or ".." in place.parts
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -173,26 +165,62 @@ def quantization_settings(config: dict[str, Any]) -> list[Any]:
     return [level[key] for level in levels for key in keys if level.get(key)]
 
 
+def unwrap(name: str) -> str:
+    """A tensor's name without what training added to it."""
+    return _WRAPPER.sub("", name)
+
+
+def find_weights(source: ModelSource) -> Path | None:
+    """The weights that transformers would take, or their index. A single file is downloaded."""
+    if isinstance(named := source.read_config().get("transformers_weights"), str):
+        _check_inside(source.describe() / "config.json", named)
+        return source.find(named, quiet=False)
+    for name in _WEIGHTS:
+        # Saving a model in one file can leave the index of an earlier save beside it.
+        index = source.find(name + _INDEX)
+        if found := source.find(name, quiet=index is not None) or index:
+            return found
+    return None
+
+
+def fetch_weights(source: ModelSource) -> tuple[list[Path], dict[str, str]]:
+    """Download the weights if need be. Gives their files, and from an index the file of each tensor."""
+    if (found := find_weights(source)) is None:
+        raise InvalidRequest(
+            f"{source} lacks {' and '.join(_WEIGHTS)}, whole or in shards: download the model again, or "
+            "write it with save_pretrained()."
+        )
+    if not found.name.endswith(_INDEX):
+        return [found], {}
+    homes = _read_index(found)
+    names = sorted(set(homes.values()))
+    folder = source.fetch(names)
+    for name in names:
+        if not (folder / name).exists():
+            raise InvalidRequest(f"{source} lacks {name}, which its index names: download the model again.")
+    return [folder / name for name in names], homes
+
+
 def list_tensors(source: ModelSource) -> dict[str, TensorOnDisk]:
     """Download the weights if need be, and check that every file is whole.
 
     Integers and FP8 are listed only if config.json states a quantisation, whose format must assemble them.
     """
+    files, homes = fetch_weights(source)
     folder = source.describe()
-    tensors = {}
-    # Saving a model in one file can leave the index of an earlier save beside it.
-    sharded = (folder / _INDEX).exists() and not (folder / _SINGLE).exists()
-    homes = _read_index(folder / _INDEX) if sharded else {}
-    files = sorted(set(homes.values())) or [_SINGLE]
-    source.fetch(files)
-    for file in files:
-        if not (folder / file).exists():
-            raise InvalidRequest(
-                f"{source.name} lacks {file}. Weights must be safetensors: download the model again, or "
-                "convert it with save_pretrained()."
-            )
-        held = read_header(folder / file, codes=True)
-        tensors.update({name: place for name, place in held.items() if homes.get(name, file) == file})
+    paths = {home: folder / home for home in set(homes.values())}
+    held = {
+        name: tensor
+        for file in files
+        for name, tensor in read_tensors(file).items()
+        if name not in homes or paths[homes[name]] == file
+    }
+    tensors = {unwrap(name): held.get(unwrap(name), tensor) for name, tensor in held.items()}
+    if any(".lora_A." in name and TEXT_TENSOR.match(name) for name in tensors):
+        raise InvalidRequest(
+            f"{source} holds the state dict of a PEFT model, which does not say how to scale its LoRA. Load "
+            "it into that model, and call save_pretrained() to get an adapter."
+        )
     if quantization_settings(source.read_config()):
         return tensors
     _refuse_codes(source, tensors)
@@ -217,35 +245,13 @@ def _read_index(path: Path) -> dict[str, str]:
     if not isinstance(homes, dict) or not all(isinstance(file, str) for file in homes.values()):
         raise InvalidRequest(f"{path} has no weight_map from tensors to files. Mend it or download it again.")
     for file in set(homes.values()):
-        # Judged by name, since the Hub's cache links every file to a place outside its folder.
-        place = PureWindowsPath(file)  # which knows both kinds of separator
-        if place.anchor or ".." in place.parts:
-            raise InvalidRequest(
-                f"{path} names {file!r}, which is outside the model's folder. Put the weights in the folder "
-                "and name them relative to it."
-            )
+        _check_inside(path, file)
     return homes
 
 
-def read_header(path: Path, codes: bool = False) -> dict[str, TensorOnDisk]:
-    """A file's floating-point tensors, and with ``codes`` its integers and FP8 too."""
-    try:
-        with safetensors.safe_open(path, "numpy"):  # checks the header against the file's length
-            pass
-    except (safetensors.SafetensorError, OSError) as error:
+def _check_inside(path: Path, file: str) -> None:
+    if _is_outside(file):
         raise InvalidRequest(
-            f"{path} is truncated or damaged ({error}). Delete it and download it again; in a git clone, "
-            "run `git lfs pull`."
-        ) from error
-    with path.open("rb") as file:
-        length = int.from_bytes(file.read(8), "little")
-        header = json.loads(file.read(length))
-    header.pop("__metadata__", None)
-    dtypes = _FLOATS | _CODES if codes else _FLOATS
-    return {
-        name: TensorOnDisk(
-            path, 8 + length + entry["data_offsets"][0], dtypes[entry["dtype"]], tuple(entry["shape"])
+            f"{path} names {file!r}, which is outside the model's folder. Put the weights in the folder "
+            "and name them relative to it."
         )
-        for name, entry in header.items()
-        if entry["dtype"] in dtypes
-    }

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,15 +18,19 @@ from tqdm.auto import tqdm
 from lazyengine.errors import InvalidRequest
 from lazyengine.host.arena import HUGE_PAGE, Arena
 from lazyengine.host.memory import usable_cores
-from lazyengine.weights.checkpoint import TensorOnDisk
+from lazyengine.weights.changes import Change
 from lazyengine.weights.quant.qweight import QuantizedTensor, QuantScheme
 from lazyengine.weights.quant.rtn import quantize
+from lazyengine.weights.tensors import TensorOnDisk
 from lazyengine_kernels.packing.layout import PackedLayout
 
 _ALIGNMENT = 256
 # What one thread converts at a time. It bounds the memory that loading needs beyond the arena.
 _PIECE_BYTES = 8 << 20
 _UNWRITTEN_PIECES = 32
+
+# What has a shape, and can be cut into runs of rows.
+Divisible = TypeVar("Divisible", TensorOnDisk, Change)
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,6 @@ class WeightSpec:
         parts: The checkpoint's tensors that make it up, each with its number of rows.
         interleaved: The parts come in pairs, whose two take turns row by row.
         compute: Fills some rows, given the number of the first, of a tensor that no checkpoint holds.
-        twin: A tensor that is tied to its one part. A checkpoint may hold either or both.
         convert: Changes rows in place after they are read from a checkpoint.
         packing: It is held as rows of bytes. Parts that are not codes already are quantised.
     """
@@ -48,7 +51,6 @@ class WeightSpec:
     parts: tuple[tuple[str, int], ...] = ()
     interleaved: bool = False
     compute: Callable[[Tensor, int], object] | None = None
-    twin: str | None = None
     convert: Callable[[Tensor], object] | None = None
     packing: PackedLayout | None = None
 
@@ -106,7 +108,6 @@ def load_weights(
     With a ``folder``, the arena is a file there.
     """
     if stored is not None:
-        stored = _join_twins(layout, stored)
         _refuse_strays(layout, stored)
     arena = Arena(layout.size + -layout.size % HUGE_PAGE, folder)
     huge_pages = huge_pages and folder is None
@@ -127,28 +128,6 @@ def load_weights(
                 bar.update(size)
             arena.flush()
     return HostWeights(layout, arena, huge_pages)
-
-
-def _join_twins(layout: WeightLayout, stored: dict[str, TensorOnDisk]) -> dict[str, TensorOnDisk]:
-    stored = dict(stored)
-    for weight in layout.weights.values():
-        if weight.twin in stored:
-            name = weight.parts[0][0]
-            twin = stored.pop(weight.twin)
-            if not torch.equal(_sample(stored.setdefault(name, twin)), _sample(twin)):
-                raise InvalidRequest(
-                    f"config.json ties {weight.twin} to {name}, but the checkpoint holds two that differ. "
-                    "Set tie_word_embeddings to false in config.json."
-                )
-    return stored
-
-
-def _sample(tensor: TensorOnDisk) -> Tensor:
-    """Rows from end to end. Training one of two tables changes nearly all, and reading both is slow."""
-    rows = torch.empty(64, 1, *tensor.shape[1:], dtype=torch.bfloat16)
-    for number, row in enumerate(rows):
-        tensor.read_into(row, number * (tensor.shape[0] - 1) // (len(rows) - 1))
-    return rows
 
 
 def _refuse_strays(layout: WeightLayout, stored: dict[str, TensorOnDisk]) -> None:
@@ -210,7 +189,7 @@ def _quantize(packing: PackedLayout, out: Tensor, rows: Tensor) -> None:
     packing.pack(out, *quantize(rows, QuantScheme(packing.bits, packing.group)))
 
 
-def check_shape(stored: dict[str, TensorOnDisk], name: str, shape: tuple[int, ...]) -> TensorOnDisk:
+def check_shape(stored: dict[str, Divisible], name: str, shape: tuple[int, ...]) -> Divisible:
     if name not in stored:
         raise InvalidRequest(
             f"The checkpoint has no tensor {name}, which its config.json calls for. "

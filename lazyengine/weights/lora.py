@@ -1,120 +1,114 @@
-"""A PEFT LoRA, which is merged into the weights as they are read. It costs a lease nothing."""
+"""Finds a PEFT LoRA and its base. It is merged as the weights are read, and so costs a lease nothing."""
 
 from __future__ import annotations
 
 import hashlib
-import math
-import re
-from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass
+import logging
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
-
-import torch
-from torch import Tensor
 
 from lazyengine.errors import InvalidRequest
-from lazyengine.validation import as_float, brief
+from lazyengine.validation import brief
 from lazyengine.weights.checkpoint import (
     ADAPTER_CONFIG,
     ModelSource,
-    TensorOnDisk,
+    find_weights,
     quantization_settings,
-    read_header,
     read_json,
 )
+from lazyengine.weights.tensors import TensorOnDisk, read_tensors
 
-_WEIGHTS = "adapter_model.safetensors"
-_NAME = re.compile(r"(?:base_model\.model\.)?(.+?)(?:\.(lora_.+))?")
-_MEDIA = re.compile(r"vision|visual|audio|multi_modal")
+logger = logging.getLogger("lazyengine")
+_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 # These are applied, or decide only how the adapter was trained and which tensors it holds.
 _KNOWN = frozenset(
     {"alpha_pattern", "lora_alpha", "r", "rank_pattern", "use_dora", "use_rslora", "peft_type"}
     | {"auto_mapping", "base_model_name_or_path", "inference_mode", "peft_version", "revision", "task_type"}
-    | {
-        "bias",
-        "exclude_modules",
-        "layers_pattern",
-        "layers_to_transform",
-        "modules_to_save",
-        "target_modules",
-    }
-    | {
-        "eva_config",
-        "init_lora_weights",
-        "lora_dropout",
-        "megatron_core",
-        "qalora_group_size",
-        "runtime_config",
-    }
+    | {"bias", "exclude_modules", "layers_pattern", "layers_to_transform", "lora_bias", "modules_to_save"}
+    | {"ensure_weight_tying", "target_modules", "target_parameters", "trainable_token_indices"}
+    | {"corda_config", "eva_config", "init_lora_weights", "loftq_config", "lora_dropout", "runtime_config"}
+    | {"fan_in_fan_out", "megatron_config", "megatron_core", "qalora_group_size"}
 )
 # Other ways to start an adapter also change the base weights, which it then needs.
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
-_REMEDY = "Merge it with PEFT's merge_and_unload(), save that, and pass the folder as the model."
-
-
-@dataclass(frozen=True, eq=False)
-class _Merged(TensorOnDisk):
-    """Rows of a matrix that starts at ``origin``, plus ``up @ down``. DoRA then sets each row's length.
-
-    ``rows`` moves the offset alone, so its distance from ``origin`` says which rows of ``up`` apply.
-    """
-
-    origin: int
-    up: Tensor
-    down: Tensor
-    lengths: Tensor | None
-
-    def read_into(self, out: Tensor, first_row: int) -> None:
-        super().read_into(rows := torch.empty(out.shape), first_row)
-        first = first_row + (self.offset - self.origin) // (self.shape[1] * self.dtype.itemsize)
-        rows.addmm_(self.up[first : first + len(rows)], self.down)
-        if self.lengths is not None:
-            rows *= (self.lengths[first : first + len(rows)] / rows.norm(dim=1))[:, None]
-        out.copy_(rows)
+_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
+# These change what the factors mean.
+_VARIANTS = ("kasa_config", "use_bdlora", "use_qalora")
+# No weights could stand for these, so PEFT cannot merge them either.
+_LIVE_OPTIONS = ("alora_invocation_tokens", "arrow_config", "layer_replication")
+_LIVE_TYPES = frozenset(
+    {"ADAPTION_PROMPT", "CARTRIDGE", "CPT", "POLY", "XLORA"}
+    | {"MULTITASK_PROMPT_TUNING", "PREFIX_TUNING", "PROMPT_TUNING", "P_TUNING"}
+)
+MERGE_FIRST = "Merge it with PEFT's merge_and_unload(), save that, and pass the folder as the model."
+CANNOT_BE_MERGED = "Nor can PEFT: run it with PEFT itself, or train a plain LoRA."
 
 
 class Adapter:
+    """An adapter's files. Building it reads only its config, and refuses what that shows to be unusable."""
+
     def __init__(self, source: ModelSource) -> None:
         self.source = source
-        path = source.fetch([ADAPTER_CONFIG]) / ADAPTER_CONFIG
-        if not path.is_file():
-            raise InvalidRequest(f"{source.name} has no {ADAPTER_CONFIG}. Pass a LoRA that PEFT has saved.")
-        self._config = config = read_json(path)
-        lacking = [name for name, value in config.items() if value and name not in _KNOWN]
-        if config.get("peft_type") != "LORA":
-            lacking.append("peft_type")
-        if config.get("init_lora_weights", True) not in _PLAIN_STARTS:
-            lacking.append("init_lora_weights")
-        if lacking:
-            raise self.refusal(f"sets {lacking[-1]} to {brief(config.get(lacking[-1]))}")
+        if (path := source.find(ADAPTER_CONFIG)) is None:
+            raise InvalidRequest(
+                f"{source} has no {ADAPTER_CONFIG}. Pass a LoRA that PEFT has saved. If its files are "
+                "further down, say where with subfolder=."
+            )
+        self.config = read_json(path)
+        self._check_options()
+
+    def _check_options(self) -> None:
+        config = self.config
+
+        def refusal(option: str, remedy: str) -> InvalidRequest:
+            return self.refusal(f"sets {option} to {brief(config.get(option))}", remedy)
+
+        if (kind := str(config.get("peft_type"))) != "LORA":
+            raise refusal("peft_type", CANNOT_BE_MERGED if kind in _LIVE_TYPES else MERGE_FIRST)
+        for option in filter(config.get, _LIVE_OPTIONS + _VARIANTS):
+            raise refusal(option, CANNOT_BE_MERGED if option in _LIVE_OPTIONS else MERGE_FIRST)
+        start = config.get("init_lora_weights") or False
+        if (start.lower() if isinstance(start, str) else start) not in _PLAIN_STARTS:
+            raise refusal("init_lora_weights", MERGE_FIRST)
+        if unknown := [name for name, value in config.items() if value and name not in _KNOWN]:
+            logger.warning(
+                "lazyengine ignores %s in the config of the adapter %s.", brief(unknown), self.source
+            )
 
     @property
     def base(self) -> ModelSource:
-        if not (name := self._config.get("base_model_name_or_path")):
-            raise InvalidRequest(f"{self.source.name} names no base model. Pass that, and this as adapter=.")
-        # It is often a quantised copy, or a folder on the machine that did the training.
-        remedy = f"pass the original model, with adapter={self.source.name!r}."
+        """The model that it names. That is often a quantised copy, or a folder where it was trained."""
+        source = self.source
+        argument = f"adapter={source.name!r}"
+        if source.subfolder:
+            argument += f", subfolder={source.subfolder!r}"
+        remedy = f"Pass an unquantised copy of the base as the model, with {argument}."
+        if not source.is_local and source.find("config.json"):
+            remedy += (
+                f" If {source} also holds weights with the adapter merged in, download it to a folder and "
+                f"delete {ADAPTER_CONFIG}."
+            )
+        if not (name := self.config.get("base_model_name_or_path")):
+            raise InvalidRequest(f"The adapter {source} names no base model. {remedy}")
         try:
-            base = ModelSource.of(name, self._config.get("revision"), self.source.token)
+            base = ModelSource.of(name, self.config.get("revision"), source.token)
             config = base.read_config()
         except InvalidRequest as error:
             raise InvalidRequest(
-                f"The base of the adapter {self.source.name} cannot be read. {error} Or {remedy}"
+                f"The base of the adapter {source} cannot be read. {error} {remedy}"
             ) from error
         if quantization_settings(config):
-            raise InvalidRequest(f"{self.source.name} adapts {name}, which is quantised. Instead, {remedy}")
+            raise InvalidRequest(f"{source} adapts {name}, which is quantised. {remedy}")
         return base
 
-    @property
-    def has_tokenizer(self) -> bool:
-        return (self.source.fetch(["tokenizer_config.json"]) / "tokenizer_config.json").is_file()
+    @cached_property
+    def tensors(self) -> dict[str, TensorOnDisk]:
+        """Downloads them if need be."""
+        return {name: tensor for name, tensor in read_tensors(self._weights).items() if tensor.is_float}
 
     def digest(self) -> bytes:
         """Of its settings and weights, since training saves new ones under the same name."""
-        digest = hashlib.sha256(ascii(self._config).encode())
+        digest = hashlib.sha256(ascii(self.config).encode())
         with self._weights.open("rb") as file:
             while piece := file.read(1 << 20):
                 digest.update(piece)
@@ -122,78 +116,50 @@ class Adapter:
 
     @cached_property
     def _weights(self) -> Path:
-        path = self.source.fetch([_WEIGHTS]) / _WEIGHTS
-        if not path.is_file():
-            raise InvalidRequest(f"{self.source.name} lacks {_WEIGHTS}. Save it again with a recent PEFT.")
-        return path
-
-    def apply(
-        self, stored: dict[str, TensorOnDisk], plain: Callable[[str], str], tied: bool
-    ) -> dict[str, TensorOnDisk]:
-        """A checkpoint's tensors with the adapter in them. ``plain`` spells equivalent names alike."""
-        path = self._weights
-        stored = {plain(name): tensor for name, tensor in stored.items()}
-        factors: defaultdict[str, dict[str, TensorOnDisk]] = defaultdict(dict)
-        held = {name: tensor for name, tensor in read_header(path).items() if not _MEDIA.search(name)}
-        # Sharded training can save a file without tensors, or tensors without values.
-        if not held or any(0 in tensor.shape for tensor in held.values()):
-            raise InvalidRequest(
-                f"{path} is empty or incomplete for the text model, which is all that runs. Gather the "
-                "adapter's weights and save it again."
-            )
-        for name, tensor in held.items():
-            module, part = _NAME.fullmatch(name.replace(".base_layer.", ".")).groups()  # type: ignore[union-attr]
-            if tied and re.search(r"\b(lm_head|embed_tokens)\b", module):
-                raise self.refusal(f"changes {module}, which this model ties to another table")
-            if part is not None:
-                factors[module][part.removesuffix(".weight")] = tensor
-            else:
-                self._check_fit(module, stored.get(plain(module)), tensor.shape)
-                stored[plain(module)] = tensor
-        for module, parts in factors.items():
-            name = plain(f"{module}.weight")
-            stored[name] = self._merge(module, stored.get(name), parts)
-        return stored
-
-    def _merge(self, module: str, base: TensorOnDisk | None, parts: dict[str, TensorOnDisk]) -> TensorOnDisk:
-        is_dora = bool(self._config.get("use_dora"))
-        factors = {"lora_A", "lora_B", "lora_magnitude_vector"} if is_dora else {"lora_A", "lora_B"}
-        if parts.keys() == {"lora_embedding_A", "lora_embedding_B"}:
-            up, down = parts["lora_embedding_A"].read().float().T, parts["lora_embedding_B"].read().float().T
-        elif parts.keys() == factors:
-            up, down = parts["lora_B"].read().float(), parts["lora_A"].read().float()
-        else:
-            raise self.refusal(f"has {', '.join(sorted(parts))} for {module}")
-        self._check_fit(module, base, (len(up), *down.shape[1:]))
-        assert base is not None
-        rank = len(down)
-        scale = self._alpha(module) / (math.sqrt(rank) if self._config.get("use_rslora") else rank)
-        lengths = parts["lora_magnitude_vector"].read().float() if is_dora else None
-        return _Merged(base.path, base.offset, base.dtype, base.shape, base.offset, up * scale, down, lengths)
-
-    def _alpha(self, module: str) -> float:
-        patterns: dict[str, Any] = self._config.get("alpha_pattern") or {}
-        own = (alpha for pattern, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", module))
-        return as_float("lora_alpha", next(own, self._config.get("lora_alpha", 8)))
-
-    def _check_fit(self, name: str, base: TensorOnDisk | None, shape: tuple[int, ...]) -> None:
-        if base is None or base.shape != shape:
-            found = "has no such tensor" if base is None else f"has {base.shape}"
-            raise InvalidRequest(
-                f"{self.source.name} makes {name} of the shape {shape}, and the model {found}. Pass the "
-                f"model that it was trained on, named as {self._config.get('base_model_name_or_path')!r}."
-            )
-
-    def refusal(self, what: str) -> InvalidRequest:
-        return InvalidRequest(
-            f"The adapter {self.source.name} {what}, which lazyengine cannot merge. {_REMEDY}"
+        for name in _WEIGHTS:
+            if path := self.source.find(name, quiet=False):
+                return path
+        raise InvalidRequest(
+            f"{self.source} lacks {' and '.join(_WEIGHTS)}. Download or save the adapter again. If the "
+            f"folder holds a merged model, delete its {ADAPTER_CONFIG}."
         )
 
+    def refusal(self, what: str, remedy: str = MERGE_FIRST) -> InvalidRequest:
+        return InvalidRequest(f"The adapter {self.source} {what}, which lazyengine cannot merge. {remedy}")
 
-def find_adapter(model: ModelSource, adapter: object) -> tuple[ModelSource, Adapter | None]:
-    """The base model and its adapter, if ``adapter`` is given or ``model`` is one."""
+
+def find_adapter(
+    model: ModelSource, adapter: object, subfolder: object = None
+) -> tuple[ModelSource, Adapter | None]:
+    """The base model and its adapter, if ``adapter`` is given or ``model`` holds one.
+
+    ``subfolder`` is the adapter's if there is one, as in PEFT, and otherwise the model's.
+    """
     if adapter is not None:
-        return model, Adapter(ModelSource.of(adapter, None, model.token, "adapter"))
-    if model.is_adapter:
-        return (found := Adapter(model)).base, found
-    return model, None
+        base = model
+        found = Adapter(ModelSource.of(adapter, None, model.token, "adapter", subfolder))
+    else:
+        model = ModelSource.of(model.name, model.revision, model.token, subfolder=subfolder)
+        if not model.find(ADAPTER_CONFIG):
+            return model, None
+        found = Adapter(model)
+        # transformers' rule. On the Hub, the weights beside an adapter often have it merged in already.
+        if model.is_local and model.find("config.json") and find_weights(model):
+            logger.warning(
+                "%s holds a model and an adapter, which is merged into it. If those weights already include "
+                "the adapter, delete %s.",
+                *(model, ADAPTER_CONFIG),
+            )
+            return model, found
+        base = found.base
+    if base.find(ADAPTER_CONFIG) and base.describe() != found.source.fetch([]):
+        logger.warning("The adapter in %s is left out: %s takes its place.", base, found.source)
+    return base, found
+
+
+def find_tokenizer(base: ModelSource, adapter: Adapter | None) -> ModelSource:
+    """The adapter's before the base's. Of each, a subfolder's before that of the folder above."""
+    owners = [base] if adapter is None else [adapter.source, base]
+    places = [place for owner in owners for place in (owner, replace(owner, subfolder=""))]
+    *first, last = dict.fromkeys(places)
+    return next((place for place in first if place.find("tokenizer_config.json")), last)

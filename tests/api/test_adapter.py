@@ -4,31 +4,20 @@ import json
 
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
 from lazyengine import LLM, InvalidRequest, SamplingParams
-from lazyengine.weights.checkpoint import ModelSource, list_tensors
+from lazyengine.backends.native.tensors import outline
+from lazyengine.models.hf_config import describe
+from lazyengine.weights.checkpoint import ModelSource, list_tensors, read_json
 from lazyengine.weights.lora import Adapter
-from tests.support.tiny import SMOLLM, oracle_logprobs, random_tokens, save_tiny
+from lazyengine.weights.merge_plan import plan_merge
+from tests.support.fine_tunes import edit_json, load, train
+from tests.support.tiny import SMOLLM, oracle_logprobs, random_tokens
 from tests.support.tiny_families import FAMILIES
 
 PROMPT = random_tokens(40)
-
-
-def train(folder, family="llama", model=None, **lora):
-    """Saves a base model and a random adapter, and returns PEFT's model of the two."""
-    base = save_tiny(folder / "base", family, **model or {})
-    base.name_or_path = str(folder / "base")
-    adapted = get_peft_model(
-        base, LoraConfig(**{"r": 4, "lora_alpha": 12, "target_modules": "all-linear"} | lora)
-    )
-    for weight in adapted.parameters():
-        if weight.requires_grad:
-            weight.data += 0.1 * torch.randn_like(weight)
-    adapted.save_pretrained(folder / "adapter")
-    return adapted.eval()
 
 
 def check(llm, adapted):
@@ -79,15 +68,49 @@ def test_an_adapter_as_the_model_brings_its_base_and_its_tokenizer(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "option",
-    [{"peft_type": "IA3"}, {"init_lora_weights": "pissa"}, {"layer_replication": [[0, 2]]}, {"a_new_one": 1}],
+    ("option", "remedy"),
+    [
+        ({"peft_type": "IA3"}, "merge_and_unload"),
+        ({"init_lora_weights": "pissa"}, "merge_and_unload"),
+        ({"kasa_config": {"beta": 1}}, "merge_and_unload"),
+        ({"layer_replication": [[0, 2]]}, "run it with PEFT itself"),
+        ({"alora_invocation_tokens": [5]}, "run it with PEFT itself"),
+        ({"peft_type": "PROMPT_TUNING"}, "run it with PEFT itself"),
+    ],
 )
-def test_an_option_that_is_not_implemented_is_named(tmp_path, option):
-    train(tmp_path)
-    file = tmp_path / "adapter" / "adapter_config.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | option))
-    with pytest.raises(InvalidRequest, match=f"sets {next(iter(option))} to .*merge_and_unload"):
-        LLM(tmp_path / "adapter", skip_tokenizer_init=True)
+def test_an_option_that_is_not_implemented_is_named(tmp_path, option, remedy):
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA"} | option))
+    with pytest.raises(InvalidRequest, match=f"sets {next(iter(option))} to .*{remedy}"):
+        load(tmp_path)
+
+
+def test_an_unknown_option_is_logged_and_an_unknown_tensor_is_refused(tmp_path, caplog):
+    adapted = train(tmp_path)
+    edit_json(tmp_path / "adapter" / "adapter_config.json", a_new_one=1, loftq_config={"loftq_bits": 4})
+    check(load(tmp_path / "adapter"), adapted)
+    assert "ignores ['a_new_one']" in caplog.text
+    file = tmp_path / "adapter" / "adapter_model.safetensors"
+    save_file(load_file(file) | {"base_model.model.model.layers.0.mlp.up_proj.lora_E": torch.ones(4)}, file)
+    with pytest.raises(InvalidRequest, match=r"lora_E for model.layers.0.mlp.up_proj.*merge_and_unload"):
+        load(tmp_path / "adapter")
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        {"trainable_token_indices": [1]},
+        {"trainable_token_indices": [1, -2]},
+        {"trainable_token_indices": 2},
+        {"trainable_token_indices": [1, 10**12]},
+        {"alpha_pattern": {"(": 1}},
+        {"alpha_pattern": [1]},
+    ],
+)
+def test_a_damaged_config_is_refused(tmp_path, damage):
+    train(tmp_path, trainable_token_indices=[1, 2])
+    edit_json(tmp_path / "adapter" / "adapter_config.json", **damage)
+    with pytest.raises(InvalidRequest, match=r"that PEFT saved|Save it again"):
+        load(tmp_path / "adapter")
 
 
 def test_an_adapter_that_does_not_fit_is_refused(tmp_path, folder, model):
@@ -98,9 +121,7 @@ def test_an_adapter_that_does_not_fit_is_refused(tmp_path, folder, model):
     train(tmp_path, model={"hidden_size": 64, "tie_word_embeddings": True}, target_modules=["q_proj"])
     refuse("that it was trained on", folder)
     refuse("no adapter_config.json", folder, adapter=folder)
-    refuse("transformers' modules", tmp_path / "base", model_impl="transformers")
-    train(tmp_path, model={"tie_word_embeddings": True}, target_modules=["embed_tokens"])
-    refuse("ties to another table", tmp_path / "base")
+    refuse("that it was trained on", folder, model_impl="transformers")
 
 
 def test_an_adapter_that_was_saved_without_its_values_is_refused(tmp_path):
@@ -127,7 +148,8 @@ def test_rows_of_a_merged_matrix_keep_their_part_of_the_adapter(tmp_path):
     expected = train(tmp_path, use_dora=True).merge_and_unload().state_dict()[name]
     adapter = Adapter(ModelSource(str(tmp_path / "adapter")))
     base = list_tensors(ModelSource(str(tmp_path / "base")))
-    merged = adapter.apply(base, str, tied=False)[name]
+    spec = describe("base", read_json(tmp_path / "base" / "config.json"))
+    merged = plan_merge(adapter, outline(spec)).changes[name].over(base[name])
     torch.testing.assert_close(merged.rows(7, (60, 48)).rows(4, (9, 48)).read(), expected[11:20])
 
 

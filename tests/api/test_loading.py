@@ -13,14 +13,11 @@ from transformers import AutoModelForCausalLM
 
 from lazyengine import LLM, InvalidRequest, SamplingParams
 from lazyengine.weights import layout
+from tests.support.fine_tunes import edit_json, load
 from tests.support.tiny import SMOLLM, oracle_logprobs, random_tokens, save_tiny
 
 PROMPT = random_tokens(100)
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
-
-
-def load(folder, **arguments):
-    return LLM(folder, skip_tokenizer_init=True, **arguments)
 
 
 def logprobs(llm):
@@ -34,10 +31,6 @@ def expected_logprobs(model):
 
 def like(model):
     return pytest.approx(expected_logprobs(model), abs=1e-4)
-
-
-def edit_json(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 def edit_tensors(folder, changes):
@@ -179,7 +172,6 @@ def test_a_damaged_file_is_named(copy, file, damage, message):
         ({}, {"model.layers.0.self_attn.q_norm.weight": torch.ones(12)}, "holds .*q_norm"),
         ({}, {"lm_head.bias": torch.ones(300)}, "holds lm_head.bias"),
         ({"vocab_size": 301}, {}, r"shape \(300, 48\), but config.json calls for \(301, 48\)"),
-        ({"tie_word_embeddings": True}, {}, "two that differ. Set tie_word_embeddings to false"),
     ],
 )
 def test_weights_must_agree_with_their_config(copy, config, tensors, message):
@@ -192,7 +184,7 @@ def test_weights_must_agree_with_their_config(copy, config, tensors, message):
 def test_a_missing_weight_file_is_named(sharded, copy):
     shard = sorted(sharded.glob("*.safetensors"))[1]
     for file in (shard, copy / SINGLE):
-        file.rename(file.with_name("pytorch_model.bin"))
+        file.rename(file.with_name("elsewhere.safetensors"))
         with pytest.raises(InvalidRequest, match=f"lacks {file.name}.*download the model again"):
             load(file.parent)
 

@@ -57,6 +57,7 @@ def test_vllms_flags_become_the_engines_arguments(invoke):
         "speculative_config": '{"method": "ngram"}',
     }
     assert invoke("serve a").served[:2] == [{"a": "a"}, {}]
+    assert invoke("serve a --subfolder last").served[1] == {"subfolder": "last"}
 
 
 @pytest.mark.parametrize(

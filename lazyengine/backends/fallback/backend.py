@@ -56,10 +56,16 @@ class FallbackBackend(Backend):
     name = "transformers"
 
     def __init__(
-        self, source: ModelSource, hf_config: dict[str, Any], trust: bool, max_model_len: object
+        self,
+        source: ModelSource,
+        hf_config: dict[str, Any],
+        adapter: Adapter | None,
+        trust: bool,
+        max_model_len: object,
     ) -> None:
         self.source = source
-        self._spec = spec = inspect_model(source, hf_config, trust)
+        self._adapter = adapter
+        self._spec = spec = inspect_model(source, hf_config, adapter, trust)
         max_positions = spec.max_positions
         if max_positions is None:
             is_set = max_model_len not in (None, -1, "auto")
@@ -108,11 +114,7 @@ class FallbackBackend(Backend):
             )
         return VisionPrompter(tokenizer, chat_template, processor)
 
-    def load(
-        self, config: EngineConfig, dummy: bool, store_bytes: int | None, adapter: Adapter | None
-    ) -> FallbackModel:
-        if adapter is not None:
-            raise adapter.refusal("is for a model that runs on transformers' modules")
+    def load(self, config: EngineConfig, dummy: bool, store_bytes: int | None) -> FallbackModel:
         if config.cache_bytes is not None:
             raise InvalidRequest(
                 "kv_cache_memory_bytes cannot be kept to on transformers' modules, which allocate their own "
@@ -125,7 +127,7 @@ class FallbackBackend(Backend):
 
         def read() -> tuple[Any, HostWeights]:
             with translating_errors(self.source):
-                module = load_modules(self._spec, config.dtype, dummy)
+                module = load_modules(self._spec, config.dtype, dummy, self._adapter)
             layout = WeightLayout(list_weights(module, dummy))
             return module, load_weights(layout, {}, config.capability is not None, folder)
 

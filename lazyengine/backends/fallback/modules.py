@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import math
+import tempfile
 from collections.abc import Iterator
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor, nn
 
+from lazyengine.backends.fallback.merge import merge
 from lazyengine.backends.fallback.spec import FallbackSpec
 from lazyengine.errors import InvalidRequest
 from lazyengine.internals.transformers import build_uninitialized, rescale_rwkv_layers
+from lazyengine.weights.checkpoint import ADAPTER_CONFIG, WRAPPERS, fetch_weights
 from lazyengine.weights.layout import WeightSpec
+from lazyengine.weights.lora import Adapter
 
 # All of a generation config that decides a model's inputs. Sampling and stopping are the engine's.
 _INPUT_TOKENS = ("bos_token_id", "pad_token_id", "decoder_start_token_id", "forced_bos_token_id")
@@ -23,13 +29,15 @@ _INPUT_TOKENS = ("bos_token_id", "pad_token_id", "decoder_start_token_id", "forc
 _NOISE = 1_000_003
 
 
-def load_modules(spec: FallbackSpec, dtype: torch.dtype, dummy: bool) -> Any:
+def load_modules(spec: FallbackSpec, dtype: torch.dtype, dummy: bool, adapter: Adapter | None) -> Any:
     """The model on the CPU. With ``dummy`` its parameters are left unwritten, and so take no memory."""
     if dummy:
         module = build_uninitialized(spec.model_class, copy.deepcopy(spec.config), dtype)
         module.tie_weights()
     else:
         module = _read(spec, dtype)
+    if adapter is not None:
+        merge(module, adapter)
     module.eval().requires_grad_(False)
     rescale_rwkv_layers(module)  # now, or every worker's first pass would divide the shared weights again
     tokens = {name: getattr(module.generation_config, name, None) for name in _INPUT_TOKENS}
@@ -38,19 +46,36 @@ def load_modules(spec: FallbackSpec, dtype: torch.dtype, dummy: bool) -> Any:
 
 
 def _read(spec: FallbackSpec, dtype: torch.dtype) -> Any:
-    module, report = spec.model_class.from_pretrained(
-        spec.source.name,
-        config=spec.config,
-        dtype=dtype,
-        use_kernels=False,  # they would be fetched and compiled in a lease
-        output_loading_info=True,
-        **spec.hub_options,
-    )
+    with _without_adapter(spec) as (name, hub_options):
+        module, report = spec.model_class.from_pretrained(
+            name,
+            config=spec.config,
+            dtype=dtype,
+            key_mapping=dict.fromkeys(WRAPPERS, ""),
+            use_kernels=False,  # they would be fetched and compiled in a lease
+            output_loading_info=True,
+            **hub_options,
+        )
     if missing := sorted(report["missing_keys"]):  # transformers would leave it random
         raise InvalidRequest(
             f"The checkpoint lacks {missing[0]}, which its config.json calls for. Pass a complete one."
         )
     return module
+
+
+@contextlib.contextmanager
+def _without_adapter(spec: FallbackSpec) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Where to load the model from. transformers would add an adapter beside it, if PEFT is installed."""
+    source = spec.source
+    if not source.find(ADAPTER_CONFIG):
+        yield source.name, spec.hub_options
+        return
+    fetch_weights(source)
+    with tempfile.TemporaryDirectory() as links:
+        for path in source.describe().iterdir():
+            if path.name != ADAPTER_CONFIG:
+                Path(links, path.name).symlink_to(path.absolute())
+        yield links, spec.hub_options | {"subfolder": ""}
 
 
 def list_weights(module: Any, dummy: bool) -> list[WeightSpec]:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import transformers
 
+from lazyengine.backends.fallback.merge import outline
 from lazyengine.core.padded_scheduler import Batching
 from lazyengine.errors import InvalidRequest, LazyEngineError
 from lazyengine.internals.transformers import (
@@ -24,7 +25,9 @@ from lazyengine.internals.transformers import (
     layer_configs,
     per_layer_settings,
 )
-from lazyengine.weights.checkpoint import ModelSource, quantization_settings
+from lazyengine.weights.checkpoint import ModelSource
+from lazyengine.weights.lora import Adapter
+from lazyengine.weights.merge_plan import plan_merge
 
 _LENGTHS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length")
 _AUTO_CLASSES = ("AutoModelForImageTextToText", "AutoModelForCausalLM", "AutoModelForSeq2SeqLM")
@@ -76,16 +79,13 @@ class FallbackSpec:
         return self.config.model_type in _REPLAYED
 
 
-def inspect_model(source: ModelSource, settings: dict[str, Any], trust_remote_code: bool) -> FallbackSpec:
+def inspect_model(
+    source: ModelSource, settings: dict[str, Any], adapter: Adapter | None, trust_remote_code: bool
+) -> FallbackSpec:
     """The model that the ``settings`` of a config.json define, or the reason why it cannot run."""
-    if quantization_settings(settings):
-        raise InvalidRequest(
-            f"{source.name} has quantised weights, which only lazyengine's own decoder reads, and would run "
-            'on transformers\' modules. Use the unquantised model; model_impl="native" tells what it lacks.'
-        )
     # Not in the caller's thread, where `spaces` sends every torch op through Python.
     with ThreadPoolExecutor(1) as thread, translating_errors(source):
-        return thread.submit(_inspect, source, settings, trust_remote_code).result()
+        return thread.submit(_inspect, source, settings, adapter, trust_remote_code).result()
 
 
 @contextlib.contextmanager
@@ -118,7 +118,9 @@ def _needs_trust(source: ModelSource) -> InvalidRequest:
     )
 
 
-def _inspect(source: ModelSource, settings: dict[str, Any], trust: bool) -> FallbackSpec:
+def _inspect(
+    source: ModelSource, settings: dict[str, Any], adapter: Adapter | None, trust: bool
+) -> FallbackSpec:
     check_transformers("fallback")
     family = settings.get("model_type")
     if not settings.get("auto_map") and not (
@@ -129,6 +131,8 @@ def _inspect(source: ModelSource, settings: dict[str, Any], trust: bool) -> Fall
             "does not know. Upgrade transformers, or use another model."
         )
     hub_options = {"revision": source.revision or "main", "token": source.token, "trust_remote_code": trust}
+    if source.subfolder:
+        hub_options["subfolder"] = source.subfolder
     config = transformers.AutoConfig.from_pretrained(source.name, **hub_options)
     with torch.device("meta"):
         module = _build(source, config, trust)
@@ -137,6 +141,7 @@ def _inspect(source: ModelSource, settings: dict[str, Any], trust: bool) -> Fall
     accepted = set(inspect.signature(module.forward).parameters)
     tables = (module.get_input_embeddings(), module.get_output_embeddings())
     sizes = [getattr(table, "num_embeddings", 0) or getattr(table, "out_features", 0) for table in tables]
+    resized = adapter and plan_merge(adapter, outline(module)).vocabulary
     vision = _vision_parameters(module, accepted)
     if vision:
         check_transformers("images")
@@ -147,7 +152,7 @@ def _inspect(source: ModelSource, settings: dict[str, Any], trust: bool) -> Fall
         hub_options,
         type(module),
         config,
-        vocabulary=max(*sizes, _first(text, "vocab_size") or 0),
+        vocabulary=resized or max(*sizes, _first(text, "vocab_size") or 0),
         max_positions=_first(text, *_LENGTHS),
         depth=depth,
         width=width,

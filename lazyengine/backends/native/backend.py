@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from lazyengine.backends.native.dry_run import find_variants, workspace_bytes
 from lazyengine.backends.native.kv_pool import KvPool
 from lazyengine.backends.native.runner import NativeRunner
 from lazyengine.backends.native.sizes import NativeSizes
+from lazyengine.backends.native.tensors import find_tensors, outline
 from lazyengine.core.kv_cache import KvCache
 from lazyengine.core.scheduler import Scheduler
 from lazyengine.core.speculation import Drafter
@@ -25,12 +26,12 @@ from lazyengine.errors import InvalidRequest
 from lazyengine.host.kv_store import BlockStore, StoreClient
 from lazyengine.models.hf_config import describe
 from lazyengine.models.quantization import PRESETS, as_stored, assuming, by_preset, quantization_name
-from lazyengine.models.weight_map import plain_name, standardise
-from lazyengine.weights.checkpoint import ModelSource, TensorOnDisk, list_tensors
+from lazyengine.models.weight_map import HEAD
+from lazyengine.weights.checkpoint import ModelSource
 from lazyengine.weights.layout import WeightLayout, load_weights
 from lazyengine.weights.lora import Adapter
+from lazyengine.weights.merge_plan import plan_merge
 from lazyengine.weights.quant.config import recognise
-from lazyengine.weights.quant.qweight import QuantizedTensor
 from lazyengine_kernels.attention.paging import PAGE
 
 _NO_IMAGES = 'the native decoder reads only text. If the model sees images, pass model_impl="transformers".'
@@ -59,11 +60,20 @@ class NativeModel(PreparedModel):
 class NativeBackend(Backend):
     name = "native"
 
-    def __init__(self, source: ModelSource, hf_config: dict[str, Any]) -> None:
+    def __init__(self, source: ModelSource, hf_config: dict[str, Any], adapter: Adapter | None) -> None:
         """Raises ``UnsupportedModel`` for a model that no family describes."""
         self.source = source
+        self._adapter = adapter
+        self._base = spec = describe(source.name, hf_config)
         self._format = recognise(source.name, hf_config)
-        spec = describe(source.name, hf_config)
+        self._preset: str | None = None
+        if adapter is not None:
+            if self._format is not None:
+                raise InvalidRequest(
+                    f"The adapter {adapter.source} cannot be merged into weights that are already quantised. "
+                    'Pass the original model in 16 bits, with this adapter and quantization="fp8" or "int4".'
+                )
+            spec = replace(spec, vocabulary=plan_merge(adapter, outline(spec)).vocabulary or spec.vocabulary)
         self._spec = spec if self._format is None else assuming(spec, self._format.scheme)
         why_no_drafts = _NO_DRAFTS if spec.groups[-1].recurrent else None
         self.traits = ModelTraits(spec.vocabulary, spec.max_positions, _NO_IMAGES, why_no_drafts)
@@ -80,6 +90,7 @@ class NativeBackend(Backend):
                     field="quantization",
                 )
         elif wanted in PRESETS:
+            self._preset = wanted
             self._spec = by_preset(self._spec, wanted)
         else:
             raise InvalidRequest(
@@ -97,16 +108,13 @@ class NativeBackend(Backend):
             can_quantize=not self._spec.packings,
         )
 
-    def load(
-        self, config: EngineConfig, dummy: bool, store_bytes: int | None, adapter: Adapter | None
-    ) -> NativeModel:
-        if adapter is not None and self._format is not None:
-            raise InvalidRequest(
-                f"The adapter {adapter.source.name} cannot be merged into weights that are already "
-                'quantised. Pass the original model, with this adapter and quantization="fp8" or "int4".'
-            )
+    def load(self, config: EngineConfig, dummy: bool, store_bytes: int | None) -> NativeModel:
         spec = self._spec
-        tensors = None if dummy else self._list_tensors(adapter)
+        tensors = None if dummy else find_tensors(self.source, self._base, self._format, self._adapter)
+        if tensors is not None and spec.tied and HEAD in tensors:
+            spec = replace(spec, tied=False)
+            if self._preset is not None:
+                spec = by_preset(spec, self._preset)
         if tensors is not None and self._format is not None:
             spec = as_stored(spec, tensors)
         sizes = NativeSizes(spec, config)
@@ -116,7 +124,7 @@ class NativeBackend(Backend):
         with ThreadPoolExecutor(2) as threads:
             binaries = threads.submit(precompile, config, partial(find_variants, sizes))
             weights = threads.submit(load_weights, layout, tensors, config.capability is not None, folder)
-        adapter_hash = adapter.digest() if adapter is not None and not dummy else None
+        adapter_hash = self._adapter and self._adapter.digest()
         identity = (self.source, config.dtype, sorted(spec.packings.items()), adapter_hash)
         return NativeModel(
             config=config,
@@ -127,21 +135,6 @@ class NativeBackend(Backend):
             model_hash=hashlib.sha256(ascii(identity).encode()).digest(),
             sizes=sizes,
         )
-
-    def _list_tensors(self, adapter: Adapter | None) -> dict[str, TensorOnDisk]:
-        """Download the checkpoint, and find each of the decoder's tensors in it."""
-        tensors = list_tensors(self.source)
-        if adapter is not None:
-            tensors = adapter.apply(tensors, plain_name, self._spec.tied)
-        if self._format is None:
-            return standardise(self._spec, tensors)
-        tensors = standardise(self._spec, self._format.assemble(tensors))
-        if not any(isinstance(tensor, QuantizedTensor) for tensor in tensors.values()):
-            raise InvalidRequest(
-                f"The config.json of {self.source.name} says that its weights are quantised "
-                f"({self._format.method}), but none is. Delete its quantization_config."
-            )
-        return tensors
 
 
 def _block_store(sizes: NativeSizes, size: int) -> BlockStore | None:

@@ -12,9 +12,10 @@ from typing import NamedTuple
 import torch
 
 from lazyengine.errors import InvalidRequest
-from lazyengine.weights.checkpoint import TEXT_TENSOR, TensorOnDisk
+from lazyengine.weights.checkpoint import TEXT_TENSOR
 from lazyengine.weights.quant.qweight import GRAIN, QuantizedTensor, QuantScheme
 from lazyengine.weights.quant.readers import Awq, Fp8, Gptq, Packed
+from lazyengine.weights.tensors import TensorOnDisk
 
 _SCALES = (torch.float16, torch.bfloat16, torch.float32)
 _WORDS, _INDICES = (torch.int32,), (torch.int32, torch.int64)
@@ -31,7 +32,7 @@ _STACKED = re.compile(r"(.*\.experts\.\w+?_proj)(?:_(\w+))?")
 
 def refusal(name: str, what: str) -> InvalidRequest:
     return InvalidRequest(
-        f"{name} {what}, which lazyengine cannot read. Pass the original model with "
+        f"{name} {what}, which lazyengine cannot read. Pass an unquantised copy of the model with "
         'quantization="fp8" or "int4", or a checkpoint in 4-bit AWQ (GEMM), 4-bit GPTQ, compressed-tensors '
         "(W4A16 or FP8) or FP8 (e4m3)."
     )

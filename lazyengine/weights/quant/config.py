@@ -122,7 +122,7 @@ def recognise(name: str, config: dict[str, Any]) -> CheckpointFormat | None:
 
 
 def _read(name: str, values: object) -> CheckpointFormat:
-    settings = _Settings(name, method := _method(values), values)
+    settings = _Settings(name, method := quantization_method(values), values)
     if method in ("awq", "gptq", "auto-round"):
         return _integers(settings)
     if method == "fp8":
@@ -132,7 +132,7 @@ def _read(name: str, values: object) -> CheckpointFormat:
     raise refusal(name, f"has quantised weights ({method})")
 
 
-def _method(values: object) -> str:
+def quantization_method(values: object) -> str:
     if not isinstance(values, dict):
         return "of an unnamed kind"
     if method := values.get("quant_method"):

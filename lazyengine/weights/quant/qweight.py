@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from lazyengine.weights.checkpoint import TensorOnDisk
+from lazyengine.weights.tensors import TensorOnDisk
 
 # A scale serves a multiple of this many columns.
 GRAIN = 32

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from lazyengine.errors import InvalidRequest
-from lazyengine.weights.checkpoint import TensorOnDisk
 from lazyengine.weights.quant.qweight import QuantizedRows, QuantizedTensor
+from lazyengine.weights.tensors import TensorInMemory, TensorOnDisk
 
 _IN_TURN = (0, 1, 2, 3, 4, 5, 6, 7)
 # Which of a word's eight rows each of its codes belongs to.
@@ -181,6 +181,9 @@ def _read_columns(matrix: TensorOnDisk, first: int, count: int) -> Tensor:
     They lie in thousands of short runs. A read for each would fight the other threads for the GIL, and
     reading all that lies between them would copy the matrix once for each piece. So this maps it, briefly.
     """
+    if isinstance(matrix, TensorInMemory):
+        whole = matrix.memory.view(matrix.dtype).view(matrix.shape)
+        return whole[:, first : first + count].T.clone(memory_format=torch.contiguous_format)
     height, width = matrix.shape
     size = matrix.dtype.itemsize
     out = np.empty((count, height), f"i{size}")
