@@ -26,7 +26,7 @@ from lazyengine.text.grammars import Vocabulary
 from lazyengine.text.prompts import load_tokenizer
 from lazyengine.validation import as_bool, as_float, as_int, one_of
 from lazyengine.weights.checkpoint import ModelSource, read_json
-from lazyengine.weights.lora import find_adapter
+from lazyengine.weights.lora import find_adapter, find_tokenizer
 
 
 class LLM:
@@ -45,6 +45,7 @@ class LLM:
         *,
         tokenizer: str | os.PathLike[str] | None = None,
         revision: str | None = None,
+        subfolder: str | os.PathLike[str] | None = None,
         hf_token: str | bool | None = None,
         trust_remote_code: bool = False,
         dtype: str | torch.dtype = "auto",
@@ -88,9 +89,11 @@ class LLM:
 
         # The model's small files decide the backend, and what the arguments leave open.
         named = ModelSource.of(model, revision, hf_token)
-        source, lora = find_adapter(named, adapter)
+        source, lora = find_adapter(named, adapter, subfolder)
         hf_config = source.read_config()
-        backend = choose_backend(model_impl, source, hf_config, bool(trust_remote_code), max_model_len)
+        backend = choose_backend(
+            model_impl, source, hf_config, None if dummy else lora, bool(trust_remote_code), max_model_len
+        )
         traits = backend.traits
         if speculation is not None and traits.why_no_drafts:
             raise InvalidRequest(
@@ -114,10 +117,13 @@ class LLM:
         )
         hf_tokenizer = prompter = None
         if not as_bool("skip_tokenizer_init", skip_tokenizer_init):
-            home = lora.source if lora is not None and lora.has_tokenizer else source
-            name, at = (home.name, home.revision) if tokenizer is None else (tokenizer, None)
+            home = find_tokenizer(source, lora) if tokenizer is None else ModelSource(os.fspath(tokenizer))
             hf_tokenizer = load_tokenizer(
-                name, revision=at, token=hf_token, trust_remote_code=trust_remote_code
+                home.name,
+                revision=home.revision,
+                subfolder=home.subfolder,
+                token=hf_token,
+                trust_remote_code=trust_remote_code,
             )
             prompter = backend.prompter(config, hf_tokenizer, chat_template, mm_processor_kwargs)
         saved = source.describe() / "generation_config.json"
@@ -125,7 +131,7 @@ class LLM:
         defaults = GenerationDefaults.read(generation, hf_config, hf_tokenizer, traits.vocabulary)
 
         # Only now are the weights downloaded and read, and the kernels compiled.
-        prepared = backend.load(config, dummy, None if store_gib is None else int(store_gib * 2**30), lora)
+        prepared = backend.load(config, dummy, None if store_gib is None else int(store_gib * 2**30))
         vocabulary = Vocabulary(hf_tokenizer, defaults.eos_token_ids)
         inputs = InputProcessor(prepared, traits, defaults, seed, prompter, vocabulary)
         leases = LeaseManager(prepared, vocabulary, lease_config)

@@ -23,7 +23,6 @@ from lazyengine.host.kv_store import BlockStore
 from lazyengine.text.prompts import Prompter
 from lazyengine.weights.checkpoint import ModelSource, read_json
 from lazyengine.weights.layout import HostWeights
-from lazyengine.weights.lora import Adapter
 from lazyengine_kernels.runtime.compiler import Binary
 from lazyengine_kernels.runtime.launcher import Interpreter, Variant
 
@@ -97,7 +96,7 @@ class PreparedModel(ABC):
 
 
 class Backend(ABC):
-    """One way to run a model. Only ``load`` reads weights, and nothing here starts CUDA."""
+    """One way to run a model. Only ``load`` reads its weights, and nothing here starts CUDA."""
 
     name: ClassVar[str]  # as in `model_impl`
     source: ModelSource
@@ -111,9 +110,7 @@ class Backend(ABC):
     def footprint(self, config: EngineConfig) -> Footprint: ...
 
     @abstractmethod
-    def load(
-        self, config: EngineConfig, dummy: bool, store_bytes: int | None, adapter: Adapter | None
-    ) -> PreparedModel:
+    def load(self, config: EngineConfig, dummy: bool, store_bytes: int | None) -> PreparedModel:
         """Read the weights, or make random ones with ``dummy``, and compile the kernels."""
 
     def generation_config(self, saved: dict[str, Any]) -> dict[str, Any]:

@@ -32,6 +32,7 @@ def load_tokenizer(
     name_or_folder: str | os.PathLike[str],
     *,
     revision: str | None = None,
+    subfolder: str = "",
     token: str | bool | None = None,
     trust_remote_code: bool = False,
 ) -> Any:
@@ -45,7 +46,11 @@ def load_tokenizer(
     )
     try:
         tokenizer = AutoTokenizer.from_pretrained(
-            name, revision=revision, token=token, trust_remote_code=bool(trust_remote_code)
+            name,
+            revision=revision,
+            subfolder=subfolder,
+            token=token,
+            trust_remote_code=bool(trust_remote_code),
         )
     except Exception as error:  # The Rust parser raises a bare Exception.
         if "trust_remote_code" in str(error):
