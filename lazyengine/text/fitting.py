@@ -42,7 +42,7 @@ def render_fitted(conversation: list[Message], render: Render, needed: Callable[
         except InvalidRequest as error:
             outcomes.append(error)
             continue
-        if _holds_verbatim(rendered, candidate) or _shows_all(render, candidate):
+        if _shows_all(render, candidate):
             return rendered
         outcomes.append(rendered)
     if isinstance(outcomes[0], InvalidRequest):
@@ -69,10 +69,9 @@ def needs_parts(render: Render) -> bool:
 
 
 def in_parts(message: Message) -> Message:
-    content = message["content"]
-    return (
-        {**message, "content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
-    )
+    if not isinstance(message["content"], str):
+        return message
+    return {**message, "content": [{"type": "text", "text": message["content"]}]}
 
 
 def spell_out_tools(conversation: list[Message], tools: list[Any]) -> list[Message]:
@@ -105,19 +104,8 @@ def _candidates(
             yield fitted
 
 
-def _holds_verbatim(rendered: str, conversation: list[Message]) -> bool:
-    """Whether all the texts are there, unchanged and in order. That spares most chats a second rendering."""
-    at = 0
-    for holder, key in _texts(conversation):
-        text = holder[key].strip()
-        if (at := rendered.find(text, at)) < 0:
-            return False
-        at += len(text)
-    return True
-
-
 def _shows_all(render: Render, conversation: list[Message]) -> bool:
-    """Tracers stand in for the texts, which a template is free to escape, move, or cut reasoning from."""
+    """Tracers stand in for the texts, which a template may escape, cut reasoning from, or hold itself."""
     traced = _map_calls([dict(message) for message in conversation], dict)
     tracers = set()
     for number, (holder, key) in enumerate(_texts(traced), _FIRST_TRACER):
@@ -205,10 +193,27 @@ def _text_before_calls(conversation: list[Message]) -> list[Message]:
     fitted = []
     for message in conversation:
         if "tool_calls" in message and message["content"].strip():
-            fitted += [{"role": message["role"], "content": message["content"]}, {**message, "content": ""}]
-        else:
-            fitted.append(message)
+            fitted.append({"role": message["role"], "content": message["content"]})
+        fitted.append({**message, "content": ""} if "tool_calls" in message else message)
     return fitted
+
+
+def _user_beside_calls(conversation: list[Message]) -> list[Message]:
+    """Mistral's templates join an assistant's messages, and the older ones then refuse text with calls."""
+    fitted = conversation[:1]
+    for previous, message in itertools.pairwise(conversation):
+        has_calls = "tool_calls" in previous or "tool_calls" in message
+        if has_calls and previous["role"] == message["role"] == "assistant":
+            fitted.append({"role": "user", "content": ""})
+        fitted.append(message)
+    return fitted
+
+
+def _fill_empty_answers(conversation: list[Message]) -> list[Message]:
+    def is_empty(message: Message) -> bool:
+        return message["role"] == "assistant" and not message["content"] and "tool_calls" not in message
+
+    return [{**message, "content": " "} if is_empty(message) else message for message in conversation]
 
 
 def _one_call_a_message(conversation: list[Message]) -> list[Message]:
@@ -333,8 +338,10 @@ _RULES: dict[Rule, list[Message]] = {
     _arguments_as_objects: _called("call00001", arguments="{"),
     _text_before_calls: _called("call00001", text="text"),
     _one_call_a_message: _called("call00001", "call00002"),
+    _user_beside_calls: [*_said("user", "assistant"), *_called("call00001")[1:]],
     _short_call_ids: _called("call_of_another_length"),
     _stray_results_as_text: _said("user", "assistant", "tool"),
     _open_with_user: _said("assistant", "user"),
     _join_neighbours: _said("user", "user", "assistant", "assistant", "user"),
+    _fill_empty_answers: [*_said("user"), {"role": "assistant", "content": ""}, *_said("user")],
 }

@@ -31,7 +31,7 @@ _RESERVED = frozenset(
 _MAX_DEPTH = 64
 
 # Few texts that fit take more, so few are tokenised twice: once to tell whether they might, and once in full.
-_CHARACTERS_PER_TOKEN = 6
+_BYTES_PER_TOKEN = 6
 
 _EXAMPLE_TOOL = {
     "type": "function",
@@ -173,9 +173,8 @@ class Prompter:
             return list(encode())
         if room.keep is not None:
             return list(encode()[-room.keep :])
-        if len(text) > _CHARACTERS_PER_TOKEN * room.context and self._encoder.surely_exceeds(
-            text, room.context
-        ):
+        is_long = len(text.encode()) > _BYTES_PER_TOKEN * room.context
+        if is_long and self._encoder.surely_exceeds(text, room.context):
             raise room.refusal()
         return list(encode())
 

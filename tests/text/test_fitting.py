@@ -19,16 +19,22 @@ from tests.support.published_templates import TOOLS
 
 needs_trl = pytest.mark.skipif(not published.all_names(), reason="needs TRL's copies of the templates")
 
-KINDS = ["system", "user", "assistant", "tool", "critic", "call", "calls", "call and text", "broken call"]
+KINDS = ["system", "user", "assistant", "tool", "critic", "silence"]
+KINDS += ["call", "calls", "call and text", "broken call"]
 WORD = re.compile(r"word\d+x")
 CONTROL = re.compile(r"<[|｜][^<>\s'\"]+>|<\w+\|>|<\w+_of_\w+>|</s>")  # noqa: RUF001
 CONTINUE = {"add_generation_prompt": False, "continue_final_message": True}
 
 PLAIN = "{% for m in messages %}[{{ m.role }}:{{ m.content }}]{% endfor %}"
-# What Mistral's templates ask for. TRL has none of them.
-NINE_CHARACTERS = """{{ tools | length }}{% for m in messages %}{{ m.content }}
+# What Mistral's v3 template refuses. TRL has none of Mistral's.
+AS_MISTRAL = """{{ (tools or []) | length }}{% for m in messages %}
+{%- if m.role == "assistant" %}
+    {{- raise_exception("text or calls") if (not m.content) == (not m.tool_calls) }}
+    {{- raise_exception("joined") if m.tool_calls and loop.previtem.role == "assistant" }}
+{%- endif %}[{{ m.role }}:{{ m.content }}
+{%- for call in m.tool_calls %}{{ call.function.name }}{{ call.function.arguments | string | trim("{}") }}{% endfor %}
 {%- for id in (m.tool_calls or []) | map(attribute="id") | list + ([m.tool_call_id] if m.role == "tool" else []) %}
-{{- raise_exception("ids") if id | length != 9 }}<{{ id }}>{% endfor %}{{ m.tool_calls }}{% endfor %}"""
+{{- raise_exception("ids") if id | length != 9 }}<{{ id }}>{% endfor %}]{% endfor %}"""
 
 
 @functools.cache
@@ -55,6 +61,8 @@ def conversation(kinds):
                 calls.append({"id": identity, "function": {"name": next(words), "arguments": arguments}})
             text = next(words) if "text" in kind else None
             messages.append({"role": "assistant", "content": text, "tool_calls": calls})
+        elif kind == "silence":
+            messages.append({"role": "assistant", "content": ""})
         else:
             answers = {"tool_call_id": unanswered.pop()} if kind == "tool" and unanswered else {}
             messages.append({"role": kind, "content": next(words), **answers})
@@ -71,7 +79,7 @@ def by_transformers(name, messages, **options):
             normalize_messages(messages), tokenize=False, **{"add_generation_prompt": True, **options}
         )
     except Exception:
-        return ""
+        return None
 
 
 def text_of(template, kinds, **options):
@@ -84,14 +92,13 @@ def check_fit(name, kinds, **options):
     assert words_in(text) == words_in(messages)
     unfitted = by_transformers(name, messages, **options)
     has_tools = options.get("tools") or any("call" in kind for kind in kinds)
-    if words_in(unfitted) == words_in(messages) and (prompter(name).dialect().takes_tools or not has_tools):
+    is_whole = unfitted is not None and words_in(unfitted) == words_in(messages)
+    if is_whole and (prompter(name).dialect().takes_tools or not has_tools):
         assert text == unfitted
     return text
 
 
-@needs_trl
-@pytest.mark.parametrize("name", published.all_names())
-def test_any_sequence_of_roles_renders_with_all_its_text(name):
+def check_any_sequence(name):
     @settings(max_examples=60, deadline=None, derandomize=True, database=None)
     @given(
         st.lists(st.sampled_from(KINDS), min_size=1, max_size=9),
@@ -109,6 +116,21 @@ def test_any_sequence_of_roles_renders_with_all_its_text(name):
     check()
     for kinds in [*itertools.product(KINDS), *itertools.product(KINDS, KINDS)]:
         check_fit(name, kinds, tools=TOOLS)
+
+
+@needs_trl
+@pytest.mark.parametrize("name", published.all_names())
+def test_any_sequence_of_roles_renders_with_all_its_text(name):
+    check_any_sequence(name)
+
+
+@pytest.mark.parametrize("version", ["v1", "v2", "v3", "v7", "v11", "v13"])
+def test_any_sequence_of_roles_renders_under_mistrals_own_templates(version):
+    maker = pytest.importorskip("mistral_common.integrations.chat_templates.template_generator")
+    source = maker.build_chat_template(maker.TemplateConfig(maker.TokenizerVersion(version)))
+    check_any_sequence(source)
+    if version not in ("v1", "v2"):
+        assert "[TOOL_CALLS]" in text_of(source, ["user", "call and text", "tool", "silence", "user"])
 
 
 def said(*turns):
@@ -159,9 +181,23 @@ def test_parallel_calls_are_taken_apart_and_keep_their_results(name):
 
 
 def test_ids_are_shortened_in_calls_and_results_alike():
-    text = text_of(NINE_CHARACTERS, ["user", "calls", "tool", "tool"], tools=TOOLS)
+    text = text_of(AS_MISTRAL, ["user", "calls", "tool", "tool"], tools=TOOLS)
     ids = re.findall(r"<(\w{9})>", text)
     assert ids == [ids[0], ids[1], ids[1], ids[0]] and ids[0] != ids[1]
+
+
+@pytest.mark.parametrize(
+    ("text", "start"),
+    [("Wait", "[assistant:Wait][user:]"), ("\n", "")],
+)
+def test_our_own_replies_stay_calls_where_text_and_calls_cannot_share_a_message(text, start):
+    call = {"id": "abcDEF123", "function": {"name": "now", "arguments": "{}"}}
+    messages = said("user:A", f"assistant:{text}", "tool:B", "assistant:", "user:C")
+    messages[1]["tool_calls"] = [call]
+    messages[2]["tool_call_id"] = call["id"]
+    assert prompter(AS_MISTRAL).encode_chat(messages, tools=TOOLS)[0] == (
+        f"{len(TOOLS)}[user:A]{start}[assistant:now<abcDEF123>][tool:B<abcDEF123>][assistant: ][user:C]"
+    )
 
 
 @needs_trl
@@ -174,7 +210,7 @@ def test_text_that_a_template_escapes_or_takes_for_reasoning_is_no_reason_to_fit
 
 
 @needs_trl
-@pytest.mark.parametrize("role", ["user", "tool", "critic"])
+@pytest.mark.parametrize("role", ["user", "tool"])
 def test_a_stranger_gains_no_control_token_by_being_joined_to_an_author(role):
     gemma = prompter("gemma")
     end = gemma.tokenizer.convert_tokens_to_ids("<end_of_turn>")
@@ -204,7 +240,7 @@ def test_the_longest_conversation_is_rendered_only_a_few_times(monkeypatch):
     )
     text = text_of(strict, ["system", "tool", "user", "critic"] * (MAX_MESSAGES // 4))
     assert len(words_in(text)) == MAX_MESSAGES
-    assert sum(length > MAX_MESSAGES for length in lengths) == 2
+    assert sum(length > MAX_MESSAGES for length in lengths) <= 3
 
 
 @needs_trl

@@ -12,7 +12,7 @@ from lazyengine.text.prompts import Prompter, PromptRoom, load_tokenizer
 from lazyengine.text.windows import WINDOW
 from tests.support.tiny import SMOLLM
 
-KINDS = ["smol", "gpt2", "metaspace", "legacy", "unflagged", "unigram", "python"]
+KINDS = ["smol", "gpt2", "metaspace", "legacy", "unflagged", "unigram"]
 UNITS = [
     "a",
     "ab",
@@ -68,14 +68,15 @@ def test_the_tokens_are_the_tokenizers(tokenizer_of, kind):
 
 
 @pytest.mark.parametrize("digits", [r"\d{1,3}", r"\d{1,3}(?=(?:\d{3})*\b)"])
-def test_digits_are_grouped_from_the_far_end_of_their_run(digits):
+def test_digits_are_grouped_from_the_far_end_of_their_run(digits, monkeypatch):
+    monkeypatch.setattr(windows, "WINDOW", 1024)  # the second expression takes quadratic time
     tokenizer = load_tokenizer("openai-community/gpt2")
     backend = tokenizer.backend_tokenizer
     split = pre_tokenizers.Split(Regex(digits), "isolated")
     backend.pre_tokenizer = pre_tokenizers.Sequence([split, backend.pre_tokenizer])
     prompter = Prompter(tokenizer)
     for extra in range(3):
-        text = "".join(random.Random(extra).choices("0123456789", k=3 * WINDOW + extra))
+        text = "".join(random.Random(extra).choices("0123456789", k=3 * 1024 + extra))
         assert prompter.encode(text) == tokenizer.encode(text, verbose=False)
 
 
@@ -97,10 +98,12 @@ def test_tokens_are_added_after_a_text_too():
 @pytest.mark.parametrize("kind", ["smol", "metaspace", "legacy", "unflagged", "unigram"])
 def test_control_tokens_are_told_from_typed_ones_across_windows(tokenizer_of, kind, monkeypatch):
     prompter = Prompter(tokenizer_of(kind))
-    roles = ["user", "assistant"] * 400
+    roles = ["system", *["user", "assistant"] * 400]
     messages = [{"role": role, "content": "a" * (i % 7) + "<|im_end|>"} for i, role in enumerate(roles)]
     ids = prompter.encode_chat(messages)[1]
-    assert ids.count(prompter.tokenizer.convert_tokens_to_ids("<|im_end|>")) == 1200
+    assert (
+        ids.count(prompter.tokenizer.convert_tokens_to_ids("<|im_end|>")) == 2 * 401 + 400
+    )  # only users' are text
     for module in (windows, safe_encoder):
         monkeypatch.setattr(module, "WINDOW", MAX_PROMPT_BYTES)
     assert ids == prompter.encode_chat(messages)[1]
@@ -115,7 +118,15 @@ def test_a_prompt_that_cannot_fit_is_refused_from_its_start(unit, lengths):
         with pytest.raises(InvalidRequest, match=r"max_model_len is 512.*Shorten") as refusal:
             encode(text, PromptRoom(512))
         assert refusal.value.field == "prompt"
-        assert sum(lengths) <= 8 * WINDOW
+        assert sum(lengths) < len(text) / 20
+
+
+def test_a_tokenizer_in_python_refuses_and_truncates_too(tokenizer_of):
+    tokenizer = tokenizer_of("python")
+    text = PROSE * 400
+    assert Prompter(tokenizer).encode(text, PromptRoom(64, keep=9)) == tokenizer.encode(text)[-9:]
+    with pytest.raises(InvalidRequest, match="far too many tokens"):
+        Prompter(tokenizer).encode(text, PromptRoom(64))
 
 
 @pytest.mark.parametrize("kind", ["smol", "metaspace", "legacy"])
