@@ -249,6 +249,7 @@ class Worker:
     def _fail(self, error: BaseException) -> None:
         """Only a job that had the device to itself is given the error, whose text may quote a prompt."""
         traceback.clear_frames(error.__traceback__)  # they hold tensors
+        cause = type(error).__name__, "".join(traceback.format_tb(error.__traceback__))
         if _gpu_is_full(error):
             error = OutOfMemory(
                 f"The GPU is full ({error}). Free some of its memory, lower max_num_seqs, or use a smaller "
@@ -267,7 +268,7 @@ class Worker:
         self._free()
         culprit = suspects[0] if len(suspects) == 1 else None
         if culprit is None:
-            logger.warning("The worker failed. Its calls will each run alone for a while.\n%s", failed.trace)
+            logger.warning("The worker raised %s. Its calls will each run alone for a while.\n%s", *cause)
         else:
             culprit.send(failed)
         for running in jobs:

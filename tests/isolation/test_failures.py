@@ -46,7 +46,9 @@ def beside_bystanders(gather):
 
 
 @pytest.mark.parametrize("after", [0, 9], ids=["prefill", "decode"])
-def test_each_culprit_gets_its_own_error(build, lease, backend, each_launch, beside_bystanders, after):
+def test_each_culprit_gets_its_own_error(
+    build, lease, backend, each_launch, beside_bystanders, after, caplog
+):
     def choke(step):
         if poisoned(step, after):
             last = next(
@@ -60,6 +62,9 @@ def test_each_culprit_gets_its_own_error(build, lease, backend, each_launch, bes
         f"The worker failed with ValueError: secret {n}" for n in (1, 2)
     ]
     assert "secret 2" not in "".join(traceback.format_exception(errors[0]))
+    if lease == "inline":  # a worker process has a log of its own
+        assert "raised ValueError" in caplog.text
+        assert "secret 1" not in caplog.text and "secret 2" not in caplog.text
 
 
 def test_it_is_found_with_two_steps_in_flight(build, lease, each_launch, beside_bystanders, monkeypatch):
