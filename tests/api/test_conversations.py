@@ -82,9 +82,9 @@ def test_a_long_text_beside_an_image_never_reaches_the_processor(seeing, monkeyp
 
 def test_images_keep_their_places_in_a_fitted_conversation(seeing):
     strict = (
-        "{% for m in messages %}{% if m.role != loop.cycle('user', 'assistant') %}{{ raise_exception('Turns') }}"
-        f"{{% endif %}}{{% endfor %}}{seeing.get_tokenizer().chat_template}"
-    )
+        "{% for m in messages %}{% if m.role != loop.cycle('user', 'assistant') %}"
+        "{{ raise_exception('Turns') }}{% endif %}{% endfor %}"
+    ) + seeing.get_tokenizer().chat_template
     system = {**asking(picture(0), "A")[0], "role": "system"}
     sent = [system, *asking("B<end_of_utterance>", picture(1))]
     fitted = asking(picture(0), "A\n\nB<end_of_utterance>", picture(1))

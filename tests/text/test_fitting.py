@@ -32,8 +32,10 @@ AS_MISTRAL = """{{ (tools or []) | length }}{% for m in messages %}
     {{- raise_exception("text or calls") if (not m.content) == (not m.tool_calls) }}
     {{- raise_exception("joined") if m.tool_calls and loop.previtem.role == "assistant" }}
 {%- endif %}[{{ m.role }}:{{ m.content }}
-{%- for call in m.tool_calls %}{{ call.function.name }}{{ call.function.arguments | string | trim("{}") }}{% endfor %}
-{%- for id in (m.tool_calls or []) | map(attribute="id") | list + ([m.tool_call_id] if m.role == "tool" else []) %}
+{%- for call in m.tool_calls %}{{ call.function.name }}
+{{- call.function.arguments | string | trim("{}") }}{% endfor %}
+{%- set called = (m.tool_calls or []) | map(attribute="id") | list %}
+{%- for id in called + ([m.tool_call_id] if m.role == "tool" else []) %}
 {{- raise_exception("ids") if id | length != 9 }}<{{ id }}>{% endfor %}]{% endfor %}"""
 
 
@@ -134,7 +136,7 @@ def test_any_sequence_of_roles_renders_under_mistrals_own_templates(version):
 
 
 def said(*turns):
-    return [{"role": role, "content": content} for role, content in map(lambda turn: turn.split(":"), turns)]
+    return [{"role": role, "content": content} for role, content in (turn.split(":") for turn in turns)]
 
 
 @needs_trl
