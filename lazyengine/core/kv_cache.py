@@ -140,6 +140,7 @@ class KvCache:
         """
         if self._still_refused(sequence):
             return None
+        sequence.load_tokens()
         if is_long := 0 < self._longrope_threshold < len(sequence.tokens):
             sequence.rope_offset = self._longrope_threshold
         entry = _Entry([block_hash(sequence.request.salt, (1,) if is_long else ())])
@@ -224,6 +225,7 @@ class KvCache:
             for page in reversed(table.pages):  # a prefix should outlive what follows it
                 group.pool.release(page)
         sequence.num_scheduled = sequence.num_committed = 0
+        sequence.drop_tokens()
 
     def loaded(self, loads: Iterable[BlockLoad]) -> None:
         for load in loads:

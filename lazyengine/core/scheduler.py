@@ -261,7 +261,7 @@ class Scheduler:
     def _accept(self, step: Step, index: int) -> bool:
         """Whether a draft was right. If not, its sequence is set back, and later tokens overwrite its KV."""
         sequence, position, _, _ = step.spans[index]
-        right = sequence.tokens[position:] == [step.drafts[index]]
+        right = sequence.answer[position - sequence.request.prompt_length :] == [step.drafts[index]]
         if index:  # a first span saves no step
             sequence.drafted += 1
             sequence.accepted += right
@@ -314,4 +314,3 @@ class Scheduler:
         self._free_slots.append(sequence.slot)
         sequence.slot = None
         self.cache.close(sequence)
-        sequence.drop_tokens()

@@ -8,7 +8,6 @@ Its cache slot is where its KV is stored, which follows from its index and the b
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cached_property
 from typing import Protocol
 
 from lazyengine.core.request import Finish, Request, TokenLogprobs, Update
@@ -44,6 +43,7 @@ class Sequence:
         since: The scheduler's count of steps when it last began to wait or to run.
         priority: Blocks with a higher one displace others from the host store.
         answer: The tokens after the prompt, those of earlier leases included.
+        tokens: The prompt and the answer, while it runs.
         find_stop: Is told each token of the answer, and returns the stop string that it completes.
         num_scheduled: How many tokens have their KV cached, or will once the steps in flight end.
         num_committed: How many of those are from steps that have ended.
@@ -70,6 +70,7 @@ class Sequence:
         self.find_stop = find_stop
         self.guide = guide
         self.answer = list(request.answer)
+        self.tokens: list[int] = []
         self.num_tokens = request.length
         self.num_scheduled = 0
         self.num_committed = 0
@@ -88,13 +89,12 @@ class Sequence:
         self._logprobs: list[TokenLogprobs] = []
         self._prompt_logprobs: list[TokenLogprobs] = []
 
-    @cached_property
-    def tokens(self) -> list[int]:
-        """The prompt and the answer. Thousands may wait with one prompt, so it is copied only to run."""
-        return [*self.request.prompt, *self.answer]
+    def load_tokens(self) -> None:
+        """Thousands may wait with one prompt, so it is copied only to run."""
+        self.tokens = self.tokens or [*self.request.prompt, *self.answer]
 
     def drop_tokens(self) -> None:
-        vars(self).pop("tokens", None)
+        self.tokens = []
 
     @property
     def length(self) -> int:
@@ -138,9 +138,7 @@ class Sequence:
 
     def append(self, token: int, logprobs: TokenLogprobs | None) -> Finish | None:
         """Take a sampled token, and say whether it ends the answer."""
-        if self.slot is None:  # it was preempted with this token in flight
-            self.drop_tokens()
-        else:
+        if self.tokens:  # unless it was preempted with this token in flight
             self.tokens.append(token)
         self.answer.append(token)
         self.num_tokens += 1

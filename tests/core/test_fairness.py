@@ -146,4 +146,4 @@ def test_only_running_sequences_copy_their_prompt():
     bench.run(3)
     bench.submit(100, prompt=10)
     bench.run(3)
-    assert sum("tokens" in vars(sequence) for sequence in sequences) == running(sequences) == 2
+    assert sum(bool(sequence.tokens) for sequence in sequences) == running(sequences) == 2

@@ -58,7 +58,7 @@ def test_each_row_has_read_exactly_its_sequence(batching, seed, jobs):
         assert sum(len(batch.rows) * (batch.width - 1) for batch in kept) <= SLACK * PAGES * BLOCK
         scheduler.commit(step, StepOutput([2] * len(rows)))
         scheduler.cache.check()
-    assert all(len(s.tokens) == s.request.stops.max_length for s in everyone if s not in withdrawn)
+    assert all(s.num_tokens == s.request.stops.max_length for s in everyone if s not in withdrawn)
 
 
 def test_a_trickle_of_callers_comes_to_share_one_pass():

@@ -74,6 +74,7 @@ def test_the_answers_to_a_prompt_share_it_also_after_a_renewal():
     sequences = [Sequence(request) for request in pickle.loads(pickle.dumps(call.remaining()))]
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
+    sequences[7].load_tokens()
     assert sequences[7].tokens == [*prompt, 7]
     assert peak < 20 * sys.getsizeof(prompt)
 
