@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import logging
 import math
 import traceback
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import AsyncGenerator, Callable, Generator, Sequence
 from functools import partial
+from typing import Any
 
+import anyio
 from fastapi import FastAPI, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -21,19 +22,23 @@ from lazyengine.internals.gradio import check_gradio
 from lazyengine.llm import LLM
 from lazyengine.serve.engines import clients_of
 from lazyengine.serve.openai import requests
-from lazyengine.serve.openai.base_app import WhileConnected, base_app, choose_model, read_object
+from lazyengine.serve.openai.base_app import WhileConnected, base_app, choose_model, read_body
 from lazyengine.serve.openai.errors import HttpError, server_sent_event
+from lazyengine.serve.openai.fields import UnknownFields
 from lazyengine.serve.openai.identity import AsVisitor, cache_salt
+from lazyengine.serve.openai.json_body import encode_in_pieces
 from lazyengine.serve.openai.middleware import Admission
-from lazyengine.serve.openai.responses import response_body
+from lazyengine.serve.openai.responses import Json, events, whole_reply
 from lazyengine.validation import brief
 
 logger = logging.getLogger("lazyengine")
 
-Parts = Generator[bytes, None, None]
+Parts = AsyncGenerator[bytes, None]
 
 # Sent as Retry-After when ZeroGPU refuses a lease and names no wait.
 _RETRY_AFTER_S = 60
+# A client that reads nothing for this long is dropped, since it holds a place and its reply's memory.
+MAX_STALL_S = 120
 
 
 class ServedModels:
@@ -46,6 +51,9 @@ class ServedModels:
         if len(self.clients) < len(llms):
             raise InvalidRequest("Two of the engines have the same model name. Serve each model once.")
         self.admission = Admission()
+        self.unknown_fields = UnknownFields()
+        # The event loop waits for the GIL behind each busy thread, so few may encode at once.
+        self.encoders = anyio.CapacityLimiter(2)
 
     def find(self, asked: object) -> EngineClient:
         return self.clients[choose_model(self.clients, asked)]
@@ -87,84 +95,124 @@ def to_http_error(error: Exception) -> HttpError:
 
 
 async def _chat(request: Request) -> Response:
-    return _generate(request, requests.parse(requests.ChatRequest, await read_object(request)))
+    return _generate(request, await read_body(request, partial(_parse, request, requests.ChatRequest)))
 
 
 async def _complete(request: Request) -> Response:
-    return _generate(request, requests.parse(requests.CompletionRequest, await read_object(request)))
+    return _generate(request, await read_body(request, partial(_parse, request, requests.CompletionRequest)))
 
 
 def _generate(request: Request, body: requests.ChatRequest | requests.CompletionRequest) -> Response:
     salt = cache_salt(request, body.cache_salt, body.user)
-    return _ThreadedResponse(
-        request, body, lambda client: response_body(client, body, salt), streamed=body.stream
-    )
+    if body.stream:
+        return _EventStream(request, body, lambda client: events(client, body, salt))
+    return _JsonReply(request, body, lambda client: whole_reply(client, body, salt))
 
 
 async def _tokenize(request: Request) -> Response:
-    fields = await read_object(request)
-    kind = requests.TokenizePrompt if fields.get("messages") is None else requests.TokenizeMessages
-    body = requests.parse(kind, fields)
+    def read(fields: Json) -> requests.Body:
+        kind = requests.TokenizePrompt if fields.get("messages") is None else requests.TokenizeMessages
+        return _parse(request, kind, fields)
 
-    def parts(client: EngineClient) -> Parts:
+    def reply(client: EngineClient) -> Json:
         if isinstance(body, requests.TokenizeMessages):
             tokens = client.tokenize_chat(body.messages, body.template())
         else:
             assert isinstance(body, requests.TokenizePrompt)
             tokens = client.tokenize(body.prompt, body.add_special_tokens)
-        counted = {"count": len(tokens), "max_model_len": client.config.max_length, "tokens": tokens}
-        yield json.dumps(counted).encode()
+        return {"count": len(tokens), "max_model_len": client.config.max_length, "tokens": tokens}
 
-    return _ThreadedResponse(request, body, parts)
+    body = await read_body(request, read)
+    return _JsonReply(request, body, reply)
 
 
 async def _detokenize(request: Request) -> Response:
-    body = requests.parse(requests.Detokenize, await read_object(request))
+    body = await read_body(request, partial(_parse, request, requests.Detokenize))
+    return _JsonReply(request, body, lambda client: {"prompt": client.detokenize(body.tokens)})
 
-    def parts(client: EngineClient) -> Parts:
-        yield json.dumps({"prompt": client.detokenize(body.tokens)}).encode()
 
-    return _ThreadedResponse(request, body, parts)
+def _parse(request: Request, kind: type[requests.B], fields: Json) -> requests.B:
+    return requests.parse(kind, fields, request.app.state.models.unknown_fields)
 
 
 class _ThreadedResponse(WhileConnected):
-    """Sends what a thread of its own yields. The status waits for the first part."""
+    """Sends the result of ``work``, which runs in a thread of its own. The status waits for the first part.
 
-    def __init__(
-        self,
-        request: Request,
-        body: requests.Body,
-        parts: Callable[[EngineClient], Parts],
-        streamed: bool = False,
-    ) -> None:
+    The next part is asked for only once the connection has taken the last.
+    """
+
+    def __init__(self, request: Request, body: requests.Body, work: Callable[[EngineClient], Any]) -> None:
         super().__init__()
-        models: ServedModels = request.app.state.models
-        self._open = partial(parts, models.find(body.model))
-        self._admission = models.admission
+        self._models: ServedModels = request.app.state.models
+        self._work = partial(work, self._models.find(body.model))
         self._body = body
-        self._streamed = streamed
+
+    def _head(self) -> list[tuple[bytes, bytes]]:
+        raise NotImplementedError
+
+    def _parts(self) -> Parts:
+        raise NotImplementedError
+
+    def _ending(self, failure: HttpError) -> bytes | None:
+        """What tells the client of a failure after the status. With None, the server hangs up."""
+        raise NotImplementedError
 
     async def respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         begun = False
-        last = b""
+        last: bytes | None = b""
         try:
-            with self._admission.admit():
-                async with contextlib.aclosing(in_thread(self._open)) as parts:
+            with self._models.admission.admit():
+                async with contextlib.aclosing(self._parts()) as parts:
                     async for part in parts:
                         if not begun:
-                            await send(self._head())
+                            await send(
+                                {"type": "http.response.start", "status": 200, "headers": self._head()}
+                            )
                             begun = True
-                        await send({"type": "http.response.body", "body": part, "more_body": True})
+                        if not await _deliver(send, part, more=True):
+                            return
         except Exception as error:
             failure = self._body.blame(error) if isinstance(error, InvalidRequest) else to_http_error(error)
             if not begun:
                 return await failure.response()(scope, receive, send)
-            last = server_sent_event(failure.body())
-        await send({"type": "http.response.body", "body": last})
+            last = self._ending(failure)
+        if last is not None:
+            await _deliver(send, last, more=False)
 
-    def _head(self) -> dict[str, object]:
-        headers = [(b"content-type", b"application/json")]
-        if self._streamed:
-            unbuffered = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
-            headers = [(b"content-type", b"text/event-stream"), *unbuffered]
-        return {"type": "http.response.start", "status": 200, "headers": headers}
+
+class _EventStream(_ThreadedResponse):
+    def _head(self) -> list[tuple[bytes, bytes]]:
+        unbuffered = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
+        return [(b"content-type", b"text/event-stream"), *unbuffered]
+
+    def _parts(self) -> Parts:
+        return in_thread(self._work)
+
+    def _ending(self, failure: HttpError) -> bytes:
+        return server_sent_event(failure.body())
+
+
+class _JsonReply(_ThreadedResponse):
+    def _head(self) -> list[tuple[bytes, bytes]]:
+        return [(b"content-type", b"application/json")]
+
+    async def _parts(self) -> Parts:
+        def once() -> Generator[Json, None, None]:
+            yield self._work()
+
+        (reply,) = [reply async for reply in in_thread(once)]
+        next_piece = partial(next, encode_in_pieces(reply), b"")
+        while piece := await anyio.to_thread.run_sync(next_piece, limiter=self._models.encoders):
+            yield piece
+
+    def _ending(self, failure: HttpError) -> None:
+        return None
+
+
+async def _deliver(send: Send, part: bytes, more: bool) -> bool:
+    """Whether the connection took ``part`` in time."""
+    with anyio.move_on_after(MAX_STALL_S) as stall:
+        await send({"type": "http.response.body", "body": part, "more_body": more})
+    # Neither a backlog of parts nor a fast client ever makes this task wait, and so let others run.
+    await anyio.lowlevel.checkpoint()
+    return not stall.cancelled_caught

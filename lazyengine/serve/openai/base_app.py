@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, TypeVar
 
 import anyio
 from fastapi import FastAPI, Request
-from pydantic_core import from_json
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
@@ -16,7 +15,15 @@ from starlette.types import Receive, Scope, Send
 
 from lazyengine.internals.names import version
 from lazyengine.serve.openai.errors import HttpError
+from lazyengine.serve.openai.json_body import parse_object
 from lazyengine.serve.openai.middleware import LimitBody
+
+T = TypeVar("T")
+
+# A body up to this size takes a few milliseconds at worst, so it need not queue behind large ones.
+_SMALL_BODY_BYTES = 8 * 1024
+# What Hugging Face's clients and SGLang's examples send when a server has one model. Some send its URL.
+_PLACEHOLDERS = ("", "dummy", "tgi", "default")
 
 _NO_ROUTE = (
     "There is no such route. OpenAI's API is at /v1/chat/completions, /v1/completions and /v1/models, "
@@ -28,6 +35,8 @@ def base_app(lengths: Mapping[str, int | None]) -> FastAPI:
     """An app that lists these models with their context lengths, and answers errors in OpenAI's shape."""
     app = FastAPI(openapi_url=None)
     our_version = version("lazyengine")
+    # The event loop waits for the GIL behind each busy thread, so few may parse at once.
+    app.state.parsers = anyio.CapacityLimiter(2)
     app.add_middleware(LimitBody)
     for kind in (HttpError, HTTPException, ClientDisconnect):
         app.add_exception_handler(kind, _error_response)
@@ -58,24 +67,24 @@ def choose_model(names: Collection[str], asked: object) -> str:
     """The model that a request names, or the first if it names none."""
     if not isinstance(asked, str | None):
         raise HttpError(400, "model: Input should be a valid string.", param="model")
-    name = (asked or "").strip() or next(iter(names))
-    if name not in names:
-        message = f"There is no model {name[:200]!r}. This server has {', '.join(names)}."
-        raise HttpError(404, message, param="model", code="model_not_found")
-    return name
+    name = (asked or "").strip()
+    if name in names:
+        return name
+    if name in _PLACEHOLDERS or name.startswith(("http://", "https://")):
+        return next(iter(names))
+    message = f"There is no model {name[:200]!r}. This server has {', '.join(names)}."
+    raise HttpError(404, message, param="model", code="model_not_found")
 
 
-async def read_object(request: Request) -> dict[str, Any]:
+async def read_body(request: Request, read: Callable[[dict[str, Any]], T]) -> T:
+    """What ``read`` makes of the request's fields. For a large body it runs in a thread."""
     # A browser lets any site's page post other content types to a server on loopback, with no CORS check.
     if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
         raise HttpError(415, "Send the header 'Content-Type: application/json'.")
-    try:
-        fields = from_json((await request.body()).removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
-    except ValueError as error:
-        raise HttpError(400, f"The body is not valid JSON: {error}.") from None
-    if not isinstance(fields, dict):
-        raise HttpError(400, "The body must be a JSON object.")
-    return fields
+    body = await request.body()
+    if len(body) <= _SMALL_BODY_BYTES:
+        return read(parse_object(body))
+    return await anyio.to_thread.run_sync(lambda: read(parse_object(body)), limiter=request.app.state.parsers)
 
 
 class WhileConnected(Response):

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any, ClassVar, Literal, TypeVar
 
-from pydantic import BaseModel, Field, ValidationError, field_validator, model_validator
+from pydantic import AliasChoices, BaseModel, Field, ValidationError, field_validator, model_validator
 
 from lazyengine import limits
 from lazyengine.errors import InvalidRequest
 from lazyengine.media.images import refuse_files
 from lazyengine.sampling_params import SamplingParams
 from lazyengine.serve.openai.errors import HttpError
-from lazyengine.validation import OtherKeywords
+from lazyengine.serve.openai.fields import UnknownFields, translate
+from lazyengine.structured_outputs import as_schema
+from lazyengine.text.schemas import as_strict
 
 # Fields that go to SamplingParams as they are. It checks them, and its messages name them.
 _SAMPLING = frozenset(
@@ -21,34 +22,8 @@ _SAMPLING = frozenset(
     | {"prompt_logprobs", "skip_special_tokens", "truncate_prompt_tokens", "max_time"}
     | {"structured_outputs", "thinking_token_budget"}
 )
-# Fields that clients send unasked, and that cannot change an answer.
-_IGNORED = frozenset(
-    {"metadata", "priority", "prompt_cache_key", "request_id", "safety_identifier", "service_tier", "store"}
-    | {"prediction", "prompt_cache_options", "prompt_cache_retention"}
-)
-# Fields of features that we lack, at the value that asks for nothing.
-_UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    **dict.fromkeys(("echo", "include_stop_str_in_output", "use_beam_search"), (False,)),
-    **dict.fromkeys(("return_token_ids", "return_token_strs"), (False,)),
-    **dict.fromkeys(("best_of", "length_penalty"), (1,)),
-    **dict.fromkeys(("bad_words", "functions"), ([],)),
-    "include_reasoning": (True,),
-    "modalities": (["text"],),
-    "suffix": ("",),
-    "verbosity": ("medium",),
-}
-# What other servers, and older versions of OpenAI's and vLLM's, call a field.
-_RENAMED = {
-    **dict.fromkeys(("guided_choice", "guided_grammar", "guided_json", "guided_regex"), "structured_outputs"),
-    **dict.fromkeys(("max_new_tokens", "max_output_tokens"), "max_tokens"),
-    "enable_thinking": "chat_template_kwargs",
-    "function_call": "tool_choice",
-    "functions": "tools",
-}
-_NO_FIELD = "This route has no field {name!r}."
-_OTHERS = OtherKeywords(
-    unknown=_NO_FIELD, refused=_NO_FIELD, ignored=_IGNORED, unsupported=_UNSUPPORTED, likeness=0.8
-)
+# What OpenAI's `json_schema` holds beside its schema, which it may lack.
+_WRAPPER_KEYS = {"name", "description", "strict"}
 # The fields that a request may have sent in place of the engine's arguments.
 _SENT_AS = {"structured_outputs": "response_format", "max_tokens": "max_completion_tokens"}
 
@@ -60,16 +35,18 @@ class Body(BaseModel):
     adds_special_tokens: ClassVar[bool] = True
 
     model: str | None = None
+    sent_as: dict[str, str] = {}
 
     @classmethod
     def known(cls) -> set[str]:
-        return set(cls.model_fields)
+        return set(cls.model_fields) - {"sent_as"}
 
     def blame(self, error: InvalidRequest) -> HttpError:
         """A 400 that names this request's field, also in the message if the engine's name differs."""
         sent = self._sent()
         candidates = (_SENT_AS.get(error.field or ""), error.field)
         field = next((name for name in candidates if name in sent), None) or self.subject
+        field = self.sent_as.get(field, field)
         return HttpError(400, str(error) if field == error.field else f"{field}: {error}", param=field)
 
     def _sent(self) -> set[str]:
@@ -80,9 +57,12 @@ class _Templated(Body):
     subject: ClassVar[str] = "messages"
     adds_special_tokens: ClassVar[bool] = False
 
-    # Without fail_fast, pydantic would hold the event loop while it described millions of bad items.
+    # Without fail_fast, pydantic would hold the GIL while it described millions of bad items.
     messages: list[dict[str, Any]] = Field(min_length=1, fail_fast=True)
     tools: list[dict[str, Any]] = Field([], fail_fast=True)
+    tool_choice: Literal["none", "auto", "required"] | dict[str, Any] | None = None
+    enable_thinking: bool | None = None
+    reasoning_effort: str | None = Field(None, pattern="^[a-z]{1,16}$")
     chat_template_kwargs: dict[str, Any] = {}
     add_generation_prompt: bool = True
     continue_final_message: bool = False
@@ -103,36 +83,53 @@ class _Templated(Body):
         return variables
 
     def template(self) -> dict[str, Any]:
-        names = ("tools", "chat_template_kwargs", "add_generation_prompt", "continue_final_message")
-        return {name: getattr(self, name) for name in names}
+        variables: dict[str, Any] = {}
+        if (effort := self.reasoning_effort) is not None:
+            variables = {"enable_thinking": effort != "none", "reasoning_effort": effort}
+        if self.enable_thinking is not None:
+            variables["enable_thinking"] = self.enable_thinking
+        names = ("tools", "tool_choice", "add_generation_prompt", "continue_final_message")
+        options = {name: getattr(self, name) for name in names}
+        return {**options, "chat_template_kwargs": variables | self.chat_template_kwargs}
 
 
 class _StreamOptions(BaseModel):
     include_usage: bool | None = None
 
 
-class _JsonSchema(BaseModel):
-    value: dict[str, Any] = Field(alias="schema")
-
-
 class _ResponseFormat(BaseModel):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: _JsonSchema | None = None
+    """OpenAI's, or that of a server which takes the schema, regex or grammar beside the type."""
+
+    type: Literal["text", "json", "json_object", "json_schema", "regex", "grammar"]
+    json_schema: dict[str, Any] | None = None
+    value: Any = Field(None, validation_alias=AliasChoices("value", "schema", "regex", "grammar"))
+    strict: bool | None = None
 
     def constraint(self) -> dict[str, Any] | None:
-        if self.type != "json_schema":
-            return {"json_object": True} if self.type == "json_object" else None
-        if self.json_schema is None:
+        if self.type == "text":
+            return None
+        if self.type in ("regex", "grammar"):
+            return {self.type: self.value}
+        schema = self.value if self.json_schema is None else self.json_schema
+        if schema is None and self.type == "json_schema":
             raise InvalidRequest(
                 'response_format has no json_schema. Add {"name": ..., "schema": ...}.',
                 field="response_format",
             )
-        return {"json": self.json_schema.value}
+        strict = self.strict
+        if isinstance(schema, dict) and ("schema" in schema or schema.keys() <= _WRAPPER_KEYS):
+            strict = schema.get("strict") is True
+            schema = schema.get("schema")
+        if schema is None:
+            return {"json_object": True}
+        schema = as_schema("The schema", schema)
+        return {"json": as_strict(schema, "structured_outputs") if strict else schema}
 
 
 class Generation(Body):
     sampling: dict[str, Any] = {}
-    max_tokens: int | None = Field(None, ge=1)
+    max_tokens: int | None = Field(None, ge=0)
+    max_completion_tokens: int | None = Field(None, ge=0)
     response_format: _ResponseFormat | None = None
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
@@ -141,7 +138,7 @@ class Generation(Body):
 
     @classmethod
     def known(cls) -> set[str]:
-        return {*cls.model_fields, *_SAMPLING} - {"sampling"}
+        return {*super().known(), *_SAMPLING} - {"sampling"}
 
     @model_validator(mode="before")
     @classmethod
@@ -155,8 +152,14 @@ class Generation(Body):
     def template(self) -> dict[str, Any]:
         return {}
 
+    @property
+    def token_limit(self) -> int | None:
+        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+
     def params(self) -> SamplingParams:
-        settings = {**self.sampling, **self._own_settings()}
+        # The engine gives at least one token, which a reply that asks for none leaves out.
+        limit = 1 if self.token_limit == 0 else self.token_limit
+        settings = {**self.sampling, "max_tokens": limit, **self._own_settings()}
         if settings.get("top_p") == 0:  # OpenAI's range includes it, and clients send it to mean greedy
             settings |= {"top_p": 1, "top_k": 1}
         if self.stream and "prompt_logprobs" in self.sampling:
@@ -165,8 +168,9 @@ class Generation(Body):
             )
         constraint = self.response_format and self.response_format.constraint()
         if constraint and "structured_outputs" in settings:
+            other = self.sent_as.get("structured_outputs", "structured_outputs")
             raise InvalidRequest(
-                "response_format and structured_outputs are both set. Send one.", field="response_format"
+                f"response_format and {other} are both set. Send one.", field="response_format"
             )
         params = SamplingParams(**settings)
         try:
@@ -182,35 +186,32 @@ class Generation(Body):
 
 
 class ChatRequest(_Templated, Generation):
-    max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=limits.MAX_LOGPROBS)
-    tool_choice: Literal["none", "auto", "required"] | dict[str, Any] | None = None
     parallel_tool_calls: bool = True
-    reasoning_effort: str | None = Field(None, pattern="^[a-z]{1,16}$")
+    include_reasoning: bool = True
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_count(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """Some clients give logprobs a count, as on /v1/completions."""
+        count = fields.get("logprobs")
+        if type(count) is int and 1 < count <= limits.MAX_LOGPROBS:
+            return {"top_logprobs": count, **fields, "logprobs": True}
+        return fields
 
     def prompts(self) -> Any:
         return self.messages
 
-    def template(self) -> dict[str, Any]:
-        template = super().template()
-        if (effort := self.reasoning_effort) is not None:
-            thinking = {"enable_thinking": effort != "none", "reasoning_effort": effort}
-            template["chat_template_kwargs"] = thinking | self.chat_template_kwargs
-        return template if self.tool_choice is None else {**template, "tool_choice": self.tool_choice}
-
     def _own_settings(self) -> dict[str, Any]:
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequest("top_logprobs needs logprobs. Set that to true.", field="top_logprobs")
-        return {
-            "max_tokens": self.max_completion_tokens or self.max_tokens,
-            "logprobs": self.top_logprobs if self.logprobs else None,
-        }
+        return {"logprobs": self.top_logprobs if self.logprobs else None}
 
 
 class CompletionRequest(Generation):
     prompt: Any
-    max_tokens: int | None = Field(16, ge=1)
+    max_tokens: int | None = Field(16, ge=0)
     logprobs: int | None = Field(None, ge=0, le=limits.MAX_LOGPROBS)
     echo: bool = False
 
@@ -233,7 +234,7 @@ class CompletionRequest(Generation):
         if self.echo and self.stream:
             raise InvalidRequest("echo cannot be streamed. Leave out stream.", field="echo")
         scored = {"prompt_logprobs": self.logprobs} if self.echo and self.logprobs is not None else {}
-        return {"max_tokens": self.max_tokens, "logprobs": self.logprobs, **scored}
+        return {"logprobs": self.logprobs, **scored}
 
 
 class TokenizeMessages(_Templated):
@@ -254,26 +255,19 @@ class Detokenize(Body):
 B = TypeVar("B", bound=Body)
 
 
-def parse(kind: type[B], fields: dict[str, Any]) -> B:
-    asked = {name: value for name, value in fields.items() if not _asks_for_nothing(name, value)}
-    if asked.get("add_special_tokens") is kind.adds_special_tokens:
-        del asked["add_special_tokens"]
+def parse(kind: type[B], sent: dict[str, Any], unknown_fields: UnknownFields) -> B:
+    if sent.get("add_special_tokens") is kind.adds_special_tokens:
+        sent = {**sent, "add_special_tokens": None}
     known = kind.known()
     try:
-        for name in sorted(asked.keys() - known):
-            remedies = {old: f"Use {new}." for old, new in _RENAMED.items() if new in known}
-            replace(_OTHERS, remedies=remedies).check(name, asked[name], known)
-        return kind.model_validate(asked)
+        fields, sent_as, unknown = translate(sent, known)
+        unknown_fields.note(unknown, known)
+        return kind.model_validate({**fields, "sent_as": sent_as})
     except InvalidRequest as refused:
         raise HttpError(400, str(refused), param=refused.field) from None
     except ValidationError as invalid:
         error = invalid.errors(include_url=False, include_input=False)[0]
-    field = str(error["loc"][0])
-    where = ".".join(map(str, error["loc"]))[:200]
+    ours, *inside = map(str, error["loc"])
+    field = sent_as.get(ours, ours)
+    where = ".".join([field, *inside])[:200]
     raise HttpError(400, f"{where}: {error['msg'].removeprefix('Value error, ')}.", param=field)
-
-
-def _asks_for_nothing(name: str, value: object) -> bool:
-    if value is None:
-        return name != "max_tokens"  # a null max_tokens lifts the default limit
-    return _OTHERS.is_harmless(name, value)

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import json
 import secrets
 import time
 from collections import defaultdict
-from collections.abc import Generator, Iterator, Sequence
-from dataclasses import asdict
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import Any
 
 from lazyengine.errors import LeaseLost
 from lazyengine.frontend.engine_client import EngineClient
 from lazyengine.outputs import Chunk, CompletionOutput, Logprob, RequestOutput
 from lazyengine.serve.openai.errors import server_sent_event
+from lazyengine.serve.openai.json_body import encode
 from lazyengine.serve.openai.requests import ChatRequest, CompletionRequest
 
 Json = dict[str, Any]
@@ -26,40 +25,69 @@ TokenLogprobs = Sequence[dict[int, Logprob] | None]
 _MIN_LOGPROB = -9999.0
 
 
-def response_body(
+def events(
     client: EngineClient, request: ChatRequest | CompletionRequest, salt: str
 ) -> Generator[bytes, None, None]:
     """Nothing is yielded before the first token, so that an error until then can still set the status."""
+    with _generating(client, request, salt) as (formatter, outputs, chunks):
+        head = _head(client, formatter.prefix, formatter.event_object)
+        for choice in _streamed_choices(formatter, chunks, outputs):
+            yield server_sent_event(encode({**head, "choices": [choice]}))
+        if request.stream_options.include_usage:
+            yield server_sent_event(encode({**head, "choices": [], "usage": _usage(outputs)}))
+        yield server_sent_event(b"[DONE]")
+
+
+def whole_reply(client: EngineClient, request: ChatRequest | CompletionRequest, salt: str) -> Json:
+    """For ``encode_in_pieces``. It can be ``n`` times the size of the outputs, so its arrays are lazy."""
+    with _generating(client, request, salt) as (formatter, outputs, chunks):
+        head = _head(client, formatter.prefix, formatter.object)
+        for _ in chunks:
+            pass
+    return {**head, **formatter.whole(outputs), "usage": _usage(outputs)}
+
+
+@contextlib.contextmanager
+def _generating(
+    client: EngineClient, request: ChatRequest | CompletionRequest, salt: str
+) -> Iterator[tuple[_ChatFormatter | _CompletionFormatter, list[RequestOutput], Iterator[Chunk]]]:
     params = request.params()
     formatter = (
         _ChatFormatter(request)
         if isinstance(request, ChatRequest)
         else _CompletionFormatter(request, client, params.n)
     )
-    head = {
-        "id": f"{formatter.prefix}-{secrets.token_hex(12)}",
-        "created": int(time.time()),
-        "model": client.name,
-    }
     outputs, stream = client.open(request.prompts(), params, salt, request.template())
     with contextlib.closing(stream):
-        chunks = _until_lost(stream, outputs)
-        if request.stream:
-            head["object"] = formatter.event_object
-            for choice in _streamed_choices(formatter, chunks, outputs):
-                yield server_sent_event(_encode({**head, "choices": [choice]}))
-            if request.stream_options.include_usage:
-                yield server_sent_event(_encode({**head, "choices": [], "usage": _usage(outputs)}))
-            yield server_sent_event(b"[DONE]")
-        else:
-            for _ in chunks:
-                pass
-            head["object"] = formatter.object
-            yield _encode({**head, **formatter.whole(outputs), "usage": _usage(outputs)})
+        if request.token_limit != 0:
+            yield formatter, outputs, _until_lost(stream, outputs)
+        else:  # only scoring the prompt needs a lease
+            yield (
+                formatter,
+                outputs,
+                _without_tokens(() if params.prompt_logprobs is None else stream, outputs),
+            )
 
 
-def _encode(value: Json) -> bytes:
-    return json.dumps(value, separators=(",", ":")).encode()
+def _head(client: EngineClient, prefix: str, kind: str) -> Json:
+    return {
+        "id": f"{prefix}-{secrets.token_hex(12)}",
+        "created": int(time.time()),
+        "model": client.name,
+        "object": kind,
+    }
+
+
+def _without_tokens(chunks: Iterable[Chunk], outputs: list[RequestOutput]) -> Iterator[Chunk]:
+    """Reads ``chunks`` to their end, and then empties the answers."""
+    for _ in chunks:
+        pass
+    for index, output in enumerate(outputs):
+        output.outputs = [
+            CompletionOutput(answer.index, "", [], logprobs=answer.logprobs and [], finish_reason="length")
+            for answer in output.outputs
+        ]
+        yield Chunk(index, "", [], output=output)
 
 
 def _until_lost(chunks: Iterator[Chunk], outputs: list[RequestOutput]) -> Iterator[Chunk]:
@@ -117,14 +145,12 @@ def _likeliest(row: dict[int, Logprob]) -> list[Logprob]:
     return sorted(row.values(), key=lambda entry: entry.rank)
 
 
-def _prompt_logprobs(request: ChatRequest | CompletionRequest, output: RequestOutput) -> Json:
-    if "prompt_logprobs" not in request.sampling:
-        return {}
-    rows = [
-        None if row is None else {t: {**asdict(e), "logprob": _finite(e)} for t, e in row.items()}
-        for row in output.prompt_logprobs or ()
-    ]
-    return {"prompt_logprobs": rows}
+def _prompt_logprobs(output: RequestOutput) -> Iterator[bytes]:
+    def describe(entry: Logprob) -> Json:
+        return {"logprob": _finite(entry), "rank": entry.rank, "decoded_token": entry.decoded_token}
+
+    for row in output.prompt_logprobs or ():
+        yield encode(row and {token: describe(entry) for token, entry in row.items()})
 
 
 class _ChatFormatter:
@@ -137,21 +163,21 @@ class _ChatFormatter:
         self._begun: set[int] = set()
 
     def whole(self, outputs: list[RequestOutput]) -> Json:
-        choices = []
-        for answer in outputs[0].outputs:
-            message: Json = {"role": "assistant", "content": answer.text}
-            if answer.reasoning:
-                message["reasoning"] = answer.reasoning
-            if calls := self._calls(answer):
-                message |= {"content": answer.text or None, "tool_calls": calls}
-            logprobs = self._logprobs(answer.token_ids, answer.logprobs)
-            choices.append(
-                {"index": answer.index, "message": message, "logprobs": logprobs, **self._end(answer)}
-            )
-        return {"choices": choices, **_prompt_logprobs(self._request, outputs[0])}
+        (output,) = outputs
+        reply: Json = {"choices": (self._whole_choice(answer) for answer in output.outputs)}
+        if "prompt_logprobs" in self._request.sampling:
+            reply["prompt_logprobs"] = _prompt_logprobs(output)
+        return reply
+
+    def _whole_choice(self, answer: CompletionOutput) -> Json:
+        message: Json = {"role": "assistant", "content": answer.text, **self._reasoning(answer.reasoning)}
+        if calls := self._calls(answer):
+            message |= {"content": answer.text or None, "tool_calls": calls}
+        logprobs = self._logprobs(answer.token_ids, answer.logprobs)
+        return {"index": answer.index, "message": message, "logprobs": logprobs, **self._end(answer)}
 
     def streamed(self, chunk: Chunk, rows: list[dict[int, Logprob]] | None) -> Json:
-        delta = {"content": chunk.text, **({"reasoning": chunk.reasoning} if chunk.reasoning else {})}
+        delta = {"content": chunk.text, **self._reasoning(chunk.reasoning)}
         logprobs = self._logprobs(chunk.token_ids, rows)
         return {**self._delta(chunk.completion_index, delta), "logprobs": logprobs}
 
@@ -164,6 +190,9 @@ class _ChatFormatter:
         role = {} if index in self._begun else {"role": "assistant"}
         self._begun.add(index)
         return {"index": index, "delta": role | delta, "logprobs": None, "finish_reason": None}
+
+    def _reasoning(self, text: str | None) -> Json:
+        return {"reasoning": text} if text and self._request.include_reasoning else {}
 
     def _calls(self, answer: CompletionOutput) -> list[Json]:
         calls = list(answer.tool_calls or ())
@@ -185,10 +214,10 @@ class _ChatFormatter:
         if rows is None:
             return None
         count = self._request.top_logprobs
-        content = [
+        content = (
             {**describe(row[token]), "top_logprobs": [describe(e) for e in _likeliest(row)[:count]]}
             for token, row in zip(tokens, rows, strict=True)
-        ]
+        )
         return {"content": content}
 
 
@@ -203,20 +232,25 @@ class _CompletionFormatter:
         self._offsets: defaultdict[int, int] = defaultdict(int)
 
     def whole(self, outputs: list[RequestOutput]) -> Json:
-        choices = []
-        for prompt, output in enumerate(outputs):
-            for answer in output.outputs:
-                text = answer.text
-                tokens = answer.token_ids
-                rows = answer.logprobs
-                if self._request.echo:
-                    typed = None if "truncate_prompt_tokens" in self._request.sampling else output.prompt
-                    text = (typed or self._decode(output.prompt_token_ids)) + text
-                    tokens = output.prompt_token_ids + tokens
-                    rows = rows and [*(output.prompt_logprobs or ()), *rows]  # type: ignore[list-item]
-                choice = self._choice(prompt, answer.index, text, tokens, rows)
-                choices.append(choice | self._end(answer) | _prompt_logprobs(self._request, output))
+        choices = (choice for pair in enumerate(outputs) for choice in self._whole_choices(*pair))
         return {"choices": choices}
+
+    def _whole_choices(self, prompt: int, output: RequestOutput) -> Iterator[Json]:
+        """What the answers repeat of their prompt is worked out once."""
+        request = self._request
+        scores = list(_prompt_logprobs(output)) if "prompt_logprobs" in request.sampling else None
+        echo = ""
+        if request.echo:
+            typed = None if "truncate_prompt_tokens" in request.sampling else output.prompt
+            echo = typed or self._decode(output.prompt_token_ids)
+        for answer in output.outputs:
+            tokens = answer.token_ids
+            rows: TokenLogprobs | None = answer.logprobs
+            if request.echo and rows is not None:
+                tokens = output.prompt_token_ids + tokens
+                rows = [*(output.prompt_logprobs or ()), *rows]
+            choice = self._choice(prompt, answer.index, echo + answer.text, tokens, rows) | self._end(answer)
+            yield choice if scores is None else {**choice, "prompt_logprobs": (row for row in scores)}
 
     def streamed(self, chunk: Chunk, rows: TokenLogprobs | None) -> Json:
         return self._choice(chunk.index, chunk.completion_index, chunk.text, chunk.token_ids, rows)
@@ -243,10 +277,10 @@ class _CompletionFormatter:
             "text_offset": offsets,
             "token_logprobs": [row and _finite(row[token]) for token, row in pairs],
             # Reversed, so that of two tokens with one spelling the likelier is kept.
-            "top_logprobs": [
+            "top_logprobs": (
                 row and {entry.decoded_token: _finite(entry) for entry in reversed(_likeliest(row))}
                 for row in rows
-            ],
+            ),
         }
 
     def _decode(self, tokens: list[int]) -> str:

@@ -17,7 +17,7 @@ from ray.serve.handle import DeploymentHandle
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from lazyengine.serve.openai.base_app import WhileConnected, base_app, choose_model, read_object
+from lazyengine.serve.openai.base_app import WhileConnected, base_app, choose_model, read_body
 from lazyengine.serve.openai.errors import HttpError, server_sent_event
 from lazyengine.serve.openai.middleware import RequireKey
 from lazyengine.serve.ray.replica import confine_replica
@@ -29,6 +29,8 @@ _PLAIN_DATA = ("type", "method", "query_string", "headers", "client")
 _ATTEMPTS = 3
 # How often a waiting request asks whether its model will ever start.
 _POLL_S = 5
+# A JSON body up to this size is sent whole or not at all, so that it can be tried again.
+_MAX_HELD_BYTES = 2**20
 
 
 class Router:
@@ -57,7 +59,7 @@ class Router:
         return app
 
     async def _forward(self, request: Request) -> Response:
-        name = choose_model(self._handles, (await read_object(request)).get("model"))
+        name = await read_body(request, lambda fields: choose_model(self._handles, fields.get("model")))
         # The route's own path has no `route_prefix`.
         scope = {**{key: request.scope.get(key) for key in _PLAIN_DATA}, "path": request.scope["route"].path}
         return _Forwarded(self._handles[name], scope, await request.body())
@@ -68,7 +70,7 @@ class _Forwarded(WhileConnected):
         super().__init__()
         self._handle = handle
         self._request = scope, body
-        self._begun = self._ended = False
+        self._begun = self._ended = self._streamed = False
 
     async def respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         soon = {"Retry-After": "1"}
@@ -89,18 +91,19 @@ class _Forwarded(WhileConnected):
                     break
         if not self._begun:
             await error.response()(scope, receive, send)
-        elif not self._ended:
+        elif self._streamed and not self._ended:  # a JSON body is left open, so that the server hangs up
             await send({"type": "http.response.body", "body": server_sent_event(error.body())})
 
     async def _pass_on(self, send: Send) -> None:
         batches: Any = self._handle.answer.remote(*self._request)
         watching = asyncio.create_task(self._cancel_if_startup_fails(batches))
-        held = []  # a plain JSON body is sent whole or not at all
+        held = []
         try:
             async for batch in batches:
                 watching.cancel()
                 held += batch
-                if held and (self._begun or _is_stream(held[0]) or _is_last(held[-1])):
+                if held and (self._begun or _is_stream(held[0]) or _is_last(held[-1]) or _is_large(held)):
+                    self._streamed = self._streamed or (not self._begun and _is_stream(held[0]))
                     self._begun, self._ended = True, _is_last(held[-1])
                     for message in held:
                         await send(message)
@@ -137,6 +140,10 @@ def _failures(application: str, period: float) -> Mapping[str, str]:
 
 def _is_stream(head: Mapping[str, Any]) -> bool:
     return (b"content-type", b"text/event-stream") in head["headers"]
+
+
+def _is_large(messages: Sequence[Mapping[str, Any]]) -> bool:
+    return sum(len(message.get("body", b"")) for message in messages) > _MAX_HELD_BYTES
 
 
 def _is_last(message: Mapping[str, Any]) -> bool:

@@ -1,0 +1,147 @@
+"""JSON in and out of the server, in steps so short that the event loop never waits long for the GIL.
+
+A parser or encoder in C holds the GIL until it returns, which for a few megabytes can take seconds.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from collections.abc import Iterator
+from types import GeneratorType
+from typing import Any
+
+from lazyengine.serve.openai.errors import HttpError
+
+MAX_DEPTH = 200
+# Eight for each message of the longest conversation. Each costs the garbage collector time, and 8 MiB of
+# empty arrays would take 300 MiB.
+MAX_CONTAINERS = 2**17
+# Keys included.
+MAX_STRINGS = 2**19
+# Python's own default, since converting digits takes quadratic time.
+_MAX_DIGITS = 4300
+
+# In a text without escaped quotes.
+_STRING_OR_BRACKET = re.compile(r'"[^"]*"|[\[\]{}]')
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+_PIECE_BYTES = 64 * 1024
+_SLICE_ITEMS = 4096
+
+
+def parse_object(body: bytes) -> dict[str, Any]:
+    """The fields of a request. Their strings fit UTF-8, and their numbers are finite."""
+    try:
+        text = body.decode("utf-8-sig")
+        _check_structure(text)
+        # Each call of a Python function lets other threads run.
+        fields = json.loads(text, parse_int=_integer, parse_float=lambda digits: float(digits))
+    except ValueError as error:
+        raise HttpError(400, f"The body is not valid JSON: {error}.") from None
+    if not isinstance(fields, dict):
+        raise HttpError(400, "The body must be a JSON object.")
+    for name, value in fields.items():
+        _check_scalars(name, value)
+    return fields
+
+
+def _integer(digits: str) -> float:
+    return int(digits) if len(digits) <= _MAX_DIGITS else math.inf
+
+
+def _check_structure(text: str) -> None:
+    """Refuses what would be costly to parse, before it is parsed."""
+    depth = containers = strings = 0
+    field = ""
+    unescaped = text.replace("\\\\", "__").replace('\\"', "__")
+    for token in (match[0] for match in _STRING_OR_BRACKET.finditer(unescaped)):
+        if token in ("]", "}"):
+            depth -= 1
+            if depth <= 0:  # the parser reads no further
+                return
+        elif token in ("[", "{"):
+            depth += 1
+            containers += 1
+        else:
+            strings += 1
+            if depth == 1:  # the last such string before an array or object is its key
+                field = token[1:-1]
+        if depth > MAX_DEPTH:
+            raise _refusal(field, f"is nested over {MAX_DEPTH} levels deep. Flatten it.")
+        if containers > MAX_CONTAINERS or strings > MAX_STRINGS:
+            limits = f"{MAX_CONTAINERS:,} arrays and objects, or {MAX_STRINGS:,} strings"
+            raise _refusal(field, f"takes the request over its limit of {limits}. Send less.")
+
+
+def _check_scalars(field: str, value: object) -> None:
+    waiting = [field, value]
+    while waiting:
+        item = waiting.pop()
+        if isinstance(item, dict):
+            waiting += [*item, *item.values()]
+        elif isinstance(item, list):
+            waiting += item
+        elif isinstance(item, float) and not math.isfinite(item):
+            raise _refusal(
+                field, "holds NaN, an infinity or a number that is too large. Send a finite number."
+            )
+        elif isinstance(item, str) and not item.isascii() and _SURROGATE.search(item):
+            raise _refusal(field, "holds half of a surrogate pair. Cut text between characters.")
+
+
+def _refusal(field: str, fault: str) -> HttpError:
+    shown = field[:100].encode(errors="replace").decode()
+    return HttpError(400, f"{shown or 'The body'} {fault}", param=shown or None)
+
+
+# Writes a generator as an array.
+_encoder = json.JSONEncoder(separators=(",", ":"), default=list)
+
+
+def encode(value: object) -> bytes:
+    """For a small value. A generator in it is written as an array."""
+    return _encoder.encode(value).encode()
+
+
+def encode_in_pieces(value: object) -> Iterator[bytes]:
+    """The same for a value of any size. Its generators run only as the pieces are read.
+
+    A generator may yield bytes, for an item that is already encoded.
+    """
+    piece = bytearray()
+    for fragment in _fragments(value):
+        piece += fragment
+        if len(piece) >= _PIECE_BYTES:
+            yield bytes(piece)
+            piece.clear()
+    yield bytes(piece)
+
+
+def _fragments(value: Any) -> Iterator[bytes]:
+    if not _may_be_large(value):
+        yield value if isinstance(value, bytes) else encode(value)
+    elif isinstance(value, dict):
+        for index, (key, item) in enumerate(value.items()):
+            yield (b"," if index else b"{") + encode(key) + b":"
+            yield from _fragments(item)
+        yield b"}"
+    else:
+        yield b"["
+        for index, item in enumerate(_slices(value) if isinstance(value, list) else value):
+            if index:
+                yield b","
+            yield from _fragments(item)
+        yield b"]"
+
+
+def _may_be_large(value: object) -> bool:
+    if isinstance(value, dict):
+        return any(map(_may_be_large, value.values()))
+    return isinstance(value, GeneratorType) or (isinstance(value, list) and len(value) > _SLICE_ITEMS)
+
+
+def _slices(items: list[object]) -> Iterator[bytes]:
+    for start in range(0, len(items), _SLICE_ITEMS):
+        yield encode(items[start : start + _SLICE_ITEMS])[1:-1]
