@@ -17,6 +17,7 @@ from tokenizers import Tokenizer
 
 from lazyengine.errors import InvalidRequest
 from lazyengine.structured_outputs import StructuredOutputsParams
+from lazyengine.text.schemas import enforceable, without_options
 
 T = TypeVar("T")
 
@@ -37,7 +38,7 @@ _STARTING: dict[int, threading.Lock] = {}
 
 
 def json_part(schema: Mapping[str, Any]) -> Part:
-    return {"json_schema": {"x-guidance": _SPACING, **schema}}
+    return {"json_schema": enforceable({"x-guidance": _SPACING, **schema})}
 
 
 def answer_part(params: StructuredOutputsParams) -> tuple[str, Part]:
@@ -164,5 +165,5 @@ def _on_deep_stack(work: Callable[[], T]) -> T:
 
 
 def _unusable(field: str, what: str, error: str) -> InvalidRequest:
-    words = " ".join(error.replace("<non-verbose/>", "").split())
+    words = " ".join(without_options(error).replace("<non-verbose/>", "").split())
     return InvalidRequest(f"{what} cannot be used ({words[:400]}). Correct or simplify it.", field=field)

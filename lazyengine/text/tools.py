@@ -11,6 +11,7 @@ from typing import Any
 from lazyengine import limits
 from lazyengine.errors import InvalidRequest
 from lazyengine.text.messages import Message
+from lazyengine.text.schemas import as_strict
 from lazyengine.text.tool_parser import HERMES, Tools
 from lazyengine.validation import brief, wrong_value
 
@@ -50,6 +51,8 @@ def parameters_by_name(tools: list[Any]) -> Tools:
             raise InvalidRequest(
                 f"tools[{index}] has parameters {brief(named[name])}. Pass a JSON schema.", field="tools"
             )
+        if function.get("strict") is True:
+            named[name] = as_strict(named[name], "tools")
     return named
 
 

@@ -249,7 +249,6 @@ def test_a_deeply_nested_schema_does_not_overflow_the_stack(llm):
         ({"json": {"type": "thing"}}, "json cannot be used"),
         ({"json": {"type": "integer", "minimum": 2, "maximum": 1}}, "json cannot be used"),
         ({"json": {"$ref": "other.json"}}, "json cannot be used"),
-        ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
         ({"json": {"description": "x" * 2**17}}, "over the limit of 131,072"),
         ({"regex": "(a"}, "regex cannot be used"),
         ({"regex": "(?=a)"}, "regex cannot be used"),
