@@ -21,7 +21,7 @@ import lazyengine.testing
 from lazyengine import LLM, sampling_params
 from lazyengine.cli import main as cli
 from lazyengine.frontend import engine_args, engine_client, speculative_args
-from lazyengine.serve.openai import requests
+from lazyengine.serve.openai import fields, requests
 from lazyengine.serve.openai.app import build_api
 from tests.support.tiny import save_tiny
 
@@ -112,7 +112,7 @@ def http_facts(engine):
         yield f"{route} exists"
         yield from (f"{route} takes {name}" for name in body.known())
         yield from _required_fields(route, body)
-    yield from (f"HTTP accepts {name}" for name in {*requests._IGNORED, *requests._UNSUPPORTED})
+    yield from (f"HTTP accepts {name}" for name in {*fields.IGNORED, *fields.UNSUPPORTED})
 
 
 def gradio_facts(engine):

@@ -20,6 +20,22 @@ from tests.support.waiting import is_running
 ROOT = Path(__file__).parents[2]
 HELLO = [{"role": "user", "content": "Hi"}]
 FOREVER = [{"role": "user", "content": "Go on forever"}]  # the parrot does
+FRANCE = [{"role": "user", "content": "What is the capital of France?"}]
+CITY = {"type": "object", "properties": {"city": {"type": "string", "maxLength": 12}}, "required": ["city"]}
+TOOLS = [
+    {"type": "function", "function": {"name": "weather", "parameters": CITY}},
+    {"type": "function", "function": {"name": "clock"}},
+]
+OPEN_REQUESTS = 72  # lower than the real limit, which costs seconds to fill
+
+
+def schema_format(schema):
+    return {"type": "json_schema", "json_schema": {"name": "it", "schema": schema}}
+
+
+def joined(chunks, field="content", index=0):
+    deltas = (choice.delta for chunk in chunks for choice in chunk.choices if choice.index == index)
+    return "".join(getattr(delta, field, None) or "" for delta in deltas)
 
 
 def eventually(condition, seconds=120):
