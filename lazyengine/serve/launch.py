@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -94,7 +95,11 @@ class _Dispatch:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
-            await self._gradio(scope, receive, send)
+            gc.freeze()  # or each full collection would hold the GIL while it visits all of torch's objects
+            try:
+                await self._gradio(scope, receive, send)
+            finally:
+                gc.unfreeze()
         elif Match.FULL in _matches(self._own, scope):
             await self._serve(self._own, scope, receive, send)
         elif _is_meant_for_the_api(scope) or _matches(self._api, scope) != {Match.NONE}:

@@ -91,6 +91,14 @@ def test_streams_and_refusals_pass_through(cluster, client):
     assert refused.value.param == "top_p"
 
 
+def test_a_large_reply_arrives_whole_from_a_placeholders_model(client):
+    ask = {"prompt": "ab" * 40, "n": 16, "max_tokens": 1, "extra_body": {"prompt_logprobs": 20}}
+    reply = client.completions.with_raw_response.create(model="tgi", **ask).http_response
+    assert len(reply.content) > 2**20
+    assert reply.json()["model"] == "parrot"
+    assert [len(choice["prompt_logprobs"]) for choice in reply.json()["choices"]] == [80] * 16
+
+
 def test_a_client_that_leaves_frees_its_slot(client):
     with client.chat.completions.create(model="twin", messages=FOREVER, n=64, stream=True) as stream:
         next(stream)

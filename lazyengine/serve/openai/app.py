@@ -37,8 +37,9 @@ Parts = AsyncGenerator[bytes, None]
 
 # Sent as Retry-After when ZeroGPU refuses a lease and names no wait.
 _RETRY_AFTER_S = 60
-# A client that reads nothing for this long is dropped, since it holds a place and its reply's memory.
-MAX_STALL_S = 120
+# A client that reads nothing for this long is hung up on: it holds a place, and its reply's memory. A stream
+# has been dropped well before, which a client that comes back in between is told.
+MAX_STALL_S = 600
 
 
 class ServedModels:

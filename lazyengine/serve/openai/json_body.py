@@ -18,8 +18,8 @@ MAX_DEPTH = 200
 # Eight for each message of the longest conversation. Each costs the garbage collector time, and 8 MiB of
 # empty arrays would take 300 MiB.
 MAX_CONTAINERS = 2**17
-# Keys included.
-MAX_STRINGS = 2**19
+# Keys included. The parser fills one object without a pause.
+MAX_STRINGS = 2**18
 # Python's own default, since converting digits takes quadratic time.
 _MAX_DIGITS = 4300
 
@@ -82,7 +82,7 @@ def _check_scalars(field: str, value: object) -> None:
         if isinstance(item, dict):
             waiting += [*item, *item.values()]
         elif isinstance(item, list):
-            waiting += item
+            waiting += [each for each in item if type(each) is not int]  # most are token ids
         elif isinstance(item, float) and not math.isfinite(item):
             raise _refusal(
                 field, "holds NaN, an infinity or a number that is too large. Send a finite number."
