@@ -32,6 +32,7 @@ def load_tokenizer(
     name_or_folder: str | os.PathLike[str],
     *,
     revision: str | None = None,
+    subfolder: str = "",
     token: str | bool | None = None,
     trust_remote_code: bool = False,
 ) -> Any:
@@ -45,7 +46,11 @@ def load_tokenizer(
     )
     try:
         tokenizer = AutoTokenizer.from_pretrained(
-            name, revision=revision, token=token, trust_remote_code=bool(trust_remote_code)
+            name,
+            revision=revision,
+            subfolder=subfolder,
+            token=token,
+            trust_remote_code=bool(trust_remote_code),
         )
     except Exception as error:  # The Rust parser raises a bare Exception.
         if "trust_remote_code" in str(error):
@@ -146,7 +151,7 @@ class Prompter:
         written = conversation[-1]["content"] if options["continue_final_message"] else ""
         thinking = thinking_after(rendered, dialect.thinking, written)
         muted = options.get("enable_thinking") is False
-        return text, tokens, Turn(dialect, thinking, text, muted, callable_tools, choice)
+        return text, tokens, Turn(dialect, thinking, text, muted, callable_tools, choice, bool(written))
 
     def _source_for(self, given: object, tools: bool) -> str:
         """The source of the template that will render a conversation, or nothing if there is none."""
