@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lazyengine import LLM, limits
+from lazyengine.frontend import async_stream
 from lazyengine.serve.openai import app, json_body, middleware, responses
 from lazyengine.serve.openai.errors import HttpError
 from lazyengine.serve.openai.json_body import MAX_CONTAINERS, MAX_STRINGS, encode_in_pieces, parse_object
@@ -78,7 +79,7 @@ def test_a_reply_is_built_only_as_it_is_read_and_a_stalled_reader_is_dropped(api
     sent = []
     end = responses._CompletionFormatter._end
     monkeypatch.setattr(responses._CompletionFormatter, "_end", lambda *args: built.append(1) or end(*args))
-    monkeypatch.setattr(app, "MAX_STALL_S", 0.2)
+    monkeypatch.setattr(async_stream, "SLOW_READER_S", 0.2)
     monkeypatch.setattr(middleware, "MAX_OPEN_REQUESTS", 1)
 
     async def never_read(message):

@@ -16,7 +16,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from lazyengine.errors import InvalidRequest, LazyEngineError, LeaseLost, LeaseRefused, OutOfMemory
-from lazyengine.frontend.async_stream import in_thread
+from lazyengine.frontend import async_stream
 from lazyengine.frontend.engine_client import EngineClient
 from lazyengine.internals.gradio import check_gradio
 from lazyengine.llm import LLM
@@ -37,9 +37,6 @@ Parts = AsyncGenerator[bytes, None]
 
 # Sent as Retry-After when ZeroGPU refuses a lease and names no wait.
 _RETRY_AFTER_S = 60
-# A client that reads nothing for this long is hung up on: it holds a place, and its reply's memory. A stream
-# has been dropped well before, which a client that comes back in between is told.
-MAX_STALL_S = 600
 
 
 class ServedModels:
@@ -187,7 +184,7 @@ class _EventStream(_ThreadedResponse):
         return [(b"content-type", b"text/event-stream"), *unbuffered]
 
     def _parts(self) -> Parts:
-        return in_thread(self._work)
+        return async_stream.in_thread(self._work)
 
     def _ending(self, failure: HttpError) -> bytes:
         return server_sent_event(failure.body())
@@ -201,7 +198,7 @@ class _JsonReply(_ThreadedResponse):
         def once() -> Generator[Json, None, None]:
             yield self._work()
 
-        (reply,) = [reply async for reply in in_thread(once)]
+        (reply,) = [reply async for reply in async_stream.in_thread(once)]
         next_piece = partial(next, encode_in_pieces(reply), b"")
         while piece := await anyio.to_thread.run_sync(next_piece, limiter=self._models.encoders):
             yield piece
@@ -211,8 +208,8 @@ class _JsonReply(_ThreadedResponse):
 
 
 async def _deliver(send: Send, part: bytes, more: bool) -> bool:
-    """Whether the connection took ``part`` in time."""
-    with anyio.move_on_after(MAX_STALL_S) as stall:
+    """Whether the connection took ``part`` in time. A stalled one holds a place, and its reply's memory."""
+    with anyio.move_on_after(async_stream.SLOW_READER_S) as stall:
         await send({"type": "http.response.body", "body": part, "more_body": more})
     # Neither a backlog of parts nor a fast client ever makes this task wait, and so let others run.
     await anyio.lowlevel.checkpoint()
