@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -22,6 +21,7 @@ from lazyengine.llm import LLM
 from lazyengine.serve.chat.interface import chat_interface
 from lazyengine.serve.mcp_tool import add_chat_tool, lifespan_with_tools
 from lazyengine.serve.openai.app import build_api, to_http_error
+from lazyengine.serve.openai.base_app import frozen_heap
 from lazyengine.serve.openai.errors import HttpError
 from lazyengine.serve.openai.identity import AsVisitor
 from lazyengine.serve.openai.middleware import LimitBody
@@ -95,11 +95,8 @@ class _Dispatch:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
-            gc.freeze()  # or each full collection would hold the GIL while it visits all of torch's objects
-            try:
+            async with frozen_heap():
                 await self._gradio(scope, receive, send)
-            finally:
-                gc.unfreeze()
         elif Match.FULL in _matches(self._own, scope):
             await self._serve(self._own, scope, receive, send)
         elif _is_meant_for_the_api(scope) or _matches(self._api, scope) != {Match.NONE}:

@@ -1,18 +1,22 @@
 """Large bodies and replies, which are read and written a little at a time."""
 
 import asyncio
+import gc
 import json
+import threading
 
 import httpx
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from starlette.testclient import TestClient
 
 from lazyengine import LLM, limits
 from lazyengine.frontend import async_stream
 from lazyengine.serve.openai import app, json_body, middleware, responses
 from lazyengine.serve.openai.errors import HttpError
 from lazyengine.serve.openai.json_body import MAX_CONTAINERS, MAX_STRINGS, encode_in_pieces, parse_object
+from tests.support.waiting import eventually
 
 TEXT = st.text('"\\[]{}:,é🙂u')
 VALUES = st.recursive(
@@ -65,6 +69,13 @@ async def post(api, fields):
         return await client.post("/v1/completions", json=fields)
 
 
+def test_the_collector_skips_older_objects_only_while_the_server_runs(api):
+    older = []
+    with TestClient(api):
+        assert not any(each is older for each in gc.get_objects())
+    assert any(each is older for each in gc.get_objects())
+
+
 def test_each_answer_repeats_its_prompts_scores(api):
     choices = asyncio.run(post(api, {**SCORED, "prompt": ["abc", "defg"], "n": 2})).json()["choices"]
     scores = [choice["prompt_logprobs"] for choice in choices]
@@ -74,25 +85,42 @@ def test_each_answer_repeats_its_prompts_scores(api):
     assert {tuple(entry) for entry in scores[2][1].values()} == {("logprob", "rank", "decoded_token")}
 
 
-def test_a_reply_is_built_only_as_it_is_read_and_a_stalled_reader_is_dropped(api, monkeypatch):
-    built = []
-    sent = []
-    end = responses._CompletionFormatter._end
-    monkeypatch.setattr(responses._CompletionFormatter, "_end", lambda *args: built.append(1) or end(*args))
+@pytest.fixture
+def never_read(api, monkeypatch):
+    """Posts as a client whose connection is full. Returns once the server has hung up and freed its place."""
     monkeypatch.setattr(async_stream, "SLOW_READER_S", 0.2)
     monkeypatch.setattr(middleware, "MAX_OPEN_REQUESTS", 1)
+    sent = []
 
-    async def never_read(message):
+    async def stall(message):
         sent.append(message["type"])
         if message["type"] == "http.response.body":
             await asyncio.Event().wait()
 
-    async def stall():
+    async def call(fields):
         inbox = asyncio.Queue()
-        inbox.put_nowait({"type": "http.request", "body": json.dumps(SCORED).encode()})
+        inbox.put_nowait({"type": "http.request", "body": json.dumps(fields).encode()})
         scope = {"type": "http", "method": "POST", "path": "/v1/completions", "query_string": b""}
-        await api({**scope, "headers": [(b"content-type", b"application/json")]}, inbox.get, never_read)
+        await api({**scope, "headers": [(b"content-type", b"application/json")]}, inbox.get, stall)
+        assert sent == ["http.response.start", "http.response.body"]
+        assert (await post(api, {"prompt": "a", "max_tokens": 0})).status_code == 200
 
-    asyncio.run(stall())
-    assert (sent, len(built)) == (["http.response.start", "http.response.body"], 1)
-    assert asyncio.run(post(api, {"prompt": "a", "max_tokens": 1})).status_code == 200
+    return lambda fields: asyncio.run(call(fields))
+
+
+def test_a_reply_is_built_only_as_it_is_read(never_read, monkeypatch):
+    built = []
+    end = responses._CompletionFormatter._end
+
+    def counted_end(self, answer):
+        built.append(bool(answer.token_ids))
+        return end(self, answer)
+
+    monkeypatch.setattr(responses._CompletionFormatter, "_end", counted_end)
+    never_read(SCORED)
+    assert sum(built) == 1
+
+
+def test_a_stream_that_is_never_read_is_ended(never_read):
+    never_read({"prompt": "<|forever|>", "n": 4, "max_tokens": None, "ignore_eos": True, "stream": True})
+    eventually(lambda: all(thread.name != "astream" for thread in threading.enumerate()))

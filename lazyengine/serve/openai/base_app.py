@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import AsyncIterator, Callable, Collection, Mapping
 from typing import Any, TypeVar
 
 import anyio
@@ -33,7 +35,7 @@ _NO_ROUTE = (
 
 def base_app(lengths: Mapping[str, int | None]) -> FastAPI:
     """An app that lists these models with their context lengths, and answers errors in OpenAI's shape."""
-    app = FastAPI(openapi_url=None)
+    app = FastAPI(openapi_url=None, lifespan=lambda app: frozen_heap())
     our_version = version("lazyengine")
     # The event loop waits for the GIL behind each busy thread, so few may parse at once.
     app.state.parsers = anyio.CapacityLimiter(2)
@@ -61,6 +63,16 @@ def base_app(lengths: Mapping[str, int | None]) -> FastAPI:
         return {"version": our_version}
 
     return app
+
+
+@contextlib.asynccontextmanager
+async def frozen_heap() -> AsyncIterator[None]:
+    """Keeps the garbage collector off torch's objects. A visit to them all holds the GIL for a second."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 def choose_model(names: Collection[str], asked: object) -> str:

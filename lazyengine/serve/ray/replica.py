@@ -32,7 +32,7 @@ class Replica:
         client = client_of(llm)
         client.name = name
         self._api = build_api([llm])
-        gc.freeze()  # or each full collection would hold the GIL while it visits all of torch's objects
+        gc.freeze()  # as the API's lifespan would, which is not run here
         logger.info("%s is ready, with gpu_memory_utilization=%g.", name, client.config.memory_share)
 
     async def answer(self, scope: Scope, body: bytes) -> AsyncIterator[list[Message]]:
