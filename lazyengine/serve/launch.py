@@ -21,6 +21,7 @@ from lazyengine.llm import LLM
 from lazyengine.serve.chat.interface import chat_interface
 from lazyengine.serve.mcp_tool import add_chat_tool, lifespan_with_tools
 from lazyengine.serve.openai.app import build_api, to_http_error
+from lazyengine.serve.openai.base_app import frozen_heap
 from lazyengine.serve.openai.errors import HttpError
 from lazyengine.serve.openai.identity import AsVisitor
 from lazyengine.serve.openai.middleware import LimitBody
@@ -94,7 +95,8 @@ class _Dispatch:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
-            await self._gradio(scope, receive, send)
+            async with frozen_heap():
+                await self._gradio(scope, receive, send)
         elif Match.FULL in _matches(self._own, scope):
             await self._serve(self._own, scope, receive, send)
         elif _is_meant_for_the_api(scope) or _matches(self._api, scope) != {Match.NONE}:

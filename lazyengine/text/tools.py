@@ -9,6 +9,7 @@ from typing import Any
 
 from lazyengine import limits
 from lazyengine.errors import InvalidRequest
+from lazyengine.text.schemas import as_strict
 from lazyengine.text.tool_parser import Tools
 from lazyengine.validation import brief, wrong_value
 
@@ -48,6 +49,8 @@ def parameters_by_name(tools: list[Any]) -> Tools:
             raise InvalidRequest(
                 f"tools[{index}] has parameters {brief(named[name])}. Pass a JSON schema.", field="tools"
             )
+        if function.get("strict") is True:
+            named[name] = as_strict(named[name], "tools")
     return named
 
 

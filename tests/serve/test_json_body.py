@@ -1,0 +1,126 @@
+"""Large bodies and replies, which are read and written a little at a time."""
+
+import asyncio
+import gc
+import json
+import threading
+
+import httpx
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from starlette.testclient import TestClient
+
+from lazyengine import LLM, limits
+from lazyengine.frontend import async_stream
+from lazyengine.serve.openai import app, json_body, middleware, responses
+from lazyengine.serve.openai.errors import HttpError
+from lazyengine.serve.openai.json_body import MAX_CONTAINERS, MAX_STRINGS, encode_in_pieces, parse_object
+from tests.support.waiting import eventually
+
+TEXT = st.text('"\\[]{}:,é🙂u')
+VALUES = st.recursive(
+    st.none() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | TEXT,
+    lambda inner: st.lists(inner) | st.dictionaries(TEXT, inner),
+    max_leaves=12,
+)
+SCORED = {"prompt": "ab" * 40, "n": 32, "max_tokens": 1, "prompt_logprobs": 20}
+
+
+def lazily(value):
+    if isinstance(value, dict):
+        return {key: lazily(item) for key, item in value.items()}
+    return (lazily(item) for item in value) if isinstance(value, list) else value
+
+
+@settings(derandomize=True, deadline=None, max_examples=50)
+@given(st.dictionaries(TEXT, VALUES, max_size=4))
+def test_both_directions_agree_with_the_standard_library(fields):
+    text = json.dumps(fields, separators=(",", ":"))
+    assert b"".join(encode_in_pieces(lazily(fields))) == text.encode()
+    assert parse_object(text.encode()) == fields
+    with pytest.raises(HttpError, match=r"^deep is nested"):
+        parse_object(f'{{"before": {text}, "deep": {"[" * json_body.MAX_DEPTH}'.encode())
+
+
+def test_a_long_list_comes_in_pieces():
+    reply = {"tokens": list(range(100_000))}
+    pieces = list(encode_in_pieces(reply))
+    assert len(pieces) > 5
+    assert json.loads(b"".join(pieces)) == reply
+
+
+def test_the_longest_conversation_passes_and_more_is_refused():
+    message = {"role": "user", "name": "ann", "content": [{"type": "text", "text": '"[{' * 20}]}
+    fields = {"messages": [message] * limits.MAX_MESSAGES, "seed": 10**4000}
+    assert parse_object(b"\xef\xbb\xbf" + json.dumps(fields).encode()) == fields
+    for items in ([[]] * MAX_CONTAINERS, [""] * MAX_STRINGS):
+        with pytest.raises(HttpError, match=r"^metadata takes the request over its limit"):
+            parse_object(json.dumps({"model": "it", "metadata": items}).encode())
+
+
+@pytest.fixture(scope="module")
+def api(models):
+    return app.build_api([LLM(str(models / "parrot"))])
+
+
+async def post(api, fields):
+    async with httpx.AsyncClient(transport=httpx.ASGITransport(api), base_url="http://127.0.0.1") as client:
+        return await client.post("/v1/completions", json=fields)
+
+
+def test_the_collector_skips_older_objects_only_while_the_server_runs(api):
+    older = []
+    with TestClient(api):
+        assert not any(each is older for each in gc.get_objects())
+    assert any(each is older for each in gc.get_objects())
+
+
+def test_each_answer_repeats_its_prompts_scores(api):
+    choices = asyncio.run(post(api, {**SCORED, "prompt": ["abc", "defg"], "n": 2})).json()["choices"]
+    scores = [choice["prompt_logprobs"] for choice in choices]
+    assert [len(rows) for rows in scores] == [3, 3, 4, 4]
+    assert scores[0] == scores[1]
+    assert scores[2][0] is None
+    assert {tuple(entry) for entry in scores[2][1].values()} == {("logprob", "rank", "decoded_token")}
+
+
+@pytest.fixture
+def never_read(api, monkeypatch):
+    """Posts as a client whose connection is full. Returns once the server has hung up and freed its place."""
+    monkeypatch.setattr(async_stream, "SLOW_READER_S", 0.2)
+    monkeypatch.setattr(middleware, "MAX_OPEN_REQUESTS", 1)
+    sent = []
+
+    async def stall(message):
+        sent.append(message["type"])
+        if message["type"] == "http.response.body":
+            await asyncio.Event().wait()
+
+    async def call(fields):
+        inbox = asyncio.Queue()
+        inbox.put_nowait({"type": "http.request", "body": json.dumps(fields).encode()})
+        scope = {"type": "http", "method": "POST", "path": "/v1/completions", "query_string": b""}
+        await api({**scope, "headers": [(b"content-type", b"application/json")]}, inbox.get, stall)
+        assert sent == ["http.response.start", "http.response.body"]
+        assert (await post(api, {"prompt": "a", "max_tokens": 0})).status_code == 200
+
+    return lambda fields: asyncio.run(call(fields))
+
+
+def test_a_reply_is_built_only_as_it_is_read(never_read, monkeypatch):
+    built = []
+    end = responses._CompletionFormatter._end
+
+    def counted_end(self, answer):
+        built.append(bool(answer.token_ids))
+        return end(self, answer)
+
+    monkeypatch.setattr(responses._CompletionFormatter, "_end", counted_end)
+    never_read(SCORED)
+    assert sum(built) == 1
+
+
+def test_a_stream_that_is_never_read_is_ended(never_read):
+    never_read({"prompt": "<|forever|>", "n": 4, "max_tokens": None, "ignore_eos": True, "stream": True})
+    eventually(lambda: all(thread.name != "astream" for thread in threading.enumerate()))
