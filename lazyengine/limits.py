@@ -31,6 +31,21 @@ MAX_LOGPROBS = 20
 # as UTF-8. Each lease compiles it again, on the visitor's quota.
 MAX_GRAMMAR_BYTES = 128 * 1024
 
+# Compiling one grammar, with its first mask. Times here are CPU time, so a busy machine refuses no more.
+# A schema of 1,600 properties, close to MAX_GRAMMAR_BYTES, takes 0.3 s and 20 MiB.
+MAX_COMPILE_SECONDS = 10
+MAX_COMPILE_BYTES = 256 * 1024 * 1024
+
+# Past the next three, an answer ends with stop_reason="grammar". First, taking one token and computing the
+# next mask. With 150k tokens, schemas take 0.1 ms on average and up to 20 ms.
+MAX_MASK_SECONDS = 2
+
+# Compiling a grammar again in a lease, and replaying what one answer already has.
+MAX_RESUME_SECONDS = 20
+
+# What the grammars of one call may grow by while they are followed.
+MAX_GUIDE_BYTES = 320 * 1024 * 1024
+
 # The parser weighs every choice at the first token, and gives up at 2,000 alternatives.
 MAX_CHOICES = 1024
 

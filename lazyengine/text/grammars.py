@@ -5,10 +5,9 @@ from __future__ import annotations
 import functools
 import json
 import os
-import threading
-from collections.abc import Callable, Collection, Mapping
-from concurrent.futures import Future
-from typing import Any, TypeVar
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
 
 import llguidance
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -17,10 +16,9 @@ from tokenizers import Tokenizer
 
 from lazyengine.errors import InvalidRequest
 from lazyengine.structured_outputs import StructuredOutputsParams
+from lazyengine.text.grammar_trials import GrammarTrials, Verdict
 
-T = TypeVar("T")
-
-# One entry of a grammar: {"lark_grammar": ...} or {"json_schema": ...}.
+# One entry of a grammar: {"lark_grammar": ...}, {"json_schema": ...}, or a user's {"lark_or_gbnf": ...}.
 Part = dict[str, Any]
 
 # Where whitespace is free, a model that is kept from what it wants to say writes it without end.
@@ -30,10 +28,13 @@ _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator
 # That never returns for `start: /b+/ "b"` or /(a{9999}){9999}/, and would hang every caller of the engine.
 _ROOT = {"lark_grammar": '%llguidance {"no_forcing": true}\nstart: @first'}
 
-# llguidance compiles by recursion, and a chain of 1,000 `$ref`s overflows a thread's usual 8 MiB, which
-# kills the process. The deepest grammars within MAX_GRAMMAR_BYTES take under a third of this.
-_STACK_BYTES = 512 * 2**20
-_STARTING: dict[int, threading.Lock] = {}
+# llguidance counts its fuel between the bytes that it tries, and n optional pieces in a row cost n² at one
+# byte, however quickly they compiled. Each takes one of these signs. 500 cost some 10 ms and 2 MiB.
+_OPTIONAL = re.compile(r'[?*|]|\{(?!["}])')
+_FEW_OPTIONALS = 500
+
+# It stands before a grammar that a worker must not compile or follow in its own process.
+_COSTLY = "costly "
 
 
 def json_part(schema: Mapping[str, Any]) -> Part:
@@ -50,15 +51,16 @@ def answer_part(params: StructuredOutputsParams) -> tuple[str, Part]:
     if params.choice is not None:
         return "choice", {"lark_grammar": "start: " + " | ".join(map(literal, params.choice))}
     if params.grammar is not None:
-        try:
-            return "grammar", {"lark_grammar": any_to_lark(params.grammar)}
-        except Exception as error:  # The converter from GBNF raises a bare Exception.
-            raise _unusable("structured_outputs", "structured_outputs.grammar", str(error)) from error
+        return "grammar", {"lark_or_gbnf": params.grammar}
     return "json_object", json_part({"type": "object"})
 
 
 def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
+
+
+def is_costly(grammar: str | None) -> bool:
+    return grammar is not None and grammar.startswith(_COSTLY)
 
 
 class Vocabulary:
@@ -77,7 +79,7 @@ class Vocabulary:
                 self._index = LLTokenizer(_without_limits(backend), eos_token=sorted(end_tokens) or None)
             except ValueError as error:
                 self._lacking = str(error).partition("\n")[0][:200]
-        self._checked = functools.lru_cache(maxsize=16)(functools.partial(_check, self._index))
+        self._trials: dict[int, GrammarTrials] = {}  # by process: a fork inherits no sandbox and no lock
 
     @property
     def can_guide(self) -> bool:
@@ -108,15 +110,17 @@ class Vocabulary:
 
     def grammar(self, field: str, parts: list[Part], what: str | None = None) -> str:
         """A grammar that starts at the first of `parts`, and is known to compile. Errors are as above."""
-        self.index(field, what)
+        attempt = functools.partial(_attempt, self.index(field, what))
+        trials = self._trials.get(pid := os.getpid()) or self._trials.setdefault(pid, GrammarTrials(attempt))
         whole = [_ROOT, {**parts[0], "name": "first"}, *parts[1:]]
-        grammar, error = self._checked(json.dumps({"grammars": whole}, ensure_ascii=False))
-        if error:
-            raise _unusable(field, what or field, error)
-        return grammar
+        verdict = trials.verdict(json.dumps(whole, ensure_ascii=False))
+        if verdict.error:
+            raise _unusable(field, what or field, verdict.error)
+        return verdict.grammar
 
     def matcher(self, grammar: str) -> LLMatcher:
-        return _compile(self.index(), grammar)
+        """If the grammar `is_costly`, call this only in a sandbox with a deep stack."""
+        return _compile(self.index(), grammar.removeprefix(_COSTLY))
 
 
 def _without_limits(backend: Tokenizer) -> str:
@@ -128,39 +132,31 @@ def _without_limits(backend: Tokenizer) -> str:
     return backend.to_str()
 
 
-def _check(index: LLTokenizer | None, grammar: str) -> tuple[str, str]:
-    """The grammar, so that a batch's requests share one string, and what is wrong with it."""
-    assert index is not None
+def _attempt(index: LLTokenizer, source: str, costly: bool) -> Verdict:
+    """Compile the parts in `source`, and compute the first mask. It runs in a sandbox."""
+    parts = json.loads(source)
     try:
+        for part in parts:
+            if "lark_or_gbnf" in part:
+                # A few rules can stand for any amount of work at a later token.
+                costly = True
+                part["lark_grammar"] = any_to_lark(part.pop("lark_or_gbnf"))
+        grammar = json.dumps({"grammars": parts}, ensure_ascii=False)
         matcher = _compile(index, grammar)
-    except ValueError as error:
-        return grammar, str(error)
+    except MemoryError:
+        raise
+    except Exception as error:  # The converter from GBNF raises a bare Exception.
+        return Verdict(error=str(error) or repr(error))
     matcher.compute_bitmask()
-    return grammar, matcher.get_error().replace("NoExtensionBias", "no text matches it")
+    if matcher.is_error():
+        return Verdict(error=matcher.get_error().replace("NoExtensionBias", "no text matches it"))
+    if costly or len(_OPTIONAL.findall(grammar)) > _FEW_OPTIONALS:
+        return Verdict(_COSTLY + grammar)
+    return Verdict(grammar)
 
 
 def _compile(index: LLTokenizer, grammar: str) -> LLMatcher:
-    quiet = LLParserLimits(verbose_errors=False)
-    return _on_deep_stack(lambda: LLMatcher(index, grammar, log_level=0, limits=quiet))
-
-
-def _on_deep_stack(work: Callable[[], T]) -> T:
-    result: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            result.set_result(work())
-        except BaseException as error:
-            result.set_exception(error)
-
-    # The size is a setting of the whole process, and a fork can inherit a lock that is held.
-    with _STARTING.setdefault(os.getpid(), threading.Lock()):
-        usual = threading.stack_size(_STACK_BYTES)
-        try:
-            threading.Thread(target=run, name="lazyengine-grammar", daemon=True).start()
-        finally:
-            threading.stack_size(usual)
-    return result.result()
+    return LLMatcher(index, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
 
 
 def _unusable(field: str, what: str, error: str) -> InvalidRequest:

@@ -23,6 +23,8 @@ class AnswerGuide:
         stuck: The grammar allowed no way on, or was too costly to follow.
     """
 
+    pending = False
+
     def __init__(
         self, guidance: Guidance, index: LLTokenizer, matcher: LLMatcher | None, sampled: Iterable[int] = ()
     ) -> None:
@@ -43,6 +45,14 @@ class AnswerGuide:
     @property
     def active(self) -> bool:
         return self._stage is not _Stage.ANSWER or self._matcher is not None or bool(self._forced)
+
+    @property
+    def complete(self) -> bool:
+        if self._matcher is None or self._stage is not _Stage.ANSWER or self._forced:
+            return False
+        # A dead end shows only in the next mask, and would then pass for the model's own end.
+        self.mask()
+        return self._matcher.is_stopped()
 
     @property
     def stuck(self) -> bool:
@@ -66,11 +76,7 @@ class AnswerGuide:
 
     def advance(self, token: int) -> bool:
         self._take(token)
-        if self._matcher is None or self._stage is not _Stage.ANSWER or self._forced:
-            return False
-        # A dead end shows only in the next mask, and would then pass for the model's own end.
-        self.mask()
-        return self._matcher.is_stopped()
+        return self.complete
 
     def _take(self, token: int) -> None:
         if self._forced:

@@ -1,0 +1,193 @@
+"""Runs a function in a fork, where the kernel bounds its cost and it can be killed."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import gc
+import os
+import re
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from multiprocessing.connection import Pipe
+from pathlib import Path
+from typing import Any, Generic, NoReturn, TypeVar
+
+from lazyengine.errors import LazyEngineError
+from lazyengine.host.fork_retry import retry_fork
+
+T = TypeVar("T")
+
+POLL_S = 0.02
+_NICENESS = 10
+# A fork can inherit a lock that is held, and then uses no CPU time. No load slows a call this many times.
+_HUNG = 100
+# To grow by 64 MiB, malloc reserves twice that.
+_RESERVED_BYTES = 128 * 2**20
+_STARTING: dict[int, threading.Lock] = {}
+
+
+class OverBudget(Exception):
+    """A call took more CPU time, memory or stack than it had. The sandbox is closed."""
+
+
+class Cancelled(Exception):
+    """Nobody waits for the result any more."""
+
+
+def can_fork() -> bool:
+    return sys.platform == "linux" and hasattr(os, "fork")
+
+
+def own_bytes(name: str) -> int:
+    """One of the sizes that Linux keeps for this process, such as "VmData", or 0 if it has none so named."""
+    found = re.search(rf"^{name}:\s+(\d+) kB".encode(), Path("/proc/self/status").read_bytes(), re.M)
+    return 1024 * int(found[1]) if found else 0
+
+
+class Sandbox(Generic[T]):
+    """A copy of ``function`` and of all that it refers to, which keeps its state from call to call.
+
+    It may grow by ``memory`` bytes in all, and yields the CPU to its parent. One thread at a time may use it.
+    Off Linux the function runs in this process, and only ``stack`` holds.
+    """
+
+    def __init__(self, function: Callable[..., T], memory: int, stack: int) -> None:
+        self._stack = stack
+        self._pid: int | None = None
+        self._unforked = None if can_fork() else function
+        if self._unforked is not None:
+            return
+        try:
+            self._pipe, theirs = Pipe()
+            with theirs:
+                self._pid = retry_fork(os.fork)
+                if not self._pid:
+                    _live(function, theirs, memory, stack)
+        except OSError as error:
+            raise _cannot_start(error) from error
+
+    def call(self, arguments: tuple[Any, ...], seconds: float, cancelled: Callable[[], bool]) -> T:
+        """Call the function, with ``seconds`` of CPU time. Whatever this raises closes the sandbox."""
+        if (function := self._unforked) is not None:
+            return _on_stack(self._stack, lambda: function(*arguments))
+        try:
+            result, error = self._ask(arguments, seconds, cancelled)
+            if error is not None:
+                raise error
+        except BaseException:
+            self.close()
+            raise
+        return result
+
+    def close(self) -> None:
+        if self._is_alive() and self._pid:
+            os.kill(self._pid, signal.SIGKILL)
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(self._pid, 0)
+            self._pid = None
+        if self._unforked is None:
+            self._pipe.close()
+
+    def _ask(
+        self, arguments: tuple[Any, ...], seconds: float, cancelled: Callable[[], bool]
+    ) -> tuple[T, Exception | None]:
+        deadline = time.perf_counter() + _HUNG * seconds
+        with contextlib.suppress(ConnectionError):
+            self._pipe.send((arguments, seconds))
+        while not self._pipe.poll(POLL_S):
+            if cancelled():
+                raise Cancelled
+            # Another fork may hold its end of the pipe open.
+            if not (self._is_alive() or self._pipe.poll()) or time.perf_counter() > deadline:
+                raise OverBudget
+        try:
+            return self._pipe.recv()
+        except (EOFError, OSError):
+            raise OverBudget from None
+
+    def _is_alive(self) -> bool:
+        try:
+            if self._pid and os.waitpid(self._pid, os.WNOHANG)[0]:
+                self._pid = None
+        except ChildProcessError:  # the program ignores SIGCHLD, or reaps every child itself
+            self._pid = None
+        return self._pid is not None
+
+
+def _live(function: Callable[..., object], pipe: Any, memory: int, stack: int) -> NoReturn:
+    try:
+        gc.freeze()  # a collection would run the parent's finalisers, and copy every shared page
+        faulthandler.disable()
+        # Ctrl-C and a hang-up reach the whole group, and the parent decides.
+        signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - {signal.SIGPROF})
+        signal.signal(signal.SIGPROF, signal.SIG_DFL)
+        # The parent's ports and file locks must not last as long as we do, and a crash here is no news.
+        os.closerange(0, pipe.fileno())
+        os.closerange(pipe.fileno() + 1, max(map(int, os.listdir("/proc/self/fd"))) + 1)
+        os.nice(_NICENESS)
+        _on_stack(stack, lambda: _serve(function, pipe, memory))
+    except LazyEngineError as error:
+        pipe.recv()
+        pipe.send((None, error))
+    finally:
+        os._exit(0)
+
+
+def _serve(function: Callable[..., object], pipe: Any, memory: int) -> NoReturn:
+    _limit(memory)
+    while True:
+        arguments, seconds = pipe.recv()
+        # SIGPROF ends the process even inside native code that holds the GIL.
+        signal.setitimer(signal.ITIMER_PROF, seconds)
+        try:
+            reply: tuple[object, Exception | None] = function(*arguments), None
+        except Exception as error:
+            reply = None, OverBudget() if isinstance(error, MemoryError) else error
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        pipe.send(reply)
+
+
+def _limit(memory: int) -> None:
+    import resource  # Windows has none
+
+    for kind, most in (
+        (resource.RLIMIT_CORE, 1),  # with 0, Linux would still pipe the core to a crash reporter
+        (resource.RLIMIT_DATA, own_bytes("VmData") + memory),
+        # Some kernels ignore the limit on data.
+        (resource.RLIMIT_AS, own_bytes("VmSize") + memory + _RESERVED_BYTES),
+    ):
+        set_by_user = [limit for limit in resource.getrlimit(kind) if limit != resource.RLIM_INFINITY]
+        resource.setrlimit(kind, (min([most, *set_by_user]),) * 2)
+
+
+def _on_stack(size: int, work: Callable[[], T]) -> T:
+    result: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            result.set_result(work())
+        except BaseException as error:
+            result.set_exception(error)
+
+    # The size is a setting of the whole process, and a fork can inherit a lock that is held.
+    with _STARTING.setdefault(os.getpid(), threading.Lock()):
+        usual = threading.stack_size(size)
+        try:
+            threading.Thread(target=run, name="lazyengine-sandbox", daemon=True).start()
+        except RuntimeError as error:
+            raise _cannot_start(error) from error
+        finally:
+            threading.stack_size(usual)
+    return result.result()
+
+
+def _cannot_start(error: Exception) -> LazyEngineError:
+    return LazyEngineError(
+        f"The engine could not start a helper process ({error}). Free memory, or raise the limits on address "
+        "space, processes and open files."
+    )
