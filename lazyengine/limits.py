@@ -43,8 +43,10 @@ MAX_MASK_SECONDS = 2
 # Compiling a grammar again in a lease, and replaying what one answer already has.
 MAX_RESUME_SECONDS = 20
 
-# What the grammars of one call may grow by while they are followed.
+# What one call's grammars may grow by while they are followed. While all the calls of a worker together are
+# over it, so is each that holds more than an equal share, and more than the second figure.
 MAX_GUIDE_BYTES = 320 * 1024 * 1024
+ASSURED_GUIDE_BYTES = 32 * 1024 * 1024
 
 # The parser weighs every choice at the first token, and gives up at 2,000 alternatives.
 MAX_CHOICES = 1024

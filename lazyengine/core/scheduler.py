@@ -101,7 +101,8 @@ class Scheduler:
             length = sequence.length
             if sequence.slot is None or length >= sequence.request.stops.max_length or not left:
                 continue
-            if sequence.num_pending_tokens and sequence.is_guided:  # its mask needs the pending token
+            # Its mask needs the pending token, and then takes time.
+            if sequence.is_guided and (sequence.num_pending_tokens or sequence.waits_for_guide):
                 continue
             if self.cache.is_stale(sequence, length):
                 self._preempt(sequence)
@@ -222,10 +223,13 @@ class Scheduler:
         sequence.num_steps_in_flight += 1
         return stop - start
 
+    def next_waiting(self) -> Sequence | None:
+        return next((sequence for sequence in self.waiting if not sequence.waits_for_guide), None)
+
     def _admit(self, step: Step) -> Sequence | None:
-        sequence = next(iter(self.waiting), None)
+        sequence = self.next_waiting() if self._free_slots else None
         # One that was preempted must first learn the tokens that are still on their way.
-        if sequence is None or not self._free_slots or sequence.num_steps_in_flight:
+        if sequence is None or sequence.num_steps_in_flight:
             return None
         loads = self.cache.open(sequence, self.max_step_tokens)
         if loads is None:

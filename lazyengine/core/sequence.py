@@ -22,6 +22,14 @@ class Guide(Protocol):
         """Whether a mask may ever be needed again. While it may, each step waits for the one before."""
 
     @property
+    def pending(self) -> bool:
+        """Whether it is still working on the tokens so far. Until it is done, it has no mask or verdict."""
+
+    @property
+    def complete(self) -> bool:
+        """Whether the answer ends here."""
+
+    @property
     def stuck(self) -> bool:
         """Whether the answer ended because no token could follow, and not because it was complete."""
 
@@ -29,7 +37,7 @@ class Guide(Protocol):
         """Token t is allowed if bit t % 8 of byte t // 8 is there and set. None allows all."""
 
     def advance(self, token: int) -> bool:
-        """Take a sampled token, and say whether the answer is now complete."""
+        """Take a sampled token, and say whether the answer is now known to be complete."""
 
 
 class Sequence:
@@ -89,6 +97,10 @@ class Sequence:
         return self.guide is not None and self.guide.active
 
     @property
+    def waits_for_guide(self) -> bool:
+        return self.guide is not None and self.guide.pending
+
+    @property
     def wants_prompt_logprobs(self) -> bool:
         request = self.request
         return request.prompt_logprobs is not None and self.num_prompt_logprobs < request.prompt_length - 1
@@ -124,9 +136,15 @@ class Sequence:
             return Finish("stop", token)
         if self.find_stop is not None and (found := self.find_stop(token)) is not None:
             return Finish("stop", found)
-        if self.guide is not None and self.guide.advance(token):
+        if self.guide is not None:
+            self.guide.advance(token)
+        return None if self.waits_for_guide else self.verdict()
+
+    def verdict(self) -> Finish | None:
+        """Whether its guide, which is not pending, or its length ends the answer here."""
+        if self.guide is not None and self.guide.complete:
             return Finish("length", "grammar") if self.guide.stuck else Finish("stop")
-        return Finish("length") if len(self.tokens) >= stops.max_length else None
+        return Finish("length") if len(self.tokens) >= self.request.stops.max_length else None
 
     def take_update(self) -> Update | None:
         """What has happened since the last update, if anything has."""

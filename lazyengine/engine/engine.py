@@ -149,7 +149,11 @@ class Engine:
         if self._cache.saving:
             self.exchange_saves(timeout=0.01)
             self._lap("save")
-        elif sequence := next(iter(self.scheduler.running or self.scheduler.waiting), None):
+        elif any(sequence.waits_for_guide for sequence in self.scheduler.running):
+            self.device.heartbeat.beat()
+            time.sleep(0.001)
+            self.wake()
+        elif sequence := next(iter(self.scheduler.running), None) or self.scheduler.next_waiting():
             if not self.pool.allows(sequence.length) or time.monotonic() - self._lap_start > MEMORY_WAIT_S:
                 raise SequenceDoesNotFit(sequence, self.pool.too_small(sequence.length))
             self.device.heartbeat.beat()

@@ -8,7 +8,7 @@ import threading
 from collections.abc import AsyncGenerator, Callable, Generator
 from typing import TypeVar
 
-from lazyengine.lease.cancel_scope import CancelScope
+from lazyengine.host.cancel_scope import CancelScope
 
 T = TypeVar("T")
 

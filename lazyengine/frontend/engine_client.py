@@ -15,8 +15,8 @@ from lazyengine.errors import InvalidRequest, LeaseLost
 from lazyengine.frontend.input_processor import InputProcessor, RequestGroup, match_params
 from lazyengine.frontend.output_processor import OutputProcessor
 from lazyengine.frontend.prompt_reader import is_chat_batch, read_chat, read_prompt, require, split_prompts
+from lazyengine.host.cancel_scope import is_cancelled
 from lazyengine.host.zerogpu import in_zerogpu_worker
-from lazyengine.lease.cancel_scope import is_cancelled
 from lazyengine.lease.manager import LeaseManager
 from lazyengine.outputs import Chunk, RequestOutput
 from lazyengine.sampling_params import SamplingParams

@@ -9,6 +9,10 @@ from lazyengine.internals.gradio import leave_queue_when
 _scope: contextvars.ContextVar[CancelScope] = contextvars.ContextVar("lazyengine_cancel_scope")
 
 
+class Cancelled(Exception):
+    """Ends work whose result nobody waits for any more."""
+
+
 class CancelScope:
     """A stream that is opened in ``context`` ends soon after any thread sets ``cancelled``.
 
@@ -28,3 +32,9 @@ class CancelScope:
 def is_cancelled(context: contextvars.Context) -> bool:
     scope = context.get(_scope)
     return scope is not None and scope.cancelled
+
+
+def raise_if_cancelled() -> None:
+    """For slow work that is done while a stream is being opened."""
+    if is_cancelled(contextvars.copy_context()):
+        raise Cancelled

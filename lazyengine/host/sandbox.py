@@ -23,7 +23,6 @@ from lazyengine.host.fork_retry import retry_fork
 T = TypeVar("T")
 
 POLL_S = 0.02
-_NICENESS = 10
 # A fork can inherit a lock that is held, and then uses no CPU time. No load slows a call this many times.
 _HUNG = 100
 # To grow by 64 MiB, malloc reserves twice that.
@@ -35,48 +34,60 @@ class OverBudget(Exception):
     """A call took more CPU time, memory or stack than it had. The sandbox is closed."""
 
 
-class Cancelled(Exception):
-    """Nobody waits for the result any more."""
-
-
 def can_fork() -> bool:
     return sys.platform == "linux" and hasattr(os, "fork")
 
 
-def own_bytes(name: str) -> int:
-    """One of the sizes that Linux keeps for this process, such as "VmData", or 0 if it has none so named."""
-    found = re.search(rf"^{name}:\s+(\d+) kB".encode(), Path("/proc/self/status").read_bytes(), re.M)
+def _size(name: str, pid: int | str = "self") -> int:
+    """One of the sizes that Linux keeps for a process, in bytes, or 0 if it has none so named."""
+    status = Path(f"/proc/{pid}/status").read_bytes()
+    found = re.search(rf"^{name}:\s+(\d+) kB".encode(), status, re.M)
     return 1024 * int(found[1]) if found else 0
+
+
+def private_bytes(pid: int | str = "self") -> int:
+    """A process's memory in RAM, less its files and arenas if the kernel tells those apart."""
+    return _size("RssAnon", pid) or _size("VmRSS", pid)
 
 
 class Sandbox(Generic[T]):
     """A copy of ``function`` and of all that it refers to, which keeps its state from call to call.
 
-    It may grow by ``memory`` bytes in all, and yields the CPU to its parent. One thread at a time may use it.
+    It may grow by ``memory`` bytes in all. One thread at a time may use it.
     Off Linux the function runs in this process, and only ``stack`` holds.
     """
 
-    def __init__(self, function: Callable[..., T], memory: int, stack: int) -> None:
+    def __init__(self, function: Callable[..., T], memory: int, stack: int, niceness: int = 0) -> None:
         self._stack = stack
         self._pid: int | None = None
         self._unforked = None if can_fork() else function
         if self._unforked is not None:
             return
         try:
+            self._inherited = private_bytes()
             self._pipe, theirs = Pipe()
             with theirs:
                 self._pid = retry_fork(os.fork)
                 if not self._pid:
-                    _live(function, theirs, memory, stack)
+                    _live(function, theirs, memory, stack, niceness)
         except OSError as error:
             raise _cannot_start(error) from error
 
-    def call(self, arguments: tuple[Any, ...], seconds: float, cancelled: Callable[[], bool]) -> T:
-        """Call the function, with ``seconds`` of CPU time. Whatever this raises closes the sandbox."""
+    @property
+    def grown_bytes(self) -> int:
+        with contextlib.suppress(OSError):  # it has died
+            return max(0, private_bytes(self._pid) - self._inherited) if self._pid else 0
+        return 0
+
+    def call(self, arguments: tuple[Any, ...], seconds: float, check: Callable[[], None]) -> T:
+        """Call the function, with ``seconds`` of CPU time. Whatever this raises closes the sandbox.
+
+        ``check`` is called first and then every ``POLL_S``, and may raise to give up.
+        """
         if (function := self._unforked) is not None:
             return _on_stack(self._stack, lambda: function(*arguments))
         try:
-            result, error = self._ask(arguments, seconds, cancelled)
+            result, error = self._ask(arguments, seconds, check)
             if error is not None:
                 raise error
         except BaseException:
@@ -94,14 +105,14 @@ class Sandbox(Generic[T]):
             self._pipe.close()
 
     def _ask(
-        self, arguments: tuple[Any, ...], seconds: float, cancelled: Callable[[], bool]
+        self, arguments: tuple[Any, ...], seconds: float, check: Callable[[], None]
     ) -> tuple[T, Exception | None]:
         deadline = time.perf_counter() + _HUNG * seconds
+        check()
         with contextlib.suppress(ConnectionError):
             self._pipe.send((arguments, seconds))
         while not self._pipe.poll(POLL_S):
-            if cancelled():
-                raise Cancelled
+            check()
             # Another fork may hold its end of the pipe open.
             if not (self._is_alive() or self._pipe.poll()) or time.perf_counter() > deadline:
                 raise OverBudget
@@ -119,7 +130,7 @@ class Sandbox(Generic[T]):
         return self._pid is not None
 
 
-def _live(function: Callable[..., object], pipe: Any, memory: int, stack: int) -> NoReturn:
+def _live(function: Callable[..., object], pipe: Any, memory: int, stack: int, niceness: int) -> NoReturn:
     try:
         gc.freeze()  # a collection would run the parent's finalisers, and copy every shared page
         faulthandler.disable()
@@ -129,7 +140,7 @@ def _live(function: Callable[..., object], pipe: Any, memory: int, stack: int) -
         # The parent's ports and file locks must not last as long as we do, and a crash here is no news.
         os.closerange(0, pipe.fileno())
         os.closerange(pipe.fileno() + 1, max(map(int, os.listdir("/proc/self/fd"))) + 1)
-        os.nice(_NICENESS)
+        os.nice(niceness)
         _on_stack(stack, lambda: _serve(function, pipe, memory))
     except LazyEngineError as error:
         pipe.recv()
@@ -157,9 +168,9 @@ def _limit(memory: int) -> None:
 
     for kind, most in (
         (resource.RLIMIT_CORE, 1),  # with 0, Linux would still pipe the core to a crash reporter
-        (resource.RLIMIT_DATA, own_bytes("VmData") + memory),
+        (resource.RLIMIT_DATA, _size("VmData") + memory),
         # Some kernels ignore the limit on data.
-        (resource.RLIMIT_AS, own_bytes("VmSize") + memory + _RESERVED_BYTES),
+        (resource.RLIMIT_AS, _size("VmSize") + memory + _RESERVED_BYTES),
     ):
         set_by_user = [limit for limit in resource.getrlimit(kind) if limit != resource.RLIM_INFINITY]
         resource.setrlimit(kind, (min([most, *set_by_user]),) * 2)

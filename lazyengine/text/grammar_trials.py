@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-import contextvars
 import threading
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import NamedTuple
 
 from lazyengine import limits
-from lazyengine.host.cancel_scope import is_cancelled
-from lazyengine.host.sandbox import POLL_S, Cancelled, OverBudget, Sandbox, can_fork
+from lazyengine.host.cancel_scope import raise_if_cancelled
+from lazyengine.host.sandbox import POLL_S, OverBudget, Sandbox, can_fork
 
 # llguidance compiles by recursion, and a chain of 1,000 `$ref`s overflows a thread's usual 8 MiB. The
 # deepest grammars within MAX_GRAMMAR_BYTES take under a third of this.
 DEEP_STACK_BYTES = 512 * 2**20
+
+# Costly work gets a tenth of a core that a worker wants too.
+NICENESS = 10
 
 # The budget of the first trial. What passes it is safe to compile on any thread of a worker.
 _QUICK_S = 0.1
@@ -53,15 +54,14 @@ class GrammarTrials:
 
     def verdict(self, source: str) -> Verdict:
         """Raises ``Cancelled`` soon after the present cancel scope is."""
-        cancelled = partial(is_cancelled, contextvars.copy_context())
         if (known := self._verdicts.get(source)) is not None:
             return self._remember(source, known)
-        with contextlib.suppress(OverBudget), _turn(self._quick_turns, cancelled):
-            return self._remember(source, self._verdicts.get(source) or self._try_quickly(source, cancelled))
-        with _turn(self._full_turn, cancelled):
-            return self._remember(source, self._verdicts.get(source) or self._try_fully(source, cancelled))
+        with contextlib.suppress(OverBudget), _turn(self._quick_turns):
+            return self._remember(source, self._verdicts.get(source) or self._try_quickly(source))
+        with _turn(self._full_turn):
+            return self._remember(source, self._verdicts.get(source) or self._try_fully(source))
 
-    def _try_quickly(self, source: str, cancelled: Callable[[], bool]) -> Verdict:
+    def _try_quickly(self, source: str) -> Verdict:
         if not can_fork():
             raise OverBudget  # nothing would keep it to a small budget
         try:
@@ -69,7 +69,7 @@ class GrammarTrials:
             timer.cancel()
         except KeyError:
             sandbox = Sandbox(self._attempt, _QUICK_BYTES, _QUICK_STACK_BYTES)
-        verdict = sandbox.call((source, False), _QUICK_S, cancelled)
+        verdict = sandbox.call((source, False), _QUICK_S, raise_if_cancelled)
         timer = threading.Timer(_IDLE_S, self._retire, [sandbox])
         timer.daemon = True
         self._idle[sandbox] = timer
@@ -80,11 +80,11 @@ class GrammarTrials:
         if self._idle.pop(sandbox, None) is not None:
             sandbox.close()
 
-    def _try_fully(self, source: str, cancelled: Callable[[], bool]) -> Verdict:
+    def _try_fully(self, source: str) -> Verdict:
         seconds, memory = limits.MAX_COMPILE_SECONDS, limits.MAX_COMPILE_BYTES
         try:
-            with contextlib.closing(Sandbox(self._attempt, memory, DEEP_STACK_BYTES)) as sandbox:
-                return sandbox.call((source, True), seconds, cancelled)
+            with contextlib.closing(Sandbox(self._attempt, memory, DEEP_STACK_BYTES, NICENESS)) as sandbox:
+                return sandbox.call((source, True), seconds, raise_if_cancelled)
         except OverBudget:
             return Verdict(error=f"compiling it takes over {seconds:g} s of CPU time or {memory >> 20} MiB")
 
@@ -98,12 +98,11 @@ class GrammarTrials:
 
 
 @contextlib.contextmanager
-def _turn(turns: threading.Semaphore, cancelled: Callable[[], bool]) -> Iterator[None]:
-    while not cancelled():
-        if turns.acquire(timeout=POLL_S):
-            try:
-                yield
-            finally:
-                turns.release()
-            return
-    raise Cancelled
+def _turn(turns: threading.Semaphore) -> Iterator[None]:
+    while not turns.acquire(timeout=POLL_S):
+        raise_if_cancelled()
+    try:
+        raise_if_cancelled()
+        yield
+    finally:
+        turns.release()

@@ -66,8 +66,9 @@ class JobGuides:
         self._open: dict[Sequence, _DeferredGuide] = {}
         self._thread: GuideThread | None = None
         self._round: list[Sequence] = []
-        self._states: concurrent.futures.Future[list[GuideState]] | None = None
+        self._states: concurrent.futures.Future[tuple[list[GuideState], float]] | None = None
         self._started = 0.0
+        self._last_round_s = 0.0
 
     @property
     def busy(self) -> bool:
@@ -90,12 +91,13 @@ class JobGuides:
     def collect(self, patience_s: float, at_least_s: float = 0.0) -> list[Sequence]:
         """The sequences that have ceased to be pending. It raises what their guides raised.
 
-        It waits until the round is ``patience_s`` old, and for ``at_least_s`` in any case.
+        It waits for ``at_least_s``, or until the round is ``patience_s`` old if that was enough for the last.
         """
         if self._states is None:
             return []
+        left_s = self._started + patience_s - time.perf_counter() if self._last_round_s <= patience_s else 0
         try:
-            states = self._states.result(max(at_least_s, self._started + patience_s - time.perf_counter()))
+            states, self._last_round_s = self._states.result(max(at_least_s, left_s))
         except concurrent.futures.TimeoutError:
             return []
         self._states = None

@@ -15,6 +15,10 @@ from lazyengine.worker.running_job import RunningJob
 # Tokens after the first travel in batches: one message costs as much as a step of a small model.
 FLUSH_S = 0.02
 _MIN_BUDGET = 16
+# The others wait for a job's masks as long as the last step took, but no less and no more than these.
+_PATIENCE_S = 0.001, 0.05
+# While every job waits for masks, how often the loop looks for new jobs and cancels.
+_GUIDE_POLL_S = 0.002
 
 
 class Loop:
@@ -46,14 +50,15 @@ class Loop:
         now = time.monotonic()
         for job in self.jobs:
             self._enforce_limits(job, now)
-        try:
-            self._note(self.engine.step(self._budget(now)))
-        except SequenceDoesNotFit as failure:
-            job = self._owners[failure.sequence]
-            self._withdraw(job)
-            self._flush()
-            self._dismiss(job)
-            job.send(Failed.of(failure.error, fatal=False))
+        if self._all_wait_for_guides():
+            self.engine.device.heartbeat.beat()
+            self.engine.wake()  # or the wait would count as one long step, and end a lease early
+        else:
+            try:
+                self._note(self.engine.step(self._budget(now)))
+            except SequenceDoesNotFit as failure:
+                self._fail(self._owners[failure.sequence], failure.error)
+        self._follow_guides(min(max(time.monotonic() - now, _PATIENCE_S[0]), _PATIENCE_S[1]))
         over = [job for job in self.jobs if job.ended]
         if over or now - self._flushed >= FLUSH_S or not all(job.heard_from for job in self.jobs):
             self._flush()
@@ -61,6 +66,34 @@ class Loop:
             if self._is_saved(job, now):
                 self._dismiss(job)
                 job.send(job.done(self.engine))
+
+    def _all_wait_for_guides(self) -> bool:
+        return bool(self.jobs) and all(job.guides.busy and not job.ended for job in self.jobs)
+
+    def _follow_guides(self, patience_s: float) -> None:
+        """Have the next masks computed, and end the sequences that their guides find complete."""
+        for job in list(self.jobs):
+            try:
+                job.guides.start()
+            except RuntimeError as error:  # no thread could be started
+                self._fail(job, error)
+        for job in list(self.jobs):
+            at_least_s = _GUIDE_POLL_S / len(self.jobs) if self._all_wait_for_guides() else 0
+            try:
+                followed = job.guides.collect(patience_s, at_least_s)
+            except Exception as error:
+                self._fail(job, error)
+                continue
+            for sequence in followed:
+                if (finish := sequence.verdict()) is not None:
+                    self.engine.scheduler.end(sequence, finish)
+                    self._note([sequence])
+
+    def _fail(self, job: RunningJob, error: Exception) -> None:
+        self._withdraw(job)
+        self._flush()
+        self._dismiss(job)
+        job.send(Failed.of(error, fatal=False))
 
     def _note(self, sequences: list[Sequence]) -> None:
         self._changed.update(dict.fromkeys(sequences))
@@ -116,5 +149,6 @@ class Loop:
 
     def _dismiss(self, job: RunningJob) -> None:
         self.jobs.remove(job)
+        job.guides.close()
         for sequence in job.sequences:
             del self._owners[sequence]

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import time
 from collections.abc import Callable
 from typing import Any
-
-from llguidance import LLMatcher
 
 from lazyengine.core.cost_model import RESERVE_S, Timing
 from lazyengine.core.request import Request
@@ -18,6 +15,7 @@ from lazyengine.outputs import LeaseReport
 from lazyengine.text.detokenizer import Detokenizer
 from lazyengine.text.grammars import Vocabulary
 from lazyengine.text.guide import AnswerGuide
+from lazyengine.worker.job_guides import JobGuides
 from lazyengine.worker.protocol import Done, Job, Message
 
 
@@ -40,7 +38,7 @@ class RunningJob:
         vocabulary: Vocabulary,
         beat: Callable[[], None],
     ) -> None:
-        """It compiles each request's grammar, and calls ``beat`` after each."""
+        """It calls ``beat`` after each request."""
         now = time.monotonic()
         priority = time.monotonic_ns()
         self.speed = job.speed
@@ -51,14 +49,12 @@ class RunningJob:
         self.heard_from = False
         self.saves: int | None = None
         self._requested_s = job.seconds
-        compiled = functools.cache(vocabulary.matcher)
         self.sequences: list[Sequence] = []
         for request in job.requests:
             find_stop = _stop_finder(request, vocabulary.tokenizer)
-            self.sequences.append(
-                Sequence(request, priority, find_stop, _guide(request, vocabulary, compiled))
-            )
+            self.sequences.append(Sequence(request, priority, find_stop, _guide(request, vocabulary)))
             beat()
+        self.guides = JobGuides(self.sequences, vocabulary)
         self._live = list(self.sequences)
         timed = [(now + t, s) for s in self.sequences if (t := s.request.stops.max_time) is not None]
         self._expiries = sorted(timed, key=lambda pair: -pair[0])
@@ -108,13 +104,11 @@ class RunningJob:
         return Timing(now.nominal - before.nominal, now.real - before.real)
 
 
-def _guide(
-    request: Request, vocabulary: Vocabulary, compiled: Callable[[str], LLMatcher]
-) -> AnswerGuide | None:
-    if (guidance := request.guidance) is None:
+def _guide(request: Request, vocabulary: Vocabulary) -> AnswerGuide | None:
+    """For a thinking budget alone. ``JobGuides`` has the requests with a grammar."""
+    if (guidance := request.guidance) is None or guidance.grammar is not None:
         return None
-    matcher = None if guidance.grammar is None else compiled(guidance.grammar).deep_copy()
-    return AnswerGuide(guidance, vocabulary.index(), matcher, request.tokens[request.prompt_length :])
+    return AnswerGuide(guidance, vocabulary.index(), None, request.tokens[request.prompt_length :])
 
 
 def _stop_finder(request: Request, tokenizer: Any) -> Callable[[int], str | None] | None:

@@ -14,8 +14,8 @@ from collections.abc import Callable, Generator
 from typing import IO
 
 from lazyengine.errors import LazyEngineError
+from lazyengine.host.fork_retry import retry_fork
 from lazyengine.host.heartbeat import Heartbeat
-from lazyengine.lease.fork_retry import retry_fork
 from lazyengine.lease.process import child
 from lazyengine.lease.process.channel import Channel, socket_pair
 from lazyengine.worker.protocol import Done, Failed, Job, Message, Progress, WorkerDied

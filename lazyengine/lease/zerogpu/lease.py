@@ -23,6 +23,7 @@ from typing import Any
 import spaces
 
 from lazyengine.errors import LazyEngineError, LeaseRefused
+from lazyengine.host.zerogpu import in_zerogpu_worker
 from lazyengine.internals.gradio import check_gradio
 from lazyengine.internals.spaces import check_spaces, duration_factor, forget_decorated
 from lazyengine.lease.zerogpu.listener import LeaseListener
@@ -43,7 +44,8 @@ class _ForkTime:
         os.register_at_fork(before=self._note)  # forking a large process takes a while itself
 
     def _note(self) -> None:
-        self._time = time.monotonic()
+        if not in_zerogpu_worker():  # a worker forks too, for a costly grammar
+            self._time = time.monotonic()
 
     def take(self) -> float | None:
         """The time of the fork for a worker's first lease, and None for its later ones."""

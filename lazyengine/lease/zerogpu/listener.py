@@ -19,8 +19,8 @@ from pathlib import Path
 import gradio as gr
 
 from lazyengine.errors import LeaseRefused
+from lazyengine.host.fork_retry import retry_fork
 from lazyengine.internals.spaces import is_worker_error, release_lease_behind
-from lazyengine.lease.fork_retry import retry_fork
 from lazyengine.worker.protocol import Job, Message, Reassembler, Started, WorkerDied
 
 # A job that fits the pipe's buffer is written without blocking. Writing a longer one to a worker that
