@@ -31,22 +31,15 @@ MAX_LOGPROBS = 20
 # as UTF-8. Each lease compiles it again, on the visitor's quota.
 MAX_GRAMMAR_BYTES = 128 * 1024
 
-# Compiling one grammar, with its first mask. Times here are CPU time, so a busy machine refuses no more.
-# A schema of 1,600 properties, close to MAX_GRAMMAR_BYTES, takes 0.3 s and 20 MiB.
+# Compiling one grammar, with its first mask. Times are CPU time, so a busy machine refuses no more.
 MAX_COMPILE_SECONDS = 10
 MAX_COMPILE_BYTES = 256 * 1024 * 1024
 
-# Past the next three, an answer ends with stop_reason="grammar". First, taking one token and computing the
-# next mask. With 150k tokens, schemas take 0.1 ms on average and up to 20 ms.
+# Past the next two, an answer ends with stop_reason="grammar". First, taking a token and computing a mask.
 MAX_MASK_SECONDS = 2
 
-# Compiling a grammar again in a lease, and replaying what one answer already has.
-MAX_RESUME_SECONDS = 20
-
-# What one call's grammars may grow by while they are followed. While all the calls of a worker together are
-# over it, so is each that holds more than an equal share, and more than the second figure.
-MAX_GUIDE_BYTES = 320 * 1024 * 1024
-ASSURED_GUIDE_BYTES = 32 * 1024 * 1024
+# What a grammar and all of a call's answers to it may hold in a worker.
+MAX_GUIDE_BYTES = 384 * 1024 * 1024
 
 # The parser weighs every choice at the first token, and gives up at 2,000 alternatives.
 MAX_CHOICES = 1024

@@ -77,7 +77,8 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return bool(self._in_flight or self.scheduler.running or self.scheduler.waiting or self._cache.saving)
+        queue = self.scheduler.queue
+        return bool(self._in_flight or queue.running or queue.has_waiting or self._cache.saving)
 
     def step(self, budget: int | None = None) -> list[Sequence]:
         """Plan and launch a step, commit the oldest if enough are in flight, and return its sequences."""
@@ -115,6 +116,11 @@ class Engine:
         self._lap_start = time.monotonic()
         self.last_step_s = 0.0
 
+    def sit_out(self) -> None:
+        """Take no step, for want of masks. The wait is no stall, and says nothing of the device's speed."""
+        self.device.heartbeat.beat()
+        self._lap("decode")
+
     def close(self) -> None:
         """Stop touching the device and the store. Drop the engine afterwards, to free its memory."""
         try:
@@ -145,15 +151,14 @@ class Engine:
         return [span.sequence for span in in_flight.step.spans]
 
     def _wait_for_memory(self) -> None:
-        """Nothing could be scheduled. Pages may come back from a save, or from another process."""
+        """Nothing could be scheduled. Pages may come back from a save, a sequence or another process."""
         if self._cache.saving:
             self.exchange_saves(timeout=0.01)
             self._lap("save")
-        elif any(sequence.waits_for_guide for sequence in self.scheduler.running):
-            self.device.heartbeat.beat()
+        elif self.scheduler.waits_for_guides:
             time.sleep(0.001)
-            self.wake()
-        elif sequence := next(iter(self.scheduler.running), None) or self.scheduler.next_waiting():
+            self.sit_out()
+        elif sequence := next(iter(self.scheduler.running), None) or self.scheduler.queue.head():
             if not self.pool.allows(sequence.length) or time.monotonic() - self._lap_start > MEMORY_WAIT_S:
                 raise SequenceDoesNotFit(sequence, self.pool.too_small(sequence.length))
             self.device.heartbeat.beat()

@@ -6,23 +6,24 @@ import contextlib
 import faulthandler
 import gc
 import os
-import re
 import signal
 import sys
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
+from functools import partial
 from multiprocessing.connection import Pipe
 from pathlib import Path
 from typing import Any, Generic, NoReturn, TypeVar
 
-from lazyengine.errors import LazyEngineError
 from lazyengine.host.fork_retry import retry_fork
 
 T = TypeVar("T")
 
 POLL_S = 0.02
+# How soon a sandbox notices that its parent has been killed.
+_ORPHAN_S = 0.25
 # A fork can inherit a lock that is held, and then uses no CPU time. No load slows a call this many times.
 _HUNG = 100
 # To grow by 64 MiB, malloc reserves twice that.
@@ -35,19 +36,7 @@ class OverBudget(Exception):
 
 
 def can_fork() -> bool:
-    return sys.platform == "linux" and hasattr(os, "fork")
-
-
-def _size(name: str, pid: int | str = "self") -> int:
-    """One of the sizes that Linux keeps for a process, in bytes, or 0 if it has none so named."""
-    status = Path(f"/proc/{pid}/status").read_bytes()
-    found = re.search(rf"^{name}:\s+(\d+) kB".encode(), status, re.M)
-    return 1024 * int(found[1]) if found else 0
-
-
-def private_bytes(pid: int | str = "self") -> int:
-    """A process's memory in RAM, less its files and arenas if the kernel tells those apart."""
-    return _size("RssAnon", pid) or _size("VmRSS", pid)
+    return sys.platform == "linux"
 
 
 class Sandbox(Generic[T]):
@@ -63,21 +52,16 @@ class Sandbox(Generic[T]):
         self._unforked = None if can_fork() else function
         if self._unforked is not None:
             return
-        try:
-            self._inherited = private_bytes()
-            self._pipe, theirs = Pipe()
-            with theirs:
-                self._pid = retry_fork(os.fork)
-                if not self._pid:
-                    _live(function, theirs, memory, stack, niceness)
-        except OSError as error:
-            raise _cannot_start(error) from error
-
-    @property
-    def grown_bytes(self) -> int:
-        with contextlib.suppress(OSError):  # it has died
-            return max(0, private_bytes(self._pid) - self._inherited) if self._pid else 0
-        return 0
+        parent = os.getpid()
+        self._pipe, theirs = Pipe()
+        with theirs:
+            self._pid = retry_fork(os.fork)
+            if not self._pid:
+                try:
+                    _settle_in(theirs, niceness)
+                    _live(partial(_serve, function, theirs, memory), theirs, stack, parent)
+                finally:
+                    os._exit(0)
 
     def call(self, arguments: tuple[Any, ...], seconds: float, check: Callable[[], None]) -> T:
         """Call the function, with ``seconds`` of CPU time. Whatever this raises closes the sandbox.
@@ -85,7 +69,7 @@ class Sandbox(Generic[T]):
         ``check`` is called first and then every ``POLL_S``, and may raise to give up.
         """
         if (function := self._unforked) is not None:
-            return _on_stack(self._stack, lambda: function(*arguments))
+            return _start(self._stack, partial(function, *arguments)).result()
         try:
             result, error = self._ask(arguments, seconds, check)
             if error is not None:
@@ -130,23 +114,27 @@ class Sandbox(Generic[T]):
         return self._pid is not None
 
 
-def _live(function: Callable[..., object], pipe: Any, memory: int, stack: int, niceness: int) -> NoReturn:
+def _settle_in(pipe: Any, niceness: int) -> None:
+    gc.freeze()  # a collection would run the parent's finalisers, and copy every shared page
+    faulthandler.disable()
+    # Ctrl-C and a hang-up reach the whole group, and the parent decides.
+    signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - {signal.SIGPROF})
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    # The parent's ports and file locks must not last as long as we do, and a crash here is no news.
+    os.closerange(0, pipe.fileno())
+    os.closerange(pipe.fileno() + 1, max(map(int, os.listdir("/proc/self/fd"))) + 1)
+    os.nice(niceness)
+
+
+def _live(serve: Callable[[], None], pipe: Any, stack: int, parent: int) -> None:
     try:
-        gc.freeze()  # a collection would run the parent's finalisers, and copy every shared page
-        faulthandler.disable()
-        # Ctrl-C and a hang-up reach the whole group, and the parent decides.
-        signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - {signal.SIGPROF})
-        signal.signal(signal.SIGPROF, signal.SIG_DFL)
-        # The parent's ports and file locks must not last as long as we do, and a crash here is no news.
-        os.closerange(0, pipe.fileno())
-        os.closerange(pipe.fileno() + 1, max(map(int, os.listdir("/proc/self/fd"))) + 1)
-        os.nice(niceness)
-        _on_stack(stack, lambda: _serve(function, pipe, memory))
-    except LazyEngineError as error:
+        serving = _start(stack, serve)
+    except RuntimeError as error:
         pipe.recv()
         pipe.send((None, error))
-    finally:
-        os._exit(0)
+        return
+    while os.getppid() == parent and not wait([serving], _ORPHAN_S).done:
+        pass
 
 
 def _serve(function: Callable[..., object], pipe: Any, memory: int) -> NoReturn:
@@ -176,7 +164,13 @@ def _limit(memory: int) -> None:
         resource.setrlimit(kind, (min([most, *set_by_user]),) * 2)
 
 
-def _on_stack(size: int, work: Callable[[], T]) -> T:
+def _size(name: str) -> int:
+    """One of the sizes that Linux keeps for this process, in bytes."""
+    after = Path("/proc/self/status").read_bytes().partition(f"\n{name}:".encode())[2]
+    return 1024 * int(after.split()[0])
+
+
+def _start(stack: int, work: Callable[[], T]) -> Future[T]:
     result: Future[T] = Future()
 
     def run() -> None:
@@ -187,18 +181,9 @@ def _on_stack(size: int, work: Callable[[], T]) -> T:
 
     # The size is a setting of the whole process, and a fork can inherit a lock that is held.
     with _STARTING.setdefault(os.getpid(), threading.Lock()):
-        usual = threading.stack_size(size)
+        usual = threading.stack_size(stack)
         try:
             threading.Thread(target=run, name="lazyengine-sandbox", daemon=True).start()
-        except RuntimeError as error:
-            raise _cannot_start(error) from error
         finally:
             threading.stack_size(usual)
-    return result.result()
-
-
-def _cannot_start(error: Exception) -> LazyEngineError:
-    return LazyEngineError(
-        f"The engine could not start a helper process ({error}). Free memory, or raise the limits on address "
-        "space, processes and open files."
-    )
+    return result

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import functools
 import json
+import math
 import os
 import re
+from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -15,6 +17,7 @@ from llguidance.gbnf_to_lark import any_to_lark
 from tokenizers import Tokenizer
 
 from lazyengine.errors import InvalidRequest
+from lazyengine.host.exhaustion import naming_exhaustion
 from lazyengine.structured_outputs import StructuredOutputsParams
 from lazyengine.text.grammar_trials import GrammarTrials, Verdict
 
@@ -32,6 +35,8 @@ _ROOT = {"lark_grammar": '%llguidance {"no_forcing": true}\nstart: @first'}
 # byte, however quickly they compiled. Each takes one of these signs. 500 cost some 10 ms and 2 MiB.
 _OPTIONAL = re.compile(r'[?*|]|\{(?!["}])')
 _FEW_OPTIONALS = 500
+# Lark copies a terminal into each that uses it, so a few lines can stand for any number of pieces.
+_TERMINAL = re.compile(r"_?[A-Z][A-Z0-9_-]*")
 
 # It stands before a grammar that a worker must not compile or follow in its own process.
 _COSTLY = "costly "
@@ -113,7 +118,8 @@ class Vocabulary:
         attempt = functools.partial(_attempt, self.index(field, what))
         trials = self._trials.get(pid := os.getpid()) or self._trials.setdefault(pid, GrammarTrials(attempt))
         whole = [_ROOT, {**parts[0], "name": "first"}, *parts[1:]]
-        verdict = trials.verdict(json.dumps(whole, ensure_ascii=False))
+        with naming_exhaustion():
+            verdict = trials.verdict(json.dumps(whole, ensure_ascii=False))
         if verdict.error:
             raise _unusable(field, what or field, verdict.error)
         return verdict.grammar
@@ -135,12 +141,12 @@ def _without_limits(backend: Tokenizer) -> str:
 def _attempt(index: LLTokenizer, source: str, costly: bool) -> Verdict:
     """Compile the parts in `source`, and compute the first mask. It runs in a sandbox."""
     parts = json.loads(source)
+    copies = 1
     try:
         for part in parts:
             if "lark_or_gbnf" in part:
-                # A few rules can stand for any amount of work at a later token.
-                costly = True
-                part["lark_grammar"] = any_to_lark(part.pop("lark_or_gbnf"))
+                part["lark_grammar"] = lark = any_to_lark(part.pop("lark_or_gbnf"))
+                copies *= _most_copies(lark)
         grammar = json.dumps({"grammars": parts}, ensure_ascii=False)
         matcher = _compile(index, grammar)
     except MemoryError:
@@ -150,9 +156,14 @@ def _attempt(index: LLTokenizer, source: str, costly: bool) -> Verdict:
     matcher.compute_bitmask()
     if matcher.is_error():
         return Verdict(error=matcher.get_error().replace("NoExtensionBias", "no text matches it"))
-    if costly or len(_OPTIONAL.findall(grammar)) > _FEW_OPTIONALS:
+    if costly or copies * len(_OPTIONAL.findall(grammar)) > _FEW_OPTIONALS:
         return Verdict(_COSTLY + grammar)
     return Verdict(grammar)
+
+
+def _most_copies(lark: str) -> int:
+    """A bound on how often one piece of a terminal is copied. One mention of a name is its definition."""
+    return math.prod(max(1, mentions - 1) for mentions in Counter(_TERMINAL.findall(lark)).values())
 
 
 def _compile(index: LLTokenizer, grammar: str) -> LLMatcher:

@@ -40,7 +40,7 @@ class AnswerGuide:
         if thinking.begun:
             self._begin_reasoning()
         for token in sampled:
-            self._take(token)
+            self.advance(token)
 
     @property
     def active(self) -> bool:
@@ -74,11 +74,7 @@ class AnswerGuide:
             return _bytes(int.from_bytes(self._allowed, "little") | 1 << first)
         return self._allowed
 
-    def advance(self, token: int) -> bool:
-        self._take(token)
-        return self.complete
-
-    def _take(self, token: int) -> None:
+    def advance(self, token: int) -> None:
         if self._forced:
             del self._forced[0]
         elif self._stage is _Stage.REASONING:

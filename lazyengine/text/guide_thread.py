@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import queue
 import threading
 import time
@@ -14,20 +13,16 @@ from llguidance import LLMatcher
 from lazyengine import limits
 from lazyengine.core.request import Guidance
 from lazyengine.host.cancel_scope import Cancelled
-from lazyengine.host.sandbox import POLL_S, OverBudget, Sandbox, private_bytes
+from lazyengine.host.sandbox import OverBudget, Sandbox
 from lazyengine.text.grammar_trials import DEEP_STACK_BYTES, NICENESS
 from lazyengine.text.grammars import Vocabulary, is_costly
 from lazyengine.text.guide import AnswerGuide
 
-# A job moves to a sandbox once it is this far behind a pace that ordinary schemas beat tenfold.
-_PACE_S = 0.001
+# A job moves to a sandbox once its tokens are this far behind a pace that ordinary schemas beat tenfold.
+_PACE_S = 0.002
 _BEHIND_S = 0.05
-# It also does once the process has grown by this much, which is looked at after so much of its CPU time.
-_GROWTH_BYTES = 64 * 2**20
-_LOOK_S = 0.05
-
-# By process, how much each job's sandbox has grown.
-_GROWN: dict[int, dict[GuideThread, int]] = {}
+# It also does after so much CPU time in all, which bounds the memory that it takes in the worker.
+_IN_PROCESS_S = 1.0
 
 
 class Answer(NamedTuple):
@@ -47,30 +42,42 @@ class GuideState(NamedTuple):
 
 
 _GIVEN_UP = GuideState(None, complete=True, stuck=True)
-_Round = tuple[list[Answer], list[int], Future[tuple[list[GuideState], float]]]
-_Order = tuple[int, Guidance | None, list[int], list[int]]
+
+
+class _Order(NamedTuple):
+    """The next work on an answer's guide, which is built first if there is ``guidance``."""
+
+    id: int
+    guidance: Guidance | None
+    tokens: list[int]
+    wants_state: bool
+    ended: list[int]  # the answers whose guides can go
 
 
 class _Guides:
-    """A job's guides, which a fork takes along as they stand. The answers to one grammar share its lexer."""
+    """A job's guides, which a fork takes along as they stand. The answers to a grammar compile it once."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
         self._guides: dict[int, AnswerGuide] = {}
         self._compiled: dict[int, tuple[str, LLMatcher]] = {}
 
-    def follow(self, id: int, guidance: Guidance | None, tokens: list[int], ended: list[int]) -> GuideState:
-        """An answer comes first with its ``guidance`` and all its tokens, and then with each new token."""
-        if guidance is not None:
-            assert guidance.grammar is not None
-            _, matcher = self._compiled[id] = self._compile(guidance.grammar)
-            index = self._vocabulary.index()
-            self._guides[id] = AnswerGuide(guidance, index, matcher.deep_copy(), tokens[:-1])
-        for other in ended:
+    def obey(self, order: _Order) -> GuideState | None:
+        if order.guidance is not None:
+            assert order.guidance.grammar is not None
+            _, matcher = self._compiled[order.id] = self._compile(order.guidance.grammar)
+            self._guides[order.id] = AnswerGuide(
+                order.guidance, self._vocabulary.index(), matcher.deep_copy()
+            )
+        for other in order.ended:
             del self._guides[other], self._compiled[other]
-        guide = self._guides[id]
-        complete = bool(tokens) and guide.advance(tokens[-1])
-        return GuideState(guide.mask(), complete or guide.stuck, guide.stuck)
+        guide = self._guides[order.id]
+        for token in order.tokens:
+            guide.advance(token)
+        if not order.wants_state:
+            return None
+        mask = guide.mask()
+        return GuideState(mask, guide.stuck or (bool(order.tokens) and guide.complete), guide.stuck)
 
     def _compile(self, grammar: str) -> tuple[str, LLMatcher]:
         known = (compiled for compiled in self._compiled.values() if compiled[0] == grammar)
@@ -78,107 +85,114 @@ class _Guides:
 
 
 class GuideThread:
-    """Where a guide runs never changes what it allows, so a clock may decide that."""
+    """Only a sandbox can stop llguidance, but a fork costs a lease more than an ordinary schema does.
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    So a job stays in the worker until it proves costly. Where a guide runs never changes what it allows.
+    """
+
+    def __init__(self, vocabulary: Vocabulary, num_grammars: int) -> None:
         self._vocabulary = vocabulary
-        self._rounds: queue.SimpleQueue[_Round | None] = queue.SimpleQueue()
+        self._memory = num_grammars * limits.MAX_GUIDE_BYTES
+        self._rounds: queue.SimpleQueue[tuple[list[Answer], list[int], Future[list[GuideState]]] | None]
+        self._rounds = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._serve, name="lazyengine-guide", daemon=True)
         self._closed = False
         self._guides = _Guides(vocabulary)
+        self._sandbox: Sandbox[GuideState | None] | None = None
         self._known: set[int] = set()  # the answers that have a guide
         self._ended: list[int] = []  # those whose guide has yet to be dropped
         self._given_up: set[str | None] = set()  # grammars
         self._costly = False
         self._behind_s = 0.0
-        self._since_look_s = 0.0
-        self._least_bytes = float("inf")
-        self._sandbox: Sandbox[GuideState] | None = None
-        self._grown = _GROWN.setdefault(os.getpid(), {})
-        self._weighed = 0.0
-        threading.Thread(target=self._serve, name="lazyengine-guide", daemon=True).start()
 
-    def submit(self, answers: list[Answer], ended: list[int]) -> Future[tuple[list[GuideState], float]]:
-        """The state of each of ``answers``, which are new or have grown by a token, and the seconds taken."""
-        result: Future[tuple[list[GuideState], float]] = Future()
+    def submit(self, answers: list[Answer], ended: list[int]) -> Future[list[GuideState]]:
+        """The state of each of ``answers``, which are new or have grown by a token."""
+        result: Future[list[GuideState]] = Future()
         self._rounds.put((answers, ended, result))
+        if self._thread.ident is None:
+            try:
+                self._thread.start()
+            except RuntimeError as error:
+                result.set_exception(error)
         return result
 
     def close(self) -> None:
-        """It returns at once, and a finaliser may call it."""
+        """It returns at once."""
         self._closed = True
         self._rounds.put(None)
 
     def _serve(self) -> None:
         while (work := self._rounds.get()) is not None:
             answers, ended, result = work
-            started = time.perf_counter()
             self._ended += self._known.intersection(ended)
             self._known.difference_update(ended)
             try:
-                result.set_result(
-                    ([self._follow(answer) for answer in answers], time.perf_counter() - started)
-                )
-            except BaseException as error:
+                result.set_result([self._state(answer) for answer in answers])
+            except Exception as error:
                 result.set_exception(error)
+            except BaseException as panic:  # Rust's, which would end every job
+                result.set_exception(RuntimeError(panic))
         self._forget()
 
-    def _follow(self, answer: Answer) -> GuideState:
-        id, guidance, tokens = answer
-        if self._closed or guidance.grammar in self._given_up:
+    def _state(self, answer: Answer) -> GuideState:
+        if answer.guidance.grammar in self._given_up:
             return _GIVEN_UP
-        ended, self._ended = self._ended, []
         try:
-            if id in self._known:
-                return self._call((id, None, tokens[-1:], ended), limits.MAX_MASK_SECONDS)
-            self._known.add(id)
-            # Taking a token holds the GIL, so replaying an answer here would slow the device thread.
-            self._costly |= bool(tokens) or is_costly(guidance.grammar)
-            return self._call((id, guidance, tokens, ended), limits.MAX_RESUME_SECONDS)
+            if answer.id not in self._known:
+                self._open(answer)
+            state = self._follow(answer.id, answer.tokens[-1:], wants_state=True)
         except OverBudget:
-            self._given_up.add(guidance.grammar)
+            self._given_up.add(answer.guidance.grammar)
             self._forget()  # the answers to other grammars are then rebuilt from their tokens
             return _GIVEN_UP
+        assert state is not None
+        return state
 
-    def _call(self, order: _Order, seconds: float) -> GuideState:
+    def _open(self, answer: Answer) -> None:
+        """Build an answer's guide, and give it all its tokens but the last."""
+        self._known.add(answer.id)
+        self._costly |= is_costly(answer.guidance.grammar)
+        # It has compiled within the budget once, and a slower run must not end it now.
+        self._call(answer.id, answer.guidance, [], False, 2 * limits.MAX_COMPILE_SECONDS)
+        for index, token in enumerate(answer.tokens[:-1]):
+            if self._costly:
+                self._follow(answer.id, answer.tokens[index:-1], wants_state=False)
+                break
+            self._follow(answer.id, [token], wants_state=False)
+
+    def _follow(self, id: int, tokens: list[int], wants_state: bool) -> GuideState | None:
+        started = time.thread_time()
+        # The first mask belongs to compiling.
+        seconds = len(tokens) * limits.MAX_MASK_SECONDS or 2 * limits.MAX_COMPILE_SECONDS
+        state = self._call(id, None, tokens, wants_state, seconds)
+        now = time.thread_time()
+        self._behind_s = max(0.0, self._behind_s + now - started - _PACE_S)
+        self._costly |= self._behind_s > _BEHIND_S or now > _IN_PROCESS_S
+        if not self._sandbox and now - started > seconds:
+            raise OverBudget
+        return state
+
+    def _call(
+        self, id: int, guidance: Guidance | None, tokens: list[int], wants_state: bool, seconds: float
+    ) -> GuideState | None:
+        self._raise_if_closed()
+        order = _Order(id, guidance, tokens, wants_state, self._ended)
+        self._ended = []
         if not self._costly:
-            started = time.thread_time()
-            state = self._guides.follow(*order)
-            self._costly = self._has_outgrown_process(time.thread_time() - started)
-            return state
+            return self._guides.obey(order)
         if self._sandbox is None:
-            self._grown[self] = 0
-            # Together they take little more of the CPU than one does.
-            niceness = NICENESS + 3 * (len(self._grown) - 1)
-            self._sandbox = Sandbox(self._guides.follow, limits.MAX_GUIDE_BYTES, DEEP_STACK_BYTES, niceness)
+            self._sandbox = Sandbox(self._guides.obey, self._memory, DEEP_STACK_BYTES, NICENESS)
             self._guides = _Guides(self._vocabulary)
-        return self._sandbox.call(order, seconds, self._check)
+        return self._sandbox.call((order,), seconds, self._raise_if_closed)
 
-    def _has_outgrown_process(self, spent_s: float) -> bool:
-        self._behind_s = max(0.0, self._behind_s + spent_s - _PACE_S)
-        self._since_look_s += spent_s
-        if self._since_look_s > _LOOK_S:  # a lexer grows for as long as it meets new states, however cheaply
-            self._since_look_s = 0.0
-            size = private_bytes()
-            self._least_bytes = min(size, self._least_bytes)
-            if size - self._least_bytes > _GROWTH_BYTES:
-                return True
-        return self._behind_s > _BEHIND_S
-
-    def _check(self) -> None:
+    def _raise_if_closed(self) -> None:
         if self._closed:
             raise Cancelled
-        if self._sandbox is not None and (now := time.perf_counter()) - self._weighed > POLL_S:
-            self._weighed = now
-            own = self._grown[self] = self._sandbox.grown_bytes
-            sizes = list(self._grown.values())
-            share = max(limits.ASSURED_GUIDE_BYTES, limits.MAX_GUIDE_BYTES / len(sizes))
-            if sum(sizes) > limits.MAX_GUIDE_BYTES and own > share:
-                raise OverBudget
 
     def _forget(self) -> None:
         self._guides = _Guides(self._vocabulary)
         self._known.clear()
-        self._grown.pop(self, None)
+        self._ended = []
         if self._sandbox is not None:
             self._sandbox.close()
             self._sandbox = None

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import concurrent.futures
-import time
-import weakref
 from collections import deque
+from concurrent.futures import Future
 
 from lazyengine.core.sequence import Sequence
 from lazyengine.text.grammars import Vocabulary
 from lazyengine.text.guide_thread import Answer, GuideState, GuideThread
 
 # How many answers are made ready before their first token, so that a batch's grammars are not all held.
-_AHEAD = 64
+_AHEAD = 256
 
 
 class _DeferredGuide:
@@ -23,9 +21,8 @@ class _DeferredGuide:
     def __init__(self, sequence: Sequence) -> None:
         request = sequence.request
         assert request.guidance is not None
-        self.answer = Answer(request.id, request.guidance, sequence.tokens[request.prompt_length :])
+        self.answer = Answer(request.id, request.guidance, list(request.answer))
         self.state: GuideState | None = None
-        self.begun = False
 
     @property
     def pending(self) -> bool:
@@ -43,80 +40,57 @@ class _DeferredGuide:
         assert self.state is not None, "a sequence is not scheduled while its guide is pending"
         return self.state.mask
 
-    def advance(self, token: int) -> bool:
+    def advance(self, token: int) -> None:
         self.answer.tokens.append(token)
         self.state = None
-        self.begun = True
-        return False
 
 
 class JobGuides:
-    """Gives a guide to each sequence with a grammar, and has all that are pending worked out in one round.
+    """Gives each of ``sequences`` a guide, and has all that are pending worked out in one round.
 
-    Building it compiles nothing and starts nothing.
+    Attributes:
+        round: The one that is under way, or has yet to be collected.
     """
 
     def __init__(self, sequences: list[Sequence], vocabulary: Vocabulary) -> None:
-        self._vocabulary = vocabulary
+        self.round: Future[list[GuideState]] | None = None
         self._unopened: deque[tuple[Sequence, _DeferredGuide]] = deque()
         for sequence in sequences:
-            if (guidance := sequence.request.guidance) is not None and guidance.grammar is not None:
-                sequence.guide = guide = _DeferredGuide(sequence)
-                self._unopened.append((sequence, guide))
+            sequence.guide = guide = _DeferredGuide(sequence)
+            self._unopened.append((sequence, guide))
         self._open: dict[Sequence, _DeferredGuide] = {}
-        self._thread: GuideThread | None = None
-        self._round: list[Sequence] = []
-        self._states: concurrent.futures.Future[tuple[list[GuideState], float]] | None = None
-        self._started = 0.0
-        self._last_round_s = 0.0
+        self._in_round: list[Sequence] = []
+        num_grammars = len({guide.answer.guidance.grammar for _, guide in self._unopened})
+        self._thread = GuideThread(vocabulary, num_grammars)
 
-    @property
-    def busy(self) -> bool:
-        return self._states is not None
+    def start(self) -> bool:
+        """Start a round if one is needed and none is under way, and say whether a running sequence waits."""
+        if self.round is not None:
+            return False
+        ended = [self._open.pop(sequence).answer.id for sequence in list(self._open) if sequence.ended]
+        self._open_next()
+        self._in_round = [sequence for sequence, guide in self._open.items() if guide.pending]
+        if self._in_round or ended:
+            self.round = self._thread.submit([self._open[each].answer for each in self._in_round], ended)
+        return any(sequence.slot is not None for sequence in self._in_round)
 
-    def start(self) -> None:
-        """Start a round, if one is needed and none is under way."""
-        if self.busy or not (self._open or self._unopened):
-            return
-        ended = self._turn_over()
-        self._round = [sequence for sequence, guide in self._open.items() if guide.pending]
-        if not self._round and not ended:
-            return
-        if self._thread is None:
-            self._thread = GuideThread(self._vocabulary)
-            weakref.finalize(self, self._thread.close).atexit = False
-        self._states = self._thread.submit([self._open[sequence].answer for sequence in self._round], ended)
-        self._started = time.perf_counter()
-
-    def collect(self, patience_s: float, at_least_s: float = 0.0) -> list[Sequence]:
-        """The sequences that have ceased to be pending. It raises what their guides raised.
-
-        It waits for ``at_least_s``, or until the round is ``patience_s`` old if that was enough for the last.
-        """
-        if self._states is None:
+    def collect(self) -> list[Sequence]:
+        """The sequences that have ceased to be pending. It raises what their guides raised."""
+        if self.round is None or not self.round.done():
             return []
-        left_s = self._started + patience_s - time.perf_counter() if self._last_round_s <= patience_s else 0
-        try:
-            states, self._last_round_s = self._states.result(max(at_least_s, left_s))
-        except concurrent.futures.TimeoutError:
-            return []
-        self._states = None
-        for sequence, state in zip(self._round, states, strict=True):
+        for sequence, state in zip(self._in_round, self.round.result(), strict=True):
             self._open[sequence].state = state
-        return self._round
+        self.round = None
+        return self._in_round
 
     def close(self) -> None:
         """Stop whatever is being compiled or computed, without waiting."""
-        if self._thread is not None:
-            self._thread.close()
+        self._thread.close()
 
-    def _turn_over(self) -> list[int]:
-        """Open the next guides, and drop those of the sequences that have ended, whose ids it returns."""
-        ended = [self._open.pop(sequence).answer.id for sequence in list(self._open) if sequence.ended]
-        ahead = sum(not guide.begun for guide in self._open.values())
+    def _open_next(self) -> None:
+        ahead = sum(not sequence.has_run for sequence in self._open)
         while self._unopened and ahead < _AHEAD:
             sequence, guide = self._unopened.popleft()
             if not sequence.ended:
                 self._open[sequence] = guide
                 ahead += 1
-        return ended

@@ -20,50 +20,73 @@ from lazyengine.worker.protocol import Done, Job, Message
 
 
 class RunningJob:
-    """Times are ``time.monotonic()``. Only ``cancelled`` is touched by the caller's thread.
+    """Times are ``time.monotonic()``. Once it is prepared, only ``cancel`` is for other threads.
 
     Attributes:
+        number: Tells it from the worker's other jobs. It is positive.
+        probation: While it is not 0, the job must run alone.
         send: Passes a message to the caller, without blocking.
         granted: When the lease began.
         heard_from: Whether the caller has been sent any update. The first is sent without delay.
         deadline: When the last step must be over.
+        guides: None unless a request has a grammar.
         saves: Once every sequence has ended, how many saves must finish before the job has.
     """
 
-    def __init__(
-        self,
-        job: Job,
-        granted: float,
-        send: Callable[[Message], None],
-        vocabulary: Vocabulary,
-        beat: Callable[[], None],
-    ) -> None:
-        """It calls ``beat`` after each request."""
-        now = time.monotonic()
-        priority = time.monotonic_ns()
+    def __init__(self, number: int, job: Job, granted: float, send: Callable[[Message], None]) -> None:
+        self.number = number
         self.speed = job.speed
         self.granted = granted
         self.send = send
         self.deadline = float("inf") if job.seconds is None else granted + job.seconds - RESERVE_S
+        self.probation = job.probation
         self.cancelled = False
         self.heard_from = False
         self.saves: int | None = None
-        self._requested_s = job.seconds
         self.sequences: list[Sequence] = []
-        for request in job.requests:
+        self.guides: JobGuides | None = None
+        self._job = job
+
+    def prepare(self, vocabulary: Vocabulary, beat: Callable[[], None]) -> None:
+        """Make the sequences. It calls ``beat`` after each."""
+        now = time.monotonic()
+        priority = time.monotonic_ns()
+        for request in self._job.requests:
+            if self.cancelled:
+                break
             find_stop = _stop_finder(request, vocabulary.tokenizer)
-            self.sequences.append(Sequence(request, priority, find_stop, _guide(request, vocabulary)))
+            guide = _guide(request, vocabulary)
+            self.sequences.append(Sequence(request, priority, find_stop, guide, self.number))
             beat()
-        self.guides = JobGuides(self.sequences, vocabulary)
+        if guided := [s for s in self.sequences if s.request.guidance and s.request.guidance.grammar]:
+            self.guides = JobGuides(guided, vocabulary)
         self._live = list(self.sequences)
         timed = [(now + t, s) for s in self.sequences if (t := s.request.stops.max_time) is not None]
         self._expiries = sorted(timed, key=lambda pair: -pair[0])
+
+    def cancel(self) -> None:
+        self.cancelled = True
+
+    def review_probation(self, slots: int) -> None:
+        """End it once those sequences that could have been running at the failure have got past it."""
+        started = [s for s in self.sequences[:slots] if s.slot is not None or s.ended]
+        passed = (s.ended or s.num_tokens - s.request.length >= self.probation for s in started)
+        if self.ended or (started and all(passed)):
+            self.probation = 0
 
     @property
     def ended(self) -> bool:
         while self._live and self._live[-1].ended:
             self._live.pop()
         return not self._live
+
+    @property
+    def waits_for_guides(self) -> bool:
+        return self.guides is not None and self.guides.round is not None and not self.ended
+
+    def close(self) -> None:
+        if self.guides is not None:
+            self.guides.close()
 
     @property
     def next_stop(self) -> float:
@@ -89,7 +112,7 @@ class RunningJob:
         phases["attach"] = self._attach_s
         report = LeaseReport(
             cold=self._cold,
-            requested_s=self._requested_s,
+            requested_s=self._job.seconds,
             held_s=time.monotonic() - self.granted,
             phases=phases,
             gpu_bytes=engine.device.allocated if engine.device.name == "cuda" else 0,
@@ -105,10 +128,10 @@ class RunningJob:
 
 
 def _guide(request: Request, vocabulary: Vocabulary) -> AnswerGuide | None:
-    """For a thinking budget alone. ``JobGuides`` has the requests with a grammar."""
+    """For a thinking budget alone, which costs next to nothing."""
     if (guidance := request.guidance) is None or guidance.grammar is not None:
         return None
-    return AnswerGuide(guidance, vocabulary.index(), None, request.tokens[request.prompt_length :])
+    return AnswerGuide(guidance, vocabulary.index(), None, request.answer)
 
 
 def _stop_finder(request: Request, tokenizer: Any) -> Callable[[int], str | None] | None:
@@ -121,6 +144,6 @@ def _stop_finder(request: Request, tokenizer: Any) -> Callable[[int], str | None
         text.push(token)
         return text.stopped
 
-    for token in request.tokens[request.prompt_length :]:
+    for token in request.answer:
         find(token)
     return find
