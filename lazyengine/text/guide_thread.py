@@ -18,7 +18,7 @@ from lazyengine.text.grammar_trials import DEEP_STACK_BYTES, NICENESS
 from lazyengine.text.grammars import Vocabulary, is_costly
 from lazyengine.text.guide import AnswerGuide
 
-# A job moves to a sandbox once its tokens are this far behind a pace that ordinary schemas beat tenfold.
+# A job moves to a sandbox once its tokens are this far behind a pace that ordinary schemas keep with ease.
 _PACE_S = 0.002
 _BEHIND_S = 0.05
 # It also does after so much CPU time in all, which bounds the memory that it takes in the worker.

@@ -9,8 +9,10 @@ import signal
 import jsonschema
 import pytest
 
-from lazyengine import LLM, LeaseRefused, SamplingParams
+from lazyengine import LLM, InvalidRequest, LeaseRefused, SamplingParams, limits
+from lazyengine.text import guide_thread
 from lazyengine.worker import loop
+from tests.support.grammars import AMBIGUOUS, ENDLESS_TO_COMPILE
 from tests.support.leases import shared
 from tests.support.parrot import ANSWER, REASONING, save_parrot
 from tests.support.simulator import sim
@@ -59,18 +61,34 @@ def test_a_schema_and_a_budget_survive_workers_killed_in_every_stage(llm, each_s
     jsonschema.validate(json.loads(expected.outputs[0].text), SCHEMA)
 
 
-def test_a_forced_call_survives_renewals(llm, each_step, skip_time):
+@pytest.mark.parametrize("in_process_s", [0, 1000])
+def test_a_forced_call_survives_renewals(llm, each_step, skip_time, monkeypatch, in_process_s):
     options = {
         "tools": [{"name": "look", "parameters": SCHEMA}],
         "tool_choice": {"function": {"name": "look"}},
     }
     expected = llm.chat(HI, SamplingParams(seed=1), **options)[0]
+    monkeypatch.setattr(guide_thread, "_IN_PROCESS_S", in_process_s)
     each_step(lambda _: skip_time(4))
     output = llm.chat(HI, SamplingParams(seed=1), **options)[0]
     assert len(output.leases) >= 3
     assert said(output) == said(expected)
     assert output.outputs[0].reasoning == REASONING
     jsonschema.validate(json.loads(output.outputs[0].tool_calls[0]["function"]["arguments"]), SCHEMA)
+
+
+def test_a_grammar_that_is_too_costly_to_compile_costs_no_lease(llm, leases, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_COMPILE_SECONDS", 0.2)
+    with pytest.raises(InvalidRequest, match="compiling it takes over"):
+        llm.chat(HI, SamplingParams(structured_outputs=ENDLESS_TO_COMPILE))
+    assert not leases()
+
+
+def test_a_grammar_that_is_too_costly_to_follow_ends_in_its_first_lease(engine, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_MASK_SECONDS", 0.02)
+    params = SamplingParams(max_tokens=400, logit_bias={2: -100}, structured_outputs=AMBIGUOUS)
+    (output,) = engine(text=True).generate([[1, 2]], params)
+    assert (output.outputs[0].stop_reason, len(output.leases)) == ("grammar", 1)
 
 
 async def read(stream):
