@@ -93,12 +93,11 @@ class FairQueue:
 
     def head(self) -> Sequence | None:
         """The sequence that is due to start next."""
-        job = min(self._lines, key=self._num_running.__getitem__, default=None)
-        return None if job is None else next(iter(self._lines[job]))
+        return min(self._heads(), key=lambda s: self._num_running[s.job], default=None)
 
     def shortest_newcomer(self) -> Sequence | None:
         """Of the jobs that run nothing, the shortest first sequence that has never run."""
-        heads = (next(iter(line)) for job, line in self._lines.items() if job not in self._num_running)
+        heads = (s for s in self._heads() if s.job not in self._num_running)
         return min((s for s in heads if not s.has_run), key=lambda s: s.num_tokens, default=None)
 
     def is_underserved(self, sequence: Sequence, rivals: list[Sequence]) -> bool:
@@ -119,6 +118,10 @@ class FairQueue:
             return None
         due = (rival for rival in rivals if rival.since <= began and not rival.is_prefilling)
         return min(due, key=lambda rival: rival.since, default=None)
+
+    def _heads(self) -> list[Sequence]:
+        """Each job's first waiting sequence, unless that has no mask yet."""
+        return [s for line in self._lines.values() if not (s := next(iter(line))).waits_for_guide]
 
     def _has_more(self, rivals: list[Sequence], sequence: Sequence) -> bool:
         """Whether the last rival's job runs at least two more than the sequence's."""

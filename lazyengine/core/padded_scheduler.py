@@ -38,6 +38,11 @@ class PaddedBatch:
     width: int
     state: Any = None
 
+    @property
+    def sits_out(self) -> bool:
+        """Whether no row has its mask yet. A row that is late by itself has to leave the batch."""
+        return all(row is None or row.waits_for_guide for row in self.rows)
+
 
 @dataclass(frozen=True)
 class BatchLimits:
@@ -55,7 +60,7 @@ class BatchLimits:
 
 
 class PaddedScheduler(Scheduler):
-    """A step holds every running sequence, in the order of ``batches``, and each span samples.
+    """A step holds the rows of all ``batches`` that do not sit out, in order, and each span samples.
 
     The cache only counts: it decides how many tokens run at once. Each step must be committed before the
     next is planned.
@@ -77,14 +82,17 @@ class PaddedScheduler(Scheduler):
         if (step := super().plan()) is None:
             return None
         spans = {span.sequence: span for span in step.spans}
-        self._preempt_all([sequence for sequence in self.running if sequence not in spans])
-        for batch in self.batches:
+        self._preempt_all(row for row in _rows(self._ready()) if row not in spans)
+        for batch in self._ready():
             batch.width += 1
         for rows in self._group(step.admitted):
             self.batches.append(batch := PaddedBatch(list(rows), rows[0].num_tokens))
             self._batch_of.update(dict.fromkeys(rows, batch))
-        step.spans = [spans[row] for batch in self.batches for row in batch.rows if row is not None]
+        step.spans = [spans[row] for row in _rows(self._ready())]
         return step
+
+    def _ready(self) -> list[PaddedBatch]:
+        return [batch for batch in self.batches if not batch.sits_out]
 
     def _may_join(self, step: Step, sequence: Sequence) -> bool:
         tokens = sum(each.num_tokens for each in (*step.admitted, sequence))
@@ -104,10 +112,12 @@ class PaddedScheduler(Scheduler):
         pool = self.cache.groups[0].pool
         for batch in [batch for batch in self.batches if batch.width + 1 >= limits.max_length]:
             self._preempt_all(filter(None, batch.rows))
-        rows = sum(len(batch.rows) for batch in self.batches)
+        ready = self._ready()
+        sequences = _rows(ready)
+        rows = sum(len(batch.rows) for batch in ready)
         # Regrouping in several steps can leave each of the fewest possible batches split in two.
-        passes = len(self.batches) > 1 and len(self.batches) + 1 - 2 * len(self._group(self.running))
-        waste = max(0, passes) * limits.pass_tokens + rows - len(self.running)
+        passes = len(ready) > 1 and len(ready) + 1 - 2 * len(self._group(sequences))
+        waste = max(0, passes) * limits.pass_tokens + rows - len(sequences)
         self._wasted = self._wasted + waste if waste else 0
         tokens = sum(sequence.length for sequence in self.running)
         cells = sum(len(batch.rows) * batch.width for batch in self.batches)
@@ -150,3 +160,7 @@ class PaddedScheduler(Scheduler):
         if batching is Batching.SAME_ANSWER_LENGTH:
             return len(sequence.answer)
         return sequence.num_tokens
+
+
+def _rows(batches: list[PaddedBatch]) -> list[Sequence]:
+    return [row for batch in batches for row in batch.rows if row is not None]

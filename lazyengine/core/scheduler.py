@@ -78,6 +78,10 @@ class Scheduler:
     def running(self) -> dict[Sequence, None]:
         return self.queue.running
 
+    @property
+    def waits_for_guides(self) -> bool:
+        return any(sequence.waits_for_guide for sequence in self.running)
+
     def add(self, sequence: Sequence) -> None:
         self.queue.add(sequence)
 
@@ -95,11 +99,12 @@ class Scheduler:
             self.remove(sequence)
 
     def plan(self, budget: int | None = None) -> Step | None:
-        """The next step, of at most ``budget`` tokens, or None if all must wait for a commit or a save."""
+        """The next step, of at most ``budget`` tokens, or None if all await a commit, save or mask."""
         allowed = min(self.max_step_tokens, budget or self.max_step_tokens)
         step = self._plan_past_drafts(allowed) if self._verifying else self._plan(allowed)
         self._verifying += bool(step.drafts)
-        self.queue.steps += bool(step.spans)
+        # A turn runs out also while its sequence waits for a mask, or a slow one would keep its slot.
+        self.queue.steps += bool(step.spans) or self.waits_for_guides
         return step if step.spans else None
 
     def _plan(self, allowed: int) -> Step:
@@ -121,7 +126,8 @@ class Scheduler:
             length = sequence.length
             if sequence.slot is None or length >= sequence.request.stops.max_length or not most:
                 continue
-            if sequence.num_pending_tokens and sequence.is_guided:  # its mask needs the pending token
+            # Its mask needs the pending token, and then takes time.
+            if sequence.is_guided and (sequence.num_pending_tokens or sequence.waits_for_guide):
                 continue
             if self.cache.is_stale(sequence, length):
                 self._preempt(sequence)

@@ -116,6 +116,11 @@ class Engine:
         self._lap_start = time.monotonic()
         self.last_step_s = 0.0
 
+    def sit_out(self) -> None:
+        """Take no step, for want of masks. The wait is no stall, and says nothing of the device's speed."""
+        self.device.heartbeat.beat()
+        self._lap("decode")
+
     def close(self) -> None:
         """Stop touching the device and the store. Drop the engine afterwards, to free its memory."""
         try:
@@ -146,10 +151,13 @@ class Engine:
         return [span.sequence for span in in_flight.step.spans]
 
     def _wait_for_memory(self) -> None:
-        """Nothing could be scheduled. Pages may come back from a save, or from another process."""
+        """Nothing could be scheduled. Pages may come back from a save, a sequence or another process."""
         if self._cache.saving:
             self.exchange_saves(timeout=0.01)
             self._lap("save")
+        elif self.scheduler.waits_for_guides:
+            time.sleep(0.001)
+            self.sit_out()
         elif sequence := next(iter(self.scheduler.running), None) or self.scheduler.queue.head():
             if not self.pool.allows(sequence.length) or time.monotonic() - self._lap_start > MEMORY_WAIT_S:
                 raise SequenceDoesNotFit(sequence, self.pool.too_small(sequence.length))

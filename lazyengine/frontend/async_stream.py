@@ -10,8 +10,8 @@ from collections.abc import AsyncGenerator, Callable, Generator
 from typing import TypeVar
 
 from lazyengine.errors import LazyEngineError
+from lazyengine.host.cancel_scope import CancelScope
 from lazyengine.host.exhaustion import naming_exhaustion
-from lazyengine.lease.cancel_scope import CancelScope
 
 T = TypeVar("T")
 # Once so many items lie unread, the stream is read no further. If the reader then takes none for so many

@@ -22,8 +22,8 @@ from lazyengine.frontend.prompt_reader import (
     room_for,
     split_prompts,
 )
+from lazyengine.host.cancel_scope import is_cancelled
 from lazyengine.host.zerogpu import in_zerogpu_worker
-from lazyengine.lease.cancel_scope import is_cancelled
 from lazyengine.lease.manager import LeaseManager
 from lazyengine.outputs import Chunk, RequestOutput
 from lazyengine.sampling_params import SamplingParams

@@ -23,6 +23,8 @@ class AnswerGuide:
         stuck: The grammar allowed no way on, or was too costly to follow.
     """
 
+    pending = False
+
     def __init__(
         self, guidance: Guidance, index: LLTokenizer, matcher: LLMatcher | None, sampled: Iterable[int] = ()
     ) -> None:
@@ -39,11 +41,19 @@ class AnswerGuide:
         if thinking.begun:
             self._begin_reasoning()
         for token in sampled:
-            self._take(token)
+            self.advance(token)
 
     @property
     def active(self) -> bool:
         return self._stage is not _Stage.ANSWER or self._matcher is not None or bool(self._forced)
+
+    @property
+    def complete(self) -> bool:
+        if self._matcher is None or self._stage is not _Stage.ANSWER or self._forced:
+            return False
+        # A dead end shows only in the next mask, and would then pass for the model's own end.
+        self.mask()
+        return self._matcher.is_stopped()
 
     @property
     def stuck(self) -> bool:
@@ -68,15 +78,7 @@ class AnswerGuide:
             return _bytes(int.from_bytes(self._allowed, "little") | 1 << first)
         return self._allowed
 
-    def advance(self, token: int) -> bool:
-        self._take(token)
-        if self._matcher is None or self._stage is not _Stage.ANSWER or self._forced:
-            return False
-        # A dead end shows only in the next mask, and would then pass for the model's own end.
-        self.mask()
-        return self._matcher.is_stopped()
-
-    def _take(self, token: int) -> None:
+    def advance(self, token: int) -> None:
         if self._forced:
             del self._forced[0]
         elif self._stage is _Stage.REASONING:

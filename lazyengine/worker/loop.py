@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import concurrent.futures
 import time
 from collections import defaultdict
 
@@ -16,6 +17,10 @@ from lazyengine.worker.running_job import RunningJob
 # Tokens after the first travel in batches: one message costs as much as a step of a small model.
 FLUSH_S = 0.02
 _MIN_BUDGET = 16
+# The others wait for a job's masks as long as the last step took, and at least this long.
+_MIN_PATIENCE_S = 0.001
+# While every job waits for masks, how often the loop looks for new jobs and cancels.
+_GUIDE_POLL_S = 0.002
 
 
 class Loop:
@@ -56,14 +61,17 @@ class Loop:
         now = time.monotonic()
         for job in self.jobs:
             self._enforce_limits(job, now)
-        try:
-            self._note(self.engine.step(self._budget(now)))
-        except SequenceDoesNotFit as failure:
-            job = self._owners[failure.sequence]
-            self._withdraw(job)
-            self.flush()
-            self._dismiss(job)
-            job.send(Failed.of(failure.error, fatal=False))
+        guided = [job for job in self.active if job.guides is not None]
+        if guided and all(job.waits_for_guides for job in self.active):
+            _await_guides(guided, _GUIDE_POLL_S, concurrent.futures.FIRST_COMPLETED)
+            self.engine.sit_out()
+        else:
+            try:
+                self._note(self.engine.step(self._budget(now)))
+            except SequenceDoesNotFit as failure:
+                self._fail(self._owners[failure.sequence], failure.error)
+        if guided:
+            self._follow_guides(guided, max(time.monotonic() - now, _MIN_PATIENCE_S))
         over = [job for job in self.jobs if job.ended]
         if over or now - self._flushed >= FLUSH_S or not all(job.heard_from for job in self.jobs):
             self.flush()
@@ -71,6 +79,27 @@ class Loop:
             if self._is_saved(job, now):
                 self._dismiss(job)
                 job.send(job.done(self.engine))
+
+    def _follow_guides(self, jobs: list[RunningJob], patience_s: float) -> None:
+        """Have the next masks computed, and end the sequences that their guides find complete."""
+        guides = {job: job.guides for job in jobs if job.guides is not None and not job.ended}
+        _await_guides([job for job, each in guides.items() if each.start()], patience_s)
+        for job, each in guides.items():
+            try:
+                followed = each.collect()
+            except Exception as error:
+                self._fail(job, error)
+                continue
+            for sequence in followed:
+                if (finish := sequence.verdict()) is not None:
+                    self.engine.scheduler.end(sequence, finish)
+                    self._note([sequence])
+
+    def _fail(self, job: RunningJob, error: Exception) -> None:
+        self._withdraw(job)
+        self.flush()
+        self._dismiss(job)
+        job.send(Failed.of(error, fatal=False))
 
     def _choose_active(self) -> None:
         scheduler = self.engine.scheduler
@@ -152,6 +181,12 @@ class Loop:
 
     def _dismiss(self, job: RunningJob) -> None:
         self.jobs.remove(job)
+        job.close()
         self._set_active([other for other in self.active if other is not job])
         for sequence in job.sequences:
             del self._owners[sequence]
+
+
+def _await_guides(jobs: list[RunningJob], seconds: float, until: str = "ALL_COMPLETED") -> None:
+    rounds = [job.guides.round for job in jobs if job.guides and job.guides.round]
+    concurrent.futures.wait(rounds, seconds, until)

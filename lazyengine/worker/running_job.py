@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import time
 from collections.abc import Callable
 from typing import Any
-
-from llguidance import LLMatcher
 
 from lazyengine.core.cost_model import RESERVE_S, Timing
 from lazyengine.core.request import Request
@@ -18,6 +15,7 @@ from lazyengine.outputs import LeaseReport
 from lazyengine.text.detokenizer import Detokenizer
 from lazyengine.text.grammars import Vocabulary
 from lazyengine.text.guide import AnswerGuide
+from lazyengine.worker.job_guides import JobGuides
 from lazyengine.worker.protocol import Done, Job, Message
 
 
@@ -31,6 +29,7 @@ class RunningJob:
         granted: When the lease began.
         heard_from: Whether the caller has been sent any update. The first is sent without delay.
         deadline: When the last step must be over.
+        guides: None unless a request has a grammar.
         saves: Once every sequence has ended, how many saves must finish before the job has.
     """
 
@@ -45,20 +44,22 @@ class RunningJob:
         self.heard_from = False
         self.saves: int | None = None
         self.sequences: list[Sequence] = []
+        self.guides: JobGuides | None = None
         self._job = job
 
     def prepare(self, vocabulary: Vocabulary, beat: Callable[[], None]) -> None:
-        """Make the sequences, which compiles their grammars. It calls ``beat`` after each."""
+        """Make the sequences. It calls ``beat`` after each."""
         now = time.monotonic()
         priority = time.monotonic_ns()
-        compiled = functools.cache(vocabulary.matcher)
         for request in self._job.requests:
             if self.cancelled:
                 break
             find_stop = _stop_finder(request, vocabulary.tokenizer)
-            guide = _guide(request, vocabulary, compiled)
+            guide = _guide(request, vocabulary)
             self.sequences.append(Sequence(request, priority, find_stop, guide, self.number))
             beat()
+        if guided := [s for s in self.sequences if s.request.guidance and s.request.guidance.grammar]:
+            self.guides = JobGuides(guided, vocabulary)
         self._live = list(self.sequences)
         timed = [(now + t, s) for s in self.sequences if (t := s.request.stops.max_time) is not None]
         self._expiries = sorted(timed, key=lambda pair: -pair[0])
@@ -78,6 +79,14 @@ class RunningJob:
         while self._live and self._live[-1].ended:
             self._live.pop()
         return not self._live
+
+    @property
+    def waits_for_guides(self) -> bool:
+        return self.guides is not None and self.guides.round is not None and not self.ended
+
+    def close(self) -> None:
+        if self.guides is not None:
+            self.guides.close()
 
     @property
     def next_stop(self) -> float:
@@ -118,13 +127,11 @@ class RunningJob:
         return Timing(now.nominal - before.nominal, now.real - before.real)
 
 
-def _guide(
-    request: Request, vocabulary: Vocabulary, compiled: Callable[[str], LLMatcher]
-) -> AnswerGuide | None:
-    if (guidance := request.guidance) is None:
+def _guide(request: Request, vocabulary: Vocabulary) -> AnswerGuide | None:
+    """For a thinking budget alone, which costs next to nothing."""
+    if (guidance := request.guidance) is None or guidance.grammar is not None:
         return None
-    matcher = None if guidance.grammar is None else compiled(guidance.grammar).deep_copy()
-    return AnswerGuide(guidance, vocabulary.index(), matcher, request.answer)
+    return AnswerGuide(guidance, vocabulary.index(), None, request.answer)
 
 
 def _stop_finder(request: Request, tokenizer: Any) -> Callable[[int], str | None] | None:

@@ -115,7 +115,7 @@ class Worker:
         running.prepare(self._vocabulary, self._beat_if_idle)
 
     def _beat_if_idle(self) -> None:
-        """A batch's grammars can take minutes to compile. New jobs must not hide a stalled one."""
+        """A large batch can take long to prepare. New jobs must not hide a stalled one."""
         if self._arriving is None and self._orders.empty() and not ((loop := self._loop) and loop.jobs):
             self._heartbeat.beat()
 
@@ -272,6 +272,7 @@ class Worker:
         else:
             culprit.send(failed)
         for running in jobs:
+            running.close()
             if running is not culprit:
                 running.send(Interrupted(failed.fatal))
 

@@ -21,7 +21,8 @@ def sampled_text(tokenizer, shape=None, **options):
     while not done:
         guide = AnswerGuide(guidance, vocabulary.index(), vocabulary.matcher(guidance.grammar), tokens)
         tokens.append(int.from_bytes(guide.mask(), "little").bit_length() - 1)
-        done = guide.advance(tokens[-1])
+        guide.advance(tokens[-1])
+        done = guide.complete
     text = Detokenizer(tokenizer, prompt, markers=turn.dialect.markers)
     return "".join(map(text.push, tokens)) + text.flush()
 

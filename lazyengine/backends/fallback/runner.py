@@ -91,8 +91,9 @@ class FallbackRunner(Runner):
         self._admit(step)
         self._upload.require_all()  # any module may read any weight, so none can start early
         prompt_logprobs: dict[int, list[TokenLogprobs]] = {}
+        batches = [batch for batch in self._batches if not batch.sits_out]
         try:
-            logits = torch.cat([self._forward(batch, step, prompt_logprobs) for batch in self._batches])
+            logits = torch.cat([self._forward(batch, step, prompt_logprobs) for batch in batches])
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise

@@ -17,8 +17,8 @@ from typing import IO
 
 from lazyengine.errors import LazyEngineError
 from lazyengine.host.exhaustion import exhaustion_behind
+from lazyengine.host.fork_retry import retry_fork
 from lazyengine.host.heartbeat import NO_JOB, SEVERAL_JOBS, Heartbeat
-from lazyengine.lease.fork_retry import retry_fork
 from lazyengine.lease.process import child
 from lazyengine.lease.process.channel import Channel, socket_pair
 from lazyengine.worker.inbox import Inbox

@@ -25,9 +25,10 @@ from typing import Any
 import spaces
 
 from lazyengine.errors import LazyEngineError, LeaseRefused
+from lazyengine.host.cancel_scope import calling_thread
+from lazyengine.host.zerogpu import in_zerogpu_worker
 from lazyengine.internals.gradio import check_gradio, current_request
 from lazyengine.internals.spaces import check_spaces, duration_factor, forget_decorated
-from lazyengine.lease.cancel_scope import calling_thread
 from lazyengine.lease.zerogpu.listener import LeaseListener
 from lazyengine.worker.protocol import Failed, Job, Message, Progress, Started, split
 from lazyengine.worker.worker import Worker
@@ -48,7 +49,8 @@ class _ForkTime:
         os.register_at_fork(before=self._note)  # forking a large process takes a while itself
 
     def _note(self) -> None:
-        self._time = time.monotonic()
+        if not in_zerogpu_worker():  # a worker forks too, for a costly grammar
+            self._time = time.monotonic()
 
     def take(self) -> float | None:
         """The time of the fork for a worker's first lease, and None for its later ones."""

@@ -20,8 +20,8 @@ import gradio as gr
 
 from lazyengine.errors import LeaseRefused
 from lazyengine.host.exhaustion import exhaustion_behind
+from lazyengine.host.fork_retry import retry_fork
 from lazyengine.internals.spaces import is_worker_error, release_lease_behind
-from lazyengine.lease.fork_retry import retry_fork
 from lazyengine.worker.inbox import Inbox
 from lazyengine.worker.protocol import Job, Message, Reassembler, Started, WorkerDied
 
