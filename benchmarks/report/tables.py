@@ -19,6 +19,10 @@ def hundredths(value: float) -> str:
     return f"{value:.2f}" if value < 10 else plain(value)
 
 
+def rough(value: float) -> str:
+    return f"{value:.1f}" if value < 10 else f"{value:,.0f}"
+
+
 def milliseconds(seconds: float) -> str:
     return f"{1000 * seconds:,.0f}"
 
@@ -187,6 +191,31 @@ TABLES = {
         [COLD_FIRST, *WARM_FIRST, RATE, Row("Of the hardware limit", "rate_over_limit", percent), RATE_32],
     ),
     "fallback": Table("8B", {"bf16": "fallback 8b"}, [COLD_FIRST, *WARM_FIRST, RATE, RATE_32]),
+    "isolation": Table(
+        "Beside a request",
+        {
+            "A bystander's slowdown": "isolation slowdown",
+            "`/health`, ms": "isolation health_ms",
+            "Growth of memory, MiB": "isolation growth_mib",
+        },
+        [
+            Row("For which the model raises", "raises", rough),
+            Row("For which it runs out of memory", "out_of_memory", rough),
+            Row("With `max_time=1e308`", "max_time", rough),
+            Row("With a regex of 60,000 `a?`, whose client leaves", "regex", rough),
+            Row("With an ambiguous grammar", "ambiguous_grammar", rough),
+            Row("With a schema of 3,000 optional properties", "wide_schema", rough),
+            Row("With a prompt that can never fit the KV cache", "never_fits", rough),
+            Row("With a prompt of 2 MB", "huge_prompt", rough),
+            Row("Whose client leaves at once", "client_leaves", rough),
+            Row("With `repetition_penalty=5e-324`, a regex and a huge seed", "extreme_values", rough),
+            Row("Of 8 prompts of 30,000 tokens, with `n=256` *", "long_prompts", rough),
+            Row("With `n=256` and `prompt_logprobs=20` *", "prompt_logprobs", rough),
+            Row("With `n=64` and 20 log-probabilities, streamed and never read *", "unread_stream", rough),
+            Row("With `n=256` and no end *", "endless_batch", rough),
+        ],
+        card=None,
+    ),
     "cpu": Table(
         "SmolLM2-135M",
         {name: f"{name} {SMOLLM_135M}" for name in ("lazyengine", "transformers")},

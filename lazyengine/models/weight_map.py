@@ -251,7 +251,7 @@ def standardise(spec: ModelSpec, stored: dict[str, Divisible]) -> dict[str, Divi
             if prefix + name in stored and prefix + parts[0][0] + kind not in stored:
                 whole = check_shape(stored, prefix + name, shape)
                 first = 0
-                width = shape[1:][-1:]
+                width: tuple[int, ...] = shape[1:][-1:]
                 for part, rows in parts:
                     stored[prefix + part + kind] = whole.rows(first, (rows, *width))
                     first += rows

@@ -118,7 +118,8 @@ def same_values(one: TensorOnDisk, other: TensorOnDisk) -> bool:
     dtype = torch.promote_types(one.dtype, other.dtype)
 
     def agree(rows: range) -> bool:
-        return np.array_equal(*(each.read_rows(rows, dtype).view(torch.uint8) for each in (one, other)))
+        ours, theirs = (each.read_rows(rows, dtype).view(torch.uint8).numpy() for each in (one, other))
+        return np.array_equal(ours, theirs)
 
     with ThreadPoolExecutor(min(8, usable_cores())) as threads:
         same = all(threads.map(agree, one.pieces()))
