@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import enum
 import sys
+import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -75,6 +76,7 @@ class PaddedScheduler(Scheduler):
         self._batch_of: dict[Sequence, PaddedBatch] = {}
         self._allowed = 0
         self._wasted = 0
+        self._late: weakref.WeakSet[Sequence] = weakref.WeakSet()  # have missed a step for want of a mask
 
     def plan(self, budget: int | None = None) -> Step | None:
         self._regroup(budget or sys.maxsize)
@@ -82,6 +84,7 @@ class PaddedScheduler(Scheduler):
         if (step := super().plan()) is None:
             return None
         spans = {span.sequence: span for span in step.spans}
+        self._late.update(sequence for sequence in self.running if sequence.waits_for_guide)
         self._preempt_all(row for row in _rows(self._ready()) if row not in spans)
         for batch in self._ready():
             batch.width += 1
@@ -134,7 +137,8 @@ class PaddedScheduler(Scheduler):
         groups: list[list[Sequence]] = []
         open_groups: dict[object, tuple[list[Sequence], int]] = {}
         for sequence in sorted(sequences, key=lambda sequence: -sequence.num_tokens):
-            kind = self._kind(sequence)
+            # A job's masks come together. Among other jobs' rows, a late one would only leave again.
+            kind = (self._kind(sequence), sequence.job if sequence in self._late else None)
             rows, tokens = open_groups.get(kind, ([], 0))
             tokens += sequence.num_tokens
             if not rows or not self._fits(len(rows) + 1, rows[0].num_tokens, tokens):

@@ -76,7 +76,7 @@ def test_a_grammar_over_either_budget_for_compiling_is_refused(build, monkeypatc
     monkeypatch.setattr(limits, "MAX_COMPILE_SECONDS", seconds)
     monkeypatch.setattr(limits, "MAX_COMPILE_BYTES", memory)
     with TestClient(build_api([build("inline")])) as client:
-        body = {"prompt": "Hi", "max_tokens": 2}
+        body = {"prompt": PROMPT, "max_tokens": 2}
         reply = client.post("/v1/completions", json=body | {"structured_outputs": ENDLESS_TO_COMPILE})
         assert (reply.status_code, reply.json()["error"]["param"]) == (400, "structured_outputs")
         assert "regex cannot be used (compiling it takes over" in reply.json()["error"]["message"]
@@ -107,7 +107,7 @@ def test_compiling_holds_up_no_other_grammar_and_ends_when_its_caller_leaves(bui
     llm = build("process")
 
     async def main():
-        reader = asyncio.ensure_future(anext(llm.astream("Hi", guided(ENDLESS_TO_COMPILE))))
+        reader = asyncio.ensure_future(anext(llm.astream(PROMPT, guided(ENDLESS_TO_COMPILE))))
         await asyncio.sleep(0)
         compiling = psutil.Process(int(eventually(lambda: sandbox_pid[0])))
         assert re.fullmatch(LETTERS["regex"], ask(llm, PROMPT, guided(LETTERS)).outputs[0].text)
@@ -158,12 +158,13 @@ def test_a_wide_schema_is_compiled_while_others_are_answered(build, monkeypatch)
 @pytest.mark.parametrize("slots", [1, 8])
 def test_a_late_mask_changes_no_answer_and_holds_up_no_other(build, lease, backend, slots, monkeypatch):
     gate = shared()
-    count = before_each_token(monkeypatch, lambda count: count == 15 and eventually(lambda: gate[0]))
+    count = before_each_token(monkeypatch, lambda count: count == 103 and eventually(lambda: gate[0]))
     llm = build(lease, backend, max_num_seqs=slots)
     expected = said(ask(llm, PROMPT, seeded(8))), said(ask(llm, PROMPT, guided(LETTERS)))
+    count[0] = 100
     with ThreadPoolExecutor(1) as threads:
         late = threads.submit(ask, llm, PROMPT, guided(LETTERS))
-        eventually(lambda: count[0] == 15)
+        eventually(lambda: count[0] == 103)
         bystander = ask(llm, PROMPT, seeded(8))
         assert not late.done()
         gate[0] = 1
@@ -191,7 +192,7 @@ def test_late_masks_do_not_each_cost_a_prefill(build, backend, monkeypatch, gath
         assert ending(ask(llm, PROMPT, guided(LETTERS))) == ("stop", None)
         assert first.result()
     bystander.close()
-    assert prefills[0] <= 3
+    assert prefills[0] <= 5, "both, the late one on its return, and both to drop the row that it left"
 
 
 @pytest.mark.parametrize("in_process_s", [0, 1000])
