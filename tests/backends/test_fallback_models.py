@@ -99,8 +99,8 @@ def test_a_caller_who_joins_later_comes_to_share_the_passes(gpt2, prefills, monk
     def invite(self, tokens):
         if second.ident is None:
             second.start()
-            inbox = llm._client.leases.worker()._inbox
-            inbox.put(inbox.get())
+            orders = llm._client.leases.worker()._orders
+            orders.put(orders.get())
         return decode(self, tokens)
 
     monkeypatch.setattr(ModuleBatch, "decode", invite)
