@@ -73,7 +73,8 @@ def test_the_hubs_client_forces_a_call_and_sends_it_back(hub):
 
 def test_a_json_schema_without_a_schema_is_any_object(parrot):
     shape = {"type": "json_schema", "json_schema": {"name": "it"}}
-    assert parrot(FOREVER, response_format=shape, max_tokens=1, temperature=0).message.content[0] == "{"
+    reply = parrot(FOREVER, response_format=shape, thinking_token_budget=0, max_tokens=8, temperature=0)
+    assert reply.message.content[0] == "{"
 
 
 def test_other_spellings_reach_the_engine(parrot):
