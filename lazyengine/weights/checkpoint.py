@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import glob
 import json
 import os
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
-import huggingface_hub
-from huggingface_hub.utils.tqdm import tqdm
-
 from lazyengine.errors import InvalidRequest
 from lazyengine.validation import wrong_value
+from lazyengine.weights.hub import Snapshot, open_snapshot
 from lazyengine.weights.tensors import TensorOnDisk, read_tensors
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -90,10 +88,8 @@ class ModelSource:
 
     def fetch(self, names: list[str], quiet: bool = False) -> Path:
         """That folder, with those of the named files that the model has."""
-        lacking = [name for name in names if name not in _SMALL_FILES and not (self._folder / name).exists()]
-        if lacking and not self.is_local:
-            # A snapshot's folder is named for its commit. The branch may have moved on since.
-            self._download(lacking, self._root.name, _NoBar if quiet else None)
+        if not self.is_local:
+            self._snapshot.download(self._in_repo(names), quiet)
         return self._folder
 
     def find(self, name: str, quiet: bool = True) -> Path | None:
@@ -103,31 +99,15 @@ class ModelSource:
 
     @property
     def _folder(self) -> Path:
-        return self._root / self.subfolder
+        return (Path(self.name) if self.is_local else self._snapshot.folder) / self.subfolder
 
     @cached_property
-    def _root(self) -> Path:
-        return Path(self.name) if self.is_local else self._download([], self.revision, _NoBar)
+    def _snapshot(self) -> Snapshot:
+        """Kept, because the branch may move on while the model loads."""
+        return open_snapshot(self.name, self.revision, self.token, self._in_repo(_SMALL_FILES))
 
-    def _download(self, names: list[str], revision: str | None, bar: Any) -> Path:
-        # With the small files, something always matches. The Hub's client warns if nothing does.
-        patterns = [glob.escape(str(PurePosixPath(self.subfolder, name))) for name in (*_SMALL_FILES, *names)]
-        try:
-            folder = huggingface_hub.snapshot_download(
-                self.name, revision=revision, token=self.token, allow_patterns=patterns, tqdm_class=bar
-            )
-        except Exception as error:  # the Hub's client lets its HTTP library's own errors through
-            cause = str(error).strip().partition("\n")[0] or type(error).__name__
-            raise InvalidRequest(
-                f"{self.name!r} is no folder, and could not be fetched from the Hugging Face Hub ({cause}). "
-                "Check the spelling and the revision; a private or gated model needs hf_token or HF_TOKEN."
-            ) from error
-        return Path(folder)
-
-
-class _NoBar(tqdm):
-    def __init__(self, *args: Any, **settings: Any) -> None:
-        super().__init__(*args, **settings | {"disable": True})
+    def _in_repo(self, names: Iterable[str]) -> list[str]:
+        return [str(PurePosixPath(self.subfolder, name)) for name in names]
 
 
 def _clean_subfolder(subfolder: object) -> str:

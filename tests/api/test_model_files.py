@@ -185,6 +185,16 @@ def test_bin_shards_on_the_hub_load_and_then_load_offline(tmp_path, hub, monkeyp
     assert_same(load("me/old"), model)
 
 
+def test_a_download_that_fails_is_named_and_a_later_one_completes_the_cache(tmp_path, hub):
+    model = save_tiny(tmp_path / "flaky")
+    for hub.failing in ("/api/", "generation_config.json", SINGLE):
+        with pytest.raises(InvalidRequest, match="could not be fetched from the Hugging Face Hub"):
+            load("me/flaky")
+    for hub.failing in ("/tree/", "/me/"):
+        assert_same(load("me/flaky"), model)
+    assert hub.weights == [f"flaky/{SINGLE}"]
+
+
 def test_of_several_saves_only_the_one_that_transformers_takes_is_downloaded(tmp_path, hub):
     folder = tmp_path / "many"
     stale = save_tiny(folder, shard="60KB", seed=1)

@@ -10,11 +10,15 @@ _COMMIT = "c" * 40
 
 
 class FakeHub:
-    """The repository `me/NAME` is the folder `root / NAME`. `downloads` lists what was sent, as NAME/FILE."""
+    """The repository `me/NAME` is the folder `root / NAME`. `downloads` lists what was sent, as NAME/FILE.
+
+    A request whose path holds `failing` gets a bare 404.
+    """
 
     def __init__(self, root, monkeypatch):
         self.root = root
         self.downloads = []
+        self.failing = None
         session = huggingface_hub.get_session()
         self._http = importlib.import_module(type(session).__module__.partition(".")[0])
         transport = self._http.MockTransport(self._answer)
@@ -28,6 +32,8 @@ class FakeHub:
         return sorted(name for name in self.downloads if name.endswith((".safetensors", ".bin")))
 
     def _answer(self, request):
+        if self.failing and self.failing in request.url.path:
+            return self._http.Response(404)
         match = re.search(r"/me/([^/]+)(?:/(tree|resolve|revision)/[^/]+/?(.*))?$", request.url.path)
         if match is None or not (folder := self.root / match[1]).is_dir():
             return self._missing("RepoNotFound")
