@@ -187,10 +187,12 @@ def test_bin_shards_on_the_hub_load_and_then_load_offline(tmp_path, hub, monkeyp
 
 def test_a_download_that_fails_is_named_and_a_later_one_completes_the_cache(tmp_path, hub):
     model = save_tiny(tmp_path / "flaky")
-    for hub.failing in ("/api/", "generation_config.json", SINGLE):
+    for path in ("/api/", "generation_config.json", SINGLE):
+        hub.failing = path
         with pytest.raises(InvalidRequest, match="could not be fetched from the Hugging Face Hub"):
             load("me/flaky")
-    for hub.failing in ("/tree/", "/me/"):
+    for path in ("/tree/", "/me/"):
+        hub.failing = path
         assert_same(load("me/flaky"), model)
     assert hub.weights == [f"flaky/{SINGLE}"]
 
