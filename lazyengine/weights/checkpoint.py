@@ -13,7 +13,7 @@ from typing import Any
 
 from lazyengine.errors import InvalidRequest
 from lazyengine.validation import wrong_value
-from lazyengine.weights.hub import Snapshot, open_snapshot
+from lazyengine.weights.hub import HubSnapshot, open_snapshot
 from lazyengine.weights.tensors import TensorOnDisk, read_tensors
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -102,7 +102,7 @@ class ModelSource:
         return (Path(self.name) if self.is_local else self._snapshot.folder) / self.subfolder
 
     @cached_property
-    def _snapshot(self) -> Snapshot:
+    def _snapshot(self) -> HubSnapshot:
         """Kept, because the branch may move on while the model loads."""
         return open_snapshot(self.name, self.revision, self.token, self._in_repo(_SMALL_FILES))
 

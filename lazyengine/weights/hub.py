@@ -22,7 +22,7 @@ _DOWNLOADS_AT_ONCE = 8
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class HubSnapshot:
     """A commit's folder in the cache. ``files`` can be downloaded: none can if the Hub gave no answer."""
 
     repo: str
@@ -47,7 +47,7 @@ class Snapshot:
             raise _not_fetched(self.repo, error) from error
 
 
-def open_snapshot(repo: str, revision: str | None, token: str | bool | None, first: list[str]) -> Snapshot:
+def open_snapshot(repo: str, revision: str | None, token: str | bool | None, first: list[str]) -> HubSnapshot:
     """The commit that ``revision`` names, with the files ``first``. Without the Hub, the cached one."""
     try:
         info = huggingface_hub.model_info(repo, revision=revision, token=token)
@@ -58,11 +58,11 @@ def open_snapshot(repo: str, revision: str | None, token: str | bool | None, fir
             )
         except Exception:
             raise _not_fetched(repo, error) from error
-        return Snapshot(repo, Path(cached), frozenset(), token)
+        return HubSnapshot(repo, Path(cached), frozenset(), token)
     # The cache's documented layout.
     home = Path(huggingface_hub.constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}")
     files = frozenset(file.rfilename for file in info.siblings or ())
-    snapshot = Snapshot(repo, home / "snapshots" / str(info.sha), files, token)
+    snapshot = HubSnapshot(repo, home / "snapshots" / str(info.sha), files, token)
     snapshot.download(first, quiet=True)
     if revision != info.sha:
         _record_commit(home / "refs" / (revision or "main"), str(info.sha))
