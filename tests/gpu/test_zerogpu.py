@@ -19,6 +19,9 @@ def test_leases_that_end_early_or_overlap_lose_no_accuracy(subject, tmp_path):
     for case, leases in (("seen", 0), ("unseen", 1)):
         message, spent = results.pop(case)
         assert "CUDA has been started in the Space's main process" in message and spent == leases
+    held, spent = results.pop("held")
+    assert spent == 1 and [output.leases[0].cold for output in held] == [True, True, False, False]
+    subject.judge.check("two engines in one lease", map(answer_of, held))
     (renewed,), (killed,) = results["renewal"], results["kills"]
     assert len(renewed.leases) > 1 and len(renewed.outputs[0].token_ids) == 14_000
     assert len(killed.leases) > 1 and len(killed.outputs[0].token_ids) == 6000

@@ -18,6 +18,7 @@ from lazyengine.lease.zerogpu import cuda_start  # noqa: E402
 
 folder, results_file = sys.argv[1:]
 llm = LLM(folder, skip_tokenizer_init=True, kv_offloading_size=0.02, max_leases=5)
+other = LLM(folder, skip_tokenizer_init=True)
 hurried = LLM(folder, skip_tokenizer_init=True, max_duration=2, max_leases=100)
 
 
@@ -42,6 +43,16 @@ def two_turns(first):
     return [opening, *llm.generate(history, request(first, 300)[1])]
 
 
+def two_engines_in_one_lease():
+    earlier = len(simulator.leases())
+    with llm.lease():
+        outputs = [
+            engine.generate(*request(4000 + 400 * turn, 100))[0]
+            for turn, engine in enumerate([llm, other] * 2)
+        ]
+    return outputs, len(simulator.leases()) - earlier
+
+
 @spaces.GPU(duration=30)
 def in_an_authors_function():
     return llm.generate(*request(9000, 100))
@@ -50,6 +61,7 @@ def in_an_authors_function():
 results = {"renewal": hurried.generate(*request(0, 14_000)), "kills": killed_twice()}
 with ThreadPoolExecutor(2) as threads:
     results["two workers"] = [output for pair in threads.map(two_turns, (1000, 2000)) for output in pair]
+results["held"] = two_engines_in_one_lease()
 llm.reset_prefix_cache()
 results["own function"] = in_an_authors_function() + in_an_authors_function()
 assert not torch.cuda.is_initialized()
