@@ -27,7 +27,7 @@ class Batching(enum.Enum):
     """Which sequences a model computes together just as it would each alone."""
 
     ANY_LENGTH = enum.auto()
-    SAME_ANSWER_LENGTH = enum.auto()
+    SAME_ANSWER_LENGTH = enum.auto()  # with all that the decoder reads before it
     SAME_LENGTH = enum.auto()
     NONE = enum.auto()
 
@@ -163,7 +163,7 @@ class PaddedScheduler(Scheduler):
         if batching is Batching.ANY_LENGTH:
             return None
         if batching is Batching.SAME_ANSWER_LENGTH:
-            return len(sequence.answer)
+            return len(request.decoder_start) + sequence.num_tokens - request.encoder_length
         return sequence.num_tokens
 
 

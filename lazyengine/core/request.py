@@ -113,7 +113,8 @@ class Request:
         salt: Only requests with equal salts share blocks.
         prompt_logprobs: Like ``SamplingSettings.logprobs``, for each prompt token after the first.
         num_prompt_logprobs: For how many prompt tokens those have been delivered.
-        encoder_decoder: An encoder reads the prompt, so the answer is a text of its own.
+        encoder_length: How many of the prompt's tokens an encoder reads. The decoder reads the rest.
+        decoder_start: What an encoder-decoder itself puts before those. It counts in no length.
     """
 
     id: int
@@ -126,7 +127,8 @@ class Request:
     num_prompt_logprobs: int = 0
     guidance: Guidance | None = None
     media: Media | None = None
-    encoder_decoder: bool = False
+    encoder_length: int = 0
+    decoder_start: tuple[int, ...] = ()
     answer: tuple[int, ...] = field(default=(), repr=False)
     adapter: LiveAdapter | None = None
     pooling: PoolingInput | None = field(default=None, repr=False)
@@ -140,9 +142,19 @@ class Request:
         return len(self.prompt) + len(self.answer)
 
     @property
+    def input_ids(self) -> tuple[int, ...]:
+        """The prompt without any decoder prompt: what transformers passes by this name."""
+        return self.prompt[: self.encoder_length or None]
+
+    @property
+    def decoder_prompt(self) -> tuple[int, ...]:
+        """The part of the prompt whose text the answer continues."""
+        return self.prompt[self.encoder_length :]
+
+    @property
     def context(self) -> tuple[int, ...]:
-        """The tokens that the answer continues."""
-        return () if self.encoder_decoder else self.prompt
+        """All that the decoder reads before the answer."""
+        return self.decoder_start + self.decoder_prompt
 
     def resumed(self, generated: list[int], num_prompt_logprobs: int, elapsed: float) -> Request:
         """This request after ``generated`` was delivered, in ``elapsed`` seconds on a device."""

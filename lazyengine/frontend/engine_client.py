@@ -22,7 +22,7 @@ from lazyengine.frontend.prompt_reader import (
     Prompt,
     is_chat_batch,
     read_chat,
-    read_prompt,
+    read_prompt_or_pair,
     require,
     room_for,
     split_prompts,
@@ -133,7 +133,7 @@ class EngineClient:
         items = split_prompts(given)
         matched = match_params(params, len(items))
         prompts = (
-            read_prompt(
+            read_prompt_or_pair(
                 item, self.prompter, salt, self._why_no_images, room_for(each, self.config.max_length)
             )
             for item, each in zip(items, matched, strict=True)

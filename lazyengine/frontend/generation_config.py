@@ -32,13 +32,17 @@ _LACKING: dict[str, object] = {
 
 @dataclass(frozen=True)
 class GenerationDefaults:
-    """``suppressed`` tokens are never sampled, and ``suppressed_first`` ones never start an answer."""
+    """``suppressed`` tokens are never sampled, and ``suppressed_first`` ones never start an answer.
+
+    ``decoder_start`` is an encoder-decoder's start token, and any that it forces to come next.
+    """
 
     sampling: dict[str, Any]
     eos_token_ids: frozenset[int]
     suppressed: frozenset[int]
     suppressed_first: frozenset[int]
     vocabulary: int
+    decoder_start: tuple[int, ...] = ()
 
     def end_tokens(self, turn_end: tuple[int, ...]) -> frozenset[int]:
         """The model's own. If they miss all the tokens that close a chat's turn, the first of those too."""
@@ -76,3 +80,17 @@ class GenerationDefaults:
             tokens(generation.get("begin_suppress_tokens")),
             vocabulary,
         )
+
+
+def read_decoder_start(generation: dict[str, Any], hf_config: dict[str, Any]) -> tuple[int, ...]:
+    """``GenerationDefaults.decoder_start``. Older checkpoints have only a config.json to say it."""
+    configs = (generation, hf_config, hf_config.get("decoder") or {}, hf_config.get("text_config") or {})
+    starts = (config.get(name) for config in configs for name in ("decoder_start_token_id", "bos_token_id"))
+    start = next((token for token in starts if isinstance(token, int)), None)
+    if start is None:
+        raise InvalidRequest(
+            "The model is an encoder-decoder that has no decoder_start_token_id. "
+            "Put one in its generation_config.json."
+        )
+    forced = (generation or hf_config).get("forced_bos_token_id")
+    return (start,) if forced is None else (start, forced)

@@ -110,8 +110,10 @@ class InputProcessor:
             )
 
     def _request(self, prompt: Prompt, params: SamplingParams, adapter: LiveAdapter | None) -> Request:
-        tokens = self._fit(prompt.tokens, params)
-        self._check(prompt, tokens, params)
+        decoder_start, decoder_prompt = self._decoder_side(prompt.decoder_tokens)
+        input_ids = self._fit(prompt.tokens, params, len(decoder_prompt))
+        self._check(prompt, input_ids, params)
+        tokens = input_ids + decoder_prompt
         if adapter is not None and adapter.changes_tower and prompt.media is not None:
             raise InvalidRequest(
                 "The prompt holds an image, and its adapter changes the vision tower, which cannot be done "
@@ -142,9 +144,31 @@ class InputProcessor:
             prompt_logprobs=self._at_most(params.prompt_logprobs),
             guidance=guidance and replace(guidance, turn_end=turn_end),
             media=prompt.media,
-            encoder_decoder=self.traits.has_encoder,
+            encoder_length=len(input_ids) if self.traits.has_encoder else 0,
+            decoder_start=decoder_start,
             adapter=adapter,
         )
+
+    def _decoder_side(self, given: list[int] | None) -> tuple[tuple[int, ...], list[int]]:
+        """The model's own first tokens, and the caller's. Those take the place of a forced one."""
+        start = self.defaults.decoder_start
+        if given is None:
+            return start, []
+        if not self.traits.has_encoder:
+            raise InvalidRequest(
+                "encoder_prompt and decoder_prompt are for encoder-decoders, and this model is a decoder "
+                "alone. Pass one prompt, which its answer continues.",
+                field="decoder_prompt",
+            )
+        self.check_tokens("decoder_prompt", given)
+        tokens = given[1:] if given[:1] == [start[0]] else given
+        if len(tokens) + 2 > (limit := self.model.config.max_length):
+            raise InvalidRequest(
+                f"decoder_prompt has {len(tokens):,} tokens, and max_model_len is {limit:,} with the "
+                "encoder's prompt and the answer. Shorten it.",
+                field="decoder_prompt",
+            )
+        return start[:1] if tokens else start, tokens
 
     def _check(self, prompt: Prompt, tokens: list[int], params: SamplingParams) -> None:
         self.check_tokens("prompt", tokens, what="The prompt")
@@ -176,15 +200,16 @@ class InputProcessor:
                 turn = replace(turn, thinking=None)
         return guidance_for(turn, shape, budget, self.vocabulary)
 
-    def _fit(self, tokens: list[int], params: SamplingParams) -> list[int]:
+    def _fit(self, tokens: list[int], params: SamplingParams, reserved: int) -> list[int]:
+        """``reserved`` tokens of the context are a decoder prompt's."""
         limit = self.model.config.max_length
         if (keep := params.truncate_prompt_tokens) is not None:
-            tokens = tokens[-(limit - 1 if keep == -1 else keep) :]
+            tokens = tokens[-(limit - reserved - 1 if keep == -1 else keep) :]
         if not tokens:
             raise InvalidRequest("The prompt has no tokens. Pass some text.", field="prompt")
-        if len(tokens) >= limit:
+        if (length := len(tokens) + reserved) >= limit:
             raise InvalidRequest(
-                f"The prompt has {len(tokens):,} tokens, and max_model_len is {limit:,} with the answer. "
+                f"The prompt has {length:,} tokens, and max_model_len is {limit:,} with the answer. "
                 "Shorten the prompt, set truncate_prompt_tokens, or raise max_model_len if the model allows.",
                 field="prompt",
             )

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from lazyengine.backends.base import Backend
 from lazyengine.engine.config import EngineConfig
 from lazyengine.frontend import engine_args, zerogpu_fit
-from lazyengine.frontend.generation_config import GenerationDefaults
+from lazyengine.frontend.generation_config import GenerationDefaults, read_decoder_start
 from lazyengine.host.zerogpu import on_zerogpu
 from lazyengine.text.prompts import Prompter, load_tokenizer
 from lazyengine.weights.checkpoint import ModelSource, read_json
@@ -70,7 +70,13 @@ def read_text_side(
         )
         prompter = backend.prompter(config, tokenizer, chat_template, mm_processor_kwargs)
     source = backend.source
-    saved = source.describe() / "generation_config.json"
-    generation = backend.generation_config(read_json(saved) if saved.exists() else {})
-    defaults = GenerationDefaults.read(generation, source.read_config(), tokenizer, backend.traits.vocabulary)
+    traits = backend.traits
+    path = source.describe() / "generation_config.json"
+    saved = read_json(path) if path.exists() else {}
+    hf_config = source.read_config()
+    defaults = GenerationDefaults.read(
+        backend.generation_config(saved), hf_config, tokenizer, traits.vocabulary
+    )
+    if traits.has_encoder and traits.generates:
+        defaults = replace(defaults, decoder_start=read_decoder_start(saved, hf_config))
     return TextSide(tokenizer, prompter, defaults)

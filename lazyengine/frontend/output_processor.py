@@ -109,7 +109,7 @@ class OutputProcessor:
             self._answers += answers
             output = RequestOutput(
                 prompt=group.text,
-                prompt_token_ids=list(group.requests[0].prompt),
+                prompt_token_ids=list(group.requests[0].input_ids),
                 prompt_logprobs=None if group.params.prompt_logprobs is None else [None],
                 outputs=[answer.output for answer in answers],
                 finished=False,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any
 
@@ -19,6 +19,7 @@ from lazyengine.text.turns import Turn
 from lazyengine.validation import as_int, brief, wrong_value
 
 _PROMPT_KEYS = {"prompt", "prompt_token_ids", "cache_salt", "multi_modal_data", "mm_processor_kwargs"}
+_PAIR_KEYS = {"encoder_prompt", "decoder_prompt", "cache_salt", "mm_processor_kwargs"}
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Prompt:
     salt: object = None
     media: Media | None = None
     turn_end: tuple[int, ...] = ()  # the control tokens with which a chat's template closes an answer
+    decoder_tokens: list[int] | None = None  # if `tokens` were given as an encoder's
 
 
 def room_for(params: SamplingParams, context: int) -> PromptRoom:
@@ -53,12 +55,49 @@ def is_chat_batch(given: object) -> bool:
     return is_conversation(given[0]) and not is_conversation(given)
 
 
+def read_prompt_or_pair(
+    item: Any, prompter: Prompter | None, salt: object, why_no_images: str, room: PromptRoom
+) -> Prompt:
+    """A raw prompt, or one each for an encoder and its decoder."""
+    if not isinstance(item, Mapping) or not {"encoder_prompt", "decoder_prompt"} & set(item):
+        return read_prompt(item, prompter, salt, why_no_images, room)
+    if set(item) - _PAIR_KEYS or item.get("encoder_prompt") is None:
+        raise InvalidRequest(
+            f"A prompt has the keys {brief(list(item))}. Use encoder_prompt for what the model reads, and "
+            "decoder_prompt for how its answer starts.",
+            field="prompt",
+        )
+    options = {key: item[key] for key in _PROMPT_KEYS if key in item}
+    prompt = read_prompt({**options, **_as_dict(item["encoder_prompt"])}, prompter, salt, why_no_images, room)
+    return replace(prompt, decoder_tokens=_decoder_tokens(item.get("decoder_prompt"), prompter, room))
+
+
+def _decoder_tokens(given: Any, prompter: Prompter | None, room: PromptRoom) -> list[int]:
+    """Text gets no special tokens: an end token there would end the answer before it began."""
+    if given is None:
+        return []
+    is_one_id = isinstance(given, Integral) or getattr(given, "ndim", None) == 0
+    item = _as_dict([given] if is_one_id else given)
+    if not set(item) - {"prompt", "prompt_token_ids"}:
+        if (ids := item.get("prompt_token_ids")) is not None:
+            return _token_ids(ids, "decoder_prompt")
+        if isinstance(text := item.get("prompt"), str):
+            prompter = require(prompter, "A text prompt", "decoder_prompt")
+            return prompter.encode(text, PromptRoom(room.context), add_special_tokens=False)
+    raise wrong_value("decoder_prompt", given, "Pass a string or token ids.")
+
+
+def _as_dict(item: Any) -> Mapping[str, Any]:
+    if isinstance(item, Mapping):
+        return item
+    is_ids = isinstance(item, list | tuple) or getattr(item, "ndim", 0) > 0
+    return {"prompt_token_ids" if is_ids else "prompt": item}
+
+
 def read_prompt(
     item: Any, prompter: Prompter | None, salt: object, why_no_images: str, room: PromptRoom | None = None
 ) -> Prompt:
-    if not isinstance(item, Mapping):
-        is_ids = isinstance(item, list | tuple) or getattr(item, "ndim", 0) > 0
-        item = {"prompt_token_ids" if is_ids else "prompt": item}
+    item = _as_dict(item)
     if "role" in item:
         raise InvalidRequest("generate() takes raw prompts, and this is a message. Call chat() instead.")
     unknown = set(item) - _PROMPT_KEYS
@@ -86,11 +125,11 @@ def read_prompt(
     return Prompt(text, tokens, salt=salt)
 
 
-def _token_ids(ids: Any) -> list[int]:
+def _token_ids(ids: Any, field: str = "prompt_token_ids") -> list[int]:
     ids = ids.tolist() if hasattr(ids, "tolist") else ids
     if not isinstance(ids, list | tuple) or len(ids) > limits.MAX_PROMPT_BYTES:
-        raise wrong_value("prompt_token_ids", ids, "Pass a list of token ids that fits the context.")
-    return [t if type(t) is int else as_int("prompt_token_ids", t, what="A token id") for t in ids]
+        raise wrong_value(field, ids, "Pass a list of token ids that fits the context.")
+    return [t if type(t) is int else as_int(field, t, what="A token id") for t in ids]
 
 
 def _images_in(data: object) -> list[object]:

@@ -47,7 +47,7 @@ class Detokenizer:
         exact = request.guidance is not None and request.guidance.grammar is not None
         return cls(
             tokenizer,
-            () if stops.new_message and not exact else request.context,
+            () if stops.new_message and not exact else request.decoder_prompt,
             stop=stops.strings,
             min_tokens=stops.min_tokens,
             skip_special_tokens=stops.skip_special_tokens,

@@ -21,7 +21,9 @@ def build(batching, slots=8):
 
 
 def sequence(prompt, answer, job=0):
-    return Sequence(Request(0, (1,) * prompt, StopCriteria(min(CONTEXT, prompt + answer))), job=job)
+    return Sequence(
+        Request(0, (1,) * prompt, StopCriteria(min(CONTEXT, prompt + answer)), encoder_length=prompt), job=job
+    )
 
 
 @pytest.mark.parametrize("batching", Batching)

@@ -41,13 +41,14 @@ class ModuleBatch:
         self._inputs: dict[str, Any] = {}
 
     def prefill(self, sequences: list[Sequence], every_token: bool) -> Tensor:
-        prompts = [list(s.request.prompt) for s in sequences]
-        answers = [s.answer for s in sequences]
+        prompts = [list(s.request.input_ids) for s in sequences]
+        answers = [[*s.request.context, *s.answer] if self._has_encoder else s.answer for s in sequences]
         media = sequences[0].request.media
         if not self._replays:
             return self._start(prompts, answers, media, every_token)
-        logits = self._start(prompts, [[]], media, every_token)
-        for token in answers[0]:
+        first = 1 if self._has_encoder else 0  # a decoder cannot start from nothing
+        logits = self._start(prompts, [answers[0][:first]], media, every_token)
+        for token in answers[0][first:]:
             logits = self.decode([token])
         return logits
 
@@ -58,9 +59,8 @@ class ModuleBatch:
 
     def _start(self, prompts: Rows, answers: Rows, media: Media | None, every_token: bool) -> Tensor:
         if self._has_encoder:
-            prefix = _decoder_prefix(self._module.generation_config)
             given = _pad(prompts, left=False)
-            given["decoder_input_ids"] = torch.tensor([prefix + answer for answer in answers])
+            given["decoder_input_ids"] = torch.tensor(answers)
         else:
             given = _pad(
                 [prompt + answer for prompt, answer in zip(prompts, answers, strict=True)], left=True
@@ -82,12 +82,6 @@ class ModuleBatch:
         outputs = module(**inputs, return_dict=True)
         self._inputs = next_inputs(module, outputs, self._inputs, self._has_encoder)
         return outputs.logits
-
-
-def _decoder_prefix(config: Any) -> list[int]:
-    """The tokens that an encoder-decoder's generation config puts before each answer."""
-    start = config.bos_token_id if config.decoder_start_token_id is None else config.decoder_start_token_id
-    return [start] if config.forced_bos_token_id is None else [start, config.forced_bos_token_id]
 
 
 def _hand_over(

@@ -25,7 +25,7 @@ from lazyengine.weights.layout import WeightSpec
 from lazyengine.weights.lora import Adapter
 
 # All of a generation config that decides a model's inputs. Sampling and stopping are the engine's.
-_INPUT_TOKENS = ("bos_token_id", "pad_token_id", "decoder_start_token_id", "forced_bos_token_id")
+_INPUT_TOKENS = ("bos_token_id", "pad_token_id", "decoder_start_token_id")
 # Dummy weights repeat a block of this many random values.
 _NOISE = 1_000_003
 
