@@ -27,6 +27,8 @@ _LOCKING_THREADS = 2
 _RING_PIECE = 32 << 20
 _RING_SLOT = 4 << 20
 _RING_THREADS = 8
+# While a thread page-locks, no other can launch a kernel. So late weights give the first token this long.
+_PAUSE_S = 0.04
 
 
 class CudaUpload(Upload):
@@ -47,6 +49,8 @@ class CudaUpload(Upload):
         self._queued = [threading.Event() for _ in range(count)]
         self._events = [0] * count
         self._required = 0  # how many pieces `stream` already waits for
+        self._late_start = weights.layout.late_start if self._in_place else len(memory)
+        self._resumed = threading.Event()
         self._error: BaseException | None = None
         self._abandoned = False
         max_threads = _LOCKING_THREADS if self._in_place else min(_RING_THREADS, usable_cores())
@@ -57,6 +61,8 @@ class CudaUpload(Upload):
             thread.start()
 
     def require(self, size: int) -> None:
+        if size > self._late_start:
+            self._resumed.set()
         while self._required * self._piece < size:
             self._queued[self._required].wait()
             self._raise_error()
@@ -64,6 +70,7 @@ class CudaUpload(Upload):
             self._required += 1
 
     def join(self) -> None:
+        self._resumed.set()
         for thread in self._threads:
             thread.join()
         self._raise_error()
@@ -71,6 +78,7 @@ class CudaUpload(Upload):
     def abandon(self) -> None:
         """Send no further pieces, and wait for the threads to end."""
         self._abandoned = True
+        self._resumed.set()
         for thread in self._threads:
             thread.join()
 
@@ -88,9 +96,12 @@ class CudaUpload(Upload):
             stream = context.stream()
             ring = self._ring(stream)
             for piece in self._unsent:
+                start = piece * self._piece
+                if start >= self._late_start:
+                    self._resumed.wait(_PAUSE_S)
+                    self._resumed.set()
                 if self._abandoned:
                     break
-                start = piece * self._piece
                 stop = min((piece + 1) * self._piece, len(arena))
                 if self._in_place and context.lock(arena.address + start, stop - start):
                     driver.cuMemcpyHtoDAsync_v2(device + start, arena.address + start, stop - start, stream)

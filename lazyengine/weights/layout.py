@@ -43,6 +43,7 @@ class WeightSpec:
         compute: Fills some rows, given the number of the first, of a tensor that no checkpoint holds.
         convert: Changes rows in place after they are read from a checkpoint.
         packing: It is held as rows of bytes. Parts that are not codes already are quantised.
+        is_late: The first token can do without it.
     """
 
     name: str
@@ -53,6 +54,7 @@ class WeightSpec:
     compute: Callable[[Tensor, int], object] | None = None
     convert: Callable[[Tensor], object] | None = None
     packing: PackedLayout | None = None
+    is_late: bool = False
 
     @property
     def role(self) -> str:
@@ -83,6 +85,13 @@ class WeightLayout:
     def arena_size(self) -> int:
         """The bytes that are allocated for it, in whole huge pages."""
         return self.size + -self.size % HUGE_PAGE
+
+    @property
+    def late_start(self) -> float:
+        """The byte from which all weights are late. It is infinite if none is."""
+        if not any(weight.is_late for weight in self.weights.values()):
+            return math.inf
+        return max(self.ends[name] for name, weight in self.weights.items() if not weight.is_late)
 
     def views(self, memory: Tensor) -> dict[str, Tensor]:
         return {

@@ -11,7 +11,7 @@ from lazyengine.device.cuda import CudaDevice
 from lazyengine.device.upload import CudaUpload
 from lazyengine.host.arena import Arena
 from lazyengine.host.heartbeat import Heartbeat
-from lazyengine.weights.layout import HostWeights
+from lazyengine.weights.layout import HostWeights, WeightLayout, WeightSpec
 from lazyengine_kernels.runtime.driver import CudaError
 from lazyengine_kernels.runtime.launcher import Target
 from tests.support.fake_driver import LAUNCH_FAILED, OUT_OF_MEMORY
@@ -55,11 +55,11 @@ def start(context, stream, gate):
         upload.abandon()
 
 
-def random_weights(size, huge_pages):
+def random_weights(size, huge_pages, layout=()):
     """None of their bytes is zero, as all of the device's are at first."""
     arena = Arena(size)
     arena.bytes[:] = np.random.default_rng(0).integers(1, 256, size)
-    return HostWeights(None, arena, huge_pages)
+    return HostWeights(WeightLayout(list(layout)), arena, huge_pages)
 
 
 def arrived(upload, weights):
@@ -173,6 +173,29 @@ def test_require_blocks_for_a_late_piece_only_if_it_is_needed(cuda, stream, star
     upload.require(4 * PIECE)
     cuda.finish(stream)
     assert arrived(upload, weights)[:4] == [0, 1, 2, 3]
+
+
+def with_late_weights():
+    first = WeightSpec("first", (2 * PIECE + 5,), torch.uint8)
+    return random_weights(RAGGED, True, [first, WeightSpec("late", (2 * PIECE,), torch.uint8, is_late=True)])
+
+
+def test_late_weights_are_not_locked_until_they_are_required(cuda, stream, start, monkeypatch):
+    monkeypatch.setattr(upload_module, "_PAUSE_S", 600)
+    upload = start(weights := with_late_weights())
+    upload.require(2 * PIECE + 5)
+    cuda.finish(stream)
+    assert not upload._queued[3].wait(0.05) and arrived(upload, weights) == [0, 1, 2]
+    upload.require_all()
+    cuda.finish(stream)
+    assert arrived(upload, weights) == [0, 1, 2, 3, 4, 5]
+
+
+def test_late_weights_that_nobody_requires_follow_by_themselves(cuda, start):
+    upload = start(weights := with_late_weights())
+    for thread in upload._threads:
+        thread.join()
+    assert upload.finished is not None and arrived(upload, weights) == [0, 1, 2, 3, 4, 5]
 
 
 def test_the_upload_is_finished_only_when_its_last_thread_is(cuda, start, gate):

@@ -45,7 +45,8 @@ def in_upload_order(target: list[WeightSpec], own: list[WeightSpec], head: Draft
     """An MTP head follows a prompt while the output head arrives. The first token waits for no draft."""
     early = 1 + [weight.name for weight in own].index(LAST_TO_FOLLOW) if head.is_mtp else 0
     output = next((index for index, weight in enumerate(target) if weight.name == "head"), len(target))
-    return [*target[:output], *own[:early], *target[output:], *own[early:]]
+    late = [replace(weight, is_late=True) for weight in own[early:]]
+    return [*target[:output], *own[:early], *target[output:], *late]
 
 
 def count_draft_bytes(head: DraftHeadSpec, target: ModelSpec, dtype: torch.dtype) -> int:
