@@ -240,7 +240,19 @@ TABLES = {
             Row("Extra GPU memory for 16 images, over that for one", "sixteen_images_memory"),
         ],
     ),
-    "fallback": Table("8B", {"bf16": "fallback 8b"}, [COLD_FIRST, *WARM_FIRST, RATE, RATE_32]),
+    "fallback": Table(
+        "",
+        {"OLMo 2 1B": "fallback olmo-2-1b", "8B": "fallback 8b"},
+        [
+            COLD_FIRST,
+            COLD_GPU,
+            WARM_FIRST[0],
+            RATE,
+            Row("The same without a CUDA graph", "rate_eager"),
+            Row("Tokens/s, 8 sequences", "rate_8"),
+            RATE_32,
+        ],
+    ),
     "isolation": Table(
         "Beside a request",
         {

@@ -22,6 +22,15 @@ SHAPES = {
         "tie_word_embeddings": True,
     },
 }
+OLMO_2_1B = {
+    "architectures": ["Olmo2ForCausalLM"],
+    "model_type": "olmo2",
+    "num_key_value_heads": 16,
+    "num_attention_heads": 16,
+    "vocab_size": 100352,
+    "tie_word_embeddings": False,
+}
+SHAPES["olmo-2-1b"] = SHAPES["1b"] | OLMO_2_1B
 VOCABULARY = 128256
 SHORT, LONG, ANSWER = 512, 8192, 256
 SAMPLED = {"temperature": 0.7, "top_p": 0.9}
@@ -52,9 +61,9 @@ def write_config(folder: str, shape: str, positions: int = 16384) -> str:
     return folder
 
 
-def prompt(length: int) -> list[int]:
+def prompt(length: int, vocabulary: int = VOCABULARY) -> list[int]:
     """Never the same twice, so that no cache can serve it."""
-    return [_random.randrange(3, VOCABULARY) for _ in range(length)]
+    return [_random.randrange(3, vocabulary) for _ in range(length)]
 
 
 def mixed_requests(count: int = 256) -> list[tuple[list[int], int]]:

@@ -34,11 +34,15 @@ class Batching(enum.Enum):
 
 @dataclass(eq=False)
 class PaddedBatch:
-    """``width`` counts the tokens of each row, padding included. ``state`` is the model's."""
+    """``width`` counts the tokens of each row, padding included. ``state`` is the model's.
+
+    If that ``is_stale`` it can take no further step, and the rows start again.
+    """
 
     rows: list[Sequence | None]
     width: int
     state: Any = None
+    is_stale: bool = False
 
     @property
     def sits_out(self) -> bool:
@@ -114,8 +118,9 @@ class PaddedScheduler(Scheduler):
         """Start afresh once that would have paid for itself, or when padding has outgrown its bounds."""
         limits = self._limits
         pool = self.cache.groups[0].pool
-        for batch in [batch for batch in self.batches if batch.width + 1 >= limits.max_length]:
-            self._preempt_all(filter(None, batch.rows))
+        for batch in list(self.batches):
+            if batch.is_stale or batch.width + 1 >= limits.max_length:
+                self._preempt_all(filter(None, batch.rows))
         ready = self._ready()
         sequences = _rows(ready)
         rows = sum(len(batch.rows) for batch in ready)

@@ -26,7 +26,7 @@ def allocate_meta(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def is_out_of_memory(error: RuntimeError) -> bool:
+def is_out_of_memory(error: Exception) -> bool:
     # On a MIG slice, torch fails in NVML while it words its own error.
     return isinstance(error, torch.OutOfMemoryError) or "NVML" in str(error)
 
@@ -64,12 +64,14 @@ class Device:
     Attributes:
         launcher: Runs kernels, or None if ops take their torch references.
         depth: How many steps to keep in flight.
+        captures_torch: Whether it has ``capture_torch``.
         allocated: The bytes that ``allocate`` has handed out. Other processes' memory is not counted.
         memory_limit: The most that it may hand out, or None.
     """
 
     name = "cpu"
     depth = 1
+    captures_torch = False
 
     def __init__(self, launcher: Launcher | None = None) -> None:
         self.launcher = launcher
@@ -128,6 +130,10 @@ class Device:
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         """A function that queues what ``work`` would, on the same memory."""
         return work
+
+    def capture_torch(self, work: Callable[[], None]) -> Callable[[], None]:
+        """The same for torch's own ops, which may allocate. It raises if the host reads a result."""
+        raise NotImplementedError
 
     def pin_host(self, arena: Arena, start: int, stop: int) -> None:
         """Get a range of host memory ready for copies."""

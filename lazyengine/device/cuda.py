@@ -14,6 +14,7 @@ from torch import Tensor
 
 from lazyengine.device.base import Device, DeviceEvent, Upload
 from lazyengine.device.context import CudaContext
+from lazyengine.device.torch_graphs import TorchGraphs
 from lazyengine.device.upload import CudaUpload
 from lazyengine.errors import LazyEngineError
 from lazyengine.host.arena import Arena
@@ -45,6 +46,7 @@ class CudaEvent(DeviceEvent):
 class CudaDevice(Device):
     name = "cuda"
     depth = 2
+    captures_torch = True
     launcher: CudaLauncher | None
 
     def __init__(
@@ -67,6 +69,7 @@ class CudaDevice(Device):
         self._stream = self._context.stream()
         self._save_stream = self._context.stream()
         self._uploads: list[CudaUpload] = []
+        self._torch_graphs = TorchGraphs(self._driver, self._stream, self._index)
         self._pinning = threading.Lock()
         self._target = target
         self._binaries = binaries
@@ -124,6 +127,9 @@ class CudaDevice(Device):
         assert self.launcher is not None
         return self.launcher.capture(work)
 
+    def capture_torch(self, work: Callable[[], None]) -> Callable[[], None]:
+        return self._torch_graphs.capture(work)
+
     def pin_host(self, arena: Arena, start: int, stop: int) -> None:
         with self._pinning:
             if self._context.features.page_locking.usable and not self._context.is_locked(
@@ -153,6 +159,7 @@ class CudaDevice(Device):
         for upload in self._uploads:
             upload.abandon()
         self._driver.cuStreamSynchronize(self._stream)
+        self._torch_graphs.close()
         if self.launcher is not None:
             self.launcher.close()
         self.launcher = None

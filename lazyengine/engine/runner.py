@@ -86,6 +86,7 @@ class SamplingRunner(Runner):
         self._report_words = report_words
         self._sampler_inputs = SamplerInputBuilder(slots)
         self._idle_staging: list[StagingBuffer] = []
+        self._graphs: dict[StepShape, Callable[[], None]] = {}
 
     def finish(self, in_flight: InFlightStep) -> StepOutput:
         assert in_flight.staging is not None
@@ -104,6 +105,14 @@ class SamplingRunner(Runner):
             self._sampler_inputs.admit(sequence)
             if sequence.request.sampling.needs_history:
                 self.sampler.write_history(sequence)
+
+    def _graph(self, shape: StepShape, run: Callable[[StepShape], None]) -> Callable[[], None]:
+        """Replays ``run(shape)``. It is captured once for each shape."""
+        if shape not in self._graphs:
+            if shape.features.history or shape.features.masks:
+                self.sampler.penalty_memory()  # nothing may be allocated during a capture
+            self._graphs[shape] = self._device.capture(partial(run, shape))
+        return self._graphs[shape]
 
     def _submit(
         self,

@@ -12,8 +12,9 @@ class SharedCounters(Structure):
     epoch: int  # part of every block's hash, so a new one empties the prefix cache of every worker
     requests: int
     closed: bool  # whether the model's memory has been given back
+    stays_eager: bool  # whether transformers' modules have proved unfit for a CUDA graph
     locks: ProcessLocks
-    _fields_ = (("epoch", c_int64), ("requests", c_int64), ("closed", c_bool))
+    _fields_ = (("epoch", c_int64), ("requests", c_int64), ("closed", c_bool), ("stays_eager", c_bool))
 
     @classmethod
     def create(cls) -> SharedCounters:

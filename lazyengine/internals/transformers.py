@@ -22,6 +22,7 @@ _NAMES = {
     "fallback": (
         "transformers:PreTrainedModel._from_config",
         "transformers:AutoModelForCausalLM._model_mapping",
+        "transformers:PreTrainedModel._can_compile_fullgraph",
         "transformers:GenerationMixin._sample",
         "transformers:GenerationMixin._supports_default_dynamic_cache",
         "transformers:GenerationMixin._update_model_kwargs_for_generation",
@@ -111,6 +112,18 @@ def is_recurrent(module: Any, config: Any) -> bool:
 def _is_models_own(cache_layer: Any) -> bool:
     """Such a layer may keep anything. DeepSeek-V4's in transformers 5.25 pool padding with real tokens."""
     return bool(type(cache_layer).__module__ != transformers.DynamicCache.__module__)
+
+
+def takes_static_cache(module: Any) -> bool:
+    """Whether its decoder is written for keys beyond the newest token, which the mask hides."""
+    return any(getattr(part, "_can_compile_fullgraph", False) for part in (module, module.get_decoder()))
+
+
+def masks_windows(module: Any) -> bool:
+    """Whether its code makes masks for a sliding window or for chunks at all."""
+    sources = {sys.modules.get(type(part).__module__) for part in module.modules()}
+    makers = ("create_sliding_window_causal_mask", "create_chunked_causal_mask")
+    return any(hasattr(source, maker) for source in sources for maker in makers)
 
 
 def layer_configs(config: Any, depth: int) -> Any:

@@ -39,9 +39,23 @@ MODELS = {
 PROMPTS = [[3 + token for token in random_tokens(n, seed, 290)] for seed, n in enumerate((17, 5, 5, 11, 1))]
 
 
+WINDOWED = SHAPE | {"head_dim": 8, "sliding_window": 6}
+SSM = {"mamba_d_state": 4, "mamba_n_heads": 4, "mamba_chunk_size": 8}
+# Further kinds, for the tests of graphs.
+GRAPHED = {
+    "olmo2": SHAPE,
+    "cohere2": WINDOWED | {"layer_types": ["sliding_attention", "full_attention"]},
+    "starcoder2": WINDOWED,
+    "lfm2": SHAPE | {"layer_types": ["conv", "full_attention"]},
+    "bamba": SHAPE | SSM | {"attn_layer_indices": [1]},
+    "falcon_h1": SHAPE | SSM | {"mamba_d_ssm": 32, "mamba_d_head": 8},
+    "gpt_neo": {"hidden_size": 32, "num_layers": 2, "num_heads": 2, "attention_types": [[["local"], 2]]},
+}
+
+
 def save(folder, family, generation=None, **settings):
     sizes = {} if family == "fsmt" else {"vocab_size": 300}
-    config = AutoConfig.for_model(family, **sizes | MODELS[family] | settings)
+    config = AutoConfig.for_model(family, **sizes | (MODELS | GRAPHED)[family] | settings)
     auto = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
     torch.manual_seed(0)
     model = auto.from_config(config)

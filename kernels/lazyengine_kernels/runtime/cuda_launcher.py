@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import math
 import struct
@@ -24,7 +23,6 @@ _MAX_DYNAMIC_SHARED_BYTES = 8  # CUfunction_attribute
 _CARVE_OUT = 9  # CUfunction_attribute
 _RESERVED_SHARED_BYTES = 1024  # which the driver adds for each program
 _PROGRAMMATIC_SERIALIZATION = 6  # CUlaunchAttributeID: switches PDL on
-_CAPTURE_RELAXED = 2  # CUstreamCaptureMode: other threads go on copying while we capture
 _NON_BLOCKING = 1  # CUstream_flags
 
 
@@ -142,26 +140,13 @@ class CudaLauncher(Launcher):
             return executable
 
     def _capture(self, work: Callable[[], None]) -> int:
-        """Record what ``work`` launches, without running it, as an executable graph."""
-        driver = self._driver
         stream = self._stream
-        graph = c_void_p()
-        self._stream = driver.create("cuStreamCreate", _NON_BLOCKING)
+        self._stream = self._driver.create("cuStreamCreate", _NON_BLOCKING)
         try:
-            driver.cuStreamBeginCapture_v2(self._stream, _CAPTURE_RELAXED)
-            try:
-                work()
-            except BaseException:
-                with contextlib.suppress(CudaError):  # it would only say that the capture is invalid
-                    driver.cuStreamEndCapture(self._stream, byref(graph))
-                raise
-            driver.cuStreamEndCapture(self._stream, byref(graph))
-            self._graphs.append(driver.create("cuGraphInstantiateWithFlags", graph, 0))
+            self._graphs.append(self._driver.capture(self._stream, work))
         finally:
             capturing, self._stream = self._stream, stream
-            driver.cuStreamDestroy_v2(capturing)
-            if graph:
-                driver.cuGraphDestroy(graph)
+            self._driver.cuStreamDestroy_v2(capturing)
         return self._graphs[-1]
 
     def _replay(self, executable: int, work: Callable[[], None]) -> None:

@@ -6,7 +6,9 @@ and under a millisecond for these calls. They also release the GIL.
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+from collections.abc import Callable
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
 from typing import Any
 
@@ -44,6 +46,7 @@ _SIGNATURES = {
     "cuStreamSynchronize": "p",
     "cuStreamWaitEvent": "ppi",
 }
+_CAPTURE_RELAXED = 2  # CUstreamCaptureMode: other threads go on copying while we capture
 _CTYPES = {"p": c_void_p, "z": c_size_t, "i": c_int}
 # After one of these the context is lost, and every later call fails with the same code.
 _FAULTS = frozenset(
@@ -126,6 +129,23 @@ class Driver:
         result = c_void_p()
         getattr(self, name)(byref(result), *arguments)
         return result.value or 0
+
+    def capture(self, stream: int, work: Callable[[], None]) -> int:
+        """Record what ``work`` queues on ``stream``, without running it, as an executable graph."""
+        graph = c_void_p()
+        self.cuStreamBeginCapture_v2(stream, _CAPTURE_RELAXED)
+        try:
+            try:
+                work()
+            except BaseException:
+                with contextlib.suppress(CudaError):  # it would only say that the capture is invalid
+                    self.cuStreamEndCapture(stream, byref(graph))
+                raise
+            self.cuStreamEndCapture(stream, byref(graph))
+            return self.create("cuGraphInstantiateWithFlags", graph, 0)
+        finally:
+            if graph:
+                self.cuGraphDestroy(graph)
 
     def attribute(self, attribute: int, device: int) -> int:
         result = c_int()

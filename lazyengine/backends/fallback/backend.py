@@ -56,8 +56,10 @@ class FallbackModel(PreparedModel):
         pool = TokenBudget(sizes, device)
         cache = KvCache(pool.groups, PAGE, host=None, reuse=False)
         scheduler = PaddedScheduler(cache, sizes.max_running, sizes.batch_limits())
-        kind = FallbackRunner if sizes.spec.pooling is None else PoolingRunner
-        runner = kind(sizes, self.weightless, self.weights.layout, device, upload, scheduler.batches)
+        parts = (sizes, self.weightless, self.weights.layout, device, upload, scheduler.batches)
+        runner = (
+            FallbackRunner(*parts, self.counters) if sizes.spec.pooling is None else PoolingRunner(*parts)
+        )
         pool.set_budget(reserved=runner.deferred_bytes)
         return Engine(device, upload, scheduler, runner, pool, None, self.cost)
 

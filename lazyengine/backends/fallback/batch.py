@@ -29,16 +29,28 @@ def fast_attention() -> AbstractContextManager[None]:
 
 
 class ModuleBatch:
-    """The rows of one padded batch. ``prefill`` comes first. Logits are [rows, tokens kept, vocabulary]."""
+    """The rows of one padded batch. ``prefill`` comes first. Logits are [rows, tokens kept, vocabulary].
+
+    Attributes:
+        decoded: [rows, vocabulary], from the latest ``decode`` if there was one.
+        changing_inputs: The names of those that the latest pass replaced for the next.
+    """
 
     _ids: Tensor
 
     def __init__(self, module: Any, device: str, replays: bool) -> None:
-        self._module = module
+        self.module = module
         self._device = device
         self._replays = replays
         self._has_encoder = module.config.is_encoder_decoder
         self._inputs: dict[str, Any] = {}
+        self.decoded: Tensor | None = None
+        self.changing_inputs: set[str] = set()
+
+    @property
+    def length(self) -> int:
+        """How many tokens of each row the decoder has read, padding included."""
+        return self._ids.shape[1]
 
     def prefill(self, sequences: list[Sequence], every_token: bool) -> Tensor:
         prompts = [list(s.request.input_ids) for s in sequences]
@@ -55,7 +67,14 @@ class ModuleBatch:
     def decode(self, tokens: list[int]) -> Tensor:
         self._ids = torch.cat([self._ids, torch.tensor(tokens, device=self._device)[:, None]], dim=1)
         with fast_attention():
-            return self._forward(next_sequence_length=1)
+            logits = self._forward(next_sequence_length=1)
+        self.decoded = logits[:, -1]
+        return logits
+
+    def prepare_decode(self) -> dict[str, Any]:
+        """The model's arguments for one more ``decode``, whose tokens only hold a place."""
+        ids = torch.cat([self._ids, self._ids[:, -1:]], dim=1)
+        return dict(self.module.prepare_inputs_for_generation(ids, **self._inputs, next_sequence_length=1))
 
     def _start(self, prompts: Rows, answers: Rows, media: Media | None, every_token: bool) -> Tensor:
         if self._has_encoder:
@@ -69,18 +88,20 @@ class ModuleBatch:
             given |= _media_inputs(media, 0 if self._has_encoder else len(answers[0]))
         given = {name: tensor.to(self._device) for name, tensor in given.items()}
         with fast_attention():
-            self._ids, self._inputs = type(self._module).generate(
-                self._module, **given, max_new_tokens=1, custom_generate=_hand_over
+            self._ids, self._inputs = type(self.module).generate(
+                self.module, **given, max_new_tokens=1, custom_generate=_hand_over
             )
             return self._forward(every_token, is_first_iteration=True)
 
     def _forward(self, every_token: bool = False, **options: Any) -> Tensor:
-        module = self._module
+        module = self.module
         inputs = module.prepare_inputs_for_generation(self._ids, **self._inputs | options)
         if every_token and "logits_to_keep" in inputs:
             inputs["logits_to_keep"] = 0
         outputs = module(**inputs, return_dict=True)
-        self._inputs = next_inputs(module, outputs, self._inputs, self._has_encoder)
+        used = self._inputs
+        self._inputs = next_inputs(module, outputs, dict(used), self._has_encoder)
+        self.changing_inputs = {name for name, value in self._inputs.items() if value is not used.get(name)}
         return outputs.logits
 
 

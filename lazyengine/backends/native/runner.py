@@ -53,7 +53,6 @@ class NativeRunner(SamplingRunner):
         if step.adapter_memory is not None and sizes.config.lora is not None:
             self._adapters = AdapterPool(device, step.adapter_memory, sizes.config.lora.max_adapters)
         self._use_graphs = sizes.config.graphs and device.launcher is not None
-        self._graphs: dict[StepShape, Callable[[], None]] = {}
         self._draft_graphs: dict[tuple[int, SamplingFeatures], Callable[[], None]] = {}
 
     def launch(self, step: Step) -> InFlightStep:
@@ -72,7 +71,7 @@ class NativeRunner(SamplingRunner):
             self._upload.require_all()
         elif self._use_graphs and step.is_decode and not pieces and not pools:
             shape = self._decode_shape(len(step.spans), features, sites)
-            run = self._graph(shape)
+            run = self._graph(shape, self.device_step.run)
             self._upload.require_all()
         else:
             shape = _exact_shape(step, features)._replace(
@@ -138,7 +137,8 @@ class NativeRunner(SamplingRunner):
         """
         sequences = [span.sequence for span in prefill.spans if span.sequence.request.pooling is None]
         if self._use_graphs and self._upload.finished is None and sequences and self._sizes.head is None:
-            self._graph(self._decode_shape(len(sequences), self._sampler_inputs.features(sequences), sites))
+            shape = self._decode_shape(len(sequences), self._sampler_inputs.features(sequences), sites)
+            self._graph(shape, self.device_step.run)
 
     def _verify_and_draft(self, shape: StepShape, depth: int) -> Callable[[], None]:
         """One graph makes a draft at any depth, so a change of depth captures little."""
@@ -146,7 +146,7 @@ class NativeRunner(SamplingRunner):
         key = shape.entries, SamplingFeatures(top_k=shape.features.top_k, top_p=shape.features.top_p)
         draft: Callable[[], None] = partial(self.device_step.draft, *key)
         if self._use_graphs:
-            verify = self._graph(shape)
+            verify = self._graph(shape, self.device_step.run)
             if depth and key not in self._draft_graphs:
                 self._draft_graphs[key] = self._device.capture(draft)
             draft = self._draft_graphs.get(key, draft)
@@ -162,13 +162,6 @@ class NativeRunner(SamplingRunner):
         """Padded to few enough sizes that capturing stays cheap. Each matches a tile of the matmuls."""
         padded = min(self._config.slots, power_of_two(rows) if rows <= 64 else 32 * cdiv(rows, 32))
         return StepShape.decode(padded, features, adapted_sites=sites)
-
-    def _graph(self, shape: StepShape) -> Callable[[], None]:
-        if shape not in self._graphs:
-            if shape.features.history or shape.features.masks:
-                self.sampler.penalty_memory()  # nothing may be allocated during a capture
-            self._graphs[shape] = self._device.capture(partial(self.device_step.run, shape))
-        return self._graphs[shape]
 
     def _add_prompt_logprobs(self, in_flight: InFlightStep) -> None:
         row = 0
