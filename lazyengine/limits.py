@@ -24,6 +24,17 @@ MAX_STOP_TOKEN_IDS = 1024
 # Entries of `logit_bias`. They are sent with each sequence.
 MAX_LOGIT_BIAS = 4096
 
+# Twice the largest vocabularies. A worker gets a bit for each token, however long the list is.
+MAX_ALLOWED_TOKEN_IDS = 524_288
+
+# Each string is tokenised twice. After every token, there is a look-up for each length that a word has.
+MAX_BAD_WORDS = 4096
+MAX_BAD_WORD_LENGTH = 256  # in characters
+MAX_BAD_WORD_TOKENS = 64
+
+# For `no_repeat_ngram_size`. Each lease hashes so many tokens for each of the prompt's.
+MAX_NGRAM_SIZE = 128
+
 # Alternatives reported for each token, as in OpenAI's API and vLLM.
 MAX_LOGPROBS = 20
 

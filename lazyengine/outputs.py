@@ -46,7 +46,8 @@ class CompletionOutput:
     """One answer to a prompt.
 
     ``finish_reason`` is "stop" or "length", or None for an answer that was cut off. ``stop_reason`` is
-    the stop string or stop token id that ended it, "max_time", "grammar" (one that led nowhere), or None.
+    the stop string or stop token id that ended it, "max_time", "grammar" (one that led nowhere), "banned"
+    (bans left no token), or None.
 
     In a chat, ``text`` is the answer alone: ``reasoning`` holds what the model thought first, if anything,
     and ``tool_calls`` its calls in OpenAI's shape. ``token_ids`` covers all three.

@@ -17,8 +17,6 @@ _INT32_MAX = 2**31 - 1
 
 _REMEDIES = {
     # For vLLM's arguments that we lack.
-    "allowed_token_ids": "Favour tokens with logit_bias, or use structured_outputs.",
-    "bad_words": "Ban single tokens with logit_bias={token_id: -100}.",
     "best_of": "Ask for n answers with logprobs=0 and keep the best cumulative_logprob.",
     "guided_decoding": "Use structured_outputs.",
     "include_stop_str_in_output": "Append the answer's stop_reason to its text.",
@@ -27,6 +25,7 @@ _REMEDIES = {
     "spaces_between_special_tokens": "Leave it out: special tokens are decoded with no spaces.",
     "use_beam_search": "Sample n answers instead.",
     # For what transformers and OpenAI call things.
+    "bad_words_ids": "Use bad_words, which takes lists of token ids too.",
     "do_sample": "Use temperature=0 for greedy decoding, and a temperature above 0 to sample.",
     "eos_token_id": "Use stop_token_ids.",
     "max_completion_tokens": "Use max_tokens.",
@@ -47,11 +46,11 @@ _OTHERS = OtherKeywords(
     refused="SamplingParams does not support {name}.",
     ignored={"flat_logprobs", "output_kind", "skip_clone", "skip_reading_prefix_cache"},
     unsupported={
-        **dict.fromkeys(("allowed_token_ids", "guided_decoding", "repetition_detection"), ()),
-        **dict.fromkeys(("bad_words", "logits_processors"), ([],)),
+        **dict.fromkeys(("guided_decoding", "repetition_detection"), ()),
         **dict.fromkeys(("include_stop_str_in_output", "spaces_between_special_tokens"), (False,)),
         "best_of": (1,),
         "extra_args": ({},),
+        "logits_processors": ([],),
         "use_beam_search": (False,),
     },
     remedies=_REMEDIES,
@@ -64,8 +63,8 @@ class SamplingParams:
     """The settings of one request, with vLLM's names and meanings.
 
     Values are checked and made plain on construction, and again by ``dataclasses.replace``; a wrong one
-    raises `InvalidRequest`. The seven fields from `temperature` to `frequency_penalty` take the model's
-    ``generation_config.json`` when left at None.
+    raises `InvalidRequest`. The seven fields from `temperature` to `frequency_penalty`, and
+    `no_repeat_ngram_size`, take the model's ``generation_config.json`` when left at None.
 
     Attributes:
         n: How many answers to each prompt.
@@ -91,6 +90,9 @@ class SamplingParams:
         structured_outputs: A schema, regex, choice or grammar that the answer follows after its reasoning.
         thinking_token_budget: The reasoning is closed after this many tokens. None or -1 is no bound.
         max_time: Seconds from the engine's start on the GPU, after which the answer ends.
+        no_repeat_ngram_size: No token completes an n-gram that the prompt or the answer has had. 0 is off.
+        bad_words: Strings, or lists of token ids, whose last token may not follow their others.
+        allowed_token_ids: Only these are sampled.
     """
 
     n: int = 1
@@ -116,6 +118,9 @@ class SamplingParams:
     structured_outputs: StructuredOutputsParams | None = None
     thinking_token_budget: int | None = None
     max_time: float | None = None
+    no_repeat_ngram_size: int | None = None
+    bad_words: list[str | list[int]] = field(default_factory=list)
+    allowed_token_ids: list[int] | None = None
 
     # Written out because it takes wider types than the fields hold, and names that are no fields.
     def __init__(
@@ -144,6 +149,9 @@ class SamplingParams:
         structured_outputs: StructuredOutputsParams | Mapping[str, Any] | None = None,
         thinking_token_budget: int | None = None,
         max_time: float | None = None,
+        no_repeat_ngram_size: int | None = None,
+        bad_words: str | Collection[str | Collection[int]] | None = None,
+        allowed_token_ids: int | Collection[int] | None = None,
         **others: Any,
     ) -> None:
         given = locals()
@@ -203,17 +211,19 @@ def _truncation(name: str, value: object) -> int:
     return count
 
 
-def _several(name: str, value: object, limit: int) -> list[Any]:
-    """One value or a collection of them, as a list."""
+def _several(name: str, value: object, limit: int, what: str | None = None) -> list[Any]:
+    """One value or a collection of them, as a list. ``what`` says which part of the argument it is."""
     if value is None:
         return []
     if isinstance(value, str | bytes | Mapping) or getattr(value, "ndim", None) == 0:
         return [value]
     if not isinstance(value, Collection):
         return [value]
+    if isinstance(value, range) and value[limit:]:  # its length may be more than `len` can return
+        raise wrong_value(name, value, f"Pass at most {limit} entries.", what)
     if len(value) > limit:
-        raise InvalidRequest(f"{name} has {len(value)} entries. Pass at most {limit}.", field=name)
-    return list(value)
+        raise InvalidRequest(f"{what or name} has {len(value)} entries. Pass at most {limit}.", field=name)
+    return value.tolist() if hasattr(value, "tolist") else list(value)
 
 
 def _stop(name: str, value: object) -> list[str]:
@@ -236,9 +246,34 @@ def _stop(name: str, value: object) -> list[str]:
     return [str(string) for string in strings]
 
 
-def _stop_token_ids(name: str, value: object) -> list[int]:
-    ids = _several(name, value, limits.MAX_STOP_TOKEN_IDS)
+def _token_ids(name: str, value: object, limit: int, what: str | None = None) -> list[int]:
+    ids = _several(name, value, limit, what)
+    if set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) <= _INT32_MAX:  # the usual case, quickly
+        return ids
     return [as_int(name, token_id, 0, _INT32_MAX, what=f"An entry of {name}") for token_id in ids]
+
+
+def _allowed_token_ids(name: str, value: object) -> list[int]:
+    if not (ids := _token_ids(name, value, limits.MAX_ALLOWED_TOKEN_IDS)):
+        raise wrong_value(name, value, "Pass at least one token id, or None to allow all.")
+    return ids
+
+
+def _bad_words(name: str, value: object) -> list[str | list[int]]:
+    return [_bad_word(name, word) for word in _several(name, value, limits.MAX_BAD_WORDS)]
+
+
+def _bad_word(name: str, word: Any) -> str | list[int]:
+    if isinstance(word, str) and 0 < len(word) <= limits.MAX_BAD_WORD_LENGTH:
+        return str(word)
+    is_ids = isinstance(word, Collection) and not isinstance(word, str) and getattr(word, "ndim", 1) == 1
+    if is_ids and (ids := _token_ids(name, word, limits.MAX_BAD_WORD_TOKENS, what=f"A word in {name}")):
+        return ids
+    raise InvalidRequest(
+        f"{name} holds {brief(word)}. Pass each word as a string of 1 to {limits.MAX_BAD_WORD_LENGTH} "
+        f"characters, or as a list of 1 to {limits.MAX_BAD_WORD_TOKENS} token ids.",
+        field=name,
+    )
 
 
 def _logit_bias(name: str, value: object) -> dict[int, float] | None:
@@ -269,7 +304,7 @@ _CHECKS: dict[str, Callable[[str, object], object]] = {
     "max_tokens": partial(as_int, low=1),
     "min_tokens": partial(as_int, low=0),
     "stop": _stop,
-    "stop_token_ids": _stop_token_ids,
+    "stop_token_ids": partial(_token_ids, limit=limits.MAX_STOP_TOKEN_IDS),
     "ignore_eos": as_bool,
     "logit_bias": _logit_bias,
     "logprobs": partial(as_int, low=0, high=limits.MAX_LOGPROBS),
@@ -280,4 +315,7 @@ _CHECKS: dict[str, Callable[[str, object], object]] = {
     "structured_outputs": as_structured_outputs,
     "thinking_token_budget": partial(_none_if_minus_one, low=-1),
     "max_time": _positive,
+    "no_repeat_ngram_size": partial(as_int, low=0, high=limits.MAX_NGRAM_SIZE),
+    "bad_words": _bad_words,
+    "allowed_token_ids": _allowed_token_ids,
 }

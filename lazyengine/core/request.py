@@ -8,8 +8,12 @@ from typing import NamedTuple
 from lazyengine.core.adapters import LiveAdapter
 from lazyengine.core.media import Media
 
+FOREVER = 2**31 - 1  # as the position until which a token is banned
+
 # For one place in a text, (token, log-probability, rank): first of the token there, then of the likeliest.
 TokenLogprobs = tuple[tuple[int, float, int], ...]
+# The last tokens of bad words, as int32: by how many tokens come before them, and then by those tokens.
+WordEndings = dict[int, dict[tuple[int, ...], bytes]]
 
 
 @dataclass(frozen=True)
@@ -17,7 +21,8 @@ class SamplingSettings:
     """The sampling half of a ``SamplingParams``, with nothing left unset.
 
     ``banned_until`` pairs a token with the position before which it may not be sampled. ``logprobs`` is how
-    many of the likeliest tokens to report beside the sampled one.
+    many of the likeliest tokens to report beside the sampled one. ``allowed`` is a mask as a ``Guide`` gives
+    them, which holds for the whole answer.
     """
 
     temperature: float = 0.0
@@ -30,12 +35,13 @@ class SamplingSettings:
     bias: tuple[tuple[int, float], ...] = ()
     banned_until: tuple[tuple[int, int], ...] = ()
     logprobs: int | None = None
+    allowed: bytes | None = field(default=None, repr=False)
 
     @property
     def needs_history(self) -> bool:
         """Whether the sampler must keep a table over the vocabulary for this request."""
         penalised = self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty
-        return bool(penalised or self.bias or self.banned_until)
+        return bool(penalised or self.bias or self.banned_until or self.allowed)
 
 
 @dataclass(frozen=True)
@@ -71,6 +77,24 @@ class Guidance:
     thinking: ReasoningMarkers | None = None
     budget: int | None = None
     turn_end: frozenset[int] = frozenset()  # tokens that end this answer, beside the vocabulary's own
+
+
+@dataclass(frozen=True)
+class Bans:
+    """What an answer may not hold. The requests of one ``SamplingParams`` share it, also after pickling.
+
+    Attributes:
+        allowed: A mask of the ``num_allowed`` tokens that are not banned everywhere.
+        ngram_size: No n-gram of this size may come twice. 0 is off.
+        words: Bad words that count only if they lie wholly in the answer.
+        words_ids: Those that were given as ids. They may begin in the prompt.
+    """
+
+    allowed: bytes = field(repr=False)
+    num_allowed: int
+    ngram_size: int
+    words: WordEndings = field(repr=False, hash=False)
+    words_ids: WordEndings = field(repr=False, hash=False)
 
 
 class PoolingInput(NamedTuple):
@@ -115,6 +139,7 @@ class Request:
         num_prompt_logprobs: For how many prompt tokens those have been delivered.
         encoder_length: How many of the prompt's tokens an encoder reads. The decoder reads the rest.
         decoder_start: What an encoder-decoder itself puts before those. It counts in no length.
+        bans: Set if a guide has to apply them.
     """
 
     id: int
@@ -132,6 +157,7 @@ class Request:
     answer: tuple[int, ...] = field(default=(), repr=False)
     adapter: LiveAdapter | None = None
     pooling: PoolingInput | None = field(default=None, repr=False)
+    bans: Bans | None = None
 
     @property
     def prompt_length(self) -> int:

@@ -30,8 +30,8 @@ class Guide(Protocol):
         """Whether the answer ends here."""
 
     @property
-    def stuck(self) -> bool:
-        """Whether the answer ended because no token could follow, and not because it was complete."""
+    def stop_reason(self) -> str | None:
+        """Once it is ``complete``: what left no token that could follow, or None if the answer is whole."""
 
     def mask(self) -> bytes | None:
         """Token t is allowed if bit t % 8 of byte t // 8 is there and set. None allows all."""
@@ -197,7 +197,8 @@ class Sequence:
     def verdict(self) -> Finish | None:
         """Whether its guide, which is not pending, or its length ends the answer here."""
         if self.guide is not None and self.guide.complete:
-            return Finish("length", "grammar") if self.guide.stuck else Finish("stop")
+            reason = self.guide.stop_reason
+            return Finish("stop") if reason is None else Finish("length", reason)
         return Finish("length") if self.num_tokens >= self.request.stops.max_length else None
 
     def take_update(self) -> Update | None:

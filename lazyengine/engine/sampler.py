@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lazyengine.core.request import TokenLogprobs
+from lazyengine.core.request import FOREVER, TokenLogprobs
 from lazyengine.core.sequence import Sequence
 from lazyengine.device.base import Allocate
 from lazyengine.engine.config import EngineConfig
@@ -64,6 +64,9 @@ class Sampler:
         counts[list(request.context)] |= 1
         for token, bias in request.sampling.bias:
             biases.view(np.float32)[token] = bias
+        if (mask := request.sampling.allowed) is not None:
+            allowed = np.unpackbits(np.frombuffer(mask, np.uint8), count=self._vocabulary, bitorder="little")
+            banned_until[allowed == 0] = FOREVER
         for token, until in request.sampling.banned_until:
             banned_until[token] = max(banned_until[token], until)
         self.penalty_memory()[0][sequence.slot].copy_(torch.from_numpy(history))

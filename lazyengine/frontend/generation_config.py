@@ -6,6 +6,7 @@ import logging
 from dataclasses import dataclass
 from typing import Any
 
+from lazyengine import limits
 from lazyengine.errors import InvalidRequest
 from lazyengine.sampling_params import SamplingParams
 
@@ -24,8 +25,7 @@ _NEUTRAL: dict[str, Any] = {
 _LACKING: dict[str, object] = {
     **dict.fromkeys(("bad_words_ids", "sequence_bias", "exponential_decay_length_penalty"), None),
     **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "stop_strings"), None),
-    **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "min_length", "min_new_tokens"), 0),
-    **dict.fromkeys(("no_repeat_ngram_size", "penalty_alpha"), 0),
+    **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "min_length", "min_new_tokens", "penalty_alpha"), 0),
     **dict.fromkeys(("guidance_scale", "num_beams", "typical_p"), 1),
 }
 
@@ -42,6 +42,7 @@ class GenerationDefaults:
     suppressed: frozenset[int]
     suppressed_first: frozenset[int]
     vocabulary: int
+    no_repeat_ngram_size: int = 0
     decoder_start: tuple[int, ...] = ()
 
     def end_tokens(self, turn_end: tuple[int, ...]) -> frozenset[int]:
@@ -58,7 +59,12 @@ class GenerationDefaults:
             flat = [token for value in values for token in (value if isinstance(value, list) else [value])]
             return frozenset(token for token in flat if isinstance(token, int) and 0 <= token < vocabulary)
 
-        if lacking := [name for name, idle in _LACKING.items() if generation.get(name) not in (None, idle)]:
+        lacking = [name for name, idle in _LACKING.items() if generation.get(name) not in (None, idle)]
+        ngram_size = generation.get("no_repeat_ngram_size") or 0
+        if ngram_size not in range(limits.MAX_NGRAM_SIZE + 1):
+            lacking.append("no_repeat_ngram_size")
+            ngram_size = 0
+        if lacking:
             logger.warning("lazyengine does not apply %s of the generation_config.json.", ", ".join(lacking))
         given = {name: generation[name] for name in _NEUTRAL if generation.get(name) is not None}
         if generation.get("do_sample") is False:
@@ -79,6 +85,7 @@ class GenerationDefaults:
             tokens(generation.get("suppress_tokens")),
             tokens(generation.get("begin_suppress_tokens")),
             vocabulary,
+            int(ngram_size),
         )
 
 

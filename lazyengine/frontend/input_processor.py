@@ -11,8 +11,9 @@ from typing import Any
 from lazyengine import limits
 from lazyengine.backends.base import HostAdapter, ModelTraits, PreparedModel
 from lazyengine.core.adapters import LiveAdapter
-from lazyengine.core.request import Guidance, Request, SamplingSettings, StopCriteria
+from lazyengine.core.request import FOREVER, Bans, Guidance, Request, SamplingSettings, StopCriteria
 from lazyengine.errors import InvalidRequest
+from lazyengine.frontend.ban_reader import read_bans, with_bans
 from lazyengine.frontend.generation_config import GenerationDefaults
 from lazyengine.frontend.prompt_reader import Prompt, require
 from lazyengine.sampling_params import SamplingParams
@@ -21,7 +22,6 @@ from lazyengine.text.prompts import Prompter
 from lazyengine.text.turns import Turn, guidance_for
 from lazyengine.validation import brief
 
-_FOREVER = 2**31 - 1  # as the position until which a token is banned
 # The sampler computes in fp32. Past this factor, a temperature or a penalty would turn logits into
 # infinities, which a mask cannot be told from. Up to it, they already do all that they can.
 _LARGEST_FACTOR = 1e9
@@ -78,6 +78,7 @@ class InputProcessor:
         """Takes one prompt at a time, so that none is tokenised after the first that is refused."""
         groups = []
         count = media_bytes = 0
+        bans_of: dict[int, Bans | None] = {}  # by the id of the params, which many prompts may share
         for prompt, settings, adapter in zip(prompts, params, adapters, strict=True):
             media_bytes += prompt.media.size if prompt.media else 0
             if media_bytes > limits.MAX_MEDIA_BYTES:
@@ -85,6 +86,10 @@ class InputProcessor:
                     f"The call's images take over {limits.MAX_MEDIA_BYTES:,} bytes once processed. Split it."
                 )
             first = self._request(prompt, settings, None if adapter is None else adapter.live)
+            if id(settings) not in bans_of:
+                bans_of[id(settings)] = self._bans(settings)
+            if (bans := bans_of[id(settings)]) is not None:
+                first = with_bans(first, bans, settings)
             seed = self._base_seed(settings)
             requests = [
                 # Only the first answer computes the prompt's log-probabilities.
@@ -185,6 +190,10 @@ class InputProcessor:
         self.check_tokens("stop_token_ids", params.stop_token_ids)
         self.check_tokens("logit_bias", list(params.logit_bias or ()))
 
+    def _bans(self, params: SamplingParams) -> Bans | None:
+        ngram_size = self.defaults.no_repeat_ngram_size
+        return read_bans(params, ngram_size, self.traits.vocabulary, self.prompter, self.check_tokens)
+
     def _guidance(self, turn: Turn | None, tokens: list[int], params: SamplingParams) -> Guidance | None:
         shape = params.structured_outputs
         budget = params.thinking_token_budget
@@ -226,10 +235,10 @@ class InputProcessor:
         values["repetition_penalty"] = min(max(penalty, 1 / _LARGEST_FACTOR), _LARGEST_FACTOR)
         if values["top_k"] >= self.traits.vocabulary:
             values["top_k"] = 0
-        banned = [(token, _FOREVER) for token in defaults.suppressed]
+        banned = [(token, FOREVER) for token in defaults.suppressed]
         banned += [(token, length + 1) for token in defaults.suppressed_first]
         if params.min_tokens:
-            until = min(length + params.min_tokens, _FOREVER)
+            until = min(length + params.min_tokens, FOREVER)
             banned += [(token, until) for token in ends]
         bias = tuple((params.logit_bias or {}).items())
         logprobs = self._at_most(params.logprobs)

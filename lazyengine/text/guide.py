@@ -62,6 +62,10 @@ class AnswerGuide:
     def stuck(self) -> bool:
         return self._matcher is not None and self._matcher.is_error()
 
+    @property
+    def stop_reason(self) -> str | None:
+        return "grammar" if self.stuck else None
+
     def mask(self) -> bytes | None:
         if self._forced:
             return _bytes(1 << self._forced[0])
@@ -166,11 +170,15 @@ class AnswerGuide:
         return self._index.tokenize_str(text, parse_special=True)
 
 
+def allows(mask: bytes | None, token: int) -> bool:
+    return mask is None or (token // 8 < len(mask) and bool(mask[token // 8] >> token % 8 & 1))
+
+
 def _next_draft(mask: bytes | None, draft: int | None) -> int | None:
     """The draft if the mask allows it, or else the only token that it does, if there is just one."""
     if mask is None:
         return draft
-    if draft is not None and draft // 8 < len(mask) and mask[draft // 8] >> draft % 8 & 1:
+    if draft is not None and allows(mask, draft):
         return draft
     used = mask.strip(b"\0")
     if len(used) != 1 or used[0].bit_count() != 1:

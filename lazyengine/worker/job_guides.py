@@ -34,8 +34,8 @@ class _DeferredGuide:
         return self.state is not None and self.state.complete
 
     @property
-    def stuck(self) -> bool:
-        return self.state is not None and self.state.stuck
+    def stop_reason(self) -> str | None:
+        return "grammar" if self.state is not None and self.state.stuck else None
 
     def mask(self) -> bytes | None:
         assert self.state is not None, "a sequence is not scheduled while its guide is pending"

@@ -12,6 +12,7 @@ from lazyengine.core.sequence import Sequence
 from lazyengine.engine.engine import Engine
 from lazyengine.host.heartbeat import LEASE_PHASES
 from lazyengine.outputs import LeaseReport
+from lazyengine.text.bans import BanGuide, PromptBans
 from lazyengine.text.detokenizer import Detokenizer
 from lazyengine.text.grammars import Vocabulary
 from lazyengine.text.guide import AnswerGuide
@@ -60,9 +61,21 @@ class RunningJob:
             beat()
         if guided := [s for s in self.sequences if s.request.guidance and s.request.guidance.grammar]:
             self.guides = JobGuides(guided, vocabulary)
+        self._add_bans(beat)
         self._live = list(self.sequences)
         timed = [(now + t, s) for s in self.sequences if (t := s.request.stops.max_time) is not None]
         self._expiries = sorted(timed, key=lambda pair: -pair[0])
+
+    def _add_bans(self, beat: Callable[[], None]) -> None:
+        shared: dict[tuple[int, int], PromptBans] = {}
+        for sequence in self.sequences:
+            request = sequence.request
+            if request.bans is None or self.cancelled:
+                continue
+            if (key := (id(request.prompt), id(request.sampling))) not in shared:
+                shared[key] = PromptBans(request)
+            sequence.guide = BanGuide(shared[key], request.answer, sequence.guide)
+            beat()
 
     def cancel(self) -> None:
         self.cancelled = True

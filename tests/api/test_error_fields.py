@@ -41,7 +41,7 @@ def field_of(call, *arguments, **keywords):
         ("structured_outputs", {"json": "{"}),
         ("structured_outputs", {"json_object": "yes"}),
         ("structured_outputs", {"regex": "("}),
-        ("bad_words", ["a"]),
+        ("bad_words", [""]),
         ("temprature", 1),
     ],
 )

@@ -176,8 +176,8 @@ def test_suppressed_tokens_always_apply(build, model):
 
 def test_a_generation_config_is_never_silently_ignored(build, caplog):
     with caplog.at_level(logging.WARNING, "lazyengine"):
-        build({"num_beams": 1, "typical_p": 1.0, "no_repeat_ngram_size": 3})
-    assert "does not apply no_repeat_ngram_size of" in caplog.text
+        build({"num_beams": 1, "typical_p": 1.0, "eta_cutoff": 0.1, "no_repeat_ngram_size": 1000})
+    assert "does not apply eta_cutoff, no_repeat_ngram_size of" in caplog.text
     with pytest.raises(InvalidRequest, match=r"generation_config\.json, temperature is -1"):
         build({"temperature": -1})
 

@@ -14,7 +14,7 @@ def test_the_constructor_and_the_fields_agree():
     fields = dataclasses.fields(SamplingParams)
     assert list(parameters) == [*(spec.name for spec in fields), "others"]
     defaults = {spec.name: parameters[spec.name].default for spec in fields}
-    assert vars(SamplingParams()) == {**defaults, "stop": [], "stop_token_ids": []}
+    assert vars(SamplingParams()) == {**defaults, "stop": [], "stop_token_ids": [], "bad_words": []}
     assert SamplingParams(**dict.fromkeys(defaults)) == SamplingParams()
 
 
@@ -89,7 +89,7 @@ def test_a_wrong_value_is_refused_by_name(name, values):
         ({"do_sample": False}, "temperature=0"),
         ({"temprature": 1}, "Did you mean temperature"),
         ({"zzz": 1}, "no argument 'zzz'"),
-        ({"bad_words": ["a"]}, "does not support bad_words"),
+        ({"logits_processors": [print]}, "does not support logits_processors"),
         ({"guided_decoding": object()}, "Use structured_outputs"),
         ({"structured_outputs": {"regex": "a"}, "min_tokens": 2}, "least length in the schema"),
         ({"include_stop_str_in_output": True}, "stop_reason"),
@@ -100,7 +100,9 @@ def test_an_error_gives_the_remedy(arguments, message):
         SamplingParams(**arguments)
 
 
-@pytest.mark.parametrize(("name", "value"), [("output_kind", 1), ("bad_words", []), ("best_of", None)])
+@pytest.mark.parametrize(
+    ("name", "value"), [("output_kind", 1), ("logits_processors", []), ("best_of", None)]
+)
 def test_an_argument_without_effect_warns_at_the_callers_line(name, value):
     with pytest.warns(UserWarning, match=name) as caught:
         assert SamplingParams(**{name: value}) == SamplingParams()

@@ -1,5 +1,6 @@
 """The real driver is made to refuse each optional feature, and the answer must not change."""
 
+import itertools
 from ctypes import byref
 
 import pytest
@@ -123,3 +124,18 @@ def test_switching_features_off_changes_no_answer(subject, undisturbed, monkeypa
     off = dict.fromkeys(("pdl", "l1_hint", "page_locking"), "off")
     monkeypatch.setenv("LAZYENGINE_DISABLE", ",".join(off))
     assert two_cold_leases(subject) == (undisturbed[0], off | {"graphs": "worked"})
+
+
+def test_bans_hold_in_graphs_with_steps_in_flight(subject):
+    llm = LLM(subject.folder, skip_tokenizer_init=True, lease="inline")
+    prompt = subject.tokens[:20]
+    (wide,) = generate(llm, [prompt], [100], allowed_token_ids=range(1000, 50_000), n=2)
+    assert all(1000 <= token < 50_000 for answer in wide.outputs for token in answer.token_ids)
+    few = [token for token in range(1000, 1040) if token not in prompt][:12]
+    bans = {"allowed_token_ids": few, "no_repeat_ngram_size": 2, "bad_words": [few[:2]]}
+    (narrow,) = generate(llm, [prompt], [20], **bans)
+    llm.close()
+    tokens = narrow.outputs[0].token_ids
+    pairs = set(itertools.pairwise(tokens))
+    assert set(tokens) <= set(few) and len(pairs) == 19 and tuple(few[:2]) not in pairs
+    subject.judge.check("bans", [answer_of(narrow)])

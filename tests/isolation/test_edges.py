@@ -54,6 +54,14 @@ WITHIN = {
         {"json": {"type": "number", "minimum": -HUGE}},
         {"grammar": "start: s\ns: s s | s s s | /[a-z ]/"},
     ],
+    "no_repeat_ngram_size": [0, 1, 2, limits.MAX_NGRAM_SIZE],
+    "bad_words": [
+        [],
+        [" ", "\0", "<|end|>", "x" * (limits.MAX_BAD_WORD_TOKENS - 1)],
+        [[token] for token in range(300)],
+        [[299] * limits.MAX_BAD_WORD_TOKENS] * limits.MAX_BAD_WORDS,
+    ],
+    "allowed_token_ids": [[], [0], [256], [299] * limits.MAX_ALLOWED_TOKEN_IDS],
     "cache_salt": ["\0", "x" * 10_000],
     "stream": [True],
 }
@@ -75,6 +83,14 @@ BEYOND = {
     "truncate_prompt_tokens": [0, -2],
     "thinking_token_budget": [-2],
     "max_time": [0],
+    "no_repeat_ngram_size": [-1, limits.MAX_NGRAM_SIZE + 1],
+    "bad_words": [
+        [[300]],
+        [[0] * (limits.MAX_BAD_WORD_TOKENS + 1)],
+        ["x" * limits.MAX_BAD_WORD_LENGTH],
+        ["x"] * (limits.MAX_BAD_WORDS + 1),
+    ],
+    "allowed_token_ids": [[-1], [300], [0] * (limits.MAX_ALLOWED_TOKEN_IDS + 1)],
     "structured_outputs": [
         {"choice": CHOICES},
         {"regex": "("},

@@ -87,7 +87,11 @@ def keyword_facts():
     tables = {
         "LLM": {*engine_args._IGNORED, *engine_args._UNSUPPORTED},
         "LLM.stream": engine_client.TEMPLATE_OPTIONS,
-        "SamplingParams": {*sampling_params._OTHERS.ignored, *sampling_params._OTHERS.unsupported},
+        "SamplingParams": {
+            *sampling_params._CHECKS,  # one that was only tolerated may have become a field
+            *sampling_params._OTHERS.ignored,
+            *sampling_params._OTHERS.unsupported,
+        },
         "speculative_config": speculative_args._NUMBERS,
     }
     for owner, names in tables.items():

@@ -2,6 +2,7 @@
 
 import pytest
 
+from lazyengine import SamplingParams
 from lazyengine.serve.api import requests
 from lazyengine.serve.api.body import parse
 from lazyengine.serve.api.errors import HttpError
@@ -41,6 +42,7 @@ def thinking(**variables):
         ({"stop": ["", None, "x"]}, {"stop": "x"}),
         ({"logit_bias": []}, {}),
         ({"logit_bias": [[1, 2.5], [2, False]]}, {"logit_bias": {"1": 2.5, "2": -100}}),
+        ({"allowed_token_ids": [], "bad_words": []}, {}),
         ({"logprobs": 3}, {"logprobs": True, "top_logprobs": 3}),
         ({"tool_choice": "any"}, {"tool_choice": "required"}),
         ({"tool_choice": {"type": "auto"}}, {"tool_choice": "auto"}),
@@ -75,6 +77,11 @@ def thinking(**variables):
 )
 def test_a_spelling_means_what_ours_does(theirs, ours):
     assert meaning(theirs) == meaning(ours)
+
+
+def test_bans_reach_the_sampling_params():
+    bans = {"no_repeat_ngram_size": 3, "bad_words": ["a", [1, 2]], "allowed_token_ids": [1, 2]}
+    assert meaning(bans)[0] == SamplingParams(**bans)
 
 
 def test_two_different_constraints_are_refused():

@@ -42,8 +42,9 @@ def said(output):
     return output.outputs[0].token_ids, output.outputs[0].reasoning, output.outputs[0].text, calls
 
 
-def test_a_schema_and_a_budget_survive_workers_killed_in_every_stage(llm, each_step, monkeypatch):
-    params = SamplingParams(seed=1, thinking_token_budget=3, structured_outputs={"json": SCHEMA})
+@pytest.mark.parametrize("bans", [{}, {"no_repeat_ngram_size": 1, "bad_words": ["é", "🙂"]}])
+def test_a_schema_and_a_budget_survive_workers_killed_in_every_stage(llm, each_step, monkeypatch, bans):
+    params = SamplingParams(seed=1, thinking_token_budget=3, structured_outputs={"json": SCHEMA}, **bans)
     expected, steps = llm.chat(HI, params)[0], shared()
     monkeypatch.setattr(loop, "FLUSH_S", 0)
 

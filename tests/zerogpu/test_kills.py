@@ -82,7 +82,11 @@ def test_answers_with_penalties_and_stop_strings_survive_kills(engine, monkeypat
     llm = engine(text=True, max_leases=1000, kv_offloading_size=0.0004)
     prompts = [random_tokens(length, seed=length) for length in (300, 70)]
     stop = late_stop_string(ask(llm, prompts[0], seeded(90, **PENALISED)).outputs[0].text)
-    params = [seeded(90, stop=stop, **PENALISED), seeded(70, prompt_logprobs=3, logprobs=3, min_tokens=5)]
+    bans = {"allowed_token_ids": range(30), "no_repeat_ngram_size": 2, "bad_words": [[1, 2]]}
+    params = [
+        seeded(90, stop=stop, **PENALISED),
+        seeded(70, prompt_logprobs=3, logprobs=3, min_tokens=5, **bans),
+    ]
     stopped, whole = survive(llm, prompts, params, kills - kills // 3, monkeypatch, leases)
     assert stopped.outputs[0].stop_reason == stop
     assert len(whole.prompt_logprobs) == len(whole.outputs[0].logprobs) == 70

@@ -188,6 +188,7 @@ _CONVENTIONS: dict[str, Callable[[Any], Any]] = {
     "max_completion_tokens": _no_limit,
     "stop": _stop,
     "logit_bias": _logit_bias,
+    "allowed_token_ids": lambda ids: None if ids == [] else ids,
     "tool_choice": _tool_choice,
     "repetition_penalty": lambda penalty: 1 if penalty == 0 else penalty,
     "response_format": lambda shape: None if shape == {} else shape,

@@ -21,6 +21,7 @@ _SAMPLING = frozenset(
     | {"repetition_penalty", "presence_penalty", "frequency_penalty", "stop", "stop_token_ids"}
     | {"prompt_logprobs", "skip_special_tokens", "truncate_prompt_tokens", "max_time"}
     | {"structured_outputs", "thinking_token_budget"}
+    | {"no_repeat_ngram_size", "bad_words", "allowed_token_ids"}
 )
 # What OpenAI's `json_schema` holds beside its schema, which it may lack.
 _WRAPPER_KEYS = {"name", "description", "strict"}
