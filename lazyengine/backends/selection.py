@@ -18,6 +18,7 @@ from lazyengine.weights.checkpoint import ModelSource, quantization_settings
 from lazyengine.weights.lora import Adapter
 from lazyengine.weights.pooling_spec import PoolingSpec
 from lazyengine.weights.quant.config import quantization_method
+from lazyengine.weights.quant.widen import fp8_format
 
 logger = logging.getLogger("lazyengine")
 _DEQUANTIZERS = {"mxfp4": "Mxfp4Config", "fp8": "FineGrainedFP8Config"}
@@ -37,6 +38,7 @@ def choose_backend(
     """With "auto", the native backend if it can run the model. ``trust`` is ``trust_remote_code``."""
     wanted = one_of("model_impl", model_impl or "auto", "auto", "native", "transformers")
     is_quantized = bool(quantization_settings(hf_config))
+    is_fp8 = fp8_format(source.name, hf_config) is not None
     if pooling is not None and pooling.generates:  # only our decoder does both
         if wanted != "transformers" and not (trust and hf_config.get("auto_map")):
             with contextlib.suppress(UnsupportedModel):
@@ -47,7 +49,7 @@ def choose_backend(
     fallback = partial(
         FallbackBackend, source, hf_config, adapter, trust, max_model_len, language_model_only, pooling
     )
-    if wanted == "transformers" and not is_quantized:
+    if wanted == "transformers" and (is_fp8 or not is_quantized):
         return fallback()
     try:
         if wanted == "auto" and trust and not is_quantized and _needs_own_code(hf_config, pooling):
@@ -55,7 +57,7 @@ def choose_backend(
         native = NativeBackend(source, hf_config, adapter, language_model_only, pooling)
     except UnsupportedModel as unsupported:
         reason = unsupported.reason
-        if is_quantized:
+        if is_quantized and not is_fp8:
             raise _needs_plain_weights(source, hf_config, reason) from None
         if wanted == "native":
             raise UnsupportedModel(reason, f'{unsupported.remedy} Or pass model_impl="auto".') from None
@@ -63,13 +65,16 @@ def choose_backend(
         if wanted == "transformers":
             raise InvalidRequest(
                 f"{source.name} has quantised weights, which only lazyengine's own decoder reads. "
-                "Leave model_impl out, or pass an unquantised copy.",
+                "Leave model_impl out, or pass a copy that is unquantised or in FP8.",
                 field="model_impl",
             )
         return native
     backend = fallback()
     if backend.traits.generates:  # an encoder has no faster path
-        logger.warning("%s. It runs on transformers' modules, the slower path, with no prefix cache.", reason)
+        widened = " Its FP8 weights are widened, and take twice the memory." if is_fp8 else ""
+        logger.warning(
+            "%s. It runs on transformers' modules, the slower path, with no prefix cache.%s", reason, widened
+        )
     return backend
 
 

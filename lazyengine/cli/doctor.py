@@ -126,9 +126,11 @@ def _model_here(source: ModelSource, quantization: str | None, card: Card | None
 
 def _describe(backend: Backend, config: EngineConfig, quantization: str | None) -> str:
     hf_config = backend.source.read_config()
-    precision = quantization or str(config.dtype).removeprefix("torch.")
+    dtype = str(config.dtype).removeprefix("torch.")
+    precision = quantization or dtype
     if quantization_settings(hf_config):
-        precision = "its quantised form, or more if its maker left some layers out"
+        kept = "its quantised form, or more if its maker left some layers out"
+        precision = kept if backend.name == "native" else f"{dtype}, widened from FP8"
     size = backend.footprint(config).weight_bytes
     return f"{backend.source.name}: {hf_config['model_type']}, {_gib(size)} in {precision}"
 

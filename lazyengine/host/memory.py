@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import os
 import re
+import sys
 from pathlib import Path, PurePosixPath
 
 # By cgroup version: the mount's folder, then the limit, the usage and the prefix of its statistics.
@@ -56,3 +58,9 @@ def _cgroups(root: Path) -> list[tuple[Path, str, str, str]]:
                 (root / "sys/fs/cgroup" / mount / p, limit, usage, prefix) for p in (path, *path.parents)
             ]
     return found
+
+
+def trim_heap() -> None:
+    """Have glibc give freed memory back to the system. Other allocators are left alone."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(ctypes.c_size_t(0))

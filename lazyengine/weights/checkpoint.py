@@ -17,6 +17,7 @@ from lazyengine.weights.hub import HubSnapshot, open_snapshot
 from lazyengine.weights.tensors import TensorOnDisk, read_tensors
 
 ADAPTER_CONFIG = "adapter_config.json"
+QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
 _INDEX = ".index.json"
 # In transformers' order of preference. Each may be in shards, with an index in its place.
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
@@ -169,8 +170,7 @@ def read_json(path: Path) -> dict[str, Any]:
 def quantization_settings(config: dict[str, Any]) -> list[Any]:
     """Whatever a config.json says about quantised weights, in each of the places where makers put it."""
     levels = [level for level in (config, config.get("text_config")) if isinstance(level, dict)]
-    keys = ("quantization_config", "compression_config", "quantization")
-    return [level[key] for level in levels for key in keys if level.get(key)]
+    return [level[key] for level in levels for key in QUANTIZATION_KEYS if level.get(key)]
 
 
 def unwrap(name: str) -> str:

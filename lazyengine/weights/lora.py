@@ -17,6 +17,7 @@ from lazyengine.weights.checkpoint import (
     quantization_settings,
     read_json,
 )
+from lazyengine.weights.quant.widen import fp8_format
 from lazyengine.weights.tensors import TensorOnDisk, read_tensors
 
 logger = logging.getLogger("lazyengine")
@@ -98,7 +99,7 @@ class Adapter:
             raise InvalidRequest(
                 f"The base of the adapter {source} cannot be read. {error} {remedy}"
             ) from error
-        if quantization_settings(config):
+        if quantization_settings(config) and fp8_format(name, config) is None:
             raise InvalidRequest(f"{source} adapts {name}, which is quantised. {remedy}")
         return base
 

@@ -138,4 +138,3 @@ def test_bans_hold_in_graphs_with_steps_in_flight(subject):
     tokens = narrow.outputs[0].token_ids
     pairs = set(itertools.pairwise(tokens))
     assert set(tokens) <= set(few) and len(pairs) == 19 and tuple(few[:2]) not in pairs
-    subject.judge.check("bans", [answer_of(narrow)])

@@ -102,6 +102,8 @@ class FallbackBackend(Backend):
         )
 
     def quantize(self, quantization: object) -> None:
+        if (held := self._spec.fp8) is not None and quantization_name(quantization) in ("fp8", held.method):
+            return
         raise InvalidRequest(
             f"quantization is {quantization_name(quantization)!r}, but {self.source.name} would run on "
             "transformers' modules, which lazyengine does not quantise. Leave it out, or use a model "

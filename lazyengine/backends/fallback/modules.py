@@ -19,10 +19,12 @@ from lazyengine.backends.fallback.merge import merge
 from lazyengine.backends.fallback.spec import FallbackSpec
 from lazyengine.backends.weightless import drop_values, named_tensors
 from lazyengine.errors import InvalidRequest
+from lazyengine.internals.state_dict import LazyTensor
 from lazyengine.internals.transformers import build_uninitialized, rescale_rwkv_layers
-from lazyengine.weights.checkpoint import ADAPTER_CONFIG, WRAPPERS, fetch_weights
+from lazyengine.weights.checkpoint import ADAPTER_CONFIG, WRAPPERS, ModelSource, fetch_weights, read_json
 from lazyengine.weights.layout import WeightSpec
 from lazyengine.weights.lora import Adapter
+from lazyengine.weights.quant.widen import list_fp8_tensors, widen
 
 # All of a generation config that decides a model's inputs. Sampling and stopping are the engine's.
 _INPUT_TOKENS = ("bos_token_id", "pad_token_id", "decoder_start_token_id")
@@ -50,7 +52,7 @@ def load_modules(spec: FallbackSpec, dtype: torch.dtype, dummy: bool, adapter: A
 
 
 def _read(spec: FallbackSpec, dtype: torch.dtype) -> Any:
-    with _without_adapter(spec) as (name, hub_options):
+    with _checkpoint(spec, dtype) as (name, options):
         module, report = spec.model_class.from_pretrained(
             name,
             config=spec.config,
@@ -58,7 +60,7 @@ def _read(spec: FallbackSpec, dtype: torch.dtype) -> Any:
             key_mapping=dict.fromkeys(WRAPPERS, ""),
             use_kernels=False,  # they would be fetched and compiled in a lease
             output_loading_info=True,
-            **hub_options,
+            **options,
         )
     # BERT's pooler serves only its classifiers.
     unused = ("pooler.",) if spec.pooling is not None and spec.pooling.modes else ()
@@ -71,18 +73,32 @@ def _read(spec: FallbackSpec, dtype: torch.dtype) -> Any:
 
 
 @contextlib.contextmanager
-def _without_adapter(spec: FallbackSpec) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Where to load the model from. transformers would add an adapter beside it, if PEFT is installed."""
+def _checkpoint(spec: FallbackSpec, dtype: torch.dtype) -> Iterator[tuple[str | None, dict[str, Any]]]:
+    """The name and the keywords with which ``from_pretrained`` gets plain weights, and no adapter."""
     source = spec.source
+    if spec.fp8 is not None:
+        tensors = list_fp8_tensors(source, spec.fp8)
+        state = {name: LazyTensor(partial(widen, tensor, dtype)) for name, tensor in tensors.items()}
+        yield None, {"state_dict": state, "generation_config": _input_tokens(source)}
+        return
     if not source.find(ADAPTER_CONFIG):
         yield source.name, spec.hub_options
         return
+    # transformers would add the adapter beside the weights, if PEFT is installed.
     fetch_weights(source)
     with tempfile.TemporaryDirectory() as links:
         for path in source.describe().iterdir():
             if path.name != ADAPTER_CONFIG:
                 Path(links, path.name).symlink_to(path.absolute())
         yield links, spec.hub_options | {"subfolder": ""}
+
+
+def _input_tokens(source: ModelSource) -> Any:
+    """As a generation config. transformers reads the file only for a model that it loads by name."""
+    if (path := source.find("generation_config.json")) is None:
+        return None
+    saved = read_json(path)
+    return transformers.GenerationConfig(**{name: saved.get(name) for name in _INPUT_TOKENS})
 
 
 def list_weights(module: Any, dummy: bool) -> list[WeightSpec]:

@@ -25,10 +25,12 @@ from lazyengine.internals.transformers import (
     layer_configs,
     per_layer_settings,
 )
-from lazyengine.weights.checkpoint import ModelSource
+from lazyengine.weights.checkpoint import QUANTIZATION_KEYS, ModelSource
 from lazyengine.weights.lora import Adapter
 from lazyengine.weights.merge_plan import plan_merge
 from lazyengine.weights.pooling_spec import PoolingSpec
+from lazyengine.weights.quant.assemble import CheckpointFormat
+from lazyengine.weights.quant.widen import fp8_format
 
 _LENGTHS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length")
 _AUTO_CLASSES = ("AutoModelForImageTextToText", "AutoModelForCausalLM", "AutoModelForSeq2SeqLM")
@@ -55,6 +57,7 @@ class FallbackSpec:
         cache_values: An estimate of the numbers that are cached for each token.
         keeps_logits: A pass can leave out the logits of all tokens but the last.
         pooling: None for a model that generates.
+        fp8: The checkpoint's format, if its weights are widened as they load. ``config`` does not show it.
     """
 
     source: ModelSource
@@ -72,6 +75,7 @@ class FallbackSpec:
     recurrent: bool
     batching: Batching
     pooling: PoolingSpec | None = None
+    fp8: CheckpointFormat | None = None
 
     @property
     def has_encoder(self) -> bool:
@@ -138,6 +142,7 @@ def _inspect(
         )
     hub_options = source.hub_options(trust)
     config = transformers.AutoConfig.from_pretrained(source.name, **hub_options)
+    _forget_quantization(config)
     with torch.device("meta"):
         module = (
             _build(source, config, trust)
@@ -172,7 +177,16 @@ def _inspect(
         recurrent=pooling is None and is_recurrent(module, text),
         batching=_batching(module, text, accepted) if pooling is None else _pooling_batching(text, pooling),
         pooling=pooling,
+        fp8=fp8_format(source.name, settings),
     )
+
+
+def _forget_quantization(config: Any) -> None:
+    """transformers would otherwise put modules of its own in the place of the quantised ones."""
+    for level in filter(None, (config, getattr(config, "text_config", None))):
+        for key in QUANTIZATION_KEYS:
+            if getattr(level, key, None):
+                delattr(level, key)
 
 
 def _build(source: ModelSource, config: Any, trust: bool) -> Any:
