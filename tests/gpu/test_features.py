@@ -11,7 +11,7 @@ from lazyengine_kernels.runtime.driver import CudaError, Driver, LaunchConfig
 from lazyengine_kernels.runtime.features import FEATURES
 from tests.support.accuracy import answer_of
 from tests.support.fake_driver import CARVE_OUT
-from tests.support.gpu_subjects import generate
+from tests.support.gpu_subjects import VOCABULARY, generate
 
 pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("subject", ["llama-1b"], indirect=True)]
 
@@ -129,8 +129,8 @@ def test_switching_features_off_changes_no_answer(subject, undisturbed, monkeypa
 def test_bans_hold_in_graphs_with_steps_in_flight(subject):
     llm = LLM(subject.folder, skip_tokenizer_init=True, lease="inline")
     prompt = subject.tokens[:20]
-    (wide,) = generate(llm, [prompt], [100], allowed_token_ids=range(1000, 50_000), n=2)
-    assert all(1000 <= token < 50_000 for answer in wide.outputs for token in answer.token_ids)
+    (wide,) = generate(llm, [prompt], [100], allowed_token_ids=range(1000, VOCABULARY // 2), n=2)
+    assert all(1000 <= token < VOCABULARY // 2 for answer in wide.outputs for token in answer.token_ids)
     few = [token for token in range(1000, 1040) if token not in prompt][:12]
     bans = {"allowed_token_ids": few, "no_repeat_ngram_size": 2, "bad_words": [few[:2]]}
     (narrow,) = generate(llm, [prompt], [20], **bans)
