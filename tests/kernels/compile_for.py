@@ -115,7 +115,7 @@ def act_order(spec):
 
 
 def packed(target):
-    """The kernels that read quantised weights: of each, the largest tile for FP8 and for 4 bits."""
+    """The kernels that read quantised weights: of each, the largest tile for FP8, for int4 and for NVFP4."""
     found = variants_of(CONFIG, target, act_order)
     for preset in PRESETS:
         found |= variants_of(shorten(OTHERS[1], 1000), target, partial(by_preset, name=preset))
@@ -123,7 +123,7 @@ def packed(target):
     for variant in sorted(found, key=tile_size):
         packing = dict(variant.constants).get("PACKING")
         if packing or variant.kernel.__name__ == "_act_order_gather":
-            chosen[variant.kernel, packing and packing.planes] = variant
+            chosen[variant.kernel, packing and (packing.planes, packing.nvfp4)] = variant
     return list(chosen.values())
 
 
@@ -170,7 +170,8 @@ def compile_and_inspect(source, compile=triton.compile, **options):
         own = {source.fn.arg_names[index]: value for (index,), value in source.constants.items()}
         *before, _ = compiled.asm["ptx"].split("mma.sync")
         assert len(before) == own["DEPTH"] * own["N"] // 16 * (8 if own["PACKING"].planes == 4 else 4)
-        assert not re.search(r"shfl|st\.shared|stmatrix", "".join(before))
+    if compiled.name in ("_quant_matmul_few_rows", "_quant_matvec_mma"):
+        assert not re.search(r"shfl|st\.shared|stmatrix", compiled.asm["ptx"].rpartition("mma.sync")[0])
     return compiled
 
 

@@ -1,5 +1,7 @@
 """Kernels that read quantised weights, against plain matmuls with the dequantised weights."""
 
+from itertools import cycle
+
 import pytest
 import torch
 
@@ -20,17 +22,30 @@ PACKINGS = [
     PackedLayout(8, 608, 608),
     PackedLayout(8, 352, 32),
     PackedLayout(8, 512, 128),
+    PackedLayout(4, 352, 16),
 ]
-LONG = [PackedLayout(4, 8736, 32), PackedLayout(4, 8192, 4096), PackedLayout(8, 4640, 128)]
+LONG = [
+    PackedLayout(4, 8736, 32),
+    PackedLayout(4, 8192, 4096),
+    PackedLayout(8, 4640, 128),
+    PackedLayout(4, 2144, 16),
+]
 KINDS = ["plain", "gated", "accumulate"]
-FEW_ROWS = [(bits, tile) for bits, tiles in matmul_few_rows.TILES.items() for tile in tiles]
+FEW_ROWS = [(bits, 64, tile) for bits, tiles in matmul_few_rows.TILES.items() for tile in tiles]
+FEW_ROWS += [(4, 16, tile) for tile in matmul_few_rows.TILES[4][4:5]]
 
 
 def matrix(bench, outputs, packing):
     """Packed rows in which any code may occur, and their weights in fp32."""
     shape, groups = (outputs, packing.inputs), (outputs, packing.groups)
     size = (torch.rand(groups) + 0.5) * packing.inputs**-0.5
-    if packing.bits == 4:
+    if packing.is_nvfp4:
+        scales = torch.randint(127, groups, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
+        row_scales = size[:, :1] / 300
+        codes = QuantizedRows(
+            torch.randint(16, shape, dtype=torch.uint8), scales * row_scales, None, row_scales
+        )
+    elif packing.bits == 4:
         values = torch.randint(16, shape, dtype=torch.uint8)
         codes = QuantizedRows(values, (size / 4).half().float(), (torch.rand(groups) * 7 + 4).half().float())
     else:
@@ -66,7 +81,7 @@ def test_unpack_and_gather_give_the_weights(bench, packing):
     assert torch.equal(rows, out[index])
 
 
-@pytest.mark.parametrize(("packing", "kind"), list(zip(PACKINGS + LONG, KINDS * 3, strict=True)), ids=str)
+@pytest.mark.parametrize(("packing", "kind"), list(zip(PACKINGS + LONG, cycle(KINDS))), ids=str)
 def test_matvec(bench, packing, kind):
     linear, plain, out = layer_and_output(bench, 1, 22, packing, kind)
     x, expected, same = bench.randn(1, packing.inputs), out.clone(), out.clone()
@@ -77,7 +92,7 @@ def test_matvec(bench, packing, kind):
     bench.assert_close(same, expected)
 
 
-@pytest.mark.parametrize(("packing", "kind"), list(zip(PACKINGS, KINDS * 2, strict=True)), ids=str)
+@pytest.mark.parametrize(("packing", "kind"), list(zip(PACKINGS, cycle(KINDS))), ids=str)
 @pytest.mark.parametrize(("rows", "outputs"), [(2, 6), (5, 70), (9, 70), (33, 130), (150, 48)])
 def test_matmul(bench, packing, kind, rows, outputs):
     linear, plain, out = layer_and_output(bench, rows, outputs, packing, kind)
@@ -90,11 +105,13 @@ def test_matmul(bench, packing, kind, rows, outputs):
 
 
 @pytest.mark.parametrize(
-    ("bits", "tile", "kind"), [(*case, KINDS[index % 3]) for index, case in enumerate(FEW_ROWS)], ids=str
+    ("bits", "group", "tile", "kind"),
+    [(*case, KINDS[index % 3]) for index, case in enumerate(FEW_ROWS)],
+    ids=str,
 )
-def test_a_few_rows_over_several_steps_of_each_tile(bench, bits, tile, kind, monkeypatch):
+def test_a_few_rows_over_several_steps_of_each_tile(bench, bits, group, tile, kind, monkeypatch):
     monkeypatch.setattr(matmul_few_rows, "choose_tile", lambda *_: tile)
-    packing = PackedLayout(bits, 1024 * tile.warps * tile.depth // bits + 96, 64)
+    packing = PackedLayout(bits, 1024 * tile.warps * tile.depth // bits + 96, group)
     linear, plain, out = layer_and_output(bench, 8, tile.n + 6, packing, kind)
     x, expected = bench.randn(8, packing.inputs), out.clone()
     bench.kernels.quant_matmul(out, x, linear, kind == "accumulate")
@@ -115,6 +132,27 @@ def test_a_few_rows_see_each_weight_about_as_its_rounding_leaves_it(bench, packi
     assert (seen.T - weights).norm() < 1.25 * rounding
 
 
+@pytest.mark.parametrize("rows", [1, 8, 32])
+def test_every_nvfp4_code_is_exact_with_every_scale(bench, rows):
+    """Each of x's rows picks one column, and each column of the weight holds every code with every scale."""
+    packing = PackedLayout(4, 32, 16)
+    # The interpreter would take minutes over all scales. These are zero, a denormal, and the largest.
+    chosen = range(127) if bench.device == "cuda" else (0, 1, 126)
+    scales = torch.tensor(chosen, dtype=torch.uint8).view(torch.float8_e4m3fn).float().repeat_interleave(16)
+    values = (torch.arange(len(scales))[:, None] + torch.arange(32) * 7) % 16
+    codes = QuantizedRows(
+        values.byte(), torch.stack([scales, scales.flip(0)], 1), None, torch.ones(len(scales), 1)
+    )
+    packing.pack(packed := torch.zeros(len(scales), packing.row_bytes, dtype=torch.uint8), *codes)
+    linear = Linear(packed.to(bench.device), packing=packing)
+    multiply = bench.kernels.quant_matvec if rows == 1 else bench.kernels.quant_matmul
+    columns = torch.arange(32) if rows > 1 else torch.tensor([0, 9, 18, 27])  # one of each plane
+    for some in columns.split(rows):
+        out = bench.poisoned(rows, len(scales), dtype=torch.float32)
+        multiply(out, torch.eye(32)[some].to(bench.device, bench.dtype), linear)
+        assert torch.equal(out.cpu(), codes.weights(16).T[some])
+
+
 @pytest.mark.parametrize("rows", [3, 300])
 def test_matmuls_fill_their_own_columns_of_a_wider_result(bench, rows):
     linear, plain, _ = layer_and_output(bench, rows, 40, PACKINGS[0], "plain")
@@ -125,7 +163,7 @@ def test_matmuls_fill_their_own_columns_of_a_wider_result(bench, rows):
 
 
 @pytest.mark.parametrize("tokens", [1, 7, 130])
-@pytest.mark.parametrize(("bits", "group"), [(4, 32), (8, 64)])
+@pytest.mark.parametrize(("bits", "group"), [(4, 32), (4, 16), (8, 64)])
 def test_experts(bench, tokens, bits, group):
     count, top_k, hidden, size, single = 4, 3, 160, 96, torch.float32
     packed, plain = [], []

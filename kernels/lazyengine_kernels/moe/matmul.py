@@ -175,7 +175,16 @@ def _moe_matmul(
         total = _tile_sums(xs, listed, weight + rows * INPUTS, INPUTS, M, N, K)
     else:
         total = quant_tile_sums(
-            xs, listed, weight + rows * PACKING.stride, plane_shifts(weight), 0, INPUTS, PACKING, M, N, K
+            xs,
+            listed,
+            weight + rows * PACKING.stride,
+            plane_shifts(weight, PACKING),
+            0,
+            INPUTS,
+            PACKING,
+            M,
+            N,
+            K,
         )
 
     pair = pairs[:, None]

@@ -7,7 +7,7 @@ from torch import Tensor
 from lazyengine_kernels.moe import matmul
 from lazyengine_kernels.moe.matmul import Experts, MoeScratch
 from lazyengine_kernels.moe.route import Routes
-from lazyengine_kernels.packing.dequant import fetch, sum_runs
+from lazyengine_kernels.packing.dequant import fetch, fetch_row_scales, sum_runs
 from lazyengine_kernels.pointwise.activation import activate
 from lazyengine_kernels.pointwise.rms_norm import Norm
 from lazyengine_kernels.quant.matvec import count_warps
@@ -108,7 +108,9 @@ def _moe_matvec_gate_up(
         sums, squares = tile.to(tl.float32) * (values * gains), values * values
     else:
         codes, words = fetch(weight + rows[:, None] * PACKING.stride, 0, PACKING, K // PACKING.planes, True)
+        row_scales = fetch_row_scales(weight + rows[:, None] * PACKING.stride, PACKING)
         sums, squares = sum_runs(codes, words, x, gain, 0, PACKING)
+        sums *= row_scales
     total = tl.sum(sums, 1) * tl.rsqrt(tl.sum(squares) / HIDDEN + eps)
     gate, up = tl.split(tl.reshape(total, (N // 2, 2)))
     column = tl.program_id(0) * (N // 2) + tl.arange(0, N // 2)
@@ -145,6 +147,7 @@ def _moe_matvec_down(
         )
     else:
         codes, words = fetch(weight + rows * PACKING.stride, 0, PACKING, K // PACKING.planes, True)
+        topk_weight *= fetch_row_scales(weight + rows * PACKING.stride, PACKING)
         pdl_wait(PDL)
         sums, _ = sum_runs(codes, words, activations + tl.minimum(choice, TOP_K - 1) * SIZE, None, 0, PACKING)
     total = tl.sum(tl.sum(sums * topk_weight, 0), 0)

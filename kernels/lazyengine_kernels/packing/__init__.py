@@ -1,1 +1,1 @@
-"""How FP8 and 4-bit weights are packed in memory, and how a kernel dequantises them."""
+"""How FP8, int4 and NVFP4 weights are packed in memory, and how a kernel dequantises them."""

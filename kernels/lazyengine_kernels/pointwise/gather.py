@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from lazyengine_kernels.packing.dequant import dequantize, fetch, plane_shifts
+from lazyengine_kernels.packing.dequant import dequantize, fetch, fetch_row_scales, plane_shifts
 from lazyengine_kernels.packing.layout import PackedLayout
 from lazyengine_kernels.runtime.language import cdiv, jit, pdl_fence, tl
 from lazyengine_kernels.runtime.launcher import Launcher
@@ -63,5 +63,6 @@ def _gather(
         U: tl.constexpr = BLOCK // PACKING.planes
         rows = table + source * PACKING.stride + tl.zeros((1, 1), tl.int32)
         codes, words = fetch(rows, tl.program_id(1) * U, PACKING, U)
-        values = dequantize(codes, words, plane_shifts(table), PACKING)
+        values = dequantize(codes, words, plane_shifts(table, PACKING), PACKING)
+        values *= fetch_row_scales(rows, PACKING)
     tl.store(out + row * WIDTH + at, values, at < WIDTH)

@@ -20,7 +20,7 @@ from lazyengine_kernels.linear.matmul import (
     split_k_reduce,
     split_k_store,
 )
-from lazyengine_kernels.packing.dequant import dequantize, fetch, plane_shifts
+from lazyengine_kernels.packing.dequant import dequantize, fetch, fetch_row_scales, plane_shifts
 from lazyengine_kernels.packing.layout import PackedLayout
 from lazyengine_kernels.quant import matmul_few_rows
 from lazyengine_kernels.runtime.language import cdiv, jit, pdl_wait, prefetch, tl
@@ -33,7 +33,7 @@ MAX_FUSED_DEQUANT_ROWS = 256
 _NARROW = MatmulTile(128, 64, 128, 4, 3, 2)
 _SQUARE = MatmulTile(128, 128, 128, 8, 3, 1)
 # By the bits, and then as in linear/matmul.py: by the largest number of rows that they serve, the tiles for
-# few, some and many outputs. Measured on an H100 by benchmarks/kernels/tune_packed.py.
+# few, some and many outputs. Measured on an H100 by benchmarks/kernels/tune_packed.py, in int4 and FP8.
 _HOPPER = {
     4: {
         16: (MatmulTile(16, 64, 256, 4, 5, 2),) * 3,
@@ -129,13 +129,14 @@ def quant_tile_sums(
     """
     total = tl.zeros((N, M), tl.float32)
     U: tl.constexpr = K // PACKING.planes
+    row_scales = fetch_row_scales(rows[:, None], PACKING)
     for step in range(first // K, tl.cdiv(stop, K)):
         codes, words = fetch(rows[:, None], step * U, PACKING, U)
         k = step * K + tl.arange(0, K)[None, :]
         inside = live[:, None] if PACKING.inputs % K == 0 else live[:, None] & (k < PACKING.inputs)
         values = tl.load(xs[:, None] + k, inside, other=0.0)
         total = tl.dot(dequantize(codes, words, shifts, PACKING).to(values.dtype), tl.trans(values), total)
-    return tl.trans(total)
+    return tl.trans(total * row_scales)
 
 
 @jit
@@ -176,7 +177,7 @@ def _quant_matmul(
     n = tile_n * N + tl.arange(0, N)
     rows = weight + tl.minimum(n, OUTPUTS - 1).to(tl.int64) * PACKING.stride
     total = quant_tile_sums(
-        x + m * INPUTS, m < count, rows, plane_shifts(weight), first, stop, PACKING, M, N, K
+        x + m * INPUTS, m < count, rows, plane_shifts(weight, PACKING), first, stop, PACKING, M, N, K
     )
     if SPLIT:  # noqa: SIM102 (one test is made at compile time, the other at run time)
         if tl.num_programs(1) > 1:

@@ -1,8 +1,7 @@
 """``quant_matmul`` for a few 16-bit rows: a small batch, or a token and its drafts in speculative decoding.
 
-It is built like the matvec, and takes about as long. A thread loads *pieces*, of 16 bytes of codes each,
-and dequantises them straight into the tensor cores' operands. A sum may take its columns in any order, so
-the thread also loads the columns of x that match. A program's warps divide the columns among them.
+It is built like the matvec, and takes about as long. Threads load and multiply the pieces of pieces.py, and
+a program's warps divide the columns among them.
 """
 
 from __future__ import annotations
@@ -12,9 +11,9 @@ from typing import NamedTuple
 from torch import Tensor
 
 from lazyengine_kernels.linear.matmul import Linear, epilogue
-from lazyengine_kernels.packing.dequant import scales_and_zeros
+from lazyengine_kernels.packing.dequant import fetch_row_scales
 from lazyengine_kernels.packing.layout import PackedLayout
-from lazyengine_kernels.quant.mma import fma, mma, twice, unstack, widen
+from lazyengine_kernels.quant.pieces import fetch_inputs, fetch_weights, multiply_piece
 from lazyengine_kernels.runtime.language import cdiv, jit, pdl_wait, tl
 from lazyengine_kernels.runtime.launcher import Launcher
 
@@ -35,7 +34,7 @@ class FewRowsTile(NamedTuple):
 
 # `choose_tile` takes the first tile with which all programs run at once, or else the small one. In whole
 # steps on an H100 that is at or near the best, for models 2,048 to 5,376 wide.
-# benchmarks/kernels/tune_packed.py compares the tiles on the 8B and the 1B.
+# benchmarks/kernels/tune_packed.py compares the tiles on the 8B and the 1B. NVFP4 takes int4's, untuned.
 _SMALL = {4: FewRowsTile(16, 4, 1, 96), 8: FewRowsTile(16, 4, 2, 96)}
 TILES = {
     4: (
@@ -78,97 +77,6 @@ def launch(launcher: Launcher, out: Tensor, x: Tensor, linear: Linear, accumulat
 
 
 @jit
-def _fetch_weights(
-    rows: tl.tuple, first_words: tl.tuple, pieces: tl.tuple, start: tl.tensor, PACKING: tl.constexpr
-) -> tl.tuple:
-    """Piece by piece and then row by row: four words of codes, and the word of their group."""
-    COLUMNS: tl.constexpr = 32 if PACKING.planes == 4 else 16
-    PIECES: tl.constexpr = PACKING.inputs // COLUMNS
-    fetched: tl.tuple = ()
-    for i in tl.static_range(len(pieces)):
-        piece = start + pieces[i]
-        for r in tl.static_range(len(rows)):
-            at = (rows[r] + 4 * piece)[:, None] + tl.arange(0, 4)[None, :]
-            codes = tl.load(at, (piece < PIECES)[:, None], other=0, eviction_policy="evict_first")
-            if PACKING.group >= PACKING.inputs:
-                words = first_words[r]
-            else:
-                group = piece // (PACKING.group // COLUMNS)
-                words = tl.load(rows[r] + 4 * PIECES + group, piece < PIECES, other=0)
-            fetched += ((codes, words),)
-    return fetched
-
-
-@jit
-def _fetch_inputs(
-    row: tl.tensor, live: tl.tensor, pieces: tl.tuple, start: tl.tensor, PACKING: tl.constexpr
-) -> tl.tuple:
-    """For each piece, the pairs of x that it multiplies. Past the last piece they are zero."""
-    PAIRS: tl.constexpr = 16 if PACKING.planes == 4 else 8
-    fetched: tl.tuple = ()
-    for i in tl.static_range(len(pieces)):
-        first = (start + pieces[i]) * PAIRS
-        pairs: tl.tuple = ()
-        at = (row + first)[:, None] + tl.arange(0, 4)[None, :]
-        inside = live & (2 * first < PACKING.inputs)
-        for j in tl.static_range(0, PAIRS, 4):
-            pairs += unstack(tl.load(at + j, inside[:, None], other=0))
-        fetched += (pairs,)
-    return fetched
-
-
-@jit
-def _dequantize_piece(
-    codes: tl.tensor, words: tl.tensor, PACKING: tl.constexpr, DTYPE: tl.constexpr
-) -> tl.tuple:
-    """A piece's weights, as pairs in the order of their columns."""
-    FRACTION: tl.constexpr = 7 if tl.bfloat16 == DTYPE else 10
-    BIAS: tl.constexpr = 127 if tl.bfloat16 == DTYPE else 15
-    zero = tl.zeros((1, 1), tl.uint32)
-    if PACKING.planes == 4:
-        scales, zeros = scales_and_zeros(words[:, None])
-        offset = twice((8 - zeros) * scales, DTYPE)
-        # Put in the low bits of the float 2 ** FRACTION, a nibble n reads as 2 ** FRACTION + n. Since
-        # `power` includes a zero that the compiler cannot see, the mask and the OR become one instruction.
-        POWER: tl.constexpr = (BIAS + FRACTION << FRACTION) * 0x10001
-        power = zero + POWER + tl.program_id(2)
-        one = zero + (BIAS << FRACTION) * 0x10001
-        parts: tl.tuple = ()
-        for plane in tl.static_range(4):  # each nibble minus 8, exactly
-            parts += (fma(codes >> 4 * plane & 0xF000F | power, one, zero + POWER + 0x80088008, DTYPE),)
-    else:
-        # With its bits moved to their places in DTYPE, a code is 2 ** (7 - BIAS) times its value.
-        # Scales make up for that, so they must be under 256, which allows weights of over 100,000.
-        scales = words[:, None].to(tl.float32, bitcast=True) * 2.0 ** (BIAS - 7)
-        offset = zero
-        moved = widen(codes) << FRACTION - 3 & (0x8000 | 0x7F << FRACTION - 3) * 0x10001
-        low, high = tl.split(tl.permute(tl.reshape(moved, (codes.shape[0], 2, 4)), (0, 2, 1)))
-        parts = low, high
-    # A scale has more digits than DTYPE, so it is applied as a coarse and a fine part. A weight's error is
-    # then little more than that of its own rounding.
-    coarse = twice(scales, DTYPE)
-    fine = twice(scales - coarse.to(tl.uint16).to(DTYPE, bitcast=True).to(tl.float32), DTYPE)
-    pairs: tl.tuple = ()
-    for i in tl.static_range(len(parts)):
-        pairs += unstack(fma(parts[i], coarse, fma(parts[i], fine, offset, DTYPE), DTYPE))
-    return pairs
-
-
-@jit
-def _multiply_piece(
-    sums: tl.tuple, upper: tl.tuple, lower: tl.tuple, xs: tl.tuple, PACKING: tl.constexpr, DTYPE: tl.constexpr
-) -> tl.tuple:
-    """Multiply one piece of each of two rows of weights by x, and add the results to ``sums``."""
-    a, b = (
-        _dequantize_piece(upper[0], upper[1], PACKING, DTYPE),
-        _dequantize_piece(lower[0], lower[1], PACKING, DTYPE),
-    )
-    for i in tl.static_range(0, len(xs), 2):
-        sums = mma(sums, (a[i], b[i], a[i + 1], b[i + 1]), (xs[i], xs[i + 1]), DTYPE)
-    return sums
-
-
-@jit
 def _gather_sums(sums: tl.tuple) -> tl.tensor:
     """The threads' sums as [warps, quads, rows of x, a thread's two rows of weights]."""
     both = tl.join(tl.join(sums[0], sums[1]), tl.join(sums[2], sums[3]))
@@ -208,30 +116,30 @@ def _quant_matmul_few_rows(
     for i in tl.static_range(DEPTH):
         pieces += ((i * WARPS + thread // 32) * 4 + thread % 4,)
     # Everything is loaded an iteration ahead. With PDL, the first weights load beside the previous kernel.
-    next_weights = _fetch_weights(rows, first_words, pieces, 0, PACKING)
+    next_weights = fetch_weights(rows, first_words, pieces, 0, PACKING)
+    outputs = tl.minimum(tl.program_id(0) * N + tl.arange(0, N), OUTPUTS - 1).to(tl.int64)
+    row_scales = fetch_row_scales(weight + outputs[None, :] * PACKING.stride, PACKING)
     pdl_wait(PDL)
     row = x.to(tl.pointer_type(tl.uint32)) + quad * (PACKING.inputs // 2)
-    next_xs = _fetch_inputs(row, quad < count, pieces, 0, PACKING)
+    next_xs = fetch_inputs(row, quad < count, pieces, 0, PACKING)
     zero = tl.zeros(thread.shape, tl.float32)
     first = (zero, zero, zero, zero)
     second = (zero, zero, zero, zero)
     for start in range(0, PIECES, STEP):
         weights, xs = next_weights, next_xs
-        next_xs = _fetch_inputs(row, quad < count, pieces, start + STEP, PACKING)
-        next_weights = _fetch_weights(rows, first_words, pieces, start + STEP, PACKING)
+        next_xs = fetch_inputs(row, quad < count, pieces, start + STEP, PACKING)
+        next_weights = fetch_weights(rows, first_words, pieces, start + STEP, PACKING)
         # Always true. Without a branch here, ptxas saves registers by moving the loads to the end.
         if start >= tl.program_id(2):
             for i in tl.static_range(DEPTH):
-                first = _multiply_piece(
-                    first, weights[i * ROWS], weights[i * ROWS + 1], xs[i], PACKING, DTYPE
-                )
+                first = multiply_piece(first, weights[i * ROWS], weights[i * ROWS + 1], xs[i], PACKING, DTYPE)
                 if N == 32:
-                    second = _multiply_piece(
+                    second = multiply_piece(
                         second, weights[4 * i + 2], weights[4 * i + 3], xs[i], PACKING, DTYPE
                     )
     total = _gather_sums(first)
     if N == 32:
         total = tl.permute(tl.join(total, _gather_sums(second)), (0, 1, 2, 4, 3))
         total = tl.reshape(total, (WARPS, 8, 8, 4))
-    total = tl.reshape(tl.permute(tl.sum(total, 0), (1, 0, 2)), (8, N))
+    total = tl.reshape(tl.permute(tl.sum(total, 0), (1, 0, 2)), (8, N)) * row_scales
     epilogue(total, 0, tl.program_id(0), out, bias, count, OUTPUTS, WIDTH, ACTIVATION, ACCUMULATE, 8, N)

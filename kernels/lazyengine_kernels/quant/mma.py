@@ -25,6 +25,18 @@ def unstack(values: tl.tensor) -> tl.tuple:
 
 
 @jit
+def stack(columns: tl.tuple) -> tl.tensor:
+    """2, 4, 8 or 16 [threads] tensors as the columns of one. Each value stays with its thread."""
+    joined = columns
+    for _ in tl.static_range(4):
+        if len(joined) > 1:
+            halves, joined = joined, ()
+            for i in tl.static_range(len(halves) // 2):
+                joined += (tl.join(halves[i], halves[i + len(halves) // 2]),)
+    return tl.reshape(joined[0], (columns[0].shape[0], len(columns)))
+
+
+@jit
 def twice(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """Each fp32 value, rounded, as both halves of a pair."""
     if _INTERPRETED:

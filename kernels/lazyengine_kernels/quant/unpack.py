@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from lazyengine_kernels.packing.dequant import dequantize, fetch, plane_shifts
+from lazyengine_kernels.packing.dequant import dequantize, fetch, fetch_row_scales, plane_shifts
 from lazyengine_kernels.packing.layout import PackedLayout
 from lazyengine_kernels.runtime.language import cdiv, jit, pdl_wait, tl
 from lazyengine_kernels.runtime.launcher import Launcher
@@ -39,10 +39,11 @@ def _unpack(
     n = tl.minimum(tl.program_id(0) // tl.cdiv(PACKING.inputs, K) * N + tl.arange(0, N), outputs - 1)
     n = n.to(tl.int64)[:, None]
     codes, words = fetch(weight + n * PACKING.stride, start, PACKING, U, True)
+    row_scales = fetch_row_scales(weight + n * PACKING.stride, PACKING)
     pdl_wait(PDL)
     k = start * PACKING.planes + tl.arange(0, K)[None, :]
     tl.store(
         out + n * PACKING.inputs + k,
-        dequantize(codes, words, plane_shifts(weight), PACKING),
+        dequantize(codes, words, plane_shifts(weight, PACKING), PACKING) * row_scales,
         k < PACKING.inputs,
     )
