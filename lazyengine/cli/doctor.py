@@ -120,7 +120,7 @@ def _model_here(source: ModelSource, quantization: str | None, card: Card | None
     if tokens := footprint.longest_sequence(room):
         yield "Fits", f"yes, {_context(tokens, config)}"
     else:
-        hint = ". Try --quantization fp8 or int4" if footprint.can_quantize else ""
+        hint = ". Try --quantization fp8, int4 or nvfp4" if footprint.can_quantize else ""
         yield "Fits", f"no: the default cap and what is free leave {_gib(room)} beside the weights{hint}"
 
 

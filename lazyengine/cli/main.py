@@ -63,7 +63,7 @@ def serve(
     gpu_memory_utilization: Annotated[float | None, _engine(help="A cap on its share of the GPU.")] = None,
     enforce_eager: Annotated[bool, _engine("--enforce-eager", help="Use no CUDA graphs.")] = False,
     quantization: Annotated[
-        str | None, _engine("--quantization", "-q", help="fp8 or int4, applied while loading.")
+        str | None, _engine("--quantization", "-q", help="fp8, int4 or nvfp4, applied while loading.")
     ] = None,
     speculative_config: Annotated[
         str | None,
@@ -206,7 +206,7 @@ def doctor(
         str | None, typer.Argument(metavar="[MODEL]", help="A Hub id or a folder.", show_default=False)
     ] = None,
     quantization: Annotated[
-        str | None, typer.Option("--quantization", "-q", help="Judge the model in fp8 or int4.")
+        str | None, typer.Option("--quantization", "-q", help="Judge the model in fp8, int4 or nvfp4.")
     ] = None,
     size: Annotated[
         _Size | None,

@@ -16,7 +16,7 @@ from lazyengine.models.spec import ModelSpec
 from lazyengine.models.weight_map import list_matrices
 from lazyengine.validation import wrong_value
 from lazyengine.weights.layout import WeightSpec
-from lazyengine.weights.quant.qweight import GRAIN, QuantizedTensor, QuantScheme
+from lazyengine.weights.quant.qweight import GRAIN, NVFP4, QuantizedTensor, QuantScheme
 from lazyengine.weights.tensors import TensorOnDisk
 from lazyengine_kernels.packing.layout import PackedLayout
 
@@ -30,6 +30,7 @@ _PROJECTIONS = ("qkv", "out", "gate_up", "down", "experts_gate_up", "experts_dow
 PRESETS = {
     "fp8": dict.fromkeys((*_TABLES, *_PROJECTIONS), _FP8),
     "int4": dict.fromkeys(_PROJECTIONS, _INT4) | dict.fromkeys((*_TABLES, "qkv"), _FP8),
+    "nvfp4": dict.fromkeys(_PROJECTIONS, NVFP4) | dict.fromkeys(_TABLES, _FP8),
 }
 
 
@@ -37,12 +38,13 @@ def quantization_name(quantization: object) -> str:
     """``LLM``'s argument as one of our presets, or as the method of a checkpoint."""
     # vLLM also names a format by the kernel that it would read it with.
     name = str(quantization).strip().lower().removesuffix("_marlin").replace("_", "-")
-    if name not in (*PRESETS, "awq", "gptq", "compressed-tensors"):
+    name = "modelopt" if name in ("modelopt-fp4", "modelopt-mixed") else name
+    if name not in (*PRESETS, "awq", "gptq", "compressed-tensors", "modelopt"):
         raise wrong_value(
             "quantization",
             quantization,
-            'Pass "fp8" or "int4" to quantise a model as it loads. '
-            "A checkpoint in AWQ, GPTQ, compressed-tensors or FP8 needs no argument.",
+            'Pass "fp8", "int4" or "nvfp4" to quantise a model as it loads. '
+            "A checkpoint in AWQ, GPTQ, compressed-tensors, ModelOpt or FP8 needs no argument.",
         )
     return name
 

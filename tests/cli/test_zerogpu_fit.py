@@ -74,10 +74,10 @@ def refusal(hub, loaded, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "given", "remedies"),
     [
-        ("36b", {}, [{"quantization": "fp8"}, {"quantization": "int4"}, {"size": "xlarge"}]),
+        ("36b", {}, [*({"quantization": name} for name in ("fp8", "int4", "nvfp4")), {"size": "xlarge"}]),
         ("70b", {"quantization": "fp8"}, [{"size": "xlarge"}]),
-        ("120b", {}, [{"quantization": "int4", "size": "xlarge"}]),
-        ("120b", {"size": "xlarge"}, [{"quantization": "int4"}]),
+        ("120b", {}, [{"quantization": name, "size": "xlarge"} for name in ("int4", "nvfp4")]),
+        ("120b", {"size": "xlarge"}, [{"quantization": "int4"}, {"quantization": "nvfp4"}]),
         ("fallback", {}, [{"size": "xlarge"}]),
         ("8b", {"gpu_memory_utilization": 0.05}, [MORE]),
     ],

@@ -4,7 +4,7 @@ import re
 
 import torch
 
-from lazyengine.weights.quant.qweight import GRAIN, QuantScheme
+from lazyengine.weights.quant.qweight import GRAIN, NVFP4, QuantScheme
 from lazyengine.weights.quant.rtn import quantize
 
 TABLES = re.compile(r"(embed_tokens|lm_head)\.weight")
@@ -17,7 +17,9 @@ def round_weights(model, preset):
     for name, weight in model.named_parameters():
         if (inputs := weight.shape[-1]) % GRAIN or re.search("vision|visual", name):
             continue
-        if TABLES.search(name) or INPUTS.search(name) or (OTHERS.search(name) and preset == "fp8"):
+        if preset == "nvfp4" and (INPUTS.search(name) or OTHERS.search(name)):
+            scheme = NVFP4
+        elif TABLES.search(name) or INPUTS.search(name) or (OTHERS.search(name) and preset == "fp8"):
             scheme = QuantScheme(8, inputs)
         elif OTHERS.search(name):
             scheme = QuantScheme(4, 32)

@@ -1,4 +1,4 @@
-"""quantization="fp8" and "int4", against transformers holding the same values."""
+"""quantization="fp8", "int4" and "nvfp4", against transformers holding the same values."""
 
 import json
 
@@ -35,7 +35,7 @@ def load(folder, **arguments):
     return LLM(folder, skip_tokenizer_init=True, **arguments)
 
 
-@pytest.mark.parametrize("recipe", ["fp8", "int4"])
+@pytest.mark.parametrize("recipe", ["fp8", "int4", "nvfp4"])
 @pytest.mark.parametrize("name", CASES)
 def test_each_kind_of_layer(name, recipe, tmp_path, monkeypatch):
     monkeypatch.setattr("lazyengine.weights.layout._PIECE_BYTES", 10_000)
@@ -67,7 +67,7 @@ def test_the_real_model_still_answers():
     assert llm._client.leases.model.weights.layout.size < 110e6  # of 269 MB in 16 bits
 
 
-@pytest.mark.parametrize(("recipe", "bits"), [("fp8", 8.05), ("int4", 5.71)])
+@pytest.mark.parametrize(("recipe", "bits"), [("fp8", 8.05), ("int4", 5.71), ("nvfp4", 5.01)])
 def test_the_bits_that_the_manual_states(recipe, bits):
     spec = by_preset(describe("8b", LLAMA_8B), recipe)
     assert 8 * count_bytes(spec, torch.bfloat16).total / count_parameters(spec).total == pytest.approx(
@@ -75,7 +75,7 @@ def test_the_bits_that_the_manual_states(recipe, bits):
     )
 
 
-@pytest.mark.parametrize("recipe", ["fp8", "int4"])
+@pytest.mark.parametrize("recipe", ["fp8", "int4", "nvfp4"])
 def test_dummy_weights(recipe, tmp_path):
     save_tiny(tmp_path, **WIDE)
     llm = load(tmp_path, quantization=recipe, load_format="dummy")
@@ -87,8 +87,8 @@ def test_dummy_weights(recipe, tmp_path):
     ("quantization", "message"),
     [
         ("awq", "is not quantised. Pass a checkpoint in that format"),
-        ("bitsandbytes", '\'bitsandbytes\'. Pass "fp8" or "int4"'),
-        (8, 'quantization is 8. Pass "fp8" or "int4"'),
+        ("bitsandbytes", '\'bitsandbytes\'. Pass "fp8", "int4" or "nvfp4"'),
+        (8, 'quantization is 8. Pass "fp8", "int4" or "nvfp4"'),
     ],
 )
 def test_another_name_is_refused_before_weights_are_read(quantization, message, tmp_path):

@@ -127,7 +127,7 @@ class NativeBackend(Backend):
         wanted = quantization_name(quantization)
         name = self.source.name
         if (held := self._format) is not None:
-            if wanted not in (held.method, "fp8" if held.scheme.bits == 8 else "int4"):
+            if wanted not in (held.method, held.scheme.name):
                 raise InvalidRequest(
                     f"quantization is {wanted!r}, but {name} is already quantised, to {held.scheme.bits} "
                     f"bits ({held.method}). Leave it out, or pass the unquantised model.",
@@ -139,7 +139,7 @@ class NativeBackend(Backend):
         else:
             raise InvalidRequest(
                 f"quantization is {wanted!r}, but {name} is not quantised. Pass a checkpoint in that format, "
-                'or "fp8" or "int4" to quantise this one as it loads.',
+                'or "fp8", "int4" or "nvfp4" to quantise this one as it loads.',
                 field="quantization",
             )
 

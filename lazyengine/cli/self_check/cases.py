@@ -198,6 +198,7 @@ CASES = (
     ),
     Case("fp8", _DENSE_THEN_MOE, {"quantization": "fp8"}),
     Case("int4", _DENSE_THEN_MOE, {"quantization": "int4"}),
+    Case("nvfp4", _DENSE_THEN_MOE, {"quantization": "nvfp4"}),
     Case("Adapter", {**_SMALL, "model_type": "llama"}, batches=((70, 1, 9, 5), (9,) * 16), adapter_rank=24),
     Case("MTP head", {**_DELTANET, "mtp_num_hidden_layers": 1}, _UNPADDED, batches=((70, 9),)),
     Case("Assistant", _GEMMA, _UNPADDED, batches=((70, 9),), assistant=_ASSISTANT),
