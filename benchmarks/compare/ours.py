@@ -1,6 +1,6 @@
 """lazyengine's side of the comparison, in one process.
 
-python -m benchmarks.compare.ours 8b|1b|tiny[:fp8|:int4] GROUP ...     the groups are the functions in GROUPS
+python -m benchmarks.compare.ours 8b|1b|tiny[:PRESET] GROUP ...     the groups are the functions in GROUPS
 """
 
 import itertools

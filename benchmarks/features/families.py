@@ -1,6 +1,6 @@
 """Published shapes with random weights, against what the GPU's memory and bus allow.
 
-python -m benchmarks.features.families [--profile] [--quantization fp8|int4] NAME ...
+python -m benchmarks.features.families [--profile] [--quantization fp8|int4|nvfp4] NAME ...
 
 The names are those in tests/support/published_shapes.py. Several models load together, which takes all their
 weights of host memory, and are measured one at a time.
@@ -80,7 +80,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="+", choices=PUBLISHED)
     parser.add_argument("--profile", action="store_true", help="also show where a step's time goes")
-    parser.add_argument("--quantization", choices=["fp8", "int4"])
+    parser.add_argument("--quantization", choices=["fp8", "int4", "nvfp4"])
     options = parser.parse_args()
     if len(options.names) > 1:
         measure_each(options.names, [word for word in sys.argv[1:] if word not in PUBLISHED])

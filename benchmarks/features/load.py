@@ -1,6 +1,6 @@
 """How long `LLM(...)` takes from files on disk with an empty kernel cache, and its peak host memory.
 
-python -m benchmarks.features.load 8b|1b|tiny [bf16] [fp8] [int4]
+python -m benchmarks.features.load 8b|1b|tiny [bf16] [fp8] [int4] [nvfp4]
 """
 
 import json

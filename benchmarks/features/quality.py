@@ -54,7 +54,7 @@ if __name__ == "__main__":
     figures.emit("unquantized", plain := theirs(windows, nf4=False), tokens=WINDOWS * (LENGTH - 1))
     figures.emit("nf4_rise", nf4 := theirs(windows, nf4=True) / plain - 1)
     targets = Targets()
-    for quantization, most in (("fp8", 0.02), ("int4", 1.2 * nf4)):
+    for quantization, most in (("fp8", 0.02), ("int4", 1.2 * nf4), ("nvfp4", nf4)):
         rise = ours(windows, quantization) / plain - 1
         figures.emit(f"{quantization}_rise", rise)
         targets.check(f"{quantization}_rise", rise, most=most)

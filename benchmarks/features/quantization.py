@@ -1,22 +1,36 @@
 """Quantised models through the real `spaces`. It fails if a figure misses its H100 target.
 
-python -m benchmarks.features.quantization 8b     compare/ours.py in bf16, fp8 and int4, one after another
-python -m benchmarks.features.quantization gemma-3-27b fp8|int4     a long prompt in ZeroGPU's default slice
+python -m benchmarks.features.quantization 8b     compare/ours.py in bf16 and each preset, one after another
+python -m benchmarks.features.quantization gemma-3-27b PRESET     a long prompt in ZeroGPU's default slice
+python -m benchmarks.features.quantization bytes     what a token reads in nvfp4, which needs no GPU
 """
 
 import sys
 
+import torch
+
 from benchmarks.support.bench import Bench
 from benchmarks.support.card import card_bytes
-from benchmarks.support.records import median_value, select
+from benchmarks.support.records import Figures, median_value, select
 from benchmarks.support.targets import Targets
 from benchmarks.support.turns import await_turn, exit_if_failed, start, take_turns
-from benchmarks.support.workloads import ANSWER, SAMPLED, SHORT, prompt, steady_rate
+from benchmarks.support.workloads import ANSWER, SAMPLED, SHORT, config, prompt, steady_rate
+from lazyengine.models.hf_config import describe
+from lazyengine.models.quantization import by_preset
+from lazyengine.models.weight_map import count_bytes
 
 # Tokens/s, seconds to a cold first token, and cold GPU-seconds.
-TARGETS = {"fp8": (290, 0.75, 1.65), "int4": (350, 0.65, 1.4)}
+TARGETS = {"fp8": (290, 0.75, 1.65), "int4": (350, 0.65, 1.4), "nvfp4": (430, 0.65, 1.4)}
+NVFP4_GB_FOR_A_TOKEN = {"8b": 4.6, "qwen3.5-27b": 16}
 CAP_GIB = 47
 PROMPT = 32768
+
+
+def bytes_for_a_token(targets: Targets) -> None:
+    for shape, most in NVFP4_GB_FOR_A_TOKEN.items():
+        gb = count_bytes(by_preset(describe(shape, config(shape)), "nvfp4"), torch.bfloat16).active / 1e9
+        Figures(f"lazyengine {shape}:nvfp4").emit("gb_for_a_token", gb)
+        targets.check(f"{shape}:nvfp4 gb_for_a_token", gb, most=most)
 
 
 def under_a_cap(targets: Targets, shape: str, quantization: str) -> None:
@@ -57,5 +71,8 @@ def beside_bf16(targets: Targets, shape: str) -> None:
 
 if __name__ == "__main__":
     targets = Targets()
-    (beside_bf16 if len(sys.argv) == 2 else under_a_cap)(targets, *sys.argv[1:])
+    if sys.argv[1:] == ["bytes"]:
+        bytes_for_a_token(targets)
+    else:
+        (beside_bf16 if len(sys.argv) == 2 else under_a_cap)(targets, *sys.argv[1:])
     targets.exit_if_missed()

@@ -1,6 +1,6 @@
 """Where a step's time goes on the GPU, kernel by kernel.
 
-python -m benchmarks.kernels.kernel_profile 8b|1b [fp8|int4]
+python -m benchmarks.kernels.kernel_profile 8b|1b [fp8|int4|nvfp4]
 
 With PDL kernels overlap, so each is charged the time from the end of the one before it to its own end.
 """

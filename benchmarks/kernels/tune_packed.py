@@ -1,6 +1,6 @@
 """Like tune_step.py, for the kernels that read quantised weights. Prints microseconds a step.
 
-python -m benchmarks.kernels.tune_packed 8b|1b fp8|int4 SEQUENCES ...
+python -m benchmarks.kernels.tune_packed 8b|1b fp8|int4|nvfp4 SEQUENCES ...
 """
 
 import sys

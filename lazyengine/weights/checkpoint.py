@@ -18,10 +18,17 @@ from lazyengine.weights.tensors import TensorOnDisk, read_tensors
 
 ADAPTER_CONFIG = "adapter_config.json"
 QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
+_MODELOPT_CONFIG = "hf_quant_config.json"
 _INDEX = ".index.json"
 # In transformers' order of preference. Each may be in shards, with an index in its place.
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
-_SMALL_FILES = ("config.json", "generation_config.json", _WEIGHTS[0] + _INDEX, ADAPTER_CONFIG)
+_SMALL_FILES = (
+    "config.json",
+    "generation_config.json",
+    _WEIGHTS[0] + _INDEX,
+    ADAPTER_CONFIG,
+    _MODELOPT_CONFIG,
+)
 _INNER_WRAPPERS = "_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module"
 # What training adds to tensors' names: torch.compile, FSDP and activation checkpointing at any depth, and
 # at the start also DDP and DeepSpeed, Lightning Fabric, TRL's value head and PEFT.
@@ -103,7 +110,13 @@ class ModelSource:
         return options | {"subfolder": self.subfolder} if self.subfolder else options
 
     def read_config(self) -> dict[str, Any]:
-        return read_json(self.describe() / "config.json")
+        """config.json, with the quantisation that ModelOpt's older checkpoints state only in its own file."""
+        config = read_json(self.describe() / "config.json")
+        if not quantization_settings(config) and (path := self.find(_MODELOPT_CONFIG)):
+            settings = read_json(path).get("quantization")
+            if isinstance(settings, dict) and settings.get("quant_algo"):
+                config["quantization_config"] = settings
+        return config
 
     def fetch(self, names: list[str], quiet: bool = False) -> Path:
         """That folder, with those of the named files that the model has."""
@@ -250,7 +263,8 @@ def _refuse_codes(source: ModelSource, tensors: dict[str, TensorOnDisk]) -> None
             raise InvalidRequest(
                 f"{source.name} holds {name} as {tensor.dtype}, but its config.json has no "
                 "quantization_config to say how to read that. If the settings are in quantize_config.json or "
-                'quant_config.json, copy them there with a "quant_method" of "gptq" or "awq". Or pass the '
+                'quant_config.json, copy them there with a "quant_method" of "gptq" or "awq". '
+                f"A ModelOpt checkpoint needs its {_MODELOPT_CONFIG}. Or pass the "
                 'unquantised model, with quantization="fp8" or "int4".'
             )
 

@@ -17,25 +17,30 @@ def check(subject, preset):
     check_every_path(rounded(subject, preset), quantization=preset)
 
 
-@pytest.mark.parametrize("preset", ["fp8", "int4"])
+@pytest.mark.parametrize("preset", ["fp8", "int4", "nvfp4"])
 @pytest.mark.parametrize("subject", ["llama-8b", "smollm2"], indirect=True)
 def test_dense_models(subject, preset):
     check(afresh(subject), preset)
 
 
-@pytest.mark.parametrize(("name", "preset"), [("qwen3.5-35b-a3b", "int4"), ("gemma-4-26b-a4b", "fp8")])
+@pytest.mark.parametrize(
+    ("name", "preset"),
+    [("qwen3.5-35b-a3b", "int4"), ("qwen3.5-35b-a3b", "nvfp4"), ("gemma-4-26b-a4b", "fp8")],
+)
 def test_experts(name, preset, tmp_path):
     check(build_subject(name, tmp_path), preset)
 
 
+@pytest.mark.parametrize("preset", ["int4", "nvfp4"])
 @pytest.mark.parametrize("subject", ["qwen3"], indirect=True)
-def test_with_the_tiles_of_sm_120_and_fp8_from_bytes(subject, monkeypatch):
+def test_with_the_tiles_of_sm_120_and_fp8_from_bytes(subject, preset, monkeypatch):
     monkeypatch.setenv("LAZYENGINE_KERNELS", "portable")
-    check(afresh(subject), "int4")
+    check(afresh(subject), preset)
 
 
 @pytest.mark.parametrize(
-    ("variant", "kernels"), [("gptq-act-order", ""), ("fp8-block", ""), ("awq", "torch")]
+    ("variant", "kernels"),
+    [("gptq-act-order", ""), ("fp8-block", ""), ("modelopt-mixed-experts", ""), ("awq", "torch")],
 )
 def test_a_makers_checkpoint(variant, kernels, tmp_path, monkeypatch):
     monkeypatch.setenv("LAZYENGINE_KERNELS", kernels)

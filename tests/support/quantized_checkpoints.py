@@ -24,8 +24,8 @@ def digest(tensor):
 
 
 def assemble(folder):
-    scheme = recognise(str(folder), read_json(folder / "config.json"))
-    return scheme.assemble(list_tensors(ModelSource(str(folder))))
+    source = ModelSource(str(folder))
+    return recognise(source.name, source.read_config()).assemble(list_tensors(source))
 
 
 def makers_weights(variant):
@@ -42,7 +42,7 @@ def makers_weights(variant):
 def oracle(variant):
     """The variant's folder, and transformers' model of its dequantised weights in fp32."""
     config = read_json(CHECKPOINTS / variant / "config.json")
-    del config["quantization_config"]
+    config.pop("quantization_config", None)
     with tempfile.TemporaryDirectory() as folder:
         (Path(folder) / "config.json").write_text(json.dumps(config))
         save_file(makers_weights(variant), Path(folder) / "model.safetensors")

@@ -13,7 +13,9 @@ It last ran on a CPU with torch 2.13.0, transformers 5.27.1 and these, each inst
     autoround             auto-round 0.16.1
     compressed            compressed-tensors 0.21.0
     compressed_reordered  compressed-tensors 0.12.2, since later versions have dropped g_idx
+    compressed_nvfp4      compressed-tensors 0.21.0
     finegrained           transformers alone
+    modelopt              nvidia-modelopt 0.49.0, with omegaconf and PuLP
 """
 
 import importlib.util
@@ -321,6 +323,79 @@ def compressed_reordered():
     keep("ct-int4-act-order", *compress(model, folder), "weight_scale", dequantize)
 
 
+def compressed_nvfp4():
+    from compressed_tensors.compressors import BaseCompressor
+    from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
+    from compressed_tensors.quantization import (
+        QuantizationConfig,
+        apply_quantization_config,
+        preset_name_to_scheme,
+    )
+    from compressed_tensors.quantization.lifecycle.forward import dequantize
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+
+    nvfp4 = preset_name_to_scheme("NVFP4", ["Linear"])
+    fp8 = preset_name_to_scheme("FP8_DYNAMIC", ["re:.*self_attn.*_proj"])
+    model, folder = original(dtype=torch.bfloat16)
+    groups = {"group_0": fp8, "group_1": nvfp4}
+    apply_quantization_config(model, QuantizationConfig(config_groups=groups, ignore=["lm_head"]))
+    for layer in (layer for layer in model.modules() if hasattr(layer, "weight_scale")):
+        values, whole = layer.weight.float().view(*layer.weight_scale.shape, -1), None
+        if hasattr(layer, "weight_global_scale"):
+            whole = layer.weight_global_scale.copy_(generate_gparam(values.min(), values.max()))
+            layer.input_global_scale.fill_(0.25)
+        args = layer.quantization_scheme.weights
+        layer.weight_scale.copy_(calculate_qparams(values.amin(2), values.amax(2), args, whole)[0])
+
+    def read_back(parts):
+        scales = parts["weight_scale"] = parts["weight_scale"].float()
+        if (codes := parts.get("weight_packed")) is None:
+            return BaseCompressor.get_value_from_registry("float-quantized").decompress(parts, fp8)["weight"]
+        # The steps of its compressor, which would round to bf16.
+        values = unpack_fp4_from_uint8(codes, len(codes), 2 * codes.shape[1], torch.float32)
+        return dequantize(values, scales, args=nvfp4.weights, global_scale=parts["weight_global_scale"])
+
+    keep("ct-nvfp4-mixed", *compress(model, folder), "weight_scale", read_back)
+
+
+def modelopt():
+    import modelopt.torch.quantization as mtq
+    from modelopt.torch.export import export_hf_checkpoint
+    from modelopt.torch.quantization.qtensor import FP8QTensor, NVFP4QTensor
+
+    def dequantize(parts):
+        codes, scales = parts["weight"], parts["weight_scale"]
+        if codes.dtype != torch.uint8:
+            return FP8QTensor(codes.shape, torch.float32, codes).dequantize(scale=scales)
+        held = NVFP4QTensor((len(codes), 2 * codes.shape[1]), torch.float32, codes)
+        return held.dequantize(scale=scales, double_scale=parts["weight_scale_2"], block_sizes={-1: 16})
+
+    # As in NVIDIA's Qwen3.6: attention in FP8, and the experts and the LM head in NVFP4.
+    (nvfp4,) = (
+        e["cfg"] for e in mtq.NVFP4_DEFAULT_CFG["quant_cfg"] if e["quantizer_name"] == "*weight_quantizer"
+    )
+    changes = [
+        {"quantizer_name": "*self_attn*_proj.weight_quantizer", "cfg": {"num_bits": (4, 3), "axis": None}},
+        {"quantizer_name": "*self_attn*_proj.input_quantizer", "cfg": {"num_bits": (4, 3), "axis": None}},
+        {"quantizer_name": "*lm_head.weight_quantizer", "cfg": nvfp4, "enable": True},
+    ]
+    mixed = mtq.NVFP4_DEFAULT_CFG | {"quant_cfg": mtq.NVFP4_DEFAULT_CFG["quant_cfg"] + changes}
+    for variant, shape, recipe in (
+        ("modelopt-nvfp4", {}, mtq.NVFP4_DEFAULT_CFG),
+        ("modelopt-mixed-experts", {"family": "qwen3_moe", **EXPERTS}, mixed),
+        ("modelopt-fp8", {}, mtq.FP8_DEFAULT_CFG),
+    ):
+        model = original(dtype=torch.bfloat16, **shape)[0]
+        mtq.quantize(model, recipe, lambda model: model(torch.randint(VOCABULARY, (4, 32))))
+        export_hf_checkpoint(model, export_dir=(out := Path(tempfile.mkdtemp())))
+        tensors, config = read(out)
+        if is_older := variant == "modelopt-fp8":  # which had the settings only in their own file
+            del config["quantization_config"]
+        keep(variant, tensors, config, "weight_scale", dequantize)
+        if is_older:
+            shutil.copy(out / "hf_quant_config.json", CHECKPOINTS / variant)
+
+
 def finegrained():
     from transformers import FineGrainedFP8Config
     from transformers.integrations.finegrained_fp8 import Fp8Dequantize
@@ -347,5 +422,6 @@ def finegrained():
 
 if __name__ == "__main__":
     makers = (autoawq, autogptq, gptqmodel, autoround, compressed, compressed_reordered, finegrained)
+    makers += (compressed_nvfp4, modelopt)
     with torch.no_grad():
         {maker.__name__: maker for maker in makers}[sys.argv[1]]()

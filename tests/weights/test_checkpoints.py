@@ -109,6 +109,7 @@ def test_an_adapter_is_refused_before_weights_are_read(tmp_path):
         ("gptq", ["GPTQ", "gptq_marlin"]),
         ("ct-int4", ["compressed-tensors", "compressed_tensors"]),
         ("ct-fp8-block", ["fp8"]),
+        ("modelopt-mixed-experts", ["modelopt_fp4", "nvfp4"]),
     ],
 )
 def test_a_name_that_matches_changes_nothing(variant, names):
@@ -121,6 +122,7 @@ def test_a_name_that_matches_changes_nothing(variant, names):
     [
         ("awq", {"quantization": "gptq"}, r"already quantised, to 4 bits \(awq\)"),
         ("gptq", {"quantization": "fp8"}, "already quantised, to 4 bits"),
+        ("modelopt-nvfp4", {"quantization": "int4"}, r"already quantised, to 4 bits \(modelopt\)"),
         ("fp8-block", {"quantization": "int4"}, "already quantised, to 8 bits"),
         ("awq", {"model_impl": "transformers"}, "only lazyengine's own decoder reads"),
     ],

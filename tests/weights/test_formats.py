@@ -13,7 +13,8 @@ from safetensors.torch import load_file, save_file
 from lazyengine import InvalidRequest
 from lazyengine.weights.checkpoint import ModelSource, list_tensors, read_json
 from lazyengine.weights.quant.config import recognise
-from lazyengine.weights.quant.qweight import GRAIN, QuantizedTensor, QuantScheme
+from lazyengine.weights.quant.qweight import GRAIN, NVFP4, QuantizedTensor, QuantScheme
+from lazyengine.weights.quant.widen import fp8_format
 from tests.support.quantized_checkpoints import CHECKPOINTS, VARIANTS, assemble, makers_weights, oracle
 
 LAYER = "model.layers.0"
@@ -28,11 +29,20 @@ BLOCKS = {
     "weight_block_size": [128, 128],
 }
 INT4, FLOAT8 = {"type": "int", "num_bits": 4, "group_size": 128}, {"type": "float", "num_bits": 8}
+FLOAT4 = {"type": "float", "num_bits": 4, "group_size": 16, "strategy": "tensor_group"}
 
 
 def compressed(weights, layout="pack-quantized", inputs=None, **more):
     groups = {"group_0": {"targets": ["Linear"], "weights": weights, "input_activations": inputs}}
     return {"quant_method": "compressed-tensors", "format": layout, "config_groups": groups, **more}
+
+
+def modelopt(algorithm, **more):
+    return {"quant_method": "modelopt", "quant_algo": algorithm, "producer": {"name": "modelopt"}, **more}
+
+
+def mixed(**algorithms):
+    return modelopt("MIXED_PRECISION", quantized_layers={k: {"quant_algo": v} for k, v in algorithms.items()})
 
 
 def saved(variant):
@@ -70,10 +80,12 @@ def assert_reads_as(folder, variant):
 def test_weights_are_their_makers_bit_for_bit(variant):
     folder, model = oracle(variant)  # which holds each against its maker's digest
     assembled, expected = assemble(folder), read_json(folder / "digests.json")
-    assert all(
-        isinstance(assembled[name], QuantizedTensor) == ("_proj" in name and "bias" not in name)
-        for name in expected
+    signs = (
+        ("_proj.weight", "lm_head.weight")
+        if variant == "modelopt-mixed-experts"
+        else ("_proj.weight", "_proj")
     )
+    assert all(isinstance(assembled[name], QuantizedTensor) == name.endswith(signs) for name in expected)
     # AutoGPTQ's biases for layers that have none are all that may be left over.
     assert all(
         name.endswith(".bias") and not assembled[name].read().any() for name in assembled.keys() - expected
@@ -90,7 +102,7 @@ def test_any_run_of_rows_can_be_read_from_any_thread(variant, monkeypatch):
     def check(name, whole):
         expected = weights[name].flatten(0, -2)
         (rows, columns), (bits, group), order = expected.shape, whole.scheme, whole.read_order()
-        assert group == columns or (group < columns and group % GRAIN == 0)
+        assert group == columns or (group < columns and group % GRAIN == 0) or whole.scheme == NVFP4
         for top, first, count in ((0, 0, rows), (0, 3, 1), (5, 2, 18), (8, 8, 8), (rows - 13, 4, 9)):
             part = whole.rows(top // 2, (rows - top // 2, columns)).rows(
                 top - top // 2, (rows - top, columns)
@@ -99,7 +111,11 @@ def test_any_run_of_rows_can_be_read_from_any_thread(variant, monkeypatch):
             assert torch.equal(codes.weights(group), wanted if order is None else wanted[:, order])
             assert (codes.values.dtype, codes.scales.dtype) == ({4: torch.uint8, 8: FP8}[bits], torch.float32)
             assert codes.scales.shape == (count, math.ceil(columns / group))
-            assert codes.zeros is None if bits == 8 else codes.zeros.shape == codes.scales.shape
+            assert (
+                codes.zeros.shape == codes.scales.shape
+                if whole.scheme.name == "int4"
+                else codes.zeros is None
+            )
             assert all(tensor.is_contiguous() for tensor in codes if tensor is not None)
 
     found = matrices(CHECKPOINTS / variant)
@@ -253,6 +269,12 @@ def test_a_multimodal_checkpoints_text_model_is_folded():
         ("ct-int4", "weight_scale", lambda old: old[:, :2], "in no way"),
         ("ct-int4", "weight_packed", lambda old: old.view(torch.uint8), "weight_packed as torch.uint8"),
         ("ct-int4", "weight_global_scale", torch.ones(1), "weight_global_scale beside"),
+        ("ct-nvfp4-mixed", "weight_global_scale", None, "no weight_global_scale"),
+        ("ct-nvfp4-mixed", "weight_scale", lambda old: old[:, :4], "weight_scale of the shape"),
+        ("ct-nvfp4-mixed", "weight_packed", lambda old: old.view(torch.int32), "in no way"),
+        ("modelopt-nvfp4", "weight_scale", lambda old: old.view(torch.uint8), "weight_scale as torch.uint8"),
+        ("modelopt-nvfp4", "weight_scale_2", torch.ones(2), "weight_scale_2 of the shape"),
+        ("modelopt-nvfp4", "pre_quant_scale", torch.ones(128), "pre_quant_scale beside"),
         ("ct-int4-channel", "weight_zero_point", None, "no weight_zero_point"),
         ("ct-int4-channel", "weight_zero_point", lambda old: old.T, "weight_zero_point of the shape"),
         ("ct-int4-act-order", "weight_g_idx", None, "no weight_g_idx"),
@@ -299,6 +321,35 @@ def test_an_ordinary_checkpoints_integers_are_not_listed(tmp_path):
     assert list(list_tensors(ModelSource(str(tmp_path)))) == [f"{UP}.weight"]
 
 
+@pytest.mark.parametrize(
+    ("variant", "part", "change"),
+    [
+        ("modelopt-nvfp4", "weight_scale", lambda old: (-old.float()).to(FP8)),
+        ("modelopt-nvfp4", "weight_scale_2", torch.tensor(math.nan)),
+        ("ct-nvfp4-mixed", "weight_global_scale", torch.zeros(1)),
+    ],
+)
+def test_nvfp4_scales_that_make_no_weights_are_refused(edited, variant, part, change):
+    matrix = assemble(edited(variant, {f"{UP}.{part}": change}))[f"{UP}.weight"]
+    with pytest.raises(InvalidRequest, match=f"{UP} has scales that are negative or not finite"):
+        matrix.read()
+
+
+def test_an_older_modelopt_checkpoint_needs_its_own_file(tmp_path):
+    shutil.copytree(CHECKPOINTS / "modelopt-fp8", tmp_path, dirs_exist_ok=True)
+    (tmp_path / "hf_quant_config.json").unlink()
+    with pytest.raises(InvalidRequest, match=r"needs its hf_quant_config\.json"):
+        list_tensors(ModelSource(str(tmp_path)))
+
+
+@pytest.mark.parametrize(
+    "variant", ["modelopt-fp8", "modelopt-nvfp4", "modelopt-mixed-experts", "ct-nvfp4-mixed"]
+)
+def test_only_a_checkpoint_that_is_wholly_fp8_can_be_widened(variant):
+    config = ModelSource(str(CHECKPOINTS / variant)).read_config()
+    assert (fp8_format(variant, config) is not None) == (variant == "modelopt-fp8")
+
+
 def test_rows_of_an_unquantized_tensor(tmp_path):
     tensors = {"vector": torch.randn(9).half(), "matrix": torch.randn(9, 4), "stack": torch.randn(3, 3, 4)}
     save_file(tensors, tmp_path / "model.safetensors")
@@ -331,6 +382,14 @@ def test_rows_of_an_unquantized_tensor(tmp_path):
         ),
         (compressed(INT4, sparsity_config={"format": "dense"}), "compressed-tensors", (4, 128)),
         (compressed(FLOAT8, "naive-quantized", quantization_status="frozen"), "compressed-tensors", (8, 0)),
+        (compressed(FLOAT4, "nvfp4-pack-quantized"), "compressed-tensors", NVFP4),
+        (modelopt("W4A16_NVFP4", group_size=16), "modelopt", NVFP4),
+        (
+            {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8", "exclude_modules": ["lm_head"]},
+            "modelopt",
+            (8, 0),
+        ),
+        (mixed(q_proj="FP8", up_proj="NVFP4", visual="W4A16_AWQ"), "modelopt", NVFP4),
     ],
 )
 def test_settings_are_recognised_wherever_they_are(settings, method, scheme):
@@ -362,7 +421,11 @@ def test_settings_are_recognised_wherever_they_are(settings, method, scheme):
             )
         ],
         ({"load_in_4bit": True}, "bitsandbytes"),
-        ({"quant_algo": "NVFP4"}, "modelopt"),
+        ({"quant_algo": "NVFP4_AWQ"}, "modelopt.*nvfp4_awq"),
+        (modelopt("NVFP4", group_size=32), "group_size=32"),
+        (modelopt("NVFP4", pre_quant_scale=True), "pre_quant_scale"),
+        (mixed(q_proj="FP8", up_proj="MXFP4"), "mxfp4"),
+        (mixed(), "no quantized_layers"),
         ({"bits": 4, "group_size": 64}, "MLX"),
         ({"bits": 4, "group_size": 64, "desc_act": True}, "no quant_method"),
         ("fp8", "the settings 'fp8'"),
@@ -393,7 +456,9 @@ def test_settings_are_recognised_wherever_they_are(settings, method, scheme):
         (compressed({"num_bits": 8}), "int8 weights"),
         (compressed({"num_bits": 8}, "int-quantized", {"num_bits": 8}), "int8 weights and int8 activations"),
         (compressed(INT4, inputs=FLOAT8), "int4 weights and float8 activations"),
-        (compressed(INT4 | {"type": "float"}, "nvfp4-pack-quantized"), "nvfp4"),
+        (compressed(INT4 | {"type": "float"}, "nvfp4-pack-quantized"), "group_size=128"),
+        (compressed(FLOAT4 | {"group_size": 32}, "mxfp4-pack-quantized"), "mxfp4"),
+        (compressed(FLOAT4 | {"symmetric": False}, "nvfp4-pack-quantized"), "symmetric=False"),
         (compressed(FLOAT8 | {"group_size": 32}, "mxfp8-quantized"), "mxfp8"),
         (compressed(FLOAT8 | {"symmetric": False}, "float-quantized"), "symmetric=False"),
         (compressed(INT4, "marlin-24"), "marlin-24"),

@@ -14,8 +14,8 @@ import torch
 
 from lazyengine.errors import InvalidRequest
 from lazyengine.weights.checkpoint import TEXT_TENSOR
-from lazyengine.weights.quant.qweight import GRAIN, QuantizedTensor, QuantScheme
-from lazyengine.weights.quant.readers import Awq, Fp8, Gptq, Packed
+from lazyengine.weights.quant.qweight import GRAIN, NVFP4, QuantizedTensor, QuantScheme
+from lazyengine.weights.quant.readers import Awq, Fp8, Gptq, Nvfp4, Packed
 from lazyengine.weights.tensors import TensorOnDisk
 
 _SCALES = (torch.float16, torch.bfloat16, torch.float32)
@@ -24,9 +24,10 @@ _WORDS, _INDICES = (torch.int32,), (torch.int32, torch.int64)
 _SIGNS = frozenset(
     {"qweight", "qzeros", "g_idx"}
     | {"weight_packed", "weight_scale", "weight_scale_inv", "weight_zero_point", "weight_g_idx"}
+    | {"weight_scale_2", "weight_global_scale"}
 )
 # Activations and the KV cache stay in 16 bits, so their scales have no use.
-_UNUSED = re.compile(r"(input|output|activation|q|k|v|kv|prob)_(scale|zero_point)")
+_UNUSED = re.compile(r"(input|output|activation|q|k|v|kv|prob)_(scale|global_scale|zero_point)")
 # Stacked experts are parameters of one module, and their scales are told apart by a suffix.
 _STACKED = re.compile(r"(.*\.experts\.\w+?_proj)(?:_(\w+))?")
 
@@ -35,7 +36,7 @@ def refusal(name: str, what: str) -> InvalidRequest:
     return InvalidRequest(
         f"{name} {what}, which lazyengine cannot read. Pass an unquantised copy of the model with "
         'quantization="fp8" or "int4", or a checkpoint in 4-bit AWQ (GEMM), 4-bit GPTQ, compressed-tensors '
-        "(W4A16 or FP8) or FP8 (e4m3)."
+        "(W4A16, NVFP4 or FP8), ModelOpt (NVFP4 or FP8) or FP8 (e4m3)."
     )
 
 
@@ -47,6 +48,9 @@ class CheckpointScheme(NamedTuple):
     rows: int = 1  # likewise
     symmetric: bool = True
     reordered: bool = False  # so that a matrix cannot be read without its g_idx
+
+
+NVFP4_SCHEME = CheckpointScheme(*NVFP4)
 
 
 @dataclass(frozen=True)
@@ -122,6 +126,8 @@ class _Module:
         method = self.format.method
         if method in ("awq", "gptq"):
             matrix = self._transposed()
+        elif self._is_nvfp4():
+            matrix = self._nvfp4()
         elif method == "compressed-tensors" and "weight_packed" in self.parts:
             matrix = self._stacked_packed() if _STACKED.fullmatch(self.name) else self._packed()
         else:
@@ -169,6 +175,22 @@ class _Module:
         self.take_optional("weight_shape", _INDICES)
         return Packed(*self._common((experts, rows, 8 * words), schemes[0], codes, scales), None, None)
 
+    def _is_nvfp4(self) -> bool:
+        codes = self.parts.get("weight" if self.format.method == "modelopt" else "weight_packed")
+        return NVFP4_SCHEME in self.format.schemes and codes is not None and codes.dtype == torch.uint8
+
+    def _nvfp4(self) -> QuantizedTensor:
+        is_modelopt = self.format.method == "modelopt"
+        codes = self.take("weight" if is_modelopt else "weight_packed", (torch.uint8,), (None, None))
+        rows, columns = codes.shape[0], 2 * codes.shape[1]
+        scales = self.take("weight_scale", (torch.float8_e4m3fn,), (rows, -(-columns // NVFP4.group)))
+        part = "weight_scale_2" if is_modelopt else "weight_global_scale"
+        if math.prod((global_scale := self.take(part, _SCALES)).shape) != 1:
+            raise self._refusal(f"{part} of the shape {global_scale.shape}")
+        return Nvfp4(
+            *self._common((rows, columns), NVFP4_SCHEME, codes, scales), global_scale, not is_modelopt
+        )
+
     def _fp8(self) -> QuantizedTensor:
         stack = (None,) if _STACKED.fullmatch(self.name) else ()
         codes = self.take("weight", (torch.float8_e4m3fn,), (*stack, None, None))
@@ -196,6 +218,8 @@ class _Module:
         """The schemes that give a matrix this many scales each way. They agree on what each one serves."""
         fitting: defaultdict[tuple[int, ...], list[CheckpointScheme]] = defaultdict(list)
         for scheme in self.format.schemes:
+            if scheme == NVFP4_SCHEME:  # whose bits are no integers
+                continue
             block = tuple(
                 min(size or n, n) for size, n in zip((scheme.rows, scheme.columns), shape, strict=True)
             )
@@ -217,7 +241,7 @@ class _Module:
     ) -> tuple[Path, int, torch.dtype, tuple[int, ...], QuantScheme, str, int, TensorOnDisk, TensorOnDisk]:
         """The fields that every layout starts with."""
         group = min(scheme.columns or shape[-1], shape[-1])
-        assert group == shape[-1] or group % GRAIN == 0
+        assert group == shape[-1] or group % GRAIN == 0 or scheme == NVFP4_SCHEME
         held = QuantScheme(scheme.bits, group)
         return codes.path, codes.offset, torch.float32, shape, held, self.name, 0, codes, scales
 

@@ -14,7 +14,7 @@ from typing import Any
 from lazyengine.errors import InvalidRequest
 from lazyengine.validation import brief
 from lazyengine.weights.checkpoint import quantization_settings
-from lazyengine.weights.quant.assemble import CheckpointFormat, CheckpointScheme, refusal
+from lazyengine.weights.quant.assemble import NVFP4_SCHEME, CheckpointFormat, CheckpointScheme, refusal
 from lazyengine.weights.quant.qweight import GRAIN
 
 
@@ -42,6 +42,12 @@ _FP8 = _words(
     is_checkpoint_fp8_serialized"""
 )
 _COMPRESSED = _words("version quantization_status global_compression_ratio kv_cache_scheme")
+# ModelOpt repeats its quant_algo in config_groups, for readers of compressed-tensors.
+_MODELOPT = _words(
+    """producer quant_library config_groups exclude_modules kv_cache_scheme kv_cache_quant_algo
+    kv_cache_quantized_layers kv_cache_schema_version kv_cache_deployment_supported"""
+)
+_MODELOPT_SCHEMES = {"nvfp4": NVFP4_SCHEME, "w4a16_nvfp4": NVFP4_SCHEME, "fp8": CheckpointScheme(8, 0, 0)}
 _OBSERVED = _words("observer observer_kwargs scale_dtype zp_dtype")
 # What auto-round's own packing formats are to others.
 _AUTO_ROUND = {
@@ -129,6 +135,8 @@ def _read(name: str, values: object) -> CheckpointFormat:
         return _fp8(settings)
     if method == "compressed-tensors":
         return _compressed(settings)
+    if method == "modelopt":
+        return _modelopt(settings)
     raise refusal(name, f"has quantised weights ({method})")
 
 
@@ -199,6 +207,29 @@ def _fp8(settings: _Settings) -> CheckpointFormat:
     return CheckpointFormat(settings.name, "fp8", schemes)
 
 
+def _modelopt(settings: _Settings) -> CheckpointFormat:
+    if settings.get("quant_algo") == "mixed_precision":
+        layers = settings.each("quantized_layers")
+        schemes = {
+            _modelopt_scheme(settings.within(own)) for name, own in layers if not _NEVER_RUN.search(name)
+        }
+        if not schemes:
+            raise settings.refusal("no quantized_layers for the text model's weights")
+        settings.finish(_MODELOPT | {"group_size"})
+    else:
+        schemes = {_modelopt_scheme(settings)}
+    # Where NVFP4 is mixed with FP8 it has the MLPs, and so most of the weights.
+    return CheckpointFormat(settings.name, "modelopt", tuple(sorted(schemes)))
+
+
+def _modelopt_scheme(settings: _Settings) -> CheckpointScheme:
+    scheme = _MODELOPT_SCHEMES[settings.one_of("quant_algo", *_MODELOPT_SCHEMES)]
+    if scheme == NVFP4_SCHEME:
+        settings.one_of("group_size", scheme.columns, None)
+    settings.finish(_MODELOPT | {"group_size"})
+    return scheme
+
+
 def _compressed(settings: _Settings) -> CheckpointFormat:
     # Weights that are sparse but stored densely are weights like any other.
     if (sparse := settings.within(settings.get("sparsity_config") or {}).get("format")) not in (
@@ -233,8 +264,25 @@ def _compressed_scheme(group: _Settings, layout: object) -> CheckpointScheme:
     layout = group.get("format", default=layout)
     is_int4 = kind == "int4" and not fed and layout in ("pack-quantized", "mixed-precision")
     is_fp8 = kind == "float8" and layout in ("float-quantized", "naive-quantized", "mixed-precision")
-    if not is_int4 and not (is_fp8 and (fed or kind) == kind):
+    is_nvfp4 = kind == "float4" and layout in ("nvfp4-pack-quantized", "mixed-precision")
+    if not is_int4 and not ((is_fp8 or is_nvfp4) and (fed or kind) == kind):
         raise group.refusal(f"{kind} weights and {fed or '16-bit'} activations in the format {brief(layout)}")
+    scheme = _compressed_nvfp4(weights) if is_nvfp4 else _compressed_grid(weights, is_int4)
+    weights.finish(_OBSERVED)
+    group.finish(frozenset({"output_activations"}))
+    return scheme
+
+
+def _compressed_nvfp4(weights: _Settings) -> CheckpointScheme:
+    weights.one_of("group_size", NVFP4_SCHEME.columns)
+    weights.one_of("strategy", "tensor_group")
+    weights.one_of("actorder", None, False, "weight", "static")
+    weights.one_of("symmetric", True, None)
+    return NVFP4_SCHEME
+
+
+def _compressed_grid(weights: _Settings, is_int4: bool) -> CheckpointScheme:
+    """Which weights share a scale, in int4 or FP8."""
     size = weights.get("group_size")
     implied = "tensor" if size is None else "channel" if size == -1 else "group"
     strategies = ("group", "channel") if is_int4 else ("group", "channel", "tensor", "block")
@@ -243,13 +291,7 @@ def _compressed_scheme(group: _Settings, layout: object) -> CheckpointScheme:
     symmetries = (True, False) if is_int4 else (True,)
     symmetric = weights.one_of("symmetric", *symmetries, default=True)
     if strategy == "block":
-        scheme = weights.block("block_structure")
-    else:
-        columns = weights.group(size) if strategy == "group" else 0
-        reordered = is_int4 and order in (True, "group", "dynamic")
-        scheme = CheckpointScheme(
-            4 if is_int4 else 8, columns, int(strategy != "tensor"), symmetric, reordered
-        )
-    weights.finish(_OBSERVED)
-    group.finish(frozenset({"output_activations"}))
-    return scheme
+        return weights.block("block_structure")
+    columns = weights.group(size) if strategy == "group" else 0
+    reordered = is_int4 and order in (True, "group", "dynamic")
+    return CheckpointScheme(4 if is_int4 else 8, columns, int(strategy != "tensor"), symmetric, reordered)

@@ -56,6 +56,32 @@ class Fp8(_Matrix):
 
 
 @dataclass(frozen=True, eq=False)
+class Nvfp4(_Matrix):
+    """Codes are [outputs, inputs / 2] bytes, and scales [outputs, groups] in e4m3.
+
+    Attributes:
+        global_scale: One number for the whole matrix.
+        divides: The scales are divided by it, as in compressed-tensors. ModelOpt multiplies.
+    """
+
+    global_scale: TensorOnDisk
+    divides: bool
+
+    def read_codes(self, first_row: int, count: int) -> QuantizedRows:
+        first = self.top + first_row
+        blocks = _read_rows(self.scales, first, count).float()
+        factor = replace(self.global_scale, shape=(1, 1)).read().float()
+        scales = blocks / factor if self.divides else blocks * factor
+        if not (blocks.min() >= 0 and factor >= 0 and scales.max().isfinite()):
+            raise InvalidRequest(
+                f"{self.name} has scales that are negative or not finite. Download it again, or pass the "
+                'original with quantization="nvfp4".'
+            )
+        values = torch.from_numpy(_unpack_across(_read_rows(self.codes, first, count).numpy()))
+        return QuantizedRows(values, scales, None, (1 / factor if self.divides else factor).repeat(count, 1))
+
+
+@dataclass(frozen=True, eq=False)
 class _Integers(_Matrix):
     """``groups`` gives the group of each column, for a maker that may have taken them out of order."""
 
@@ -155,7 +181,7 @@ def _covering(first: int, count: int) -> tuple[tuple[int, int], slice]:
 
 
 def _unpack_across(words: np.ndarray) -> np.ndarray:
-    """[rows, n] words to [rows, 8 n] codes."""
+    """[rows, n] words to [rows, 8 n] codes, or bytes to [rows, 2 n]."""
     pairs = words.view(np.uint8).astype(np.uint16)
     pairs |= pairs << 4
     pairs &= 0x0F0F
