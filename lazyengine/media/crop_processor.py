@@ -9,9 +9,11 @@ import pickle
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import transformers
 
 # In transformers 5.17, the package's own name for it is a stub unless torchvision is installed.
@@ -24,6 +26,7 @@ from lazyengine.internals.transformers import check_transformers, processor_clas
 from lazyengine.media.images import ImageSource
 from lazyengine.media.pixtral import PixtralProcessor
 from lazyengine.media.processor import ImageProcessor, ImagePrompt
+from lazyengine.validation import short_cause
 
 
 class ImageFormat(NamedTuple):
@@ -31,7 +34,7 @@ class ImageFormat(NamedTuple):
 
     Attributes:
         token: The id of the tokens that embeddings take the place of.
-        cut: Gives an image's crops, from its processor's arrays, its number of such tokens, and its digest.
+        cut: Gives images' crops, from their processor's arrays, their number of such tokens, and a digest.
         longest_run: If the decoder attends both ways within a crop, the most tokens of one. Otherwise 0.
         startup_s: As in ``Media``.
     """
@@ -75,12 +78,29 @@ class CropProcessor(ImageProcessor):
             tokens = given.prompt
         else:
             tokens = self._expand_ids(given, given.prompt, images)
+        return tokens, self._place(tokens, crops, given.field)
+
+    def adopt(self, tokens: list[int], arrays: Mapping[str, np.ndarray]) -> Media:
+        self.require()
+        try:
+            crops = self._cut(arrays, tokens.count(self._form.token), b"")
+        except Exception as error:  # the arrays can be anything
+            raise InvalidRequest(
+                f"The processor's arrays do not fit the model's vision tower ({short_cause(error)}). Pass "
+                "all that the model's own processor gives.",
+                field="pixel_values",
+            ) from error
+        return self._place(tokens, [replace(crop, digest=_digest(crop)) for crop in crops], "pixel_values")
+
+    def _place(self, tokens: list[int], crops: list[Crop], field: str) -> Media:
+        form = self._form
+        needed = sum(crop.num_tokens for crop in crops)
         indices = [index for index, token in enumerate(tokens) if token == form.token]
         if len(indices) != needed:
             raise InvalidRequest(
                 f"The images need {needed:,} image tokens, and the prompt has {len(indices):,}. Keep the "
                 "model's image tokens out of system and assistant messages, and use its own tokenizer.",
-                field=given.field,
+                field=field,
             )
         runs = find_runs(indices, crops)
         bidirectional = form.longest_run > 0
@@ -88,10 +108,10 @@ class CropProcessor(ImageProcessor):
             raise InvalidRequest(
                 "The prompt has other tokens between the tokens of one image, which this model reads as a "
                 f"whole. Write {str(self.marker).join(self.around)} once for each image.",
-                field=given.field,
+                field=field,
             )
         cost = sum(crop.cost for crop in crops)
-        return tokens, Media(cost, runs=runs, startup_s=form.startup_s, bidirectional=bidirectional)
+        return Media(cost, runs=runs, startup_s=form.startup_s, bidirectional=bidirectional)
 
     def _process_all(self, given: ImagePrompt) -> list[_Processed]:
         """It stops at the first image that is too many."""
@@ -139,14 +159,19 @@ class CropProcessor(ImageProcessor):
             )
             ((replaced,),) = inputs.pop("text_replacement_offsets")
             count = list(inputs.pop("input_ids")[0]).count(form.token)
-            crops = form.cut(inputs, count, digest)
-            if (made := sum(crop.num_tokens for crop in crops)) != count:
-                raise ValueError(f"it gave an image {count:,} tokens, and the tower would give it {made:,}")
-            if 0 < form.longest_run < max(crop.num_tokens for crop in crops):
-                raise ValueError(f"an image may have {form.longest_run:,} tokens, and one has {count:,}")
+            crops = self._cut(inputs, count, digest)
         except Exception as error:
             raise given.failure(error) from error
         return _Processed(replaced["replacement"], crops)
+
+    def _cut(self, arrays: Mapping[str, Any], count: int, digest: bytes) -> list[Crop]:
+        form = self._form
+        crops = form.cut(arrays, count, digest)
+        if (made := sum(crop.num_tokens for crop in crops)) != count:
+            raise ValueError(f"it gave an image {count:,} tokens, and the tower would give it {made:,}")
+        if 0 < form.longest_run < (longest := max(crop.num_tokens for crop in crops)):
+            raise ValueError(f"an image may have {form.longest_run:,} tokens, and one has {longest:,}")
+        return crops
 
     def _with_size(self, options: dict[str, Any]) -> dict[str, Any]:
         """Qwen's bounds on pixels, as the one option that every version of its processor takes."""
@@ -181,6 +206,14 @@ class CropProcessor(ImageProcessor):
                 f"The prompt holds {self.marker} {count} times, for {len(given.images)} images. {remedy}",
                 field=given.field,
             )
+
+
+def _digest(crop: Crop) -> bytes:
+    """Of what the tower reads, for a crop whose image is not at hand."""
+    digest = hashlib.sha256(ascii([array[:3] for array in crop.arrays]).encode())
+    for array in crop.arrays:
+        digest.update(array.data)
+    return digest.digest()
 
 
 def _load(name: str, hub_options: dict[str, Any], tokenizer: Any, form: ImageFormat) -> Any:

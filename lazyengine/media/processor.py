@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import transformers
 
 from lazyengine.core.media import Media
@@ -107,6 +108,10 @@ class ImageProcessor(ABC):
     @abstractmethod
     def process(self, given: ImagePrompt) -> tuple[list[int], Media]:
         """The prompt's ids with each image's place filled out, and all else that the model needs."""
+
+    @abstractmethod
+    def adopt(self, tokens: list[int], arrays: Mapping[str, np.ndarray]) -> Media:
+        """The same for a prompt that a caller's own processor has made, together with its ``arrays``."""
 
 
 def warn_of_blindness(name: str, reason: str) -> None:

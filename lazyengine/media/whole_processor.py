@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 
@@ -48,10 +50,13 @@ class WholeProcessor(ImageProcessor):
             inputs = processor(text=[text], images=[images], return_tensors="pt", **options)
             tokens = inputs.pop("input_ids")[0].tolist()
             inputs.pop("attention_mask", None)
-            arrays = tuple(pack(name, each, self._dtype) for name, each in inputs.items() if each is not None)
+            return tokens, self.adopt(tokens, inputs)
         except Exception as error:
             raise given.failure(error) from error
-        return tokens, Media(int(count_patches(arrays) * self._patch_tokens), arrays)
+
+    def adopt(self, tokens: list[int], arrays: Mapping[str, np.ndarray]) -> Media:
+        packed = tuple(pack(name, each, self._dtype) for name, each in arrays.items() if each is not None)
+        return Media(int(count_patches(packed) * self._patch_tokens), packed)
 
 
 def _load(name: str, hub_options: dict[str, Any]) -> Any:

@@ -311,12 +311,19 @@ class Oracle:
         self._processor = lenient(**parts, **recipe.processor)
 
     def inputs(self, messages, **options):
-        prompt = self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-        parts = [part for m in messages if isinstance(m["content"], list) for part in m["content"]]
-        images = [part["image"] for part in parts if part["type"] == "image"]
-        if not images:
-            return dict(self._tokenizer([prompt], return_tensors="pt"))
-        inputs = dict(self._processor(text=[prompt], images=[images], return_tensors="pt", **options))
+        return self.batch([messages], **options)
+
+    def batch(self, conversations, **options):
+        """The processor's outputs, padded on the left if there are several."""
+        prompts = self._tokenizer.apply_chat_template(
+            conversations, add_generation_prompt=True, tokenize=False
+        )
+        images = [_images_in(messages) for messages in conversations]
+        if not any(images):
+            return dict(self._tokenizer(prompts, return_tensors="pt"))
+        if len(prompts) > 1:
+            options |= {"padding": True, "padding_side": "left"}
+        inputs = dict(self._processor(text=prompts, images=images, return_tensors="pt", **options))
         return _with_large_patches(inputs) if self._kind == "gemma4_unified" else inputs
 
     @torch.inference_mode()
@@ -349,6 +356,11 @@ class Oracle:
             for entries, row in zip(reported, expected, strict=True)
             for token, entry in entries.items()
         )
+
+
+def _images_in(messages):
+    parts = [part for m in messages if isinstance(m["content"], list) for part in m["content"]]
+    return [part["image"] for part in parts if part["type"] == "image"]
 
 
 def _processor_class(name):

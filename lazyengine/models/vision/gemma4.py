@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -128,23 +128,28 @@ def _pair_halves(head_size: int, weight: Tensor) -> Tensor:
     return weight.unflatten(0, (-1, 2, 2, head_size // 4)).transpose(1, 2)
 
 
-def _patches(inputs: Mapping[str, Any]) -> np.ndarray:
-    """[height, width, values], without the processor's padding."""
-    (positions,) = np.asarray(inputs["image_position_ids"])
-    (patches,) = np.asarray(inputs["pixel_values"])
-    width, height = positions.max(0) + 1
-    return patches[: height * width].reshape(height, width, -1)
+def _images(inputs: Mapping[str, Any]) -> Iterator[np.ndarray]:
+    """Each as [height, width, values] patches, without the processor's padding."""
+    for patches, positions in zip(inputs["pixel_values"], inputs["image_position_ids"], strict=True):
+        width, height = np.asarray(positions).max(0) + 1
+        yield np.asarray(patches)[: height * width].reshape(height, width, -1)
 
 
 def _cut(merge: int, inputs: Mapping[str, Any]) -> list[np.ndarray]:
-    return [by_token(2 * _patches(inputs) - 1, merge)]
+    return [by_token(2 * patches - 1, merge) for patches in _images(inputs)]
 
 
 def _cut_large(patch: int, merge: int, inputs: Mapping[str, Any]) -> list[np.ndarray]:
     """Join the small patches of Gemma 4's processor, which unlike the unified one needs no torchvision."""
-    small = by_token(_patches(inputs), merge)
-    rows, columns = small.shape[:2]
-    return [small.reshape(rows, columns, 1, 1, merge, merge, patch, patch * CHANNELS).swapaxes(5, 6)]
+
+    def join(patches: np.ndarray) -> np.ndarray:
+        if patches.shape[-1] > patch * patch * CHANNELS:  # they are the unified processor's
+            return by_token(patches, 1)
+        small = by_token(patches, merge)
+        rows, columns = small.shape[:2]
+        return small.reshape(rows, columns, 1, 1, merge, merge, patch, patch * CHANNELS).swapaxes(5, 6)
+
+    return [join(patches) for patches in _images(inputs)]
 
 
 def _by_axis(side: int, step: int, y_start: int, grid: PatchGrid) -> tuple[np.ndarray, np.ndarray]:

@@ -120,9 +120,12 @@ def _attention(block: str, width: int) -> tuple[DenseSpec, DenseSpec]:
 
 def _cut(merge: int, frames: int, area: int, inputs: Mapping[str, Any]) -> list[np.ndarray]:
     """The processor has already put each token's patches together."""
-    ((_, height, width),) = np.asarray(inputs["image_grid_thw"])
-    shape = (height // merge, width // merge, merge, merge, CHANNELS, frames, area)
-    return [np.asarray(inputs["pixel_values"]).reshape(shape)[..., 0, :]]
+    grids = np.asarray(inputs["image_grid_thw"])
+    images = np.split(np.asarray(inputs["pixel_values"]), grids.prod(1).cumsum()[:-1])
+    return [
+        patches.reshape(height // merge, width // merge, merge, merge, CHANNELS, frames, area)[..., 0, :]
+        for patches, (_, height, width) in zip(images, grids, strict=True)
+    ]
 
 
 def _bilinear(side: int, grid: PatchGrid) -> tuple[np.ndarray, np.ndarray]:

@@ -95,6 +95,8 @@ def _cut(side: int, patch: int, merge: int, inputs: Mapping[str, Any]) -> list[n
     if (height // patch, width // patch) != (side, side):
         raise ValueError(f"the tower takes crops of {side * patch} pixels a side, not {width} by {height}")
     crops = pixels.reshape(-1, CHANNELS, height, width)[..., : side * patch, : side * patch]
+    if (mask := inputs.get("pixel_attention_mask")) is not None:  # a batch is padded with whole crops
+        crops = crops[np.asarray(mask).reshape(len(crops), -1).any(1)]
     patches = crops.reshape(-1, CHANNELS, side, patch, side, patch).transpose(0, 2, 4, 1, 3, 5)
     return [by_token(crop, merge) for crop in patches]
 

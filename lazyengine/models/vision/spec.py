@@ -120,7 +120,7 @@ class TowerSpec:
     """The stem, the position embeddings, the blocks, and the projector into the decoder's width.
 
     Attributes:
-        cut: From a processor's arrays for one image, each crop as [rows, columns, merge, merge, ...pixels].
+        cut: From a processor's arrays for one prompt, each crop as [rows, columns, merge, merge, ...pixels].
         patch_values: The numbers in a patch.
         merge: A token stands for a square of so many patches a side.
         scale: What attention's scores are multiplied by, if not head_size ** -0.5.
