@@ -310,7 +310,7 @@ class LLM:
 
 
 def client_of(llm: LLM) -> EngineClient:
-    """An engine's internal interface, for ``lazyengine.serve``. It is not public."""
+    """An engine's internal interface, for its other views. It is not public."""
     return llm._client
 
 

@@ -64,6 +64,11 @@ class AdapterRegistry:
         self._recent: OrderedDict[LoRARequest, HostAdapter] = OrderedDict()
         self.named = {name: pack(adapter) for name, adapter in modules.items()} if pack else {}
 
+    def add(self, name: str, adapter: Adapter) -> None:
+        """Load one more by name, as if ``lora_modules`` had held it."""
+        assert self._pack is not None
+        self.named[name.strip()] = self._pack(adapter)
+
     def match(self, given: Any, count: int) -> list[HostAdapter | None]:
         """The adapter of each of ``count`` prompts. Each lasts at least as long as it is referred to."""
         one_each = isinstance(given, list | tuple)

@@ -1,4 +1,4 @@
-"""The internal interface of an engine. ``LLM``, the chat page and the HTTP API are all views of it."""
+"""The internal interface of an engine. ``LLM`` and every other way to call one are views of it."""
 
 from __future__ import annotations
 
@@ -8,13 +8,17 @@ import copy
 import sys
 import warnings
 import weakref
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from lazyengine.backends.base import ModelTraits
+from lazyengine.core.media import Media
 from lazyengine.errors import InvalidRequest, LeaseLost
 from lazyengine.frontend.adapters import AdapterRegistry
+from lazyengine.frontend.generation_config import GenerationDefaults
 from lazyengine.frontend.input_processor import InputProcessor, RequestGroup, match_params
 from lazyengine.frontend.output_processor import OutputProcessor
 from lazyengine.frontend.pooler import Pooler, PoolingOptions
@@ -30,10 +34,12 @@ from lazyengine.frontend.prompt_reader import (
 from lazyengine.host.cancel_scope import is_cancelled
 from lazyengine.host.zerogpu import in_zerogpu_worker
 from lazyengine.lease.manager import LeaseManager
+from lazyengine.media.prompter import VisionPrompter
 from lazyengine.outputs import Chunk, EmbeddingRequestOutput, RequestOutput, ScoringRequestOutput
 from lazyengine.sampling_params import SamplingParams
 from lazyengine.text.messages import is_conversation
 from lazyengine.text.prompts import Prompter, PromptRoom
+from lazyengine.weights.lora import Adapter
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 
@@ -155,6 +161,25 @@ class EngineClient:
         )
         return self._start(prompts, matched, lora)
 
+    def open_tokens(
+        self, prompts: Iterable[Prompt], params: list[SamplingParams], generation: dict[str, Any], lora: Any
+    ) -> TokenStream:
+        """Answer tokenised prompts, with ``generation`` in place of all the model's own defaults."""
+        self.check_task("generate")
+        defaults = GenerationDefaults.read(generation, {}, None, self._inputs.traits.vocabulary)
+        inputs = replace(self._inputs, defaults=defaults)
+        return self._start(prompts, match_params(params, len(params)), lora, inputs)
+
+    def add_adapter(self, name: str, adapter: Adapter) -> None:
+        self._adapters.add(name, adapter)
+
+    def adopt_images(self, tokens: list[int], arrays: Mapping[str, np.ndarray]) -> Media:
+        """The images of a prompt that the caller's own processor has made."""
+        if not isinstance(self.prompter, VisionPrompter):
+            name = min(arrays)
+            raise InvalidRequest(f"{name} is set, but {self._why_no_images}", field=name)
+        return self.prompter.processor.adopt(tokens, arrays)
+
     def embed(
         self, prompts: Any, options: PoolingOptions, dimensions: int | None
     ) -> list[EmbeddingRequestOutput]:
@@ -193,11 +218,17 @@ class EngineClient:
         self._inputs.check_tokens("tokens", tokens)
         return str(self.get_tokenizer().decode(tokens))
 
-    def _start(self, prompts: Iterable[Prompt], params: list[SamplingParams], lora: Any) -> TokenStream:
+    def _start(
+        self,
+        prompts: Iterable[Prompt],
+        params: list[SamplingParams],
+        lora: Any,
+        inputs: InputProcessor | None = None,
+    ) -> TokenStream:
         self.leases.check_open()
         self.leases.check_callable()
         adapters = self._adapters.match(lora if self._base is None else self.name, len(params))
-        groups = self._inputs.process(prompts, params, adapters)
+        groups = (inputs or self._inputs).process(prompts, params, adapters)
         if any(each.stop for each in params):
             require(self.prompter, "A stop string", "stop")
         if in_zerogpu_worker() and any(each.max_time is None and each.max_tokens is None for each in params):

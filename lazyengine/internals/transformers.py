@@ -36,6 +36,7 @@ _NAMES = {
         "transformers.processing_utils:ProcessorMixin.valid_processor_kwargs",
         "transformers.image_processing_utils:BaseImageProcessor.valid_kwargs",
     ),
+    "generation config": ("transformers:GenerationMixin._prepare_generation_config",),
     "gemma4 images": (_GEMMA4_PILLOW,),
     "crops": (
         "transformers:ProcessorMixin.check_argument_for_proper_class",
@@ -126,6 +127,23 @@ def per_layer_settings(config: Any) -> Any:
 def next_inputs(module: Any, outputs: Any, inputs: dict[str, Any], has_encoder: bool) -> dict[str, Any]:
     """The cache, masks and positions for the pass that follows the one that gave ``outputs``."""
     return module._update_model_kwargs_for_generation(outputs, inputs, is_encoder_decoder=has_encoder)
+
+
+def merge_generation_config(model: Any, given: Any, arguments: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """A call's ``arguments``, over its ``given`` config, over the model's, over transformers' defaults.
+
+    It also returns the arguments that are no settings. Of ``model`` it needs only the two configs.
+    """
+    return transformers.GenerationMixin._prepare_generation_config(model, given, **arguments)
+
+
+class PreparesGenerationConfig:
+    """What a pipeline of transformers 5.17 asks of its model, beside the public names."""
+
+    def _prepare_generation_config(
+        self, generation_config: Any, **arguments: Any
+    ) -> tuple[Any, dict[str, Any]]:
+        return merge_generation_config(self, generation_config, arguments)
 
 
 def processor_class(name: str) -> Any:

@@ -102,6 +102,15 @@ class Adapter:
             raise InvalidRequest(f"{source} adapts {name}, which is quantised. {remedy}")
         return base
 
+    @property
+    def rank(self) -> int:
+        """The highest that its config gives any module."""
+        return int(max([self.config.get("r") or 0, *(self.config.get("rank_pattern") or {}).values()]))
+
+    def download(self) -> Path:
+        """The folder that then holds its config and weights."""
+        return self._weights.parent
+
     @cached_property
     def tensors(self) -> dict[str, TensorOnDisk]:
         """Downloads them if need be."""

@@ -1,0 +1,56 @@
+"""What an app's stopping criteria and stop strings say of each new column of ids."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from lazyengine.errors import InvalidRequest
+from lazyengine.validation import as_list, wrong_value
+
+# From all ids so far, [rows, width], to the rows that should stop.
+Criterion = Callable[[np.ndarray], list[int]]
+# Tokens before a stop string's own, since a text's first token may decode without its space.
+_LEAD_IN = 4
+
+
+def read_criteria(given: list[Any], stop_strings: Any, tokenizer: Any, device: Any) -> list[Criterion]:
+    if not all(map(callable, given)):
+        raise wrong_value("stopping_criteria", given, "Pass a StoppingCriteriaList.")
+    criteria: list[Criterion] = [partial(_ask, criterion, device) for criterion in given]
+    if strings := as_list(stop_strings or []):
+        if not all(isinstance(string, str) and string for string in strings):
+            raise wrong_value("stop_strings", stop_strings, "Pass strings that are not empty.")
+        if tokenizer is None:
+            raise InvalidRequest("stop_strings needs the text. Pass tokenizer= too.", field="tokenizer")
+        criteria.append(partial(_find_strings, strings, tokenizer))
+    return criteria
+
+
+def _ask(criterion: Any, device: Any, ids: np.ndarray) -> list[int]:
+    """It may compare the ids with tensors of its own, so they go to the device that the inputs came from.
+
+    Only copies reach that device: a fresh worker pays tens of milliseconds for each first torch op on it.
+    """
+    verdict = criterion(torch.from_numpy(ids.copy()).to(device), None)
+    verdict = verdict.tolist() if isinstance(verdict, torch.Tensor) else verdict
+    return np.flatnonzero(np.broadcast_to(np.ravel(verdict), len(ids))).tolist()
+
+
+def _find_strings(strings: list[str], tokenizer: Any, ids: np.ndarray) -> list[int]:
+    """The rows whose last token completes a string.
+
+    transformers' own criterion would first index the vocabulary, which takes seconds of each cold lease.
+    """
+    window = max(len(string.encode()) for string in strings) + _LEAD_IN
+    decode = partial(tokenizer.decode, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+    texts = ((decode(tail[:-1]), decode(tail)) for tail in ids[:, -window:].tolist())
+    return [
+        row
+        for row, (before, after) in enumerate(texts)
+        if any(after.rfind(string) > before.rfind(string) for string in strings)
+    ]
