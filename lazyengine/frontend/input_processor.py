@@ -11,8 +11,9 @@ from typing import Any
 from lazyengine import limits
 from lazyengine.backends.base import HostAdapter, ModelTraits, PreparedModel
 from lazyengine.core.adapters import LiveAdapter
-from lazyengine.core.request import Guidance, Request, SamplingSettings, StopCriteria
+from lazyengine.core.request import FOREVER, Bans, Guidance, Request, SamplingSettings, StopCriteria
 from lazyengine.errors import InvalidRequest
+from lazyengine.frontend.ban_reader import read_bans, with_bans
 from lazyengine.frontend.generation_config import GenerationDefaults
 from lazyengine.frontend.prompt_reader import Prompt, require
 from lazyengine.sampling_params import SamplingParams
@@ -21,7 +22,6 @@ from lazyengine.text.prompts import Prompter
 from lazyengine.text.turns import Turn, guidance_for
 from lazyengine.validation import brief
 
-_FOREVER = 2**31 - 1  # as the position until which a token is banned
 # The sampler computes in fp32. Past this factor, a temperature or a penalty would turn logits into
 # infinities, which a mask cannot be told from. Up to it, they already do all that they can.
 _LARGEST_FACTOR = 1e9
@@ -78,6 +78,7 @@ class InputProcessor:
         """Takes one prompt at a time, so that none is tokenised after the first that is refused."""
         groups = []
         count = media_bytes = 0
+        bans_of: dict[int, Bans | None] = {}  # by the id of the params, which many prompts may share
         for prompt, settings, adapter in zip(prompts, params, adapters, strict=True):
             media_bytes += prompt.media.size if prompt.media else 0
             if media_bytes > limits.MAX_MEDIA_BYTES:
@@ -85,6 +86,10 @@ class InputProcessor:
                     f"The call's images take over {limits.MAX_MEDIA_BYTES:,} bytes once processed. Split it."
                 )
             first = self._request(prompt, settings, None if adapter is None else adapter.live)
+            if id(settings) not in bans_of:
+                bans_of[id(settings)] = self._bans(settings)
+            if (bans := bans_of[id(settings)]) is not None:
+                first = with_bans(first, bans, settings)
             seed = self._base_seed(settings)
             requests = [
                 # Only the first answer computes the prompt's log-probabilities.
@@ -110,8 +115,10 @@ class InputProcessor:
             )
 
     def _request(self, prompt: Prompt, params: SamplingParams, adapter: LiveAdapter | None) -> Request:
-        tokens = self._fit(prompt.tokens, params)
-        self._check(prompt, tokens, params)
+        decoder_start, decoder_prompt = self._decoder_side(prompt.decoder_tokens)
+        input_ids = self._fit(prompt.tokens, params, len(decoder_prompt))
+        self._check(prompt, input_ids, params)
+        tokens = input_ids + decoder_prompt
         if adapter is not None and adapter.changes_tower and prompt.media is not None:
             raise InvalidRequest(
                 "The prompt holds an image, and its adapter changes the vision tower, which cannot be done "
@@ -142,9 +149,31 @@ class InputProcessor:
             prompt_logprobs=self._at_most(params.prompt_logprobs),
             guidance=guidance and replace(guidance, turn_end=turn_end),
             media=prompt.media,
-            encoder_decoder=self.traits.has_encoder,
+            encoder_length=len(input_ids) if self.traits.has_encoder else 0,
+            decoder_start=decoder_start,
             adapter=adapter,
         )
+
+    def _decoder_side(self, given: list[int] | None) -> tuple[tuple[int, ...], list[int]]:
+        """The model's own first tokens, and the caller's. Those take the place of a forced one."""
+        start = self.defaults.decoder_start
+        if given is None:
+            return start, []
+        if not self.traits.has_encoder:
+            raise InvalidRequest(
+                "encoder_prompt and decoder_prompt are for encoder-decoders, and this model is a decoder "
+                "alone. Pass one prompt, which its answer continues.",
+                field="decoder_prompt",
+            )
+        self.check_tokens("decoder_prompt", given)
+        tokens = given[1:] if given[:1] == [start[0]] else given
+        if len(tokens) + 2 > (limit := self.model.config.max_length):
+            raise InvalidRequest(
+                f"decoder_prompt has {len(tokens):,} tokens, and max_model_len is {limit:,} with the "
+                "encoder's prompt and the answer. Shorten it.",
+                field="decoder_prompt",
+            )
+        return start[:1] if tokens else start, tokens
 
     def _check(self, prompt: Prompt, tokens: list[int], params: SamplingParams) -> None:
         self.check_tokens("prompt", tokens, what="The prompt")
@@ -161,6 +190,10 @@ class InputProcessor:
         self.check_tokens("stop_token_ids", params.stop_token_ids)
         self.check_tokens("logit_bias", list(params.logit_bias or ()))
 
+    def _bans(self, params: SamplingParams) -> Bans | None:
+        ngram_size = self.defaults.no_repeat_ngram_size
+        return read_bans(params, ngram_size, self.traits.vocabulary, self.prompter, self.check_tokens)
+
     def _guidance(self, turn: Turn | None, tokens: list[int], params: SamplingParams) -> Guidance | None:
         shape = params.structured_outputs
         budget = params.thinking_token_budget
@@ -176,15 +209,16 @@ class InputProcessor:
                 turn = replace(turn, thinking=None)
         return guidance_for(turn, shape, budget, self.vocabulary)
 
-    def _fit(self, tokens: list[int], params: SamplingParams) -> list[int]:
+    def _fit(self, tokens: list[int], params: SamplingParams, reserved: int) -> list[int]:
+        """``reserved`` tokens of the context are a decoder prompt's."""
         limit = self.model.config.max_length
         if (keep := params.truncate_prompt_tokens) is not None:
-            tokens = tokens[-(limit - 1 if keep == -1 else keep) :]
+            tokens = tokens[-(limit - reserved - 1 if keep == -1 else keep) :]
         if not tokens:
             raise InvalidRequest("The prompt has no tokens. Pass some text.", field="prompt")
-        if len(tokens) >= limit:
+        if (length := len(tokens) + reserved) >= limit:
             raise InvalidRequest(
-                f"The prompt has {len(tokens):,} tokens, and max_model_len is {limit:,} with the answer. "
+                f"The prompt has {length:,} tokens, and max_model_len is {limit:,} with the answer. "
                 "Shorten the prompt, set truncate_prompt_tokens, or raise max_model_len if the model allows.",
                 field="prompt",
             )
@@ -201,10 +235,10 @@ class InputProcessor:
         values["repetition_penalty"] = min(max(penalty, 1 / _LARGEST_FACTOR), _LARGEST_FACTOR)
         if values["top_k"] >= self.traits.vocabulary:
             values["top_k"] = 0
-        banned = [(token, _FOREVER) for token in defaults.suppressed]
+        banned = [(token, FOREVER) for token in defaults.suppressed]
         banned += [(token, length + 1) for token in defaults.suppressed_first]
         if params.min_tokens:
-            until = min(length + params.min_tokens, _FOREVER)
+            until = min(length + params.min_tokens, FOREVER)
             banned += [(token, until) for token in ends]
         bias = tuple((params.logit_bias or {}).items())
         logprobs = self._at_most(params.logprobs)
