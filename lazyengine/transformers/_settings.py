@@ -159,15 +159,18 @@ class GenerateSettings:
             max_time=config.max_time,
             repetition_penalty=config.repetition_penalty,
             detokenize=False,
-            **self._bans(),
+            no_repeat_ngram_size=config.no_repeat_ngram_size,
+            bad_words=self._bad_words(),
             **self._randomness(),
         )
         if not config.do_sample:
             return [params] * rows
         return [replace(params, seed=seed) for seed in _draw_seeds(rows)]
 
-    def _bans(self) -> dict[str, Any]:
-        return {}
+    def _bad_words(self) -> list[list[int]]:
+        """transformers never bans an end token by itself."""
+        words = (_token_ids("bad_words_ids", word) for word in self.config.bad_words_ids or ())
+        return [word for word in words if len(word) != 1 or word[0] not in self.ends]
 
     def _randomness(self) -> dict[str, Any]:
         config = self.config

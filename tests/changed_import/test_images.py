@@ -2,12 +2,13 @@
 
 import pytest
 import torch
+import transformers
 
 from lazyengine import InvalidRequest
-from lazyengine.transformers import AutoModelForImageTextToText
+from lazyengine.transformers import AutoModelForImageTextToText, pipeline
 from lazyengine.transformers._model import engine_of
 from tests.support.tiny_towers import NO_MEDIA, TOWERS, save_seeing
-from tests.support.tiny_vision import asking, picture
+from tests.support.tiny_vision import asking, picture, save_tiny_vision
 
 CHATS = [
     asking("Compare ", picture(1, (48, 40)), " with ", picture(2, (30, 70))),
@@ -61,3 +62,15 @@ def test_the_cache_tells_images_apart_and_wrong_arrays_are_refused(tmp_path, mon
     inputs = oracle.batch(CHATS)
     with pytest.raises(InvalidRequest, match="one prompt a call"):
         model.generate(**inputs | {"pixel_values": inputs["pixel_values"][:1]})
+
+
+def test_a_pipeline_for_images(tmp_path):
+    save_tiny_vision(tmp_path)
+    chat = asking(picture(), "What is it?")
+    ours, theirs = (
+        make("image-text-to-text", str(tmp_path), device="cpu")(
+            text=chat, return_full_text=False, generate_kwargs={"do_sample": False, "max_new_tokens": 4}
+        )[0]["generated_text"]
+        for make in (pipeline, transformers.pipeline)
+    )
+    assert ours == theirs != ""

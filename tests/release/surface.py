@@ -18,6 +18,7 @@ import typer
 
 import lazyengine
 import lazyengine.testing
+import lazyengine.transformers
 from lazyengine import LLM, sampling_params
 from lazyengine.cli import main as cli
 from lazyengine.frontend import engine_args, engine_client, speculative_args
@@ -25,6 +26,7 @@ from lazyengine.serve.api import fields, pooling, requests
 from lazyengine.serve.api.app import build_api
 from lazyengine.serve.api.messages.request import MessagesRequest
 from lazyengine.serve.api.responses.request import ResponsesRequest
+from lazyengine.transformers import _loading, _model, _peft, _settings
 from tests.support.tiny import save_tiny
 
 RECORD = Path(__file__).with_name("released.txt")
@@ -57,11 +59,26 @@ def breaks(released, present):
 
 
 def python_facts():
-    for package in (lazyengine, lazyengine.testing):
+    for package in (lazyengine, lazyengine.testing, lazyengine.transformers):
         for name in package.__all__:
             value = getattr(package, name)
             yield f"{package.__name__} exports {name}"
             yield from _class_facts(name, value) if inspect.isclass(value) else _function_facts(name, value)
+
+
+def changed_import_facts():
+    """What `from_pretrained` returns has no public name, nor do its keywords show in a signature."""
+    owner = "A model of lazyengine.transformers"
+    for name in vars(_model.EngineModel):
+        if not name.startswith("_"):
+            yield f"{owner} has {name}"
+    tables = {
+        "from_pretrained": (*_loading._KNOWN, *_loading._OTHERS.ignored, *_loading._OTHERS.unsupported),
+        "generate": (*_settings.HONOURED, *_settings.OTHERS.ignored, *_settings.OTHERS.unsupported),
+        "load_adapter": (*_peft._KNOWN, *_peft._OTHERS.ignored, *_peft._OTHERS.unsupported),
+    }
+    for method, names in tables.items():
+        yield from (f"{method} of lazyengine.transformers accepts {name}" for name in names)
 
 
 def import_path_facts():
@@ -165,7 +182,14 @@ def environment_facts():
 
 def facts(engine):
     """All but Ray's, which is an optional dependency."""
-    parts = (python_facts, import_path_facts, keyword_facts, command_facts, environment_facts)
+    parts = (
+        python_facts,
+        import_path_facts,
+        keyword_facts,
+        changed_import_facts,
+        command_facts,
+        environment_facts,
+    )
     return {fact for part in parts for fact in part()} | {*http_facts(engine), *gradio_facts(engine)}
 
 
@@ -184,6 +208,8 @@ def _class_facts(name, kind):
                 attributes |= _assigned_to_self(value)
                 if not member.startswith("_") or member in ("__enter__", "__exit__"):
                     yield from _function_facts(f"{name}.{member}", getattr(kind, member), skip=1)
+            elif isinstance(value, classmethod) and not member.startswith("_"):
+                yield from _function_facts(f"{name}.{member}", getattr(kind, member))
             elif isinstance(value, property):
                 attributes.add(member)
     yield from (f"{name} has {attribute}" for attribute in attributes if not attribute.startswith("_"))

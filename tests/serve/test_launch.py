@@ -67,7 +67,7 @@ def call_mcp(http, method, **params):
 def test_the_examples_of_migrating(run_page, capsys):
     run_page("migrating.md")
     printed = capsys.readouterr().out
-    assert printed.startswith(f"{ANSWER}\n{ANSWER}The capital of France is ")
+    assert printed.startswith(f"{ANSWER}\n{ANSWER}\n{ANSWER}The capital of France is ")
     assert "\nOnce upon a time " in printed
 
 
