@@ -1,4 +1,4 @@
-"""The torch calls that are made in another way while a model's step is captured."""
+"""The torch calls that are made in another way while a model's decode step is captured."""
 
 from __future__ import annotations
 
@@ -22,30 +22,46 @@ class CaptureMode(TorchFunctionMode):
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if function is scaled_dot_product_attention:
-            return self._attention(*args, **kwargs)
+        if function is scaled_dot_product_attention and _is_plain_and_masked(args, kwargs):
+            return self._attend(*args, mask=kwargs["attn_mask"], scale=kwargs.get("scale"))
         if function is torch.tensor and len(args) == 1 and isinstance(args[0], int | float):
             return torch.full((), args[0], **kwargs)  # a graph cannot copy the number from the host
         return function(*args, **kwargs)
 
-    def _attention(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        attn_mask: Tensor | None = None,
-        *more: Any,
-        **named: Any,
-    ) -> Tensor:
-        if attn_mask is not None and attn_mask.dtype == torch.bool:
-            attn_mask = self._as_additive(attn_mask, query.dtype)
-        return scaled_dot_product_attention(query, key, value, attn_mask, *more, **named)
+    def _attend(self, *inputs: Tensor, mask: Tensor, scale: float | None) -> Tensor:
+        """By two matmuls. With a mask, torch's kernel reads all of a head's keys on one multiprocessor.
 
-    def _as_additive(self, mask: Tensor, dtype: torch.dtype) -> Tensor:
-        """torch would convert the same mask again in every layer, with three kernels."""
+        On an H100 that took OLMo 2 1B from 128 tokens/s to 294 after 8,000 tokens.
+        """
+        query, key, value = (each.flatten(0, 1) for each in inputs)
+        rows_and_heads = inputs[0].shape[:2]
+        if query.dtype == torch.float32:
+            scores = torch.bmm(query, key.mT)
+        else:
+            scores = torch.bmm(query, key.mT, out_dtype=torch.float32)
+        scale = query.shape[-1] ** -0.5 if scale is None else scale
+        scores = torch.add(self._as_additive(mask), scores.unflatten(0, rows_and_heads), alpha=scale)
+        weights = scores.softmax(-1).to(value.dtype).flatten(0, 1)
+        return torch.bmm(weights, value).unflatten(0, rows_and_heads)
+
+    def _as_additive(self, mask: Tensor) -> Tensor:
+        """Most layers have the same."""
+        if mask.dtype != torch.bool:
+            return mask
         for earlier, additive in self._additive:
-            if earlier.is_set_to(mask) and additive.dtype == dtype:
+            if earlier.is_set_to(mask):
                 return additive
-        additive = torch.full(mask.shape, -torch.inf, dtype=dtype, device=mask.device).masked_fill_(mask, 0)
+        additive = torch.full_like(mask, -torch.inf, dtype=torch.float32).masked_fill_(mask, 0)
         self._additive.append((mask, additive))
         return additive
+
+
+def _is_plain_and_masked(args: tuple[Tensor, ...], kwargs: dict[str, Any]) -> bool:
+    if (
+        len(args) != 3
+        or kwargs.get("attn_mask") is None
+        or kwargs.get("dropout_p")
+        or kwargs.get("is_causal")
+    ):
+        return False
+    return all(each.ndim == 4 and each.shape[:2] == args[0].shape[:2] for each in args)

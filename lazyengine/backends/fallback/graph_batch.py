@@ -17,8 +17,8 @@ from lazyengine.device.base import Device
 from lazyengine.internals.transformers import masks_windows
 from lazyengine_kernels.runtime.language import cdiv
 
-# Attention reads all of a static cache, with a mask and so without its fastest kernels. Past this size of a
-# layer, that takes ZeroGPU's slice about as long as Python takes for the layer.
+# Under a mask, transformers may copy a layer's keys for each head that shares them. Past this size of a
+# layer, that would take ZeroGPU's slice longer than Python takes for it. The size is reasoned, not tuned.
 _MAX_LAYER_BYTES = 64 << 20
 # In tokens. Each growth of the cache takes a new capture.
 _MIN_GROWTH = 256
