@@ -81,7 +81,6 @@ class NativeRunner(SamplingRunner):
                 report = self.device_step.head.selected[: shape.samples].view(-1).view(torch.int64)
             images = [] if embedder is None else embedder.embed(pieces)
             run = partial(self.device_step.run, shape, self._await_weight, images)
-            self._capture_during_upload(step, sites)
         counts = self.device_step.counts(shape)
         inputs = build_inputs(step, counts, self._sampler_inputs, self._cache, self._sizes)
         if embedder is not None and pieces:
@@ -129,16 +128,6 @@ class NativeRunner(SamplingRunner):
 
     def _await_weight(self, name: str) -> None:
         self._upload.require(self._layout.ends[name])
-
-    def _capture_during_upload(self, prefill: Step, sites: int) -> None:
-        """While the device waits for weights, there is time to capture the graph that will decode next.
-
-        A draft head's graphs load three times as many kernels, so they wait until the first token is out.
-        """
-        sequences = [span.sequence for span in prefill.spans if span.sequence.request.pooling is None]
-        if self._use_graphs and self._upload.finished is None and sequences and self._sizes.head is None:
-            shape = self._decode_shape(len(sequences), self._sampler_inputs.features(sequences), sites)
-            self._graph(shape, self.device_step.run)
 
     def _verify_and_draft(self, shape: StepShape, depth: int) -> Callable[[], None]:
         """One graph makes a draft at any depth, so a change of depth captures little."""
