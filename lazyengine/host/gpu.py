@@ -41,6 +41,14 @@ class Card(NamedTuple):
     free_bytes: int
 
 
+def limit_connections() -> None:
+    """In a worker of our own, before it starts CUDA: two work queues in place of eight, unless told.
+
+    The driver sets each up with the context, which on an H100 takes about 10 ms.
+    """
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "2")
+
+
 def expected_capability() -> int | None:
     """The GPU's compute capability, as 90 for sm_90, or None if the engine will run on the CPU."""
     import torch

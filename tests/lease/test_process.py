@@ -59,6 +59,19 @@ def expected(build):
     return answer(build(lease="inline"))
 
 
+def test_only_the_worker_gets_fewer_cuda_connections(build, monkeypatch):
+    name, seen, commit = "CUDA_DEVICE_MAX_CONNECTIONS", mmap.mmap(-1, 1), Scheduler.commit
+
+    def watched(*arguments):
+        seen[0] = int(os.environ[name])
+        commit(*arguments)
+
+    monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(Scheduler, "commit", watched)
+    answer(build(lease="process"))
+    assert seen[0] == 2 and name not in os.environ
+
+
 @pytest.fixture
 def steps(monkeypatch):
     """Calls `function(number, step)` in the worker. Returns the count of steps, and a word for the test."""

@@ -182,6 +182,16 @@ def test_an_idle_worker_keeps_no_memory_of_a_closed_engine(engine):
         author(True)
 
 
+@pytest.mark.parametrize("authors, ours", [(None, 2), ("16", 16)])
+def test_only_our_own_workers_get_fewer_cuda_connections(authors, ours, engine, each_step, monkeypatch):
+    name, seen = "CUDA_DEVICE_MAX_CONNECTIONS", shared()
+    monkeypatch.setenv(name, authors) if authors else monkeypatch.delenv(name, raising=False)
+    each_step(lambda _: seen.fill(int(os.environ[name])))
+    ask(engine(), PROMPT, seeded(1))
+    assert seen[0] == ours
+    assert spaces.GPU(lambda: os.environ.get(name))() == os.environ.get(name) == authors
+
+
 def test_close_lets_a_stream_in_an_authors_function_finish(engine, each_step):
     llm, gate, steps = engine(), shared(), iter(range(50))
     expected, memory = ask(llm, PROMPT, seeded(50), "other"), arenas(llm)

@@ -17,6 +17,7 @@ from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
+from lazyengine.host.gpu import limit_connections
 from lazyengine.host.heartbeat import NO_JOB
 from lazyengine.lease.process.channel import Channel
 from lazyengine.worker.protocol import Failed, Last, Message, Started, split
@@ -46,6 +47,7 @@ def live(build: Callable[[], Worker], end: socket.socket, stacks: int, parent: i
 
 def _settle_in(build: Callable[[], Worker], end: socket.socket, stacks: int) -> tuple[Worker, Channel]:
     try:
+        limit_connections()
         _drop_handlers()
         faulthandler.register(signal.SIGUSR1, stacks, all_threads=True)
         _drop_files(end.fileno())

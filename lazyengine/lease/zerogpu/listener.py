@@ -22,6 +22,7 @@ import gradio as gr
 from lazyengine.errors import LeaseRefused
 from lazyengine.host.exhaustion import exhaustion_behind
 from lazyengine.host.fork_retry import retry_fork
+from lazyengine.host.gpu import limit_connections
 from lazyengine.internals.spaces import is_cuda_error, is_worker_error, release_lease_behind
 from lazyengine.lease.zerogpu.cuda_start import cuda_failed_in_worker
 from lazyengine.worker.inbox import Inbox
@@ -32,11 +33,21 @@ from lazyengine.worker.protocol import Hold, Job, Message, Reassembler, Started,
 _INLINE_JOB_BYTES = 32 << 10
 # How long a worker may be silent, on top of its whole duration, before it is given up.
 _SILENCE_S = 5.0
+_THREAD_NAME = "lazyengine-lease"
 
 # `atexit` would be too late to cancel a lease: an exiting Python first waits for the threads of `spaces`.
 _exiting = threading.Event()
 with contextlib.suppress(AttributeError, RuntimeError):
     threading._register_atexit(_exiting.set)  # type: ignore[attr-defined]  # noqa: SLF001
+
+
+def _prepare_own_worker() -> None:
+    """``spaces`` forks in the thread that calls, and starts CUDA before our function runs."""
+    if threading.current_thread().name == _THREAD_NAME:
+        limit_connections()
+
+
+os.register_at_fork(after_in_child=_prepare_own_worker)
 
 
 class LeaseListener:
@@ -67,9 +78,7 @@ class LeaseListener:
         """Ask as the visitor of ``context``."""
         if _exiting.is_set():
             raise LeaseRefused("Python is exiting, and `spaces` can start no more leases.")
-        threading.Thread(
-            target=context.copy().run, args=(self._run,), name="lazyengine-lease", daemon=True
-        ).start()
+        threading.Thread(target=context.copy().run, args=(self._run,), name=_THREAD_NAME, daemon=True).start()
 
     def read(self, inbox: Inbox) -> Iterator[Message]:
         """One job's messages. Raises ``LeaseRefused`` or ``WorkerDied``."""
