@@ -240,6 +240,38 @@ TABLES = {
             Row("Extra GPU memory for 16 images, over that for one", "sixteen_images_memory"),
         ],
     ),
+    "adapters": Table(
+        "8B",
+        {"bf16": "lora 8b"},
+        [
+            Row("Tokens/s, one sequence: the base", "base_rate"),
+            Row("With the adapter", "adapter_rate"),
+            Row("Tokens/s, 32 sequences: the base", "base_rate_32"),
+            Row("With the adapter", "adapter_rate_32"),
+            Row("Cold first token, s: the base", "base_cold_first_s", hundredths),
+            Row("With the adapter", "adapter_cold_first_s", hundredths),
+        ],
+    ),
+    "held-lease": Table(
+        "8B, a first token after 512, ms",
+        {"bf16": "lazyengine 8b"},
+        [
+            Row("In a warm lease of its own", "own_lease_first_s", milliseconds),
+            Row("As the second call of a held lease", "held_lease_first_s", milliseconds),
+        ],
+    ),
+    "changed-import": Table(
+        "The standard answer, cold",
+        {"8B": "changed import 8b"},
+        [
+            Row("First token, s: `LLM`", "llm_cold_first_s", hundredths),
+            Row("Through the changed import", "import_cold_first_s", hundredths),
+            Row("GPU-seconds: `LLM`", "llm_cold_gpu_s", hundredths),
+            Row("Through the changed import", "import_cold_gpu_s", hundredths),
+            Row("Tokens/s: `LLM`", "llm_cold_rate"),
+            Row("Through the changed import", "import_cold_rate"),
+        ],
+    ),
     "fallback": Table(
         "",
         {"OLMo 2 1B": "fallback olmo-2-1b", "8B": "fallback 8b"},
