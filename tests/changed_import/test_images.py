@@ -8,7 +8,7 @@ from lazyengine import InvalidRequest
 from lazyengine.transformers import AutoModelForImageTextToText, pipeline
 from lazyengine.transformers._model import engine_of
 from tests.support.tiny_towers import NO_MEDIA, TOWERS, save_seeing
-from tests.support.tiny_vision import asking, picture, save_tiny_vision
+from tests.support.tiny_vision import asking, picture
 
 CHATS = [
     asking("Compare ", picture(1, (48, 40)), " with ", picture(2, (30, 70))),
@@ -65,7 +65,7 @@ def test_the_cache_tells_images_apart_and_wrong_arrays_are_refused(tmp_path, mon
 
 
 def test_a_pipeline_for_images(tmp_path):
-    save_tiny_vision(tmp_path)
+    save_seeing(tmp_path, TOWERS["idefics3"])
     chat = asking(picture(), "What is it?")
     ours, theirs = (
         make("image-text-to-text", str(tmp_path), device="cpu")(

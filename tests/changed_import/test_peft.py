@@ -41,7 +41,7 @@ def test_a_higher_rank_keeps_the_earlier_adapters_and_the_base_shares_them(pair,
 )
 def test_an_adapter_that_cannot_be_live_is_merged_and_cannot_be_switched(tmp_path, family, use_dora, why):
     base = save_tiny(tmp_path / "base", family)
-    oracle = save_adapter(base, tmp_path, use_dora=use_dora)
+    oracle = save_adapter(base, tmp_path, spread=1, use_dora=use_dora)
     model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(tmp_path / "base"), tmp_path)
     assert said(model) == said(oracle) != said(base)
     with pytest.raises(InvalidRequest, match=f"switch its adapter off.*{why}"), model.disable_adapter():

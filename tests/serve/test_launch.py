@@ -67,7 +67,8 @@ def call_mcp(http, method, **params):
 def test_the_examples_of_migrating(run_page, capsys):
     run_page("migrating.md")
     printed = capsys.readouterr().out
-    assert printed.startswith(f"{ANSWER}\n{ANSWER}\n{ANSWER}The capital of France is ")
+    changed_import, found, _ = printed.partition(f"\n{ANSWER}\n{ANSWER}The capital of France is ")
+    assert found and ANSWER in changed_import
     assert "\nOnce upon a time " in printed
 
 

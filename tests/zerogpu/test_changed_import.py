@@ -17,7 +17,7 @@ from tests.support.leases import aside
 from tests.support.letters import save_letters
 from tests.support.simulator import sim
 from tests.support.tiny_adapters import RECIPES, save_adapter
-from tests.support.tiny_vision import save_tiny_vision
+from tests.support.tiny_towers import TOWERS, save_seeing
 
 APPS = {path.stem: path for path in sorted(Path(__file__).with_name("apps").glob("*.py"))}
 MESSAGE = "tell me a story"
@@ -58,7 +58,8 @@ def visit(folders, monkeypatch):
             return list(answer) if inspect.isgenerator(answer) else answer, len(tensors_in_memory()) - earlier
         finally:
             app.clear()  # `spaces` keeps the function for good, and would move its model into every worker
-            gc.collect()
+            if not changed:
+                gc.collect()
 
     return run
 
@@ -66,7 +67,7 @@ def visit(folders, monkeypatch):
 @pytest.mark.parametrize("name", APPS)
 def test_an_app_gives_the_same_answer_with_each_import(visit, folders, leases, name):
     if name == "vision":
-        aside(lambda: save_tiny_vision(folders["VISION_MODEL"]))
+        aside(lambda: save_seeing(folders["VISION_MODEL"], TOWERS["idefics3"]))
     expected, _ = visit(name, changed=False)
     answer, packed = visit(name, changed=True)
     assert answer == expected
