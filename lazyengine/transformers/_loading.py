@@ -66,6 +66,7 @@ def load(name: Any, arguments: dict[str, Any]) -> tuple[ModelEngine, Any, Any]:
         "model": name,
         "revision": named.revision,
         "subfolder": arguments.get("subfolder"),
+        "runner": "generate",
         "hf_token": token,
         "trust_remote_code": trust,
         "dtype": arguments.get("dtype") or arguments.get("torch_dtype") or "auto",
