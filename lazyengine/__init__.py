@@ -1,6 +1,7 @@
 """An LLM inference engine for GPUs that come and go.
 
-The public surface is ``__all__``, ``lazyengine.testing`` and the command line. The rest is private.
+The public surface is ``__all__``, ``lazyengine.transformers``, ``lazyengine.testing`` and the command line.
+The rest is private.
 """
 
 import importlib
