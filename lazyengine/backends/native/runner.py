@@ -53,7 +53,6 @@ class NativeRunner(SamplingRunner):
         if step.adapter_memory is not None and sizes.config.lora is not None:
             self._adapters = AdapterPool(device, step.adapter_memory, sizes.config.lora.max_adapters)
         self._use_graphs = sizes.config.graphs and device.launcher is not None
-        self._graphs: dict[StepShape, Callable[[], None]] = {}
         self._draft_graphs: dict[tuple[int, SamplingFeatures], Callable[[], None]] = {}
 
     def launch(self, step: Step) -> InFlightStep:
@@ -72,7 +71,7 @@ class NativeRunner(SamplingRunner):
             self._upload.require_all()
         elif self._use_graphs and step.is_decode and not pieces and not pools:
             shape = self._decode_shape(len(step.spans), features, sites)
-            run = self._graph(shape)
+            run = self._graph(shape, self.device_step.run)
             self._upload.require_all()
         else:
             shape = _exact_shape(step, features)._replace(
@@ -82,7 +81,6 @@ class NativeRunner(SamplingRunner):
                 report = self.device_step.head.selected[: shape.samples].view(-1).view(torch.int64)
             images = [] if embedder is None else embedder.embed(pieces)
             run = partial(self.device_step.run, shape, self._await_weight, images)
-            self._capture_during_upload(step, sites)
         counts = self.device_step.counts(shape)
         inputs = build_inputs(step, counts, self._sampler_inputs, self._cache, self._sizes)
         if embedder is not None and pieces:
@@ -131,22 +129,13 @@ class NativeRunner(SamplingRunner):
     def _await_weight(self, name: str) -> None:
         self._upload.require(self._layout.ends[name])
 
-    def _capture_during_upload(self, prefill: Step, sites: int) -> None:
-        """While the device waits for weights, there is time to capture the graph that will decode next.
-
-        A draft head's graphs load three times as many kernels, so they wait until the first token is out.
-        """
-        sequences = [span.sequence for span in prefill.spans if span.sequence.request.pooling is None]
-        if self._use_graphs and self._upload.finished is None and sequences and self._sizes.head is None:
-            self._graph(self._decode_shape(len(sequences), self._sampler_inputs.features(sequences), sites))
-
     def _verify_and_draft(self, shape: StepShape, depth: int) -> Callable[[], None]:
         """One graph makes a draft at any depth, so a change of depth captures little."""
         verify: Callable[[], None] = partial(self.device_step.run, shape)
         key = shape.entries, SamplingFeatures(top_k=shape.features.top_k, top_p=shape.features.top_p)
         draft: Callable[[], None] = partial(self.device_step.draft, *key)
         if self._use_graphs:
-            verify = self._graph(shape)
+            verify = self._graph(shape, self.device_step.run)
             if depth and key not in self._draft_graphs:
                 self._draft_graphs[key] = self._device.capture(draft)
             draft = self._draft_graphs.get(key, draft)
@@ -162,13 +151,6 @@ class NativeRunner(SamplingRunner):
         """Padded to few enough sizes that capturing stays cheap. Each matches a tile of the matmuls."""
         padded = min(self._config.slots, power_of_two(rows) if rows <= 64 else 32 * cdiv(rows, 32))
         return StepShape.decode(padded, features, adapted_sites=sites)
-
-    def _graph(self, shape: StepShape) -> Callable[[], None]:
-        if shape not in self._graphs:
-            if shape.features.history or shape.features.masks:
-                self.sampler.penalty_memory()  # nothing may be allocated during a capture
-            self._graphs[shape] = self._device.capture(partial(self.device_step.run, shape))
-        return self._graphs[shape]
 
     def _add_prompt_logprobs(self, in_flight: InFlightStep) -> None:
         row = 0
