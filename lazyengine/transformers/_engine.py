@@ -35,7 +35,10 @@ class ModelEngine:
         self.adapters_enabled = True
         self._options = options
         self._source = source
-        self._can_merge = not has_adapter and not quantization_settings(source.read_config())
+        stays_quantized = self.llm.model_impl == "native" and bool(
+            quantization_settings(source.read_config())
+        )
+        self._can_merge = not has_adapter and not stays_quantized
         self._live: dict[str, Adapter] = {}
         # Set while the active adapter can be neither switched off nor joined by another.
         self._why_fixed: str | None = None
@@ -81,7 +84,7 @@ class ModelEngine:
         elif self._can_merge:
             self._merge(self._live[self.active_adapter])
         else:  # left live, it gives the same answers
-            self._why_fixed = "It cannot be merged with another adapter, so the last one stays in use."
+            self._why_fixed = "Its last adapter stays live, since its weights can take no merge."
 
     def require_switchable(self, what: str) -> None:
         if self._why_fixed is not None:
@@ -89,7 +92,9 @@ class ModelEngine:
 
     def _add_live(self, name: str, adapter: Adapter) -> None:
         if self.llm.model_impl != "native":
-            raise InvalidRequest(f"{self._source} runs on transformers' modules, which take one adapter.")
+            raise InvalidRequest(
+                f"{self._source} runs on transformers' modules, which take only one adapter."
+            )
         rank = min(max(adapter.rank, _LEAST_MAX_RANK), limits.MAX_LORA_RANK)
         if not self._options.get("enable_lora") or rank > self._options["max_lora_rank"]:
             self._rebuild("Preparing a model for an adapter", enable_lora=True, max_lora_rank=rank)
