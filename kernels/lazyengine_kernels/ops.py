@@ -14,6 +14,8 @@ from lazyengine_kernels.deltanet import decode as decode_delta
 from lazyengine_kernels.deltanet import fold as fold_delta
 from lazyengine_kernels.deltanet import prefill as prefill_delta
 from lazyengine_kernels.deltanet import verify as verify_delta
+from lazyengine_kernels.fp8 import matmul as fp8_matmul
+from lazyengine_kernels.fp8 import quantize as fp8_quantize
 from lazyengine_kernels.linear import matmul, matvec
 from lazyengine_kernels.lora import matmul as lora_matmul
 from lazyengine_kernels.lora import matvec as lora_matvec
@@ -74,6 +76,8 @@ class Ops:
         self.decode_delta = bind(decode_delta)
         self.embedding_bag = bind(embedding_bag)
         self.fold_delta = bind(fold_delta)
+        self.fp8_matmul = bind(fp8_matmul)
+        self.fp8_quantize = bind(fp8_quantize)
         self.gate = bind(gate)
         self.gather = bind(gather)
         self.join = bind(join)

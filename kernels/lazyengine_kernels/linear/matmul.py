@@ -37,6 +37,7 @@ class Linear(NamedTuple):
         gated: With an activation, the weight's rows alternate gate and up, and each pair gives one output,
             activation(gate) * up. Only this op takes an activation without a gate.
         site: Where live adapters hold their factors for it. The caller applies them.
+        fp8_inputs: In a large step the caller rounds its inputs to FP8, for ``fp8_matmul``.
     """
 
     weight: Tensor
@@ -46,6 +47,7 @@ class Linear(NamedTuple):
     order: Tensor | None = None
     gated: bool = True
     site: LoraSite | None = None
+    fp8_inputs: bool = False
 
     @property
     def inputs(self) -> int:
