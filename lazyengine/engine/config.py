@@ -8,9 +8,13 @@ import torch
 
 from lazyengine.core.adapters import LoraLimits
 from lazyengine.core.speculation import Speculation
+from lazyengine_kernels.fp8.matmul import MIN_FP8_CAPABILITY
+from lazyengine_kernels.runtime.features import FEATURES
 from lazyengine_kernels.runtime.launcher import Target
 from lazyengine_kernels.speculation.common import MAX_ROWS
 
+# What can be switched off: the driver's optional features, and one of the kernels'.
+OPTIONAL_FEATURES = (*FEATURES, "fp8_activations")
 # Of a share, this much is left for what the engine cannot count: the allocator's rounding, and graphs.
 _UNCOUNTED_BYTES = 128 << 20
 
@@ -24,7 +28,7 @@ class EngineConfig:
         capability: That of the GPU to expect, as 90 for sm_90, or None to run on the CPU.
         target: What kernels are compiled for, or None to run the torch references.
         slots: ``max_num_seqs``. A running sequence has a slot in the device's per-sequence tables.
-        disabled: The driver's features that ``LAZYENGINE_DISABLE`` and ``enforce_eager`` switch off.
+        disabled: Those of ``OPTIONAL_FEATURES`` that ``LAZYENGINE_DISABLE`` and ``enforce_eager`` switch off.
         reuse_blocks: ``enable_prefix_caching``.
         memory_share: ``gpu_memory_utilization``.
         cache_bytes: ``kv_cache_memory_bytes``.
@@ -46,6 +50,13 @@ class EngineConfig:
     @property
     def graphs(self) -> bool:
         return "graphs" not in self.disabled
+
+    @property
+    def fp8_activations(self) -> bool:
+        """Whether a large step may round the inputs of FP8 weights to FP8. Only the kernels gain by it."""
+        if self.target is None or "fp8_activations" in self.disabled:
+            return False
+        return self.target.capability >= MIN_FP8_CAPABILITY
 
     @property
     def max_draft_rows(self) -> int:

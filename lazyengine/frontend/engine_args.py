@@ -17,13 +17,12 @@ import torch
 
 from lazyengine.core.adapters import LoraLimits
 from lazyengine.core.speculation import Speculation
-from lazyengine.engine.config import EngineConfig
+from lazyengine.engine.config import OPTIONAL_FEATURES, EngineConfig
 from lazyengine.errors import InvalidRequest
 from lazyengine.host.ray_share import ray_gpu_share
 from lazyengine.host.zerogpu import on_zerogpu
 from lazyengine.lease.manager import LeaseConfig
 from lazyengine.validation import OtherKeywords, as_float, as_int, one_of
-from lazyengine_kernels.runtime.features import FEATURES
 from lazyengine_kernels.runtime.language import HAVE_TRITON
 from lazyengine_kernels.runtime.launcher import Target
 
@@ -142,11 +141,11 @@ def choose_target(capability: int | None, dtype: torch.dtype) -> Target | None:
 
 
 def choose_disabled(enforce_eager: bool) -> frozenset[str]:
-    """The driver's optional features to do without."""
+    """The optional features to do without."""
     names = re.findall(r"[^\s,]+", os.environ.get("LAZYENGINE_DISABLE", "").lower().replace("-", "_"))
     if enforce_eager:
         names.append("graphs")
-    return frozenset(one_of("LAZYENGINE_DISABLE", name, *FEATURES) for name in names)
+    return frozenset(one_of("LAZYENGINE_DISABLE", name, *OPTIONAL_FEATURES) for name in names)
 
 
 def obstacle_to_kernels(capability: int, dtype: torch.dtype) -> str | None:

@@ -8,8 +8,24 @@ from torch import Tensor
 
 from lazyengine.models.layer_specs import AttentionSpec
 from lazyengine.models.layers import CachePlaces, build_layers
+from lazyengine.models.spec import ModelSpec
 from lazyengine.models.workspace import ForwardBatch, NamedWeights, Workspace
+from lazyengine_kernels.fp8 import matmul as fp8_matmul
 from lazyengine_kernels.linear.matmul import LoraSite
+
+
+def fp8_matrices(spec: ModelSpec) -> frozenset[str]:
+    """The matrices that can take FP8 activations: the layers' dense ones, if the model is an FP8 model.
+
+    A 4-bit model keeps some matrices in FP8 because they suffer most from rounding, so it gets none.
+    """
+    if any(packing.bits != 8 for packing in spec.packings.values()):
+        return frozenset()
+    return frozenset(name for name in _dense_packed(spec) if fp8_matmul.supports(spec.packings[name]))
+
+
+def _dense_packed(spec: ModelSpec) -> set[str]:
+    return {name for name in spec.packings if name[0].isdigit() and "experts" not in name}
 
 
 class Decoder:
@@ -19,9 +35,13 @@ class Decoder:
         unpacked: How many dequantised weights the workspace needs room for.
     """
 
-    def __init__(self, places: CachePlaces, work: Workspace, sites: Mapping[str, LoraSite]) -> None:
+    def __init__(
+        self, places: CachePlaces, work: Workspace, sites: Mapping[str, LoraSite], fp8_inputs: frozenset[str]
+    ) -> None:
         self._spec = spec = places.spec
-        self._weights = NamedWeights(places.weights, spec.packings, spec.eps, sites=sites)
+        self._weights = NamedWeights(
+            places.weights, spec.packings, spec.eps, sites=sites, fp8_inputs=fp8_inputs
+        )
         self._ops = work.ops
         self.workspace = work
         self._residual = work.reserve("residual", spec.hidden)
@@ -32,8 +52,10 @@ class Decoder:
         sources = [mixer.source if isinstance(mixer, AttentionSpec) else None for mixer in mixers]
         owners = [index if source is None else source for index, source in enumerate(sources)]
         self._layers = build_layers(spec, self._weights, work, places, owners)
-        # A long prefill dequantises one dense matrix of a layer at a time, so the largest needs room.
-        dense = [name for name in spec.packings if name[0].isdigit() and "experts" not in name]
+        for name in fp8_inputs:
+            work.reserve_for_fp8(spec.packings[name].inputs)
+        # A long prefill dequantises each other dense matrix of a layer in turn, so the largest needs room.
+        dense = _dense_packed(spec) - fp8_inputs
         self.unpacked = max(
             (len(places.weights[name]) * spec.packings[name].inputs for name in dense), default=0
         )

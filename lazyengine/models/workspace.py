@@ -11,6 +11,8 @@ from torch import Tensor
 
 from lazyengine.device.base import Allocate
 from lazyengine_kernels.attention.paging import CacheSlots, SequenceBatch
+from lazyengine_kernels.fp8.matmul import MAX_UNROUNDED_ROWS
+from lazyengine_kernels.fp8.quantize import Fp8Rows
 from lazyengine_kernels.linear.matmul import Linear, LoraSite
 from lazyengine_kernels.lora.common import AdapterMemory, LoraRows
 from lazyengine_kernels.lora.matvec import MAX_LORA_MATVEC_ROWS
@@ -75,6 +77,7 @@ class NamedWeights:
     eps: float
     prefix: str = ""
     sites: Mapping[str, LoraSite] = field(default_factory=dict)
+    fp8_inputs: frozenset[str] = frozenset()  # the matrices that take FP8 activations
 
     def __getitem__(self, name: str) -> Tensor:
         return self.tensors[self.prefix + name]
@@ -89,9 +92,16 @@ class NamedWeights:
         return None if self.get(name) is None else self.norm(name)
 
     def linear(self, name: str, activation: int = 0) -> Linear:
-        packing = self.packings.get(self.prefix + name)
-        bias, order = self.get(f"{name}.bias"), self.get(f"{name}.order")
-        return Linear(self[name], bias, activation, packing, order, site=self.sites.get(self.prefix + name))
+        full_name = self.prefix + name
+        return Linear(
+            self[name],
+            self.get(f"{name}.bias"),
+            activation,
+            self.packings.get(full_name),
+            self.get(f"{name}.order"),
+            site=self.sites.get(full_name),
+            fp8_inputs=full_name in self.fp8_inputs,
+        )
 
 
 class Buffer(NamedTuple):
@@ -132,6 +142,11 @@ class Workspace:
         """An adapter's part is added before the activation, which a matmul otherwise fuses."""
         if gate_up.site is not None:
             self.reserve("gate_up", len(gate_up.weight), self.dtype)
+
+    def reserve_for_fp8(self, inputs: int) -> None:
+        """Room for the FP8 activations of a matrix with so many ``inputs``."""
+        self.reserve("fp8_codes", inputs, torch.uint8)
+        self.reserve("fp8_scales", 1)
 
     def begin(self, count: int, adapters: StepAdapters | None = None) -> None:
         self._adapters = adapters
@@ -178,6 +193,9 @@ class Workspace:
             reordered = self._rows[Buffer("reordered", linear.inputs, self.dtype)][:rows]
             ops.act_order_gather(reordered, x, linear.order)
             x = reordered
+        if linear.fp8_inputs and rows > MAX_UNROUNDED_ROWS:
+            ops.fp8_matmul(out, self._round_to_fp8(x), linear, accumulate)
+            return
         if rows > MAX_FUSED_DEQUANT_ROWS:
             linear = self._unpack(linear)
         if linear.packing is not None and rows == 1:
@@ -188,6 +206,15 @@ class Workspace:
             ops.matvec(out, x, linear, norm, accumulate)
         else:
             ops.matmul(out, x, linear, accumulate)
+
+    def _round_to_fp8(self, x: Tensor) -> Fp8Rows:
+        """A copy, so an adapter still reads ``x`` as it was."""
+        rows, inputs = x.shape
+        codes = self._rows[Buffer("fp8_codes", inputs, torch.uint8)]
+        scales = self._rows[Buffer("fp8_scales", 1, torch.float32)]
+        rounded = Fp8Rows(codes[:rows], scales[:rows])
+        self.ops.fp8_quantize(rounded, x)
+        return rounded
 
     def _unpack(self, linear: Linear) -> Linear:
         """The layer dequantised to 16 bits, if there is room. There is none for the LM head."""

@@ -40,6 +40,12 @@ MODELS = {
 }
 
 
+@pytest.fixture
+def weights_only(monkeypatch):
+    """For an oracle that rounds only the weights. test_fp8_activations.py has one that rounds both."""
+    monkeypatch.setenv("LAZYENGINE_DISABLE", "fp8_activations")
+
+
 @pytest.fixture(scope="session")
 def subject(request, tmp_path_factory):
     """Two random layers of a real model's width, or "smollm2" for a slice of the real one."""

@@ -9,7 +9,7 @@ from tests.support.drafting import tally
 from tests.support.gpu_subjects import VOCABULARY, build_subject, generate, rounded
 from tests.support.published_shapes import shorten
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("weights_only")]
 # A draft has its sample's noise, so many are accepted. Log-probabilities stay the model's own.
 HOT = {"temperature": 6.0, "top_p": 1.0}
 

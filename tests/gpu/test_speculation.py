@@ -11,7 +11,7 @@ from tests.support.accuracy import answer_of
 from tests.support.drafting import NGRAM, guess_from, tally
 from tests.support.gpu_subjects import afresh, generate, rounded
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("weights_only")]
 # In bf16 a step of several rows rounds otherwise than one of a single row. At this temperature the seed alone
 # decides the answer, so drafts taken from an earlier one still fit. Log-probabilities stay the model's own.
 FORETOLD = {"temperature": 1e9, "top_p": 1.0}

@@ -19,8 +19,9 @@ from lazyengine.core.speculation import Speculation
 from lazyengine.engine.config import EngineConfig
 from lazyengine.models.draft.spec import describe_assistant, describe_mtp
 from lazyengine.models.hf_config import describe
-from lazyengine.models.quantization import PRESETS, by_preset
+from lazyengine.models.quantization import PRESETS, assuming, by_preset
 from lazyengine.models.vision.families import VISION_FAMILIES
+from lazyengine.weights.quant.qweight import QuantScheme
 from lazyengine_kernels.runtime.compiler import HIDDEN_ARGUMENTS, compile_variant
 from lazyengine_kernels.runtime.launcher import Target
 from tests.support.draft_heads import assistant_config
@@ -127,6 +128,13 @@ def packed(target):
     return list(chosen.values())
 
 
+def of_fp8_activations(target):
+    """The rounding, and the largest tile for a weight with groups. `packed` has those for other weights."""
+    found = variants_of(CONFIG, target, partial(assuming, scheme=QuantScheme(8, 128)))
+    own = (variant for variant in found if variant.kernel.__name__.startswith("_fp8"))
+    return list({variant.kernel: variant for variant in sorted(own, key=tile_size)}.values())
+
+
 def tile_size(variant):
     constants = dict(variant.constants)
     m, n, k, size, stages = (constants.get(name, 1) for name in ("M", "N", "K", "SIZE", "num_stages"))
@@ -152,6 +160,7 @@ def choose(target):
         ):
             chosen.append(variant)
     chosen += of_heads(target, {variant.kernel for variant in chosen})
+    chosen += of_fp8_activations(target)
     if target.capability == 120:
         return chosen + packed(target) + of_towers(target) + of_adapters(target)
     largest = {variant.kernel: variant for variant in sorted(chosen, key=tile_size)}
@@ -159,7 +168,7 @@ def choose(target):
 
 
 def compile_and_inspect(source, compile=triton.compile, **options):
-    """Checks two things that we rely on and Triton does not promise."""
+    """Checks three things that we rely on and Triton does not promise."""
     compiled = compile(source, **options)
     # The launcher passes enough hidden arguments.
     parameters = re.search(r"\.entry \w+\((.*?)\)", compiled.asm["ptx"], re.DOTALL)[1].count(".param ")
@@ -171,6 +180,9 @@ def compile_and_inspect(source, compile=triton.compile, **options):
         *before, _ = compiled.asm["ptx"].split("mma.sync")
         assert len(before) == own["DEPTH"] * own["N"] // 16 * (8 if own["PACKING"].planes == 4 else 4)
         assert not re.search(r"shfl|st\.shared|stmatrix", "".join(before))
+    # The tensor cores multiply FP8 itself, which Triton could also widen first.
+    if compiled.name.endswith("_fp8_matmul"):
+        assert ".f32.e4m3.e4m3" in compiled.asm["ptx"]
     return compiled
 
 

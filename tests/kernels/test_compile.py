@@ -22,6 +22,7 @@ def test_every_kernel_compiles_and_fits(capability, limit):
 
     source = "".join(path.read_text() for path in Path(lazyengine_kernels.__file__).parent.rglob("*.py"))
     launched = set(re.findall(r"launcher\(\s*(_\w+),", source))
-    hopper_only = set() if capability == "90" else {"_persistent_matmul"}
-    assert {name for name, _, _ in report[capability]} == launched - hopper_only
+    hopper_only = set() if capability == "90" else {"_persistent_matmul", "_persistent_fp8_matmul"}
+    from_sm_89 = {"_fp8_quantize", "_fp8_matmul"} if capability == "80" else set()
+    assert {name for name, _, _ in report[capability]} == launched - hopper_only - from_sm_89
     assert all(size > 0 and shared <= limit for _, shared, size in report[capability]), report[capability]

@@ -229,7 +229,13 @@ class NativeBackend(Backend):
             pooling = self.traits.pooling
             scores = None if pooling is None else threads.submit(score_logits, pooling, spec, tensors)
         adapter_hash = self._adapter and self._adapter.digest()
-        identity = (self.source, config.dtype, sorted(spec.packings.items()), adapter_hash)
+        identity = (
+            self.source,
+            config.dtype,
+            sorted(spec.packings.items()),
+            sorted(sizes.fp8_inputs),
+            adapter_hash,
+        )
         return NativeModel(
             config=config,
             cost=sizes.cost(),

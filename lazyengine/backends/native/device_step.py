@@ -48,7 +48,7 @@ class DeviceStep:
         self.report = self.token_buffer[places.kept.start : places.drafts.stop]
         work = Workspace(ops, spec.hidden, config.dtype)
         cache = CachePlaces(spec, weights, pages)
-        self.decoder = Decoder(cache, work, sizes.lora_sites)
+        self.decoder = Decoder(cache, work, sizes.lora_sites, sizes.fp8_inputs)
         self.adapter_memory = None
         if config.lora is not None:
             self.adapter_memory = AdapterMemory(allocate((UNIT_BYTES,), torch.uint8), config.dtype)

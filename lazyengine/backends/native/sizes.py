@@ -16,6 +16,7 @@ from lazyengine.core.kv_cache import pages_needed
 from lazyengine.core.recurrent_state import STATE_PAGES
 from lazyengine.device.base import Allocate
 from lazyengine.engine.config import EngineConfig
+from lazyengine.models.decoder import fp8_matrices
 from lazyengine.models.draft.spec import DraftHeadSpec
 from lazyengine.models.draft.weight_map import count_draft_bytes, in_upload_order, list_head_weights
 from lazyengine.models.lora_sites import adaptable_weights, number_sites
@@ -94,6 +95,11 @@ class NativeSizes:
         """What the tower takes of a device, once an image has come."""
         dtype = self.config.dtype
         return 0 if self.tower is None else self.tower.weight_bytes(dtype) + self.tower.workspace_bytes(dtype)
+
+    @cached_property
+    def fp8_inputs(self) -> frozenset[str]:
+        """The matrices whose inputs a large step rounds to FP8."""
+        return fp8_matrices(self.spec) if self.config.fp8_activations else frozenset()
 
     @cached_property
     def lora_sites(self) -> dict[str, LoraSite]:
