@@ -10,7 +10,7 @@ from tests.support.quantized_checkpoints import VOCABULARY, oracle
 from tests.support.quantized_qwen import save_like_qwen
 from tests.support.tiny import random_tokens
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("weights_only")]
 
 
 def check(subject, preset):
