@@ -9,6 +9,7 @@ if a rise is over its target.
 import math
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from bitsandbytes.functional import dequantize_4bit, quantize_4bit
@@ -17,6 +18,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from benchmarks.support.records import Figures
 from benchmarks.support.targets import Targets
 from lazyengine import LLM, SamplingParams
+from lazyengine.engine.config import EngineConfig
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 WINDOWS, LENGTH = 20, 1024
@@ -58,4 +60,7 @@ if __name__ == "__main__":
         rise = ours(windows, quantization) / plain - 1
         figures.emit(f"{quantization}_rise", rise)
         targets.check(f"{quantization}_rise", rise, most=most)
+    with patch.object(EngineConfig, "fp8_activations", True):  # in fp32 their references run
+        figures.emit("fp8_activations_rise", rise := ours(windows, "fp8") / plain - 1)
+    targets.check("fp8_activations_rise", rise, most=0.025)
     targets.exit_if_missed()
