@@ -30,7 +30,7 @@ def test_large_steps(subject, kernels, monkeypatch):
         # All end together, so every step is large. Graphs pad the first two batches.
         for count in (40, 100, 256):
             prompts = [tokens[2000 + 5 * i : 2005 + 5 * i] for i in range(count)]
-            outputs = generate(llm, prompts, [12] * count)[:: count // 10]
+            outputs = generate(llm, prompts, [12] * count)[:: count // 40]
             judge.check(f"{count} sequences", map(answer_of, outputs), rounding_the_first(5 + 12))
         assert (
             llm._client.config.capability is None

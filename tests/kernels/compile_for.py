@@ -180,8 +180,9 @@ def compile_and_inspect(source, compile=triton.compile, **options):
         *before, _ = compiled.asm["ptx"].split("mma.sync")
         assert len(before) == own["DEPTH"] * own["N"] // 16 * (8 if own["PACKING"].planes == 4 else 4)
         assert not re.search(r"shfl|st\.shared|stmatrix", "".join(before))
-    # The tensor cores multiply FP8 itself, which Triton could also widen first.
-    if compiled.name.endswith("_fp8_matmul"):
+    # The tensor cores multiply FP8 itself, except for sm_120 in early versions of Triton, which widen it.
+    may_widen = options["target"].arch == 120 and triton.__version__.startswith(("3.4.", "3.5."))
+    if compiled.name.endswith("_fp8_matmul") and not may_widen:
         assert ".f32.e4m3.e4m3" in compiled.asm["ptx"]
     return compiled
 

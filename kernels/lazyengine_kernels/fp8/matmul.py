@@ -34,7 +34,7 @@ _GROUP_STEP = 128  # the K of every tile that serves a weight with groups
 _SQUARE = MatmulTile(128, 128, 128, 8, 5, persistent=True)
 _BROAD = MatmulTile(128, 256, 128, 8, 3, persistent=True)
 # As in linear/matmul.py: by the largest number of rows that they serve, the tiles for few, some and many
-# outputs. They are its tiles with twice the K, and so the same bytes. benchmarks/kernels/tune_fp8.py times
+# outputs. Most are its tiles with twice the K, and so the same bytes. benchmarks/kernels/tune_fp8.py times
 # others beside them, but they are not tuned yet.
 _HOPPER = {
     64: (MatmulTile(64, 32, 512, 4, 4, 1), MatmulTile(64, 64, 256, 4, 6), MatmulTile(64, 128, 256, 4, 4)),
@@ -53,8 +53,8 @@ _HOPPER_GROUPED = {
 _PORTABLE = {
     64: (MatmulTile(64, 64, 128, 4, 4, 1), MatmulTile(64, 64, 128, 4, 4, 1), MatmulTile(64, 128, 128, 4, 3)),
     256: (
-        MatmulTile(128, 64, 128, 4, 3, 1),
-        MatmulTile(128, 64, 128, 4, 3, 1),
+        MatmulTile(128, 64, 128, 8, 3, 1),
+        MatmulTile(128, 64, 128, 8, 3, 1),
         MatmulTile(128, 128, 128, 8, 3),
     ),
     math.inf: (MatmulTile(128, 128, 128, 8, 3),) * 3,
