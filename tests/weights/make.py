@@ -1,6 +1,6 @@
 """Has each format's makers quantise, pack and dequantise a tiny model, and saves that under checkpoints/.
 
-Each folder gets a digests.json of the fp32 weights that its maker's code reads back. Run it from tests/, with
+Each folder gets a digests.json of the fp32 weights that its maker's code reads back. Run it from the root, with
 a maker's package on the path, once for each function at the end:
 
     python -m tests.weights.make autoawq
@@ -387,7 +387,7 @@ def modelopt():
     ):
         model = original(dtype=torch.bfloat16, **shape)[0]
         mtq.quantize(model, recipe, lambda model: model(torch.randint(VOCABULARY, (4, 32))))
-        export_hf_checkpoint(model, export_dir=(out := Path(tempfile.mkdtemp())))
+        export_hf_checkpoint(model, torch.bfloat16, export_dir=(out := Path(tempfile.mkdtemp())))
         tensors, config = read(out)
         if is_older := variant == "modelopt-fp8":  # which had the settings only in their own file
             del config["quantization_config"]
