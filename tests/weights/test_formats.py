@@ -271,7 +271,7 @@ def test_a_multimodal_checkpoints_text_model_is_folded():
         ("ct-int4", "weight_global_scale", torch.ones(1), "weight_global_scale beside"),
         ("ct-nvfp4-mixed", "weight_global_scale", None, "no weight_global_scale"),
         ("ct-nvfp4-mixed", "weight_scale", lambda old: old[:, :4], "weight_scale of the shape"),
-        ("ct-nvfp4-mixed", "weight_packed", lambda old: old.view(torch.int32), "in no way"),
+        ("ct-nvfp4-mixed", "weight_packed", lambda old: old.view(torch.int32), "packed as torch.int32"),
         ("modelopt-nvfp4", "weight_scale", lambda old: old.view(torch.uint8), "weight_scale as torch.uint8"),
         ("modelopt-nvfp4", "weight_scale_2", torch.ones(2), "weight_scale_2 of the shape"),
         ("modelopt-nvfp4", "pre_quant_scale", torch.ones(128), "pre_quant_scale beside"),

@@ -176,8 +176,11 @@ class _Module:
         return Packed(*self._common((experts, rows, 8 * words), schemes[0], codes, scales), None, None)
 
     def _is_nvfp4(self) -> bool:
+        """Its codes are bytes and it has a global scale. Either will do, so a fault in the other is named."""
         codes = self.parts.get("weight" if self.format.method == "modelopt" else "weight_packed")
-        return NVFP4_SCHEME in self.format.schemes and codes is not None and codes.dtype == torch.uint8
+        has_bytes = codes is not None and codes.dtype == torch.uint8
+        has_global_scale = "weight_scale_2" in self.parts or "weight_global_scale" in self.parts
+        return NVFP4_SCHEME in self.format.schemes and (has_bytes or has_global_scale)
 
     def _nvfp4(self) -> QuantizedTensor:
         is_modelopt = self.format.method == "modelopt"
