@@ -53,9 +53,9 @@ def knobs(spec: ModelSpec, rows: int) -> dict[tuple, Knob]:
             tile = quant_matvec.choose_tile(outputs, packing)
             tiles = [quant_matvec.MatvecTile(n, 256 * warps * packing.planes, warps) for n, warps in MATVEC]
             tiles = [each for each in tiles if each.k <= packing.inputs]
-        elif rows <= matmul_few_rows.MAX_FEW_ROWS:
-            tile = matmul_few_rows.choose_tile(outputs, packing)
-            tiles = matmul_few_rows.TILES[packing.bits]
+        elif rows <= matmul_few_rows.max_rows(TARGET):
+            tile = matmul_few_rows.choose_tile(TARGET, rows, outputs, packing)
+            tiles = matmul_few_rows.TILES[matmul_few_rows.count_octets(rows), packing.bits]
         else:
             tile = quant_matmul.choose_tile(TARGET, rows, outputs, packing)
             splits = () if name == "head" else (1, 2) if rows > 32 else (1, 2, 4, 6)
@@ -67,9 +67,9 @@ def knobs(spec: ModelSpec, rows: int) -> dict[tuple, Knob]:
 
 
 def install(knobs: dict[tuple, Knob]) -> None:
-    for op in (quant_matvec, matmul_few_rows):
-        op.choose_tile = lambda outputs, packing: knobs[outputs, packing].tile
-    quant_matmul.choose_tile = lambda target, rows, outputs, packing: knobs[outputs, packing].tile
+    quant_matvec.choose_tile = lambda outputs, packing: knobs[outputs, packing].tile
+    for op in (quant_matmul, matmul_few_rows):
+        op.choose_tile = lambda target, rows, outputs, packing: knobs[outputs, packing].tile
 
 
 if __name__ == "__main__":

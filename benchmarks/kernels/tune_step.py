@@ -79,10 +79,9 @@ def knobs(shape: str, rows: int) -> dict[tuple, Knob]:
             tiles = [matvec.MatvecTile(*each) for each in MATVEC if each[1] <= inputs]
         else:
             tile = matmul.choose_tile(TARGET, rows, *sizes)
-            shapes = (
-                [(rows, *rest) for rest in FEW_ROWS] if rows <= 64 else [s for s in SQUARE if s[0] <= rows]
-            )
-            splits = (0,) if outputs > 12288 else (1, 2) if rows <= 64 else (1,)
+            few = [(tile.m, *rest) for rest in FEW_ROWS]
+            shapes = few if rows <= 64 else [s for s in SQUARE if s[0] <= rows]
+            splits = (0,) if outputs > 12288 else (1, 2, 4) if rows <= 64 else (1,)
             tiles = [matmul.MatmulTile(*each, split) for each in shapes for split in splits]
         found[sizes] = Knob(name, tile, tiles, partial(run_linear, f"{shape} {name}", rows))
     return found

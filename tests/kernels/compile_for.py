@@ -178,7 +178,8 @@ def compile_and_inspect(source, compile=triton.compile, **options):
     if compiled.name == "_quant_matmul_few_rows":
         own = {source.fn.arg_names[index]: value for (index,), value in source.constants.items()}
         *before, _ = compiled.asm["ptx"].split("mma.sync")
-        assert len(before) == own["DEPTH"] * own["N"] // 16 * (8 if own["PACKING"].planes == 4 else 4)
+        products = own["OCTETS"] * own["DEPTH"] * own["N"] // 16
+        assert len(before) == products * (8 if own["PACKING"].planes == 4 else 4)
     if compiled.name in ("_quant_matmul_few_rows", "_quant_matvec_mma"):
         assert not re.search(r"shfl|st\.shared|stmatrix", compiled.asm["ptx"].rpartition("mma.sync")[0])
     # The tensor cores multiply FP8 itself, except for sm_120 in early versions of Triton, which widen it.

@@ -31,8 +31,8 @@ LONG = [
     PackedLayout(4, 2144, 16),
 ]
 KINDS = ["plain", "gated", "accumulate"]
-FEW_ROWS = [(bits, 64, tile) for bits, tiles in matmul_few_rows.TILES.items() for tile in tiles]
-FEW_ROWS += [(4, 16, tile) for tile in matmul_few_rows.TILES[4][4:5]]
+FEW_ROWS = [(*kind, 64, tile) for kind, tiles in matmul_few_rows.TILES.items() for tile in tiles]
+FEW_ROWS += [(octets, 4, 16, matmul_few_rows.TILES[octets, 4][-2]) for octets in (1, 2)]
 
 
 def matrix(bench, outputs, packing):
@@ -105,15 +105,16 @@ def test_matmul(bench, packing, kind, rows, outputs):
 
 
 @pytest.mark.parametrize(
-    ("bits", "group", "tile", "kind"),
+    ("octets", "bits", "group", "tile", "kind"),
     [(*case, KINDS[index % 3]) for index, case in enumerate(FEW_ROWS)],
     ids=str,
 )
-def test_a_few_rows_over_several_steps_of_each_tile(bench, bits, group, tile, kind, monkeypatch):
+def test_a_few_rows_over_several_steps_of_each_tile(bench, octets, bits, group, tile, kind, monkeypatch):
+    monkeypatch.setattr(matmul_few_rows, "max_rows", lambda _: 16)
     monkeypatch.setattr(matmul_few_rows, "choose_tile", lambda *_: tile)
     packing = PackedLayout(bits, 1024 * tile.warps * tile.depth // bits + 96, group)
-    linear, plain, out = layer_and_output(bench, 8, tile.n + 6, packing, kind)
-    x, expected = bench.randn(8, packing.inputs), out.clone()
+    linear, plain, out = layer_and_output(bench, 8 * octets, tile.n + 6, packing, kind)
+    x, expected = bench.randn(8 * octets, packing.inputs), out.clone()
     bench.kernels.quant_matmul(out, x, linear, kind == "accumulate")
     bench.reference.matmul(expected, x, plain, kind == "accumulate")
     bench.assert_close(out, expected)

@@ -1,7 +1,7 @@
 """Has each format's makers quantise, pack and dequantise a tiny model, and saves that under checkpoints/.
 
-Each folder gets a digests.json of the fp32 weights that its maker's code reads back. Run it from the root, with
-a maker's package on the path, once for each function at the end:
+Each folder gets a digests.json of the fp32 weights that its maker's code reads back. Run it with a
+maker's package on the path, once for each function at the end:
 
     python -m tests.weights.make autoawq
 

@@ -13,52 +13,82 @@ from torch import Tensor
 from lazyengine_kernels.linear.matmul import Linear, epilogue
 from lazyengine_kernels.packing.dequant import fetch_row_scales
 from lazyengine_kernels.packing.layout import PackedLayout
-from lazyengine_kernels.quant.pieces import fetch_inputs, fetch_weights, multiply_piece
+from lazyengine_kernels.quant.mma import stack
+from lazyengine_kernels.quant.pieces import dequantize_piece, fetch_inputs, fetch_weights, multiply_piece
 from lazyengine_kernels.runtime.language import cdiv, jit, pdl_wait, tl
-from lazyengine_kernels.runtime.launcher import Launcher
+from lazyengine_kernels.runtime.launcher import Launcher, Target
 
-MAX_FEW_ROWS = 8
+_MMA_ROWS = 8  # of x. An *octet* is so many of its rows.
 
 
 class FewRowsTile(NamedTuple):
-    n: int  # outputs: 16 or 32
+    n: int  # outputs: 16, 32 or 64
     warps: int
     depth: int  # the pieces of each of its rows that a thread loads at a time
     registers: int  # at most, for each thread
 
-    @property
-    def outputs_at_once(self) -> int:
-        """The outputs covered by as many programs as an H100's 132 multiprocessors run at once."""
-        return 132 * (65536 // (32 * self.warps * self.registers)) * self.n
+    def outputs_at_once(self, target: Target) -> int:
+        """The outputs covered by as many programs as the GPU is likely to run at once."""
+        return target.likely_multiprocessors * (65536 // (32 * self.warps * self.registers)) * self.n
 
 
-# `choose_tile` takes the first tile with which all programs run at once, or else the small one. In whole
-# steps on an H100 that is at or near the best, for models 2,048 to 5,376 wide.
-# benchmarks/kernels/tune_packed.py compares the tiles on the 8B and the 1B. NVFP4 takes int4's, untuned.
-_SMALL = {4: FewRowsTile(16, 4, 1, 96), 8: FewRowsTile(16, 4, 2, 96)}
+# By the octets and the bits: the tiles, of which `choose_tile` takes the first with which all programs run at
+# once, and the one for more outputs than any covers. In whole steps on an H100 that is at or near the best,
+# for models 2,048 to 5,376 wide. benchmarks/kernels/tune_packed.py compares them on the 8B and the 1B.
 TILES = {
-    4: (
+    (1, 4): (
         FewRowsTile(16, 8, 2, 255),
         FewRowsTile(16, 4, 3, 255),
         FewRowsTile(16, 4, 2, 168),
-        _SMALL[4],
+        FewRowsTile(16, 4, 1, 96),
         FewRowsTile(32, 2, 2, 255),
         FewRowsTile(32, 2, 1, 128),
     ),
-    8: (FewRowsTile(16, 4, 6, 255), FewRowsTile(16, 4, 4, 168), _SMALL[8]),
+    (1, 8): (FewRowsTile(16, 4, 6, 255), FewRowsTile(16, 4, 4, 168), FewRowsTile(16, 4, 2, 96)),
+    (2, 4): (
+        FewRowsTile(32, 8, 1, 255),
+        FewRowsTile(32, 4, 1, 255),
+        FewRowsTile(32, 4, 1, 168),
+        FewRowsTile(16, 4, 1, 168),
+        FewRowsTile(32, 2, 1, 168),
+        FewRowsTile(64, 8, 1, 255),
+        FewRowsTile(64, 4, 1, 255),
+        FewRowsTile(64, 2, 1, 255),
+    ),
+    (2, 8): (
+        FewRowsTile(32, 8, 2, 255),
+        FewRowsTile(16, 4, 3, 255),
+        FewRowsTile(32, 4, 2, 255),
+        FewRowsTile(32, 4, 1, 128),
+        FewRowsTile(64, 4, 1, 168),
+    ),
+}
+_FOR_MANY = {
+    (1, 4): FewRowsTile(16, 4, 1, 96),
+    (1, 8): FewRowsTile(16, 4, 2, 96),
+    (2, 4): FewRowsTile(64, 4, 1, 255),
+    (2, 8): FewRowsTile(64, 4, 1, 168),
 }
 
 
-def choose_tile(outputs: int, packing: PackedLayout) -> FewRowsTile:
-    return next(
-        (tile for tile in TILES[packing.bits] if outputs <= tile.outputs_at_once), _SMALL[packing.bits]
-    )
+def max_rows(target: Target) -> int:
+    """Hopper's own matmul instructions win from two octets on."""
+    return _MMA_ROWS if target.hopper_tiles else 2 * _MMA_ROWS
+
+
+def count_octets(rows: int) -> int:
+    return cdiv(rows, _MMA_ROWS)
+
+
+def choose_tile(target: Target, rows: int, outputs: int, packing: PackedLayout) -> FewRowsTile:
+    kind = count_octets(rows), packing.bits
+    return next((tile for tile in TILES[kind] if outputs <= tile.outputs_at_once(target)), _FOR_MANY[kind])
 
 
 def launch(launcher: Launcher, out: Tensor, x: Tensor, linear: Linear, accumulate: bool = False) -> None:
     assert linear.packing is not None
     outputs = len(linear.weight)
-    tile = choose_tile(outputs, linear.packing)
+    tile = choose_tile(launcher.target, len(x), outputs, linear.packing)
     launcher(
         _quant_matmul_few_rows,
         (cdiv(outputs, tile.n),),
@@ -68,6 +98,7 @@ def launch(launcher: Launcher, out: Tensor, x: Tensor, linear: Linear, accumulat
         PACKING=linear.packing.constants(launcher.target),
         ACTIVATION=linear.activation,
         ACCUMULATE=accumulate,
+        OCTETS=count_octets(len(x)),
         N=tile.n,
         WARPS=tile.warps,
         DEPTH=tile.depth,
@@ -77,10 +108,53 @@ def launch(launcher: Launcher, out: Tensor, x: Tensor, linear: Linear, accumulat
 
 
 @jit
-def _gather_sums(sums: tl.tuple) -> tl.tensor:
-    """The threads' sums as [warps, quads, rows of x, a thread's two rows of weights]."""
-    both = tl.join(tl.join(sums[0], sums[1]), tl.join(sums[2], sums[3]))
-    return tl.reshape(both, (both.shape[0] // 32, 8, 8, 2))
+def _fetch_octets(
+    x: tl.tensor,
+    count: tl.tensor,
+    quad: tl.tensor,
+    pieces: tl.tuple,
+    start: tl.tensor,
+    PACKING: tl.constexpr,
+    OCTETS: tl.constexpr,
+) -> tl.tuple:
+    """``fetch_inputs`` for the quad's row in each octet."""
+    fetched: tl.tuple = ()
+    for octet in tl.static_range(OCTETS):
+        m = 8 * octet + quad
+        row = x.to(tl.pointer_type(tl.uint32)) + m * (PACKING.inputs // 2)
+        fetched += (fetch_inputs(row, m < count, pieces, start, PACKING),)
+    return fetched
+
+
+@jit
+def _multiply(
+    sums: tl.tuple, weights: tl.tuple, xs: tl.tuple, PACKING: tl.constexpr, DTYPE: tl.constexpr
+) -> tl.tuple:
+    """Add all that was fetched to ``sums``, which are ``mma``'s: by two rows of weights, then by octet."""
+    OCTETS: tl.constexpr = len(xs)
+    ROWS: tl.constexpr = 2 * len(sums) // OCTETS
+    later = sums
+    for i in tl.static_range(len(xs[0])):
+        earlier, later = later, ()
+        for r in tl.static_range(0, ROWS, 2):
+            upper = dequantize_piece(weights[i * ROWS + r], PACKING, DTYPE)
+            lower = dequantize_piece(weights[i * ROWS + r + 1], PACKING, DTYPE)
+            for octet in tl.static_range(OCTETS):
+                later += (
+                    multiply_piece(earlier[r // 2 * OCTETS + octet], upper, lower, xs[octet][i], DTYPE),
+                )
+    return later
+
+
+@jit
+def _total(sums: tl.tuple, OCTETS: tl.constexpr, N: tl.constexpr, WARPS: tl.constexpr) -> tl.tensor:
+    """The warps' sums added up, as [rows of x, outputs]."""
+    flat: tl.tuple = ()
+    for i in tl.static_range(len(sums)):
+        flat += sums[i]
+    # [warps, quads, a quad's threads, twos of weights' rows, octets, one of the two, one of x's two rows]
+    each = tl.reshape(stack(flat), (WARPS, 8, 4, N // 16, OCTETS, 2, 2))
+    return tl.reshape(tl.permute(tl.sum(each, 0), (3, 1, 5, 0, 2, 4)), (8 * OCTETS, N))
 
 
 @jit
@@ -95,6 +169,7 @@ def _quant_matmul_few_rows(
     PACKING: tl.constexpr,
     ACTIVATION: tl.constexpr,
     ACCUMULATE: tl.constexpr,
+    OCTETS: tl.constexpr,
     N: tl.constexpr,
     WARPS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -120,26 +195,18 @@ def _quant_matmul_few_rows(
     outputs = tl.minimum(tl.program_id(0) * N + tl.arange(0, N), OUTPUTS - 1).to(tl.int64)
     row_scales = fetch_row_scales(weight + outputs[None, :] * PACKING.stride, PACKING)
     pdl_wait(PDL)
-    row = x.to(tl.pointer_type(tl.uint32)) + quad * (PACKING.inputs // 2)
-    next_xs = fetch_inputs(row, quad < count, pieces, 0, PACKING)
+    next_xs = _fetch_octets(x, count, quad, pieces, 0, PACKING, OCTETS)
     zero = tl.zeros(thread.shape, tl.float32)
-    first = (zero, zero, zero, zero)
-    second = (zero, zero, zero, zero)
+    sums: tl.tuple = ()
+    for _ in tl.static_range(N // 16 * OCTETS):
+        sums += ((zero, zero, zero, zero),)
     for start in range(0, PIECES, STEP):
         weights, xs = next_weights, next_xs
-        next_xs = fetch_inputs(row, quad < count, pieces, start + STEP, PACKING)
+        next_xs = _fetch_octets(x, count, quad, pieces, start + STEP, PACKING, OCTETS)
         next_weights = fetch_weights(rows, first_words, pieces, start + STEP, PACKING)
         # Always true. Without a branch here, ptxas saves registers by moving the loads to the end.
         if start >= tl.program_id(2):
-            for i in tl.static_range(DEPTH):
-                first = multiply_piece(first, weights[i * ROWS], weights[i * ROWS + 1], xs[i], PACKING, DTYPE)
-                if N == 32:
-                    second = multiply_piece(
-                        second, weights[4 * i + 2], weights[4 * i + 3], xs[i], PACKING, DTYPE
-                    )
-    total = _gather_sums(first)
-    if N == 32:
-        total = tl.permute(tl.join(total, _gather_sums(second)), (0, 1, 2, 4, 3))
-        total = tl.reshape(total, (WARPS, 8, 8, 4))
-    total = tl.reshape(tl.permute(tl.sum(total, 0), (1, 0, 2)), (8, N)) * row_scales
-    epilogue(total, 0, tl.program_id(0), out, bias, count, OUTPUTS, WIDTH, ACTIVATION, ACCUMULATE, 8, N)
+            sums = _multiply(sums, weights, xs, PACKING, DTYPE)
+    total = _total(sums, OCTETS, N, WARPS) * row_scales
+    M: tl.constexpr = 8 * OCTETS
+    epilogue(total, 0, tl.program_id(0), out, bias, count, OUTPUTS, WIDTH, ACTIVATION, ACCUMULATE, M, N)

@@ -16,7 +16,7 @@ from lazyengine_kernels.linear.matvec import MatvecTile, epilogue
 from lazyengine_kernels.packing.dequant import fetch, fetch_row_scales, sum_runs
 from lazyengine_kernels.packing.layout import PackedLayout
 from lazyengine_kernels.quant.mma import stack
-from lazyengine_kernels.quant.pieces import fetch_inputs, fetch_weights, multiply_piece
+from lazyengine_kernels.quant.pieces import dequantize_piece, fetch_inputs, fetch_weights, multiply_piece
 from lazyengine_kernels.runtime.language import cdiv, jit, pdl_wait, power_of_two, tl
 from lazyengine_kernels.runtime.launcher import Launcher
 
@@ -130,7 +130,9 @@ def _quant_matvec_mma(
             next_weights = fetch_weights(rows, (), (thread,), start + THREADS, PACKING)
         earlier, sums = sums, ()
         for r in tl.static_range(N // 2):
-            sums += (multiply_piece(earlier[r], weights[2 * r], weights[2 * r + 1], xs[0], PACKING, DTYPE),)
+            upper = dequantize_piece(weights[2 * r], PACKING, DTYPE)
+            lower = dequantize_piece(weights[2 * r + 1], PACKING, DTYPE)
+            sums += (multiply_piece(earlier[r], upper, lower, xs[0], DTYPE),)
     epilogue(_sum_diagonals(sums, thread) * row_scales, out, bias, OUTPUTS, ACTIVATION, ACCUMULATE, N)
 
 

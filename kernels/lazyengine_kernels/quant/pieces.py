@@ -55,7 +55,7 @@ def fetch_inputs(
 
 
 @jit
-def _dequantize_piece(
+def _dequantize_scaled_piece(
     codes: tl.tensor, words: tl.tensor, PACKING: tl.constexpr, DTYPE: tl.constexpr
 ) -> tl.tuple:
     """A piece's weights, as pairs in the order of their columns."""
@@ -119,16 +119,16 @@ def _dequantize_nvfp4_piece(
 
 
 @jit
-def multiply_piece(
-    sums: tl.tuple, upper: tl.tuple, lower: tl.tuple, xs: tl.tuple, PACKING: tl.constexpr, DTYPE: tl.constexpr
-) -> tl.tuple:
-    """Multiply one piece of each of two rows of weights by x, and add the results to ``sums``."""
+def dequantize_piece(piece: tl.tuple, PACKING: tl.constexpr, DTYPE: tl.constexpr) -> tl.tuple:
     if PACKING.nvfp4:
-        a = _dequantize_nvfp4_piece(upper[0], upper[1], PACKING, DTYPE)
-        b = _dequantize_nvfp4_piece(lower[0], lower[1], PACKING, DTYPE)
+        return _dequantize_nvfp4_piece(piece[0], piece[1], PACKING, DTYPE)
     else:
-        a = _dequantize_piece(upper[0], upper[1], PACKING, DTYPE)
-        b = _dequantize_piece(lower[0], lower[1], PACKING, DTYPE)
+        return _dequantize_scaled_piece(piece[0], piece[1], PACKING, DTYPE)
+
+
+@jit
+def multiply_piece(sums: tl.tuple, a: tl.tuple, b: tl.tuple, xs: tl.tuple, DTYPE: tl.constexpr) -> tl.tuple:
+    """Multiply a dequantised piece of each of two rows of weights by x, and add the results to ``sums``."""
     for i in tl.static_range(0, len(xs), 2):
         sums = mma(sums, (a[i], b[i], a[i + 1], b[i + 1]), (xs[i], xs[i + 1]), DTYPE)
     return sums

@@ -36,6 +36,11 @@ class Target:
         return self.capability == 90 and not self.portable
 
     @property
+    def likely_multiprocessors(self) -> int:
+        """For choosing tiles, which precedes the lease: an H100's, or those of ZeroGPU's default slice."""
+        return 132 if self.hopper_tiles else 94
+
+    @property
     def has_pdl(self) -> bool:
         """Whether a kernel may start before the previous one ends: PDL, programmatic dependent launch."""
         return self.capability >= 90
