@@ -65,7 +65,7 @@ class GenerationDefaults:
             lacking.append("no_repeat_ngram_size")
             ngram_size = 0
         if lacking:
-            logger.warning("lazyengine does not apply %s of the generation_config.json.", ", ".join(lacking))
+            logger.warning("LLM does not apply %s of the generation_config.json.", ", ".join(lacking))
         given = {name: generation[name] for name in _NEUTRAL if generation.get(name) is not None}
         if generation.get("do_sample") is False:
             given["temperature"] = 0.0

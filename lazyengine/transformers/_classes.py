@@ -33,7 +33,9 @@ class _Pretrained:
         """Load a model into host memory, with transformers' arguments. It starts no CUDA."""
         engine, config, generation_config = load(pretrained_model_name_or_path, arguments)
         name = cls.__name__ if cls.__name__ in REPLACED else cls._class_name(config)
-        return model_class(name)(engine, config, generation_config)
+        text = config.get_text_config()
+        is_text_class = name == MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(text.model_type)
+        return model_class(name)(engine, text if is_text_class else config, generation_config)
 
     @classmethod
     def _class_name(cls, config: Any) -> str:

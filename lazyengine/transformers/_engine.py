@@ -35,10 +35,9 @@ class ModelEngine:
         self.adapters_enabled = True
         self._options = options
         self._source = source
-        stays_quantized = self.llm.model_impl == "native" and bool(
-            quantization_settings(source.read_config())
-        )
-        self._can_merge = not has_adapter and not stays_quantized
+        self._came_with_adapter = has_adapter
+        is_native = self.llm.model_impl == "native"
+        self._can_merge = not (is_native and quantization_settings(source.read_config()))
         self._live: dict[str, Adapter] = {}
         # Set while the active adapter can be neither switched off nor joined by another.
         self._why_fixed: str | None = None
@@ -59,6 +58,9 @@ class ModelEngine:
         """Make it live. If it cannot be, a model's only adapter is merged into the weights."""
         self.require_switchable("take another adapter")
         adapter.download()
+        if self._came_with_adapter:
+            self._replace_first_adapter(name, adapter)
+            return
         try:
             self._add_live(name, adapter)
         except InvalidRequest as error:
@@ -89,6 +91,20 @@ class ModelEngine:
     def require_switchable(self, what: str) -> None:
         if self._why_fixed is not None:
             raise InvalidRequest(f"{self._source} cannot {what}. {self._why_fixed}")
+
+    def _replace_first_adapter(self, name: str, adapter: Adapter) -> None:
+        """As in PEFT, a new adapter is not stacked on the one whose repository was loaded as the model."""
+        before, source = self._options, self._source
+        base = {"model": source.name, "revision": source.revision, "subfolder": source.subfolder}
+        self._rebuild("Preparing a model for an adapter", **base)
+        self._came_with_adapter = False
+        try:
+            self.add_adapter(name, adapter)
+        except InvalidRequest:
+            self.llm.close()
+            self._build(before)
+            self._came_with_adapter = True
+            raise
 
     def _add_live(self, name: str, adapter: Adapter) -> None:
         if self.llm.model_impl != "native":

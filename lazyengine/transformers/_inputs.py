@@ -42,7 +42,7 @@ class PaddedInputs:
         attention_mask = named.pop("attention_mask", None)
         arrays = {}
         for name, value in named.items():
-            if not _OF_IMAGES.fullmatch(name) and not is_per_token(name):
+            if np.isscalar(value) or not (_OF_IMAGES.fullmatch(name) or is_per_token(name)):
                 OTHERS.check(name, value, HONOURED)
             elif sees_images(config):
                 arrays[name] = _on_host(value)

@@ -21,6 +21,8 @@ logger = logging.getLogger("lazyengine")
 
 # The fields of a model's config that the engine does not read, and which an app may therefore change.
 _CHANGEABLE = ("use_cache", "bos_token_id", "eos_token_id", "pad_token_id")
+_BITS = {"int4": 4, "fp8": 8}
+_KEEP = "To keep this model as it was, import its class from transformers."
 _KNOWN = (
     *("dtype", "torch_dtype", "token", "use_auth_token", "revision", "subfolder", "trust_remote_code"),
     *("quantization_config", "load_in_4bit", "load_in_8bit", "config", "generation_config", *_CHANGEABLE),
@@ -58,10 +60,10 @@ def load(name: Any, arguments: dict[str, Any]) -> tuple[ModelEngine, Any, Any]:
     named = ModelSource.of(name, arguments.get("revision"), token)
     source, adapter = find_adapter(named, None, arguments.get("subfolder"))
     config = _choose_config(_read_config(source, trust), arguments.get("config"))
+    # As in transformers, these do not reach the generation config.
+    config.update({key: arguments[key] for key in arguments.keys() & _CHANGEABLE})
     generation_config = arguments.get("generation_config") or _read_generation_config(source)
-    for key in arguments.keys() & _CHANGEABLE:
-        setattr(config, key, arguments[key])
-        setattr(generation_config, key, arguments[key])
+    quantization = _choose_quantization(arguments)
     options = {
         "model": name,
         "revision": named.revision,
@@ -70,11 +72,20 @@ def load(name: Any, arguments: dict[str, Any]) -> tuple[ModelEngine, Any, Any]:
         "hf_token": token,
         "trust_remote_code": trust,
         "dtype": arguments.get("dtype") or arguments.get("torch_dtype") or "auto",
-        "quantization": _choose_quantization(source, arguments),
+        "quantization": quantization,
         # The app has its own tokenizer. The engine needs one only to set up a vision tower.
         "skip_tokenizer_init": not sees_images(config),
     }
-    return ModelEngine(options, source, has_adapter=adapter is not None), config, generation_config
+    try:
+        engine = ModelEngine(options, source, has_adapter=adapter is not None)
+    except InvalidRequest as error:  # whose remedy may name arguments that only LLM has
+        raise InvalidRequest(f"{error} {_KEEP}", field=error.field) from error
+    if quantization is not None:
+        logger.warning(
+            "%s gets lazyengine's %s weights for bitsandbytes' %d bits, whose other settings do not apply.",
+            *(source, quantization, _BITS[quantization]),
+        )
+    return engine, config, generation_config
 
 
 def sees_images(config: Any) -> bool:
@@ -122,23 +133,16 @@ def _read_generation_config(source: ModelSource) -> Any:
     return transformers.GenerationConfig.from_dict(read_json(path))
 
 
-def _choose_quantization(source: ModelSource, arguments: Mapping[str, Any]) -> str | None:
+def _choose_quantization(arguments: Mapping[str, Any]) -> str | None:
     given = arguments.get("quantization_config")
     widths = arguments if given is None else given
-    if field_of(widths, "load_in_4bit"):
-        bits, ours = 4, "int4"
-    elif field_of(widths, "load_in_8bit"):
-        bits, ours = 8, "fp8"
-    elif given is None or isinstance(given, transformers.BitsAndBytesConfig):
-        return None
-    else:
+    for ours, bits in _BITS.items():
+        if field_of(widths, f"load_in_{bits}bit"):
+            return ours
+    if given is not None and not isinstance(given, transformers.BitsAndBytesConfig):
         raise InvalidRequest(
             f"quantization_config is a {type(given).__name__}, and lazyengine takes only a "
             "BitsAndBytesConfig. Leave it out for a checkpoint that is already quantised.",
             field="quantization_config",
         )
-    logger.warning(
-        "%s gets lazyengine's %s weights for bitsandbytes' %d bits, whose other settings do not apply.",
-        *(source, ours, bits),
-    )
-    return ours
+    return None

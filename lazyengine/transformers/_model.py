@@ -18,6 +18,8 @@ _REMEDIES = {
     **dict.fromkeys(("load_adapter", "set_adapter", "disable_adapters", "enable_adapters"), _USE_PEFT),
     # The first that PEFT's own classes ask for.
     **dict.fromkeys(("named_modules", "modules", "named_parameters"), f"{_USE_PEFT} {_NO_MODULES}"),
+    "disable_adapter": "Call it on the PeftModel, and not on its base or a pipeline's model.",
+    "peft_config": "Read an adapter's config with PeftConfig from peft.",
     "resize_token_embeddings": "Leave it out: an adapter that adds tokens brings their rows with it.",
 }
 
@@ -34,6 +36,7 @@ class EngineModel(PreparesGenerationConfig):
             raise InvalidRequest(f"A model of lazyengine comes only from from_pretrained(). {_NO_MODULES}")
         self._engine = engine
         self.config = config
+        config.dtype = self.dtype
         self.generation_config = generation_config
         self.name_or_path = engine.client.name
 
@@ -91,6 +94,8 @@ class EngineModel(PreparesGenerationConfig):
         return self.to(torch.float32)
 
     def __getattr__(self, name: str) -> Any:
+        if name.startswith("_torchdynamo"):  # torch.compile would return a function that cannot generate
+            raise InvalidRequest("A model of lazyengine.transformers needs no torch.compile. Leave it out.")
         raise AttributeError(
             f"{type(self).__name__} of lazyengine.transformers only generates, and has no {name!r}. "
             + _REMEDIES.get(name, _NO_MODULES)

@@ -103,6 +103,12 @@ class PeftModel:
 
         return chained
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("config", "generation_config"):
+            setattr(self._model, name, value)
+        else:
+            super().__setattr__(name, value)
+
     def __reduce__(self) -> Any:
         return self._model.__reduce__()
 

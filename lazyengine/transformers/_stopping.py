@@ -21,7 +21,7 @@ _LEAD_IN = 4
 def read_criteria(given: list[Any], stop_strings: Any, tokenizer: Any, device: Any) -> list[Criterion]:
     if not all(map(callable, given)):
         raise wrong_value("stopping_criteria", given, "Pass a StoppingCriteriaList.")
-    criteria: list[Criterion] = [partial(_ask, criterion, device) for criterion in given]
+    criteria: list[Criterion] = [_AppCriterion(criterion, device) for criterion in given]
     if strings := as_list(stop_strings or []):
         if not all(isinstance(string, str) and string for string in strings):
             raise wrong_value("stop_strings", stop_strings, "Pass strings that are not empty.")
@@ -31,14 +31,30 @@ def read_criteria(given: list[Any], stop_strings: Any, tokenizer: Any, device: A
     return criteria
 
 
-def _ask(criterion: Any, device: Any, ids: np.ndarray) -> list[int]:
+class _AppCriterion:
     """It may compare the ids with tensors of its own, so they go to the device that the inputs came from.
 
     Only copies reach that device: a fresh worker pays tens of milliseconds for each first torch op on it.
     """
-    verdict = criterion(torch.from_numpy(ids.copy()).to(device), None)
-    verdict = verdict.tolist() if isinstance(verdict, torch.Tensor) else verdict
-    return np.flatnonzero(np.broadcast_to(np.ravel(verdict), len(ids))).tolist()
+
+    def __init__(self, criterion: Any, device: torch.device) -> None:
+        self._criterion = criterion
+        self._device = device
+
+    def __call__(self, ids: np.ndarray) -> list[int]:
+        try:
+            verdict = self._ask(ids)
+        except RuntimeError as error:
+            # Inputs that followed `model.device` are on the CPU, while the app's tensors may be on the GPU.
+            if self._device.type != "cpu" or "cuda" not in str(error):
+                raise
+            self._device = torch.device("cuda")
+            verdict = self._ask(ids)
+        return np.flatnonzero(np.broadcast_to(np.ravel(verdict), len(ids))).tolist()
+
+    def _ask(self, ids: np.ndarray) -> Any:
+        verdict = self._criterion(torch.from_numpy(ids.copy()).to(self._device), None)
+        return verdict.tolist() if isinstance(verdict, torch.Tensor) else verdict
 
 
 def _find_strings(strings: list[str], tokenizer: Any, ids: np.ndarray) -> list[int]:

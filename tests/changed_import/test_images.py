@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformers
 
+import lazyengine.transformers as ours
 from lazyengine import InvalidRequest
 from lazyengine.transformers import AutoModelForImageTextToText, pipeline
 from lazyengine.transformers._model import engine_of
@@ -74,3 +75,15 @@ def test_a_pipeline_for_images(tmp_path):
         for make in (pipeline, transformers.pipeline)
     )
     assert ours == theirs != ""
+
+
+@pytest.mark.parametrize("kind", ["qwen3.5", "gemma3"])
+@pytest.mark.parametrize("auto", ["AutoModelForCausalLM", "AutoModelForImageTextToText"])
+def test_the_config_is_of_transformers_class_and_a_stray_keyword_is_refused(tmp_path, kind, auto):
+    save_seeing(tmp_path, TOWERS[kind])
+    model, theirs = (getattr(library, auto).from_pretrained(tmp_path) for library in (ours, transformers))
+    assert type(model.config) is type(theirs.config)
+    prompt = torch.tensor([[5, 6, 7]])
+    assert model.generate(prompt, **SETTINGS).tolist() == theirs.generate(prompt, **SETTINGS).tolist()
+    with pytest.raises(InvalidRequest, match="image_temperature"):
+        model.generate(prompt, image_temperature=3)

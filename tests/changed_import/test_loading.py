@@ -35,7 +35,7 @@ def test_only_the_models_that_generate_are_replaced(pair):
         from lazyengine.transformers import NoSuchName  # noqa: F401
 
 
-def test_placement_is_accepted_and_token_ids_reach_the_generation_config(pair):
+def test_placement_is_accepted(pair):
     config = transformers.AutoConfig.from_pretrained(pair.folder, use_cache=False)
     placement = {"device_map": {"": 0}, "attn_implementation": "flash_attention_2", "low_cpu_mem_usage": True}
     model = ours.LlamaForCausalLM.from_pretrained(pair.folder, config=config, eos_token_id=64, **placement)
@@ -44,14 +44,31 @@ def test_placement_is_accepted_and_token_ids_reach_the_generation_config(pair):
         model.to("cuda").to(0).to(device="cuda:0", dtype=torch.float32).cuda().cpu().float().eval() is model
     )
     assert engine_of(model).llm is engine
-    assert (model.config, model.generation_config.eos_token_id) == (config, 64)
+    assert (model.config, config.eos_token_id) == (config, 64)
     assert (model.device, model.dtype) == (torch.device("cpu"), torch.float32)
     assert not torch.cuda.is_initialized()
 
 
+@pytest.mark.parametrize("has_file", [True, False])
+def test_token_ids_leave_the_generation_config_as_in_transformers(tmp_path, has_file):
+    save_tiny(tmp_path, eos_token_id=3)
+    if not has_file:
+        (tmp_path / "generation_config.json").unlink()
+    model, theirs = (
+        library.AutoModelForCausalLM.from_pretrained(tmp_path, eos_token_id=64)
+        for library in (ours, transformers)
+    )
+    assert model.generation_config.eos_token_id == theirs.generation_config.eos_token_id
+
+
+def test_torch_compile_is_refused_at_once(pair):
+    with pytest.raises(InvalidRequest, match=r"needs no torch\.compile"):
+        torch.compile(pair.ours)
+
+
 def test_another_dtype_loads_the_weights_again(pair):
     model = AutoModelForCausalLM.from_pretrained(pair.folder, torch_dtype="bfloat16")
-    assert model.dtype == next(model.parameters()).dtype == torch.bfloat16
+    assert model.dtype == model.config.dtype == next(model.parameters()).dtype == torch.bfloat16
     assert model.to("cuda", torch.float32).generate(PROMPT).tolist() == pair.theirs.generate(PROMPT).tolist()
 
 

@@ -3,6 +3,7 @@
 import peft
 import pytest
 import torch
+from transformers import GenerationConfig
 
 from lazyengine import InvalidRequest
 from lazyengine.transformers import AutoModelForCausalLM, PeftModel
@@ -78,3 +79,25 @@ def test_each_library_with_the_others_model(pair, tmp_path):
         peft.PeftModel.from_pretrained(pair.ours, tmp_path)
     theirs = type(pair.theirs).from_pretrained(pair.folder)
     assert isinstance(PeftModel.from_pretrained(theirs, tmp_path), peft.PeftModel)
+
+
+def test_an_adapter_replaces_the_one_that_was_loaded_as_the_model(pair, tmp_path):
+    base = type(pair.theirs).from_pretrained(pair.folder)
+    first = save_adapter(base, tmp_path / "first", lora_alpha=32)
+    second = save_adapter(base, tmp_path / "second", lora_alpha=32)
+    save_adapter(save_tiny(None, hidden_size=32), tmp_path / "wrong")
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "first")
+    with pytest.raises(InvalidRequest, match="adapter"):
+        PeftModel.from_pretrained(model, tmp_path / "wrong")
+    assert said(model) == said(first)
+    model = PeftModel.from_pretrained(model, tmp_path / "second")
+    assert said(model) == said(second) != said(first)
+    with model.disable_adapter():
+        assert said(model) == said(base) != said(first)
+
+
+def test_a_new_generation_config_reaches_the_base(pair, tmp_path):
+    save_adapter(pair.theirs, tmp_path)
+    model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(pair.folder), tmp_path)
+    model.generation_config = GenerationConfig(max_new_tokens=3, min_new_tokens=3)
+    assert model.generate(torch.tensor([[70, 71]])).shape == (1, 5)

@@ -30,12 +30,12 @@ def encode(texts):
     return tokenizer(texts, padding=True, return_tensors="pt")
 
 
-def streamed():
+def streamed(device):
     """The criterion compares the ids with a tensor of its own on the GPU, while the engine decodes."""
-    length = torch.tensor(len(TEXTS[0]) + 25).to("cuda")
+    length = torch.tensor([len(TEXTS[0]) + 25]).to("cuda")
     streamer = TextIteratorStreamer(tokenizer, skip_prompt=True, timeout=60)
     criteria = [lambda ids, scores: (ids >= 0).sum(1) >= length]
-    arguments = {**encode(TEXTS[:1]).to("cuda"), **LONG, "streamer": streamer, "stopping_criteria": criteria}
+    arguments = {**encode(TEXTS[:1]).to(device), **LONG, "streamer": streamer, "stopping_criteria": criteria}
     threading.Thread(target=model.generate, kwargs=arguments).start()
     return "".join(streamer)
 
@@ -47,7 +47,7 @@ def sampled(text):
 
 @spaces.GPU(duration=60)
 def everything():
-    results = {"streamed": streamed(), "unseeded": sampled("any")}
+    results = {"streamed": [streamed("cuda"), streamed(model.device)], "unseeded": sampled("any")}
     for name, device in (("cuda", "cuda"), ("model.device", model.device)):
         inputs = encode(TEXTS).to(device)
         ids = model.generate(**inputs, **LONG)

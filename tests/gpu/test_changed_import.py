@@ -34,9 +34,9 @@ def test_a_space_with_inputs_on_the_gpu(tmp_path):
     first, second = results["workers"]
     assert first["unseeded"] != second["unseeded"]
     assert first["seeded"] == second["seeded"]
-    streamed = tokenizer.encode(first["streamed"])
-    assert len(streamed) == 25
-    assert_greedy(oracle, tokenizer, "the quick brown fox", streamed)
+    for streamed in map(tokenizer.encode, first["streamed"]):
+        assert len(streamed) == 25
+        assert_greedy(oracle, tokenizer, "the quick brown fox", streamed)
     for batch in (first["cuda"], first["model.device"], results["own lease"]):
         assert [len(row) for row in batch] == [19 + 40] * 2
         for prompt, row in zip(["the quick brown fox", "jumps"], batch, strict=True):
