@@ -86,6 +86,9 @@ def test_experts_run_in_a_graph_for_a_lone_sequence(family, tmp_path, devices, c
     assert devices[0].replays == 10 and not said_of_graphs(caplog)
 
 
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "factor": 2.0}
+
+
 @pytest.mark.parametrize(
     "family, settings, reason",
     [
@@ -94,6 +97,7 @@ def test_experts_run_in_a_graph_for_a_lone_sequence(family, tmp_path, devices, c
         ("olmo2", {"sliding_window": 6}, "only its cache applies"),
         ("rwkv", {}, "keeps its state"),
         ("olmo2", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "capturing it failed"),
+        ("olmo2", {"head_dim": 8, "rope_parameters": LONGROPE}, "its longrope"),
     ],
 )
 def test_a_model_that_does_not_allow_it_goes_on_and_says_so_once(

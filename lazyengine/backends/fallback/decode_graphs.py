@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lazyengine.backends.fallback.graph_batch import GraphBatch
 from lazyengine.backends.fallback.sizes import FallbackSizes
+from lazyengine.backends.fallback.spec import has_longrope
 from lazyengine.backends.fallback.static_cache import CannotCapture
 from lazyengine.core.padded_scheduler import PaddedBatch
 from lazyengine.device.base import Device, is_out_of_memory
@@ -64,6 +65,8 @@ class DecodeGraphs:
             return
         if self._spec.replays or not (self._spec.recurrent or takes_static_cache(self._module)):
             raise CannotCapture("its code is not written for a static cache")
+        if has_longrope(self._spec.config):
+            raise CannotCapture("its longrope may recompute the cache in the middle of an answer")
         slots = [None if row is None else row.slot for row in batch.rows]
         any_slot = next(slot for slot in slots if slot is not None)
         sources = [any_slot if slot is None else slot for slot in slots]

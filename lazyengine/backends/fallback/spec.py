@@ -38,7 +38,7 @@ _OTHER_USES = 'Use a language model. To embed text with an encoder, pass runner=
 
 # Model types with limits that nothing in their classes shows.
 # Padding changes their answers.
-_UNPADDED = {"git", "kosmos-2.5"}
+_UNPADDED = {"git", "kosmos-2.5", "llama4", "llama4_text"}
 # Any other sequence in the batch changes their answers, for example because the state lies in the modules.
 _UNBATCHED = {"recurrent_gemma", "reformer", "rwkv"}
 # Their answers change if the tokens generated so far are prefilled in one pass with the prompt.
@@ -271,6 +271,10 @@ def _cache_values(text: Any, depth: int, width: int) -> int:
     return total
 
 
+def has_longrope(config: Any) -> bool:
+    return "longrope" in str(getattr(config.get_text_config(decoder=True), "rope_parameters", ""))
+
+
 def _pooling_batching(text: Any, pooling: PoolingSpec) -> Batching:
     """Padding goes on the right. A decoder's classifier needs a token for it, to find where a row ends."""
     is_blind = pooling.classifies and getattr(text, "pad_token_id", None) is None
@@ -282,7 +286,7 @@ def _batching(module: Any, text: Any, accepted: set[str]) -> Batching:
         return Batching.NONE
     if module.config.model_type in _UNPADDED or module.is_remote_code():
         return Batching.SAME_LENGTH
-    if "longrope" in str(getattr(text, "rope_parameters", "")):  # a batch's longest row picks the rope
+    if has_longrope(text):  # a batch's longest row picks the rope
         return Batching.SAME_LENGTH
     if module.config.is_encoder_decoder:
         return Batching.SAME_ANSWER_LENGTH
