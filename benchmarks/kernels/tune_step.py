@@ -122,7 +122,8 @@ def stage(engine: Engine, rows: int, length: int) -> None:
         "tables": range(0, rows * blocks, blocks),
         "addresses": addresses,
     }
-    inputs = NativeInputs.view(step.inputs.zero_(), step.counts(StepShape.decode(rows, SamplingFeatures())))
+    step.token_buffer.zero_()  # it holds the inputs too
+    inputs = NativeInputs.view(step.inputs, step.counts(StepShape.decode(rows, SamplingFeatures())))
     for name, values in fields.items():
         getattr(inputs, name)[: len(values)] = torch.tensor(values)
 
