@@ -53,7 +53,7 @@ def knobs(spec: ModelSpec, rows: int) -> dict[tuple, Knob]:
             tile = quant_matvec.choose_tile(outputs, packing)
             tiles = [quant_matvec.MatvecTile(n, 256 * warps * packing.planes, warps) for n, warps in MATVEC]
             tiles = [each for each in tiles if each.k <= packing.inputs]
-        elif rows <= matmul_few_rows.max_rows(TARGET):
+        elif rows <= matmul_few_rows.max_rows(TARGET, packing):
             tile = matmul_few_rows.choose_tile(TARGET, rows, outputs, packing)
             tiles = matmul_few_rows.TILES[matmul_few_rows.count_octets(rows), packing.bits]
         else:

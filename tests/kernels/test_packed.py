@@ -110,7 +110,7 @@ def test_matmul(bench, packing, kind, rows, outputs):
     ids=str,
 )
 def test_a_few_rows_over_several_steps_of_each_tile(bench, octets, bits, group, tile, kind, monkeypatch):
-    monkeypatch.setattr(matmul_few_rows, "max_rows", lambda _: 16)
+    monkeypatch.setattr(matmul_few_rows, "max_rows", lambda *_: 16)
     monkeypatch.setattr(matmul_few_rows, "choose_tile", lambda *_: tile)
     packing = PackedLayout(bits, 1024 * tile.warps * tile.depth // bits + 96, group)
     linear, plain, out = layer_and_output(bench, 8 * octets, tile.n + 6, packing, kind)

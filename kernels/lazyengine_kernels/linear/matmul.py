@@ -77,9 +77,10 @@ _HOPPER = {
     512: (_SQUARE, _SQUARE, _SQUARE),
     math.inf: (_BROAD, _SQUARE, _BROAD),
 }
-# These fit 99 KiB of shared memory. They are reasoned, not tuned.
+# These fit 99 KiB of shared memory. Those for 16 rows were chosen by tune_step.py, with sm_120's PTX on an
+# H100. The others are reasoned.
 _PORTABLE = {
-    16: (MatmulTile(16, 64, 128, 4, 4, 1), MatmulTile(16, 64, 128, 4, 4, 1), MatmulTile(16, 64, 128, 4, 3)),
+    16: (MatmulTile(16, 64, 256, 4, 3, 4), MatmulTile(16, 64, 256, 4, 3, 4), MatmulTile(16, 64, 128, 4, 3)),
     64: (MatmulTile(64, 64, 64, 4, 4, 1), MatmulTile(64, 64, 64, 4, 4, 1), MatmulTile(64, 128, 64, 4, 3)),
     256: (MatmulTile(128, 64, 64, 4, 3, 1), MatmulTile(128, 64, 64, 4, 3, 1), MatmulTile(128, 128, 64, 8, 3)),
     math.inf: (MatmulTile(128, 128, 64, 8, 3),) * 3,

@@ -86,7 +86,7 @@ def launch(launcher: Launcher, out: Tensor, x: Tensor, linear: Linear, accumulat
     assert linear.packing is not None
     rows = len(x)
     outputs = len(linear.weight)
-    if rows <= matmul_few_rows.max_rows(launcher.target) and x.element_size() == 2:
+    if rows <= matmul_few_rows.max_rows(launcher.target, linear.packing) and x.element_size() == 2:
         matmul_few_rows.launch(launcher, out, x, linear, accumulate)
         return
     tile = choose_tile(launcher.target, rows, outputs, linear.packing)

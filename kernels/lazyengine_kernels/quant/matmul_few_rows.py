@@ -22,7 +22,7 @@ _MMA_ROWS = 8  # of x. An *octet* is so many of its rows.
 
 
 class FewRowsTile(NamedTuple):
-    n: int  # outputs: 16, 32 or 64
+    n: int  # outputs: 16 or 32
     warps: int
     depth: int  # the pieces of each of its rows that a thread loads at a time
     registers: int  # at most, for each thread
@@ -35,6 +35,7 @@ class FewRowsTile(NamedTuple):
 # By the octets and the bits: the tiles, of which `choose_tile` takes the first with which all programs run at
 # once, and the one for more outputs than any covers. In whole steps on an H100 that is at or near the best,
 # for models 2,048 to 5,376 wide. benchmarks/kernels/tune_packed.py compares them on the 8B and the 1B.
+# Those for two octets were timed on the 8B alone, with sm_120's PTX.
 TILES = {
     (1, 4): (
         FewRowsTile(16, 8, 2, 255),
@@ -45,35 +46,18 @@ TILES = {
         FewRowsTile(32, 2, 1, 128),
     ),
     (1, 8): (FewRowsTile(16, 4, 6, 255), FewRowsTile(16, 4, 4, 168), FewRowsTile(16, 4, 2, 96)),
-    (2, 4): (
-        FewRowsTile(32, 8, 1, 255),
-        FewRowsTile(32, 4, 1, 255),
-        FewRowsTile(32, 4, 1, 168),
-        FewRowsTile(16, 4, 1, 168),
-        FewRowsTile(32, 2, 1, 168),
-        FewRowsTile(64, 8, 1, 255),
-        FewRowsTile(64, 4, 1, 255),
-        FewRowsTile(64, 2, 1, 255),
-    ),
-    (2, 8): (
-        FewRowsTile(32, 8, 2, 255),
-        FewRowsTile(16, 4, 3, 255),
-        FewRowsTile(32, 4, 2, 255),
-        FewRowsTile(32, 4, 1, 128),
-        FewRowsTile(64, 4, 1, 168),
-    ),
+    (2, 4): (FewRowsTile(32, 8, 1, 255), FewRowsTile(32, 4, 1, 255), FewRowsTile(32, 2, 1, 168)),
 }
 _FOR_MANY = {
     (1, 4): FewRowsTile(16, 4, 1, 96),
     (1, 8): FewRowsTile(16, 4, 2, 96),
-    (2, 4): FewRowsTile(64, 4, 1, 255),
-    (2, 8): FewRowsTile(64, 4, 1, 168),
+    (2, 4): FewRowsTile(32, 2, 1, 168),
 }
 
 
-def max_rows(target: Target) -> int:
-    """Hopper's own matmul instructions win from two octets on."""
-    return _MMA_ROWS if target.hopper_tiles else 2 * _MMA_ROWS
+def max_rows(target: Target, packing: PackedLayout) -> int:
+    """With two octets ``tl.dot`` is faster, except for 4 bits without Hopper's own matmul instructions."""
+    return 2 * _MMA_ROWS if packing.bits == 4 and not target.hopper_tiles else _MMA_ROWS
 
 
 def count_octets(rows: int) -> int:

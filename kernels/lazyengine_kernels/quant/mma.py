@@ -26,9 +26,9 @@ def unstack(values: tl.tensor) -> tl.tuple:
 
 @jit
 def stack(columns: tl.tuple) -> tl.tensor:
-    """[threads] tensors, a power of two up to 32, as the columns of one. Each value stays with its thread."""
+    """[threads] tensors, a power of two up to 16, as the columns of one. Each value stays with its thread."""
     joined = columns
-    for _ in tl.static_range(5):
+    for _ in tl.static_range(4):
         if len(joined) > 1:
             halves, joined = joined, ()
             for i in tl.static_range(len(halves) // 2):
