@@ -75,7 +75,7 @@ def refusal(hub, loaded, monkeypatch):
     ("name", "given", "remedies"),
     [
         ("36b", {}, [*({"quantization": name} for name in ("fp8", "int4", "nvfp4")), {"size": "xlarge"}]),
-        ("70b", {"quantization": "fp8"}, [{"size": "xlarge"}]),
+        ("70b", {"quantization": "fp8"}, [{"quantization": "nvfp4"}, {"size": "xlarge"}]),
         ("120b", {}, [{"quantization": name, "size": "xlarge"} for name in ("int4", "nvfp4")]),
         ("120b", {"size": "xlarge"}, [{"quantization": "int4"}, {"quantization": "nvfp4"}]),
         ("fallback", {}, [{"size": "xlarge"}]),

@@ -102,7 +102,9 @@ def test_every_import_is_a_declared_dependency():
         if canonical(distribution.name) in declared:
             provided |= {file.parts[0].removesuffix(".py") for file in distribution.files}
     assert "torch" in foreign
-    assert foreign - provided == {"lazyengine", "lazyengine_kernels", "ray"}
+    assert foreign - provided == {"lazyengine", "lazyengine_kernels", "peft", "ray"}
+    # Only for a model that transformers itself loaded, in an app that already had PEFT.
+    assert {file.name for file in files if "peft" in imports(file)} == {"_peft.py"}
     needing_the_extra = {file.name for file in files if "ray" in imports(file)}
     assert needing_the_extra == {
         "ray.py",
