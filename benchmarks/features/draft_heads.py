@@ -1,6 +1,6 @@
 """Published shapes with their draft heads and random weights, and synthetic drafts.
 
-python -m benchmarks.features.draft_heads [9b|27b|35b|gemma]
+python -m benchmarks.features.draft_heads [9b|27b|27b-nvfp4|35b|gemma]
 
 A random head is never right. So each of a step's three drafts is accepted by a hash of its position, with the
 chance that gives 2 or 3 tokens a step. That times the engine, and says nothing of how good a real head is.
@@ -117,10 +117,20 @@ def measure_27b(targets: Targets) -> None:
     bench = qwen("qwen3.5-27b:int4")
     await_turn()
     measure_rates(bench, targets, least=260)
+    measure_the_hard_answer(bench, targets, most=5.4)
+
+
+def measure_27b_in_nvfp4(targets: Targets) -> None:
+    bench = qwen("qwen3.5-27b:nvfp4")
+    await_turn()
+    measure_the_hard_answer(bench, targets, most=4.8)
+
+
+def measure_the_hard_answer(bench: Bench, targets: Targets, most: float) -> None:
     calls = [bench.cold_call(with_images(), HARD_ANSWER) for _ in range(3)]
     notes = {"phases": phases(calls), "tokens_a_step": tokens_a_step(calls)}
     held = bench.figures.emit_median("hard_answer_s", [call.held_s for call in calls], **notes)
-    targets.check("the hard answer", held, most=5.4)
+    targets.check("the hard answer", held, most=most)
 
 
 def measure_35b(targets: Targets) -> None:
@@ -139,7 +149,13 @@ def measure_gemma(targets: Targets) -> None:
     measure_rates(bench, targets, least=250)
 
 
-MODELS = {"9b": measure_9b, "27b": measure_27b, "35b": measure_35b, "gemma": measure_gemma}
+MODELS = {
+    "9b": measure_9b,
+    "27b": measure_27b,
+    "27b-nvfp4": measure_27b_in_nvfp4,
+    "35b": measure_35b,
+    "gemma": measure_gemma,
+}
 
 if __name__ == "__main__":
     if len(sys.argv) == 2:

@@ -21,6 +21,7 @@ from lazyengine.models.weight_map import count_bytes
 
 # Tokens/s, seconds to a cold first token, and cold GPU-seconds.
 TARGETS = {"fp8": (290, 0.75, 1.65), "int4": (350, 0.65, 1.4), "nvfp4": (430, 0.65, 1.4)}
+FP8_ACTIVATIONS = {"rate_mixed_256": {"least": 10_000}, "warm_first_8192_s": {"most": 0.185}}
 NVFP4_GB_FOR_A_TOKEN = {"8b": 4.6, "qwen3.5-27b": 16}
 CAP_GIB = 47
 PROMPT = 32768
@@ -67,6 +68,8 @@ def beside_bf16(targets: Targets, shape: str) -> None:
             "rate_32": {"least": value(shape, "rate_32")},
         }.items():
             targets.check(f"{model} {figure}", value(model, figure), **bound)
+    for figure, bound in FP8_ACTIVATIONS.items():
+        targets.check(f"{shape}:fp8 {figure}", value(f"{shape}:fp8", figure), **bound)
 
 
 if __name__ == "__main__":

@@ -58,6 +58,7 @@ COLD_GPU = Row("Cold GPU-seconds for the answer", "cold_gpu_s", hundredths)
 DRAFTING = {
     "Qwen3.5 9B": "drafts qwen3.5-9b",
     "27B, int4": "drafts qwen3.5-27b:int4",
+    "27B, nvfp4": "drafts qwen3.5-27b:nvfp4",
     "35B-A3B, int4": "drafts qwen3.5-35b-a3b:int4",
     "Gemma 4 12B": "drafts gemma-4-12b",
 }
@@ -103,7 +104,7 @@ def limit_records(model: str, card: str | None) -> list[dict]:
 
 
 def by_precision(subject: str) -> dict[str, str]:
-    return {"bf16": subject, "fp8": f"{subject}:fp8", "int4": f"{subject}:int4"}
+    return {"bf16": subject} | {preset: f"{subject}:{preset}" for preset in ("fp8", "int4", "nvfp4")}
 
 
 def verification(context: int) -> list[Row]:
@@ -123,6 +124,7 @@ TABLES = {
             "lazyengine, bf16": "lazyengine 8b",
             "fp8": "lazyengine 8b:fp8",
             "int4": "lazyengine 8b:int4",
+            "nvfp4": "lazyengine 8b:nvfp4",
             "transformers in `@spaces.GPU`": "transformers 8b",
             "vLLM, owning the GPU": "vLLM 8b",
         },

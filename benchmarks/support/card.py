@@ -8,7 +8,7 @@ from benchmarks.support.workloads import ANSWER, LONG
 # Bytes a second: reading the card's memory, and copying to it from page-locked host memory.
 READ_RATES = {"H100": 3.16e12, "H200": 4.38e12}
 UPLOAD_RATE = 50e9
-EMPTY_LEASE_S = 0.31
+EMPTY_LEASE_S = 0.27  # with two CUDA connections
 # Bytes in bf16: all weights, those read for each token, and a token's keys and values.
 SIZES = {"8b": (16.06e9, 15.01e9, 131072), "1b": (2.47e9, 2.47e9, 32768)}
 
