@@ -136,9 +136,8 @@ class FallbackRunner(SamplingRunner):
             if isinstance(batch.state, GraphBatch):
                 logits = batch.state.logits
             else:
-                logits = batch.state.decode([0 if row is None else row.tokens[-1] for row in batch.rows])[
-                    :, -1
-                ]
+                tokens = [0 if row is None else row.tokens[-1] for row in batch.rows]
+                logits = batch.state.decode(tokens)[:, -1]
             if len(sequences) == len(batch.rows):
                 return logits
             return logits[[index for index, row in enumerate(batch.rows) if row is not None]]
