@@ -1,4 +1,4 @@
-"""Embedders on a GPU: natively in bf16 within the accuracy bound, and an encoder in its own fp32."""
+"""Pooling on a GPU: natively in bf16 within the accuracy bound, and an encoder in its own fp32."""
 
 import json
 
@@ -7,8 +7,9 @@ import torch
 from transformers import AutoConfig, AutoModel
 
 from lazyengine import LLM
-from tests.support.accuracy import DEVICE
+from tests.support.accuracy import DEVICE, Judge
 from tests.support.tiny import random_tokens, randomise
+from tests.support.tiny_pooling import FALSE_TOKEN, TRUE_TOKEN, save_reranker
 
 pytestmark = pytest.mark.gpu
 
@@ -35,6 +36,27 @@ def test_a_decoder(subject):
     assert llm.model_impl == "native"
     assert (ours - single).norm() <= 1.5 * (half - single).norm()
     assert (ours - single).abs().max() <= 1.5 * (half - single).abs().max()
+
+
+@torch.inference_mode()
+def relevance(model, tokens):
+    logits = model(torch.tensor([tokens], device=DEVICE)).logits[0, -1].float().cpu()
+    return torch.sigmoid(logits[TRUE_TOKEN] - logits[FALSE_TOKEN])
+
+
+def test_a_reranker(tmp_path):
+    save_reranker(tmp_path, hidden_size=1024, intermediate_size=3072, head_dim=128)
+    llm = LLM(tmp_path, lease="inline", dtype="bfloat16")
+    texts = [f"Bridge {number} crosses the river. " * (1 + number % 9) for number in range(60)]
+    outputs = llm.score("Which bridge is the oldest?", texts, use_tqdm=False)
+    llm.close()
+    ours = torch.tensor([output.outputs.score for output in outputs])
+    single, half = (
+        torch.stack([relevance(model, output.prompt_token_ids) for output in outputs])
+        for model in Judge(tmp_path).models
+    )
+    assert llm.model_impl == "native"
+    assert (ours - single).norm() <= 1.5 * (half - single).norm() < single.std() * len(texts) ** 0.5
 
 
 def test_an_encoder(tmp_path):

@@ -6,6 +6,7 @@ from tests.support.tiny import save_tiny
 
 QWEN = {"family": "qwen3", "head_dim": 16, "tokenizer": True, "pad_token_id": 0}
 PROMPTS = {"query": "Instruct: Find what answers this.\nQuery:", "document": ""}
+TRUE_TOKEN, FALSE_TOKEN = 9805, 4607
 RERANKER_TEMPLATE = (
     "<|im_start|>system\nJudge.<|im_end|>\n<|im_start|>user\n"
     "{% for message in messages %}<{{ message.role }}>: {{ message.content }}\n{% endfor %}"
@@ -52,7 +53,7 @@ def save_reranker(folder, **settings):
     save_tiny(folder, **QWEN | settings)
     (folder / "chat_template.jinja").write_text(RERANKER_TEMPLATE)
     write_modules(folder, "LogitScore")
-    write(folder / "1_LogitScore/config.json", {"true_token_id": 9805, "false_token_id": 4607})
+    write(folder / "1_LogitScore/config.json", {"true_token_id": TRUE_TOKEN, "false_token_id": FALSE_TOKEN})
     method = {"method": "forward", "method_output_name": "logits"}
     inputs = {"text": method, "message": method | {"format": "flat"}}
     write(
