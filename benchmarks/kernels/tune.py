@@ -15,6 +15,7 @@ from types import ModuleType
 
 import torch
 
+from benchmarks.support.turns import await_turn
 from lazyengine.host.gpu import expected_capability
 from lazyengine_kernels.attention import decode as decode_attention
 from lazyengine_kernels.attention import prefill as prefill_attention
@@ -177,7 +178,8 @@ def compile_on_every_core(recorder: Recorder) -> dict[Variant, Binary]:
 
 
 def microseconds(gpu: CudaLauncher, case: Case) -> float:
-    case.work(gpu, "cuda", 0)
+    for number in range(LAUNCHES):  # inputs are made on first use, which a capture does not allow
+        case.work(gpu, "cuda", number)
     replay = gpu.capture(lambda: [case.work(gpu, "cuda", number) for number in range(LAUNCHES)])
     times = []
     for _ in range(4):
@@ -200,22 +202,30 @@ def each_tile(case: Case) -> Iterator[tuple]:
         yield tile
 
 
-if __name__ == "__main__":
-    CASES = list(cases(sys.argv[1:] or ["matvec", "matmul", "prefill", "decode"]))
-    recorder = Recorder(TARGET)
-    for case in CASES:
-        for _ in each_tile(case):
-            case.work(recorder, "meta", 0)
+def compile_and_start(recorder: Recorder) -> CudaLauncher:
     binaries = compile_on_every_core(recorder)
-    noise("cuda")
-    gpu = CudaLauncher(
+    await_turn()
+    torch.zeros(1, device="cuda")
+    return CudaLauncher(
         Driver(), 0, TARGET, torch.cuda.get_device_properties().multi_processor_count, binaries
     )
-    for case in CASES:
+
+
+def compare_tiles(cases: list[Case]) -> None:
+    recorder = Recorder(TARGET)
+    for case in cases:
+        for _ in each_tile(case):
+            case.work(recorder, "meta", 0)
+    gpu = compile_and_start(recorder)
+    for case in cases:
         results = []
         for tile in each_tile(case):
             try:
                 results.append((round(microseconds(gpu, case), 1), tuple(tile)))
-            except RuntimeError as error:  # it needs more shared memory than there is
-                print(case.label, tile, error, file=sys.stderr)
+            except (RuntimeError, AssertionError) as error:  # it needs more shared memory or scratch
+                print(case.label, tile, repr(error), file=sys.stderr)
         print(f"{case.label}:", *(f"{time} {tile}" for time, tile in sorted(results)), sep="  ", flush=True)
+
+
+if __name__ == "__main__":
+    compare_tiles(list(cases(sys.argv[1:] or ["matvec", "matmul", "prefill", "decode"])))

@@ -20,11 +20,10 @@ from benchmarks.kernels.tune import (
     TARGET,
     Case,
     activations,
-    compile_on_every_core,
+    compile_and_start,
     each_tile,
     microseconds,
 )
-from benchmarks.support.turns import await_turn
 from lazyengine_kernels.fp8 import matmul as fp8_matmul
 from lazyengine_kernels.fp8 import quantize as fp8_quantize
 from lazyengine_kernels.fp8.quantize import Fp8Rows
@@ -34,7 +33,6 @@ from lazyengine_kernels.packing.layout import PackedLayout
 from lazyengine_kernels.quant import matmul as quant_matmul
 from lazyengine_kernels.quant import unpack
 from lazyengine_kernels.runtime.cuda_launcher import CudaLauncher
-from lazyengine_kernels.runtime.driver import Driver
 from lazyengine_kernels.runtime.launcher import Launcher, Recorder
 
 NAMES = [name for name in MATRICES if name.startswith("8b")]
@@ -148,10 +146,6 @@ if __name__ == "__main__":
         before.work(recorder, "meta", 0)
         for _ in each_tile(after):
             after.work(recorder, "meta", 0)
-    binaries = compile_on_every_core(recorder)
-    await_turn()
-    torch.zeros(1, device="cuda")
-    multiprocessors = torch.cuda.get_device_properties().multi_processor_count
-    gpu = CudaLauncher(Driver(), 0, TARGET, multiprocessors, binaries)
+    gpu = compile_and_start(recorder)
     for case in CASES:
         report(gpu, *case)
