@@ -14,6 +14,7 @@ from lazyengine.models.workspace import ForwardBatch, NamedWeights, OutputProjec
 from lazyengine_kernels.attention.paging import LayerCache, Pages
 from lazyengine_kernels.attention.rope_and_store import HeadLayout
 from lazyengine_kernels.deltanet.common import DeltaShape, Recurrence
+from lazyengine_kernels.deltanet.prefill import terms_width
 from lazyengine_kernels.pointwise.activation import SIGMOID, SILU
 from lazyengine_kernels.pointwise.rms_norm import Norm
 
@@ -128,6 +129,7 @@ class DeltaMixer(Mixer):
         self._head_norm = weights.norm("head_norm")
         self._convolved = work.reserve("convolved", shape.channels)
         self._recalled = work.reserve("recalled", shape.values)
+        self._terms = work.reserve("activations", terms_width(shape), work.dtype)
 
     def _room_for_qkv(self, batch: ForwardBatch) -> Tensor:
         if batch.log is None:
@@ -145,7 +147,8 @@ class DeltaMixer(Mixer):
             if sequences.decodes:
                 ops.decode_delta(recalled, convolved, qkv, self._layer, sequences, pages)
             if sequences.longest > 1:
-                ops.prefill_delta(recalled, convolved, qkv, self._layer, sequences, pages)
+                terms = self._work[self._terms]
+                ops.prefill_delta(recalled, terms, convolved, qkv, self._layer, sequences, pages)
         else:
             updates = batch.log.updates[self._layer.number, : len(qkv)]
             ops.verify_delta(recalled, updates, convolved, qkv, self._layer, sequences, pages)

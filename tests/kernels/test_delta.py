@@ -5,6 +5,7 @@ import torch
 
 from lazyengine_kernels.attention.paging import Pages, SequenceBatch
 from lazyengine_kernels.deltanet.common import DeltaShape, Recurrence
+from lazyengine_kernels.deltanet.prefill import terms_width
 
 # A sequence's length, its new tokens, and whether it writes the page that it reads.
 SPANS = [
@@ -15,6 +16,7 @@ SPANS = [
     (7, 2, True),
     (19, 19, True),
     (104, 40, False),
+    (210, 150, True),
 ]
 
 
@@ -27,8 +29,6 @@ SPANS = [
     ],
 )
 def test_a_deltanet_layer(bench, shape, alike):
-    if bench.device == "cpu" and bench.dtype != torch.float32:
-        pytest.skip("only the filters have the type under test")
     lengths, news, _ = zip(*SPANS, strict=True)
     tokens, single = sum(news), torch.float32
     projected = bench.randn(tokens, shape.projected, dtype=single)
@@ -55,13 +55,12 @@ def test_a_deltanet_layer(bench, shape, alike):
         mixed, out = (bench.poisoned(tokens, width, dtype=single) for width in (shape.channels, shape.values))
         ops.conv1d(mixed, projected, layer, *step)
         ops.decode_delta(out, mixed, projected, layer, *step)
-        ops.prefill_delta(out, mixed, projected, layer, *step)
+        ops.prefill_delta(out, bench.poisoned(tokens, terms_width(shape)), mixed, projected, layer, *step)
         written = slab[~slab[:, :, 0].isnan()]
         matrices, tails = written[:, : shape.matrices], written[:, shape.matrices : used]
         results.append((slab.isnan(), mixed, tails, matrices, out.view(1, -1), out[: news.count(1)]))
     assert torch.equal(results[0][0], results[1][0])
-    # A GPU's matmuls take operands of ten bits, rounded down. The interpreter's take them whole.
-    matmuls = single if bench.device == "cpu" else torch.bfloat16
+    matmuls = bench.dtype
     names = {"mixed": single, "tails": single, "matrices": matmuls, "out": matmuls, "decoded": single}
     for (name, precision), actual, expected in zip(
         names.items(), results[0][1:], results[1][1:], strict=True

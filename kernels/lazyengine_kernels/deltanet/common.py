@@ -42,6 +42,10 @@ class DeltaShape:
         return self.value_heads * self.value_size
 
     @property
+    def padded_key_size(self) -> int:
+        return max(16, power_of_two(self.key_size))
+
+    @property
     def channels(self) -> int:
         return 2 * self.key_heads * self.key_size + self.values
 
@@ -95,7 +99,7 @@ class Recurrence(NamedTuple):
             "VALUE": shape.value_size,
             "CHANNELS": shape.channels,
             "ROW": shape.projected,
-            "PADDED": max(16, power_of_two(shape.key_size)),
+            "PADDED": shape.padded_key_size,
             "UNIT": UNIT,
         }
 

@@ -1,27 +1,52 @@
 """The gated delta rule for the sequences of a step that have several new tokens, a chunk at a time.
 
-Within a chunk, what each token writes depends linearly on what the earlier ones wrote. Solving that
-triangular system turns the recurrence into matmuls (Yang, Kautz and Hatamizadeh, "Gated Delta
-Networks", 2024). The matmuls take their operands as TF32, and the state is accumulated in fp32.
+One kernel prepares every chunk (chunks.py), and the one here carries the state through them. The matmuls
+take their operands in the type of ``terms``, and the state is accumulated in fp32.
 """
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from torch import Tensor
 
 from lazyengine_kernels.attention.paging import SequenceBatch
-from lazyengine_kernels.deltanet.common import Recurrence, locate, reference_delta_rule, softplus
+from lazyengine_kernels.deltanet.chunks import _delta_chunks, log_decays
+from lazyengine_kernels.deltanet.common import DeltaShape, Recurrence, locate, reference_delta_rule
 from lazyengine_kernels.runtime.language import cdiv, jit, pdl_wait, tl
-from lazyengine_kernels.runtime.launcher import Launcher
+from lazyengine_kernels.runtime.launcher import Launcher, Target
 
 MAX_KEY_SIZE = 128
-# These give the largest tile that stays in registers at MAX_KEY_SIZE.
-_LEVELS = 4  # a chunk has 2 ** _LEVELS tokens
-_VALUES = 16  # rows of a head's state for each program
+
+
+class DeltaTile(NamedTuple):
+    chunk: int  # tokens
+    chunk_warps: int
+    values: int  # rows of a head's state for each program
+    warps: int
+    stages: int
+
+
+_MAX_CHUNK = 64
+
+
+def choose_tile(target: Target) -> DeltaTile:
+    return DeltaTile(32, 4, 32, 2, 3)
+
+
+def terms_width(shape: DeltaShape) -> int:
+    """The elements of ``terms`` that each token needs."""
+    return shape.value_heads * (3 * shape.padded_key_size + _MAX_CHUNK)
 
 
 def reference(
-    out: Tensor, convolved: Tensor, projected: Tensor, layer: Recurrence, batch: SequenceBatch, pages: Tensor
+    out: Tensor,
+    terms: Tensor,
+    convolved: Tensor,
+    projected: Tensor,
+    layer: Recurrence,
+    batch: SequenceBatch,
+    pages: Tensor,
 ) -> None:
     reference_delta_rule(
         out, convolved, projected, layer, batch, pages, range(batch.decodes, len(batch.lengths))
@@ -31,44 +56,43 @@ def reference(
 def launch(
     launcher: Launcher,
     out: Tensor,
+    terms: Tensor,
     convolved: Tensor,
     projected: Tensor,
     layer: Recurrence,
     batch: SequenceBatch,
     pages: Tensor,
 ) -> None:
+    """``terms`` is memory to work in."""
+    shape = layer.shape
+    tile = choose_tile(launcher.target)
+    sequences = len(batch.lengths) - batch.decodes
+    launcher(
+        _delta_chunks,
+        (shape.value_heads, cdiv(batch.longest, tile.chunk), sequences),
+        *(out, terms, convolved, projected, layer.rates, batch.starts, batch.decodes),
+        **layer.constants(),
+        V=shape.padded_key_size,
+        C=tile.chunk,
+        LEVELS=tile.chunk.bit_length() - 1,
+        num_warps=tile.chunk_warps,
+    )
     launcher(
         _prefill_delta,
-        (cdiv(layer.shape.value_size, _VALUES), layer.shape.value_heads, len(batch.lengths) - batch.decodes),
-        *(out, convolved, projected, layer.rates, *layer.arguments(batch, pages), batch.decodes),
+        (cdiv(shape.value_size, tile.values), shape.value_heads, sequences),
+        *(out, terms, projected, layer.rates, *layer.arguments(batch, pages), batch.decodes),
         **layer.constants(),
-        V=_VALUES,
-        C=1 << _LEVELS,
-        LEVELS=_LEVELS,
-        num_warps=2,
-        num_stages=1,
+        V=tile.values,
+        C=tile.chunk,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
     )
-
-
-@jit
-def _invert(upper: tl.tensor, C: tl.constexpr, LEVELS: tl.constexpr) -> tl.tensor:
-    """The inverse of the identity plus a strictly upper triangle, from diagonal blocks that double in size.
-
-    Every intermediate value is an entry of the result. A power series would instead subtract huge terms
-    from one another when keys repeat.
-    """
-    i, j = tl.arange(0, C)[:, None], tl.arange(0, C)[None, :]
-    inverse = tl.where(i == j, 1.0, tl.where((i ^ j) == 1, -upper, 0.0))
-    for level in tl.static_range(1, LEVELS):
-        corners = tl.where((i ^ j) >> level == 1, upper, 0.0)
-        inverse -= tl.dot(tl.dot(inverse, corners), inverse)
-    return inverse
 
 
 @jit
 def _prefill_delta(
     out: tl.tensor,
-    convolved: tl.tensor,
+    terms: tl.tensor,
     projected: tl.tensor,
     rates: tl.tensor,
     states: tl.tensor,
@@ -89,10 +113,10 @@ def _prefill_delta(
     UNIT: tl.constexpr,
     V: tl.constexpr,
     C: tl.constexpr,
-    LEVELS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    pdl_wait(PDL)
+    """It computes the transposes of chunks.py's formulas, so that the state never leaves its registers."""
+    DTYPE: tl.constexpr = terms.dtype.element_ty
     row, count, past, before, after = locate(
         states, layer, lengths, starts, tables, addresses, pages, first_sequence + tl.program_id(2), UNIT
     )
@@ -102,42 +126,22 @@ def _prefill_delta(
     k = tl.arange(0, PADDED)[None, :]
     cell = (head * VALUE + v) * KEY + k
     inside = (v < VALUE) & (k < KEY)
+    pdl_wait(PDL)
     state = tl.load(before + cell, inside & (v < VALUE * tl.minimum(past, 1)), other=0.0)
-    rate = tl.exp(tl.load(rates + head))
-    bias = tl.load(rates + HEADS + head)
-
-    # In the [C, C] matrices a row is an earlier token and a column a later one.
     for start in range(0, count, C):
         token = row + start + c
         real = start + c < count
-        source = convolved + token[:, None] * CHANNELS + head // (HEADS // KEY_HEADS) * KEY + k
-        queries = tl.load(source, real[:, None] & (k < KEY), other=0.0)
-        keys = tl.load(source + KEY_HEADS * KEY, real[:, None] & (k < KEY), other=0.0)
-        column = head * VALUE + v
+        source = terms + (token[:, None] * HEADS + head) * (3 * PADDED + C)
+        erasers = tl.load(source + k, real[:, None], other=0.0)
+        queries = tl.load(source + PADDED + k, real[:, None], other=0.0)
+        keys = tl.load(source + 2 * PADDED + k, real[:, None], other=0.0)
+        scores = tl.load(source + 3 * PADDED + c[None, :], real[:, None], other=0.0)
+        place = out + (token[None, :] * HEADS + head) * VALUE + v
         present = real[None, :] & (v < VALUE)
-        values = tl.load(
-            convolved + token[None, :] * CHANNELS + 2 * KEY_HEADS * KEY + column, present, other=0.0
-        )
-        scalars = projected + (token + 1) * ROW - 2 * HEADS + head
-        strengths = tl.sigmoid(tl.load(scalars, real, other=0.0))[None, :]
-        log_decays = tl.where(real, -rate * softplus(tl.load(scalars + HEADS, real, other=0.0) + bias), 0.0)
-        queries *= tl.rsqrt((tl.sum(queries * queries, 1) + 1e-6) * KEY)[:, None]
-        keys *= tl.rsqrt(tl.sum(keys * keys, 1) + 1e-6)[:, None]
-
-        # How much of the old state remains at each token, and how much of one token's write at a later one.
-        log_remaining = tl.cumsum(log_decays, 0)
-        log_chunk_decay = tl.min(log_remaining, 0)
-        remaining = tl.exp(log_remaining)[None, :]
-        decays = tl.exp(tl.minimum(log_remaining[None, :] - log_remaining[:, None], 0.0))
-        key_overlaps = tl.where(
-            c[:, None] < c[None, :], tl.dot(keys, tl.trans(keys)) * decays * strengths, 0.0
-        )
-        errors = (values - tl.dot(state, tl.trans(keys)) * remaining) * strengths
-        writes = tl.dot(errors, _invert(key_overlaps, C, LEVELS))
-        scores = tl.where(c[:, None] <= c[None, :], tl.dot(keys, tl.trans(queries)) * decays, 0.0)
-        results = tl.dot(writes, scores, tl.dot(state, tl.trans(queries)) * remaining)
-        tl.store(out + token[None, :] * (HEADS * VALUE) + column, results, present)
-        state = tl.dot(
-            writes * tl.exp(log_chunk_decay - log_remaining)[None, :], keys, state * tl.exp(log_chunk_decay)
-        )
+        steps = projected + (token + 1) * ROW - HEADS + head
+        decay = tl.exp(tl.sum(log_decays(steps, real, rates + head, HEADS), 0))
+        rounded = state.to(DTYPE)
+        writes = (tl.load(place, present, other=0.0) - tl.dot(rounded, tl.trans(erasers))).to(DTYPE)
+        tl.store(place, tl.dot(writes, tl.trans(scores), tl.dot(rounded, tl.trans(queries))), present)
+        state = tl.dot(writes, keys, state * decay)
     tl.store(after + cell, state, inside)
