@@ -163,7 +163,7 @@ def test_matmuls_fill_their_own_columns_of_a_wider_result(bench, rows):
     bench.assert_close(out, x.float() @ torch.cat([plain.weight, end.float()]).T)
 
 
-@pytest.mark.parametrize("tokens", [1, 7, 130])
+@pytest.mark.parametrize("tokens", [1, 7, 13, 130])
 @pytest.mark.parametrize(("bits", "group"), [(4, 32), (4, 16), (8, 64)])
 def test_experts(bench, tokens, bits, group):
     count, top_k, hidden, size, single = 4, 3, 160, 96, torch.float32

@@ -14,9 +14,10 @@ from torch import Tensor
 
 from lazyengine_kernels.linear import matmul
 from lazyengine_kernels.linear.matmul import Linear, MatmulTile
+from lazyengine_kernels.moe import matmul_few_tokens
+from lazyengine_kernels.moe.matmul_few_tokens import store_pairs
 from lazyengine_kernels.moe.route import Routes
 from lazyengine_kernels.packing.dequant import plane_shifts
-from lazyengine_kernels.pointwise.activation import activate
 from lazyengine_kernels.quant.matmul import quant_tile_sums
 from lazyengine_kernels.runtime.language import cdiv, jit, pdl_wait, power_of_two, tl
 from lazyengine_kernels.runtime.launcher import Launcher, Target
@@ -72,48 +73,47 @@ def launch(
     accumulate: bool = False,
 ) -> None:
     tokens, top_k = routes.experts.shape
-    count = len(experts.down.weight)
-    pairs = tokens * top_k
     hidden = out.shape[1]
-    tile = choose_tile(launcher.target, power_of_two(tokens) * top_k / count)
-    launcher(
-        _moe_list_pairs,
-        (count,),
-        scratch.lists,
-        routes.experts,
-        tokens,
-        EXPERTS=count,
-        TOP_K=top_k,
-        BLOCK=_BLOCK,
-    )
-    for result, source, linear in (
-        (scratch.activations, x, experts.gate_up),
-        (scratch.results, scratch.activations, experts.down),
-    ):
-        weight = linear.weight
-        activation = linear.activation
-        # Each list may end in a tile that is not full.
-        grid = (cdiv(weight.shape[1], tile.n), min(count, pairs) + pairs // tile.m)
-        launcher(
-            _moe_matmul,
-            grid,
-            *(result, source, weight, scratch.lists, tokens),
-            EXPERTS=count,
-            PADDED=power_of_two(count),
-            OUTPUTS=weight.shape[1],
-            INPUTS=linear.inputs,
-            PACKING=linear.packing and linear.packing.constants(launcher.target),
-            PAIRS_PER_ROW=top_k if activation else 1,
-            ACTIVATION=activation,
-            M=tile.m,
-            N=tile.n,
-            K=tile.k,
-            num_warps=tile.warps,
-            num_stages=tile.stages,
-        )
+    both = ((scratch.activations, x, experts.gate_up), (scratch.results, scratch.activations, experts.down))
+    is_packed = all(linear.packing is not None for linear in experts)
+    if is_packed and tokens <= matmul_few_tokens.MAX_TOKENS and x.element_size() == 2:
+        for result, source, linear in both:
+            matmul_few_tokens.launch(launcher, result, source, linear, routes.experts)
+    else:
+        count = len(experts.down.weight)
+        constants = {"EXPERTS": count, "TOP_K": top_k, "BLOCK": _BLOCK}
+        launcher(_moe_list_pairs, (count,), scratch.lists, routes.experts, tokens, **constants)
+        for result, source, linear in both:
+            _launch_listed(launcher, result, source, linear, scratch.lists, top_k)
     constants = {"WIDTH": hidden, "TOP_K": top_k, "ACCUMULATE": accumulate, "BLOCK": _BLOCK}
     launcher(
         _moe_sum_pairs, (tokens, cdiv(hidden, _BLOCK)), out, scratch.results, routes.topk_weights, **constants
+    )
+
+
+def _launch_listed(
+    launcher: Launcher, out: Tensor, x: Tensor, linear: Linear, lists: Tensor, top_k: int
+) -> None:
+    tokens = len(x)
+    count, outputs, _ = linear.weight.shape
+    pairs = tokens * top_k
+    tile = choose_tile(launcher.target, power_of_two(tokens) * top_k / count)
+    launcher(
+        _moe_matmul,
+        (cdiv(outputs, tile.n), min(count, pairs) + pairs // tile.m),  # each list may end in a part of a tile
+        *(out, x, linear.weight, lists, tokens),
+        EXPERTS=count,
+        PADDED=power_of_two(count),
+        OUTPUTS=outputs,
+        INPUTS=linear.inputs,
+        PACKING=linear.packing and linear.packing.constants(launcher.target),
+        PAIRS_PER_ROW=top_k if linear.activation else 1,
+        ACTIVATION=linear.activation,
+        M=tile.m,
+        N=tile.n,
+        K=tile.k,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
     )
 
 
@@ -186,15 +186,7 @@ def _moe_matmul(
             N,
             K,
         )
-
-    pair = pairs[:, None]
-    if ACTIVATION:
-        gate, up = tl.split(tl.reshape(total, (M, N // 2, 2)))
-        column = (tl.program_id(0) * (N // 2) + tl.arange(0, N // 2))[None, :]
-        wanted = listed[:, None] & (column < OUTPUTS // 2)
-        tl.store(out + pair * (OUTPUTS // 2) + column, activate(gate, ACTIVATION) * up, wanted)
-    else:
-        tl.store(out + pair * OUTPUTS + n[None, :], total, listed[:, None] & (n < OUTPUTS)[None, :])
+    store_pairs(total, out, pairs, listed, OUTPUTS, ACTIVATION)
 
 
 @jit

@@ -93,20 +93,13 @@ def launch(launcher: Launcher, out: Tensor, x: Tensor, linear: Linear, accumulat
 
 @jit
 def _fetch_octets(
-    x: tl.tensor,
-    count: tl.tensor,
-    quad: tl.tensor,
-    pieces: tl.tuple,
-    start: tl.tensor,
-    PACKING: tl.constexpr,
-    OCTETS: tl.constexpr,
+    xs: tl.tuple, lives: tl.tuple, pieces: tl.tuple, start: tl.tensor, PACKING: tl.constexpr
 ) -> tl.tuple:
     """``fetch_inputs`` for the quad's row in each octet."""
     fetched: tl.tuple = ()
-    for octet in tl.static_range(OCTETS):
-        m = 8 * octet + quad
-        row = x.to(tl.pointer_type(tl.uint32)) + m * (PACKING.inputs // 2)
-        fetched += (fetch_inputs(row, m < count, pieces, start, PACKING),)
+    for octet in tl.static_range(len(xs)):
+        row = xs[octet].to(tl.pointer_type(tl.uint32))
+        fetched += (fetch_inputs(row, lives[octet], pieces, start, PACKING),)
     return fetched
 
 
@@ -142,24 +135,23 @@ def _total(sums: tl.tuple, OCTETS: tl.constexpr, N: tl.constexpr, WARPS: tl.cons
 
 
 @jit
-def _quant_matmul_few_rows(
-    out: tl.tensor,
-    x: tl.tensor,
+def few_rows_sums(
+    x_rows: tl.tuple,
+    lives: tl.tuple,
     weight: tl.tensor,
-    bias: tl.tensor,
-    count: tl.tensor,
     OUTPUTS: tl.constexpr,
-    WIDTH: tl.constexpr,
     PACKING: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-    ACCUMULATE: tl.constexpr,
-    OCTETS: tl.constexpr,
     N: tl.constexpr,
     WARPS: tl.constexpr,
     DEPTH: tl.constexpr,
     PDL: tl.constexpr,
-) -> None:
-    DTYPE: tl.constexpr = x.dtype.element_ty
+) -> tl.tensor:
+    """The sums for the N outputs that the grid's first axis gives, as [rows of x, outputs].
+
+    For each octet, ``x_rows`` points each thread at its quad's row, if that ``lives``. It calls ``pdl_wait``.
+    """
+    DTYPE: tl.constexpr = x_rows[0].dtype.element_ty
+    OCTETS: tl.constexpr = len(x_rows)
     PIECES: tl.constexpr = PACKING.inputs // (32 if PACKING.planes == 4 else 16)
     ROWS: tl.constexpr = N // 8
     STEP: tl.constexpr = 4 * WARPS * DEPTH
@@ -179,18 +171,45 @@ def _quant_matmul_few_rows(
     outputs = tl.minimum(tl.program_id(0) * N + tl.arange(0, N), OUTPUTS - 1).to(tl.int64)
     row_scales = fetch_row_scales(weight + outputs[None, :] * PACKING.stride, PACKING)
     pdl_wait(PDL)
-    next_xs = _fetch_octets(x, count, quad, pieces, 0, PACKING, OCTETS)
+    next_xs = _fetch_octets(x_rows, lives, pieces, 0, PACKING)
     zero = tl.zeros(thread.shape, tl.float32)
     sums: tl.tuple = ()
     for _ in tl.static_range(N // 16 * OCTETS):
         sums += ((zero, zero, zero, zero),)
     for start in range(0, PIECES, STEP):
         weights, xs = next_weights, next_xs
-        next_xs = _fetch_octets(x, count, quad, pieces, start + STEP, PACKING, OCTETS)
+        next_xs = _fetch_octets(x_rows, lives, pieces, start + STEP, PACKING)
         next_weights = fetch_weights(rows, first_words, pieces, start + STEP, PACKING)
         # Always true. Without a branch here, ptxas saves registers by moving the loads to the end.
         if start >= tl.program_id(2):
             sums = _multiply(sums, weights, xs, PACKING, DTYPE)
-    total = _total(sums, OCTETS, N, WARPS) * row_scales
+    return _total(sums, OCTETS, N, WARPS) * row_scales
+
+
+@jit
+def _quant_matmul_few_rows(
+    out: tl.tensor,
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    count: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PACKING: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    ACCUMULATE: tl.constexpr,
+    OCTETS: tl.constexpr,
+    N: tl.constexpr,
+    WARPS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    x_rows: tl.tuple = ()
+    lives: tl.tuple = ()
+    for octet in tl.static_range(OCTETS):
+        m = 8 * octet + tl.arange(0, 32 * WARPS) // 4 % 8
+        x_rows += (x + m * PACKING.inputs,)
+        lives += (m < count,)
+    total = few_rows_sums(x_rows, lives, weight, OUTPUTS, PACKING, N, WARPS, DEPTH, PDL)
     M: tl.constexpr = 8 * OCTETS
     epilogue(total, 0, tl.program_id(0), out, bias, count, OUTPUTS, WIDTH, ACTIVATION, ACCUMULATE, M, N)
