@@ -60,12 +60,14 @@ class GraphBatch:
             raise CannotCapture("its config has a sliding window, which only its cache applies")
         if unknown := batch.changing_inputs - {self._mask, *caches, *_POSITIONS, *_TOKEN_TYPES}:
             raise CannotCapture(f"its input {min(unknown)} changes at each step")
+        self._positions = {name: inputs[name].clone() for name in _POSITIONS if inputs.get(name) is not None}
         shape = (len(slots), self._length + 1)
-        if prefix and inputs.get(self._mask) is None:  # BART would make one as long as the cache says
+        # Given no mask, BART and BLOOM make one as long as the cache says, which they read on the host.
+        asks_the_cache = prefix or (self._cache.place_bytes and not self._positions)
+        if asks_the_cache and inputs.get(self._mask) is None:
             inputs[self._mask] = self._slots.new_ones(shape)
         if inputs.get(self._mask) is not None and getattr(inputs[self._mask], "shape", None) != shape:
             raise CannotCapture("its attention mask is not one of padding")
-        self._positions = {name: inputs[name].clone() for name in _POSITIONS if inputs.get(name) is not None}
         self._has_experts = any(hasattr(part, "num_experts") for part in self._module.modules())
         self.logits = torch.empty_like(batch.decoded)
         self._replay: Callable[[], None] | None = None
