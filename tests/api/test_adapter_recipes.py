@@ -191,9 +191,11 @@ def test_quantization_comes_after_every_change(tmp_path, quantization):
     family, settings = FAMILIES["qwen3-moe"]
     settings = settings | TIED | {"hidden_size": 64, "moe_intermediate_size": 32}
     adapted = train(tmp_path, family, settings, 310, modules_to_save=TABLES)
-    for weight in adapted.parameters():  # so that no sum is rounded, in whatever order it is taken
-        if weight.requires_grad:
-            weight.data = (weight.data * 64).round() / 64
+    # On a coarse grid no sum is rounded, in whatever order it is taken.
+    for weight in adapted.parameters():
+        weight.data = (weight.data * 64).round() / 64
+    base = tmp_path / "base" / "model.safetensors"
+    save_file({name: (weight * 64).round() / 64 for name, weight in load_file(base).items()}, base)
     adapted.save_pretrained(tmp_path / "adapter")
     merged = copy.deepcopy(adapted).merge_and_unload()
     merged.config.tie_word_embeddings = False
