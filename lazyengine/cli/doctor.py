@@ -129,7 +129,7 @@ def _describe(backend: Backend, config: EngineConfig, quantization: str | None) 
     dtype = str(config.dtype).removeprefix("torch.")
     precision = quantization or dtype
     if quantization_settings(hf_config):
-        kept = "its quantised form, or more if its maker left some layers out"
+        kept = "its quantised form, going by its config"
         precision = kept if backend.name == "native" else f"{dtype}, widened from FP8"
     size = backend.footprint(config).weight_bytes
     return f"{backend.source.name}: {hf_config['model_type']}, {_gib(size)} in {precision}"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -64,9 +64,13 @@ def with_small_head(spec: ModelSpec) -> ModelSpec:
     return replace(spec, packings={**spec.packings, **_pack(spec, {"head": _INT4}.get).packings})
 
 
-def assuming(spec: ModelSpec, scheme: QuantScheme) -> ModelSpec:
+def assuming(spec: ModelSpec, scheme: QuantScheme, left_out: Container[str] = ()) -> ModelSpec:
     """The spec as most checkpoints of a scheme would make it, for when the tensors are not at hand."""
-    return _pack(spec, dict.fromkeys(_PROJECTIONS, scheme).get)
+    packings = dict(_pack(spec, dict.fromkeys(_PROJECTIONS, scheme).get).packings)
+    for weight in list_matrices(spec, _PROJECTIONS):
+        if all(name.removesuffix(".weight") in left_out for name, _ in weight.parts):
+            packings.pop(weight.name, None)
+    return replace(spec, packings=packings)
 
 
 def as_stored(spec: ModelSpec, stored: dict[str, TensorOnDisk]) -> ModelSpec:

@@ -47,6 +47,7 @@ from lazyengine.weights.lora import Adapter
 from lazyengine.weights.merge_plan import plan_merge
 from lazyengine.weights.pooling_spec import PoolingSpec
 from lazyengine.weights.quant.config import recognise
+from lazyengine.weights.quant.left_out import LeftOut
 from lazyengine.weights.tensors import TensorOnDisk
 from lazyengine_kernels.attention.paging import PAGE
 
@@ -92,13 +93,17 @@ class NativeBackend(Backend):
         if adapter is not None:
             resized = plan_merge(adapter, outline(spec, self._tower)).vocabulary
             spec = replace(spec, vocabulary=resized or spec.vocabulary)
-        self._spec = spec if self._format is None else assuming(spec, self._format.scheme)
+        self._spec = self._as_announced(spec)
         pooled_size = (
             0 if pooling is None else spec.hidden if pooling.modes else len(pooling.score_tokens) or 1
         )
         self.traits = ModelTraits(
             spec.vocabulary, spec.max_positions, why_no_images, pooling=pooling, pooled_size=pooled_size
         )
+
+    def _as_announced(self, spec: ModelSpec) -> ModelSpec:
+        """Quantised as config.json says. The tensors have the last word."""
+        return spec if self._format is None else assuming(spec, self._format.scheme, LeftOut(self._hf_config))
 
     def _find_tower(self, hf_config: dict[str, Any]) -> str:
         """It returns why the model takes no images, should that be so."""
@@ -119,8 +124,7 @@ class NativeBackend(Backend):
         return TEXT_MODEL
 
     def enable_lora(self) -> None:
-        spec = with_shared_experts_apart(self._spec)
-        self._spec = spec if self._format is None else assuming(spec, self._format.scheme)
+        self._spec = self._as_announced(with_shared_experts_apart(self._spec))
 
     def quantize(self, quantization: object) -> None:
         """Apply our preset of that name, or check that the checkpoint already is what it says."""
@@ -184,7 +188,7 @@ class NativeBackend(Backend):
             weight_bytes=WeightLayout(sizes.weights).size + tower_bytes,
             longest_sequence=lambda room: sizes.longest_sequence(room - workspace_bytes(sizes)),
             saves_blocks=self.traits.generates,
-            can_quantize=not self._spec.packings,
+            can_quantize=self._format is None and not self._spec.packings,
             image_bytes=tower_bytes,
         )
 
