@@ -60,7 +60,7 @@ SQUARE = [
 ]
 SQUARE += [(128, 128, 64, 8, 6), (128, 128, 64, 4, 3), (128, 256, 64, 8, 4), (256, 128, 64, 8, 4)]
 PERSISTENT = [(128, 64, 128, 8, 4), (64, 128, 128, 4, 4), (128, 128, 64, 8, 5), (128, 128, 128, 8, 3)]
-PERSISTENT += [(128, 256, 64, 8, 3), (128, 256, 64, 8, 4), (256, 128, 64, 8, 3)]
+PERSISTENT += [(128, 256, 64, 8, 3), (128, 256, 64, 8, 4), (256, 128, 64, 8, 3), (128, 64, 128, 4, 4)]
 
 
 @dataclass
@@ -143,17 +143,19 @@ def cases(kinds: list[str]) -> Iterator[Case]:
             ]
             tiles += [matmul.MatmulTile(*s, persistent=True) for s in PERSISTENT if rows >= 128]
             yield Case(f"{name} x{rows}", matmul, tiles, partial(run_linear, name, rows))
-    for size in (64, 128):
+    for size in (64, 128, 256):
         if "prefill" in kinds:
+            keys = (32, 64) if size > 128 else (64,)
             tiles = [
-                prefill_attention.PrefillTile(m, 64, w, s)
-                for m, w in ((64, 4), (128, 4), (128, 8))
-                for s in (2, 3, 5, 7)
+                prefill_attention.PrefillTile(m, n, warps, stages, registers)
+                for m, warps, registers in ((64, 4, 255), (128, 4, 255), (128, 8, 255), (128, 8, 128))
+                for n, stages in itertools.product(keys, (2, 3, 5, 7))
+                if size <= 128 or m * size // warps <= 4096 < 32 * registers  # the sums fit the registers
             ]
             for length, new in ((512, 512), (8192, 4096)):
                 work = partial(attention, prefill_attention, size, 1, length, new)
                 yield Case(f"prefill {new} of {length}, head {size}", prefill_attention, tiles, work)
-        if "decode" in kinds:
+        if "decode" in kinds and size <= 128:
             tiles = list(
                 itertools.starmap(
                     decode_attention.DecodeTile, itertools.product((32, 64), (2, 4), (2, 3, 5), (1, 2, 4))

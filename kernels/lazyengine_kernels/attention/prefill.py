@@ -22,6 +22,7 @@ class PrefillTile(NamedTuple):
     n: int  # keys at a time
     warps: int
     stages: int
+    registers: int = 255  # at most, for each thread
 
 
 _WIDE = PrefillTile(32, 16, 8, 2)  # heads of up to 512 within 99 KiB of shared memory
@@ -32,13 +33,16 @@ def reference(out: Tensor, qkv: Tensor, layer: LayerCache, batch: SequenceBatch)
 
 
 def choose_tile(target: Target, head_size: int) -> PrefillTile:
-    """Hopper's was measured on an H200 by benchmarks/kernels/tune.py.
+    """Hopper's were measured on an H200 by benchmarks/kernels/tune.py.
 
     The others are chosen to fit 99 KiB of shared memory.
     """
+    if not target.hopper_tiles:
+        return PrefillTile(64, 32, 4, 2) if head_size > 128 else PrefillTile(64, 64, 4, 3)
     if head_size > 128:
-        return PrefillTile(64, 32, 4, 2)
-    return PrefillTile(128, 64, 8, 5) if target.hopper_tiles else PrefillTile(64, 64, 4, 3)
+        return PrefillTile(128, 32, 8, 5)
+    # With half the registers, two programs share a multiprocessor.
+    return PrefillTile(128, 64, 8, 3 if head_size > 64 else 5, registers=128)
 
 
 def launch(launcher: Launcher, out: Tensor, qkv: Tensor, layer: LayerCache, batch: SequenceBatch) -> None:
@@ -54,6 +58,7 @@ def launch(launcher: Launcher, out: Tensor, qkv: Tensor, layer: LayerCache, batc
         N=tile.n,
         num_warps=tile.warps,
         num_stages=tile.stages,
+        maxnreg=tile.registers,
     )
 
 

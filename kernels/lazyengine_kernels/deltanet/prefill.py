@@ -31,7 +31,8 @@ _MAX_CHUNK = 64
 
 
 def choose_tile(target: Target) -> DeltaTile:
-    return DeltaTile(32, 4, 32, 2, 3)
+    """Measured on an H200 by benchmarks/kernels/tune_delta.py."""
+    return DeltaTile(32, 2, 16, 4, 3)
 
 
 def terms_width(shape: DeltaShape) -> int:

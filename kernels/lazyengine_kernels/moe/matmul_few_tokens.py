@@ -15,11 +15,12 @@ from lazyengine_kernels.quant.matmul_few_rows import FewRowsTile, few_rows_sums
 from lazyengine_kernels.runtime.language import cdiv, jit, pdl_fence, pdl_wait, power_of_two, tl
 from lazyengine_kernels.runtime.launcher import Launcher
 
-MAX_TOKENS = 16
+MAX_TOKENS = 16  # with 32, lists are faster on an H200
 
 
-def choose_tile(outputs: int, packing: PackedLayout) -> FewRowsTile:
-    return FewRowsTile(32, 2, 1, 128)
+def choose_tile(packing: PackedLayout) -> FewRowsTile:
+    """Measured on an H200 by benchmarks/kernels/tune_experts.py."""
+    return FewRowsTile(16, 1, 2, 128) if packing.bits == 8 else FewRowsTile(32, 1, 2, 255)
 
 
 def launch(launcher: Launcher, out: Tensor, x: Tensor, linear: Linear, choices: Tensor) -> None:
@@ -27,7 +28,7 @@ def launch(launcher: Launcher, out: Tensor, x: Tensor, linear: Linear, choices: 
     assert linear.packing is not None
     tokens, top_k = choices.shape
     outputs = linear.weight.shape[1]
-    tile = choose_tile(outputs, linear.packing)
+    tile = choose_tile(linear.packing)
     launcher(
         _moe_matmul_few_tokens,
         (cdiv(outputs, tile.n), tokens * top_k),
