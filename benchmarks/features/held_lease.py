@@ -4,31 +4,21 @@ python -m benchmarks.features.held_lease [8b|1b|tiny]
 """
 
 import sys
-import time
 
-import lazyengine
-from benchmarks.support.bench import Bench
+from benchmarks.support.bench import Bench, first_token_s
 from benchmarks.support.targets import Targets
 from benchmarks.support.turns import await_turn
-from benchmarks.support.workloads import GREEDY, SHORT, prompt
+from benchmarks.support.workloads import GREEDY, SHORT
 
 REPEATS = 9
 MOST_EXTRA_S = 0.015
 
 
-def first_token_s(bench: Bench) -> float:
-    params = lazyengine.SamplingParams(max_tokens=1, **GREEDY)
-    tokens = prompt(SHORT)
-    start = time.perf_counter()
-    arrivals = [time.perf_counter() for chunk in bench.llm.stream([tokens], params) if chunk.token_ids]
-    return arrivals[0] - start
-
-
 def second_call_s(bench: Bench) -> float:
     earlier = len(bench.simulator.leases())
     with bench.llm.lease():
-        first_token_s(bench)
-        seconds = first_token_s(bench)
+        first_token_s(bench.llm, SHORT)
+        seconds = first_token_s(bench.llm, SHORT)
     assert len(bench.simulator.leases()) == earlier + 1
     return seconds
 
@@ -38,7 +28,7 @@ if __name__ == "__main__":
     await_turn()
     bench.warm_calls(1, 1, SHORT, 1, **GREEDY)
     earlier = len(bench.simulator.leases())
-    pairs = [(first_token_s(bench), second_call_s(bench)) for _ in range(REPEATS)]
+    pairs = [(first_token_s(bench.llm, SHORT), second_call_s(bench)) for _ in range(REPEATS)]
     assert not any(lease.cold for lease in bench.simulator.leases()[earlier:])
     warm_s = bench.figures.emit_median("own_lease_first_s", [warm for warm, _ in pairs])
     held_s = bench.figures.emit_median("held_lease_first_s", [held for _, held in pairs])

@@ -5,23 +5,15 @@ python -m benchmarks.features.process_lease [8b|1b|tiny]
 
 import sys
 import tempfile
-import time
 
+from benchmarks.support.bench import first_token_s
 from benchmarks.support.records import Figures
 from benchmarks.support.targets import Targets
 from benchmarks.support.turns import await_turn
-from benchmarks.support.workloads import GREEDY, LONG, SHORT, prompt, write_config
-from lazyengine import LLM, SamplingParams
+from benchmarks.support.workloads import LONG, SHORT, write_config
+from lazyengine import LLM
 
 TARGETS_S = {SHORT: 0.019, LONG: 0.225}  # for the 8B on an H100
-
-
-def first_token_s(llm: LLM, length: int) -> float:
-    params = SamplingParams(max_tokens=1, **GREEDY)
-    tokens = prompt(length)
-    start = time.perf_counter()
-    arrivals = [time.perf_counter() for chunk in llm.stream([tokens], params) if chunk.token_ids]
-    return arrivals[0] - start
 
 
 if __name__ == "__main__":

@@ -61,6 +61,9 @@ SQUARE = [
 SQUARE += [(128, 128, 64, 8, 6), (128, 128, 64, 4, 3), (128, 256, 64, 8, 4), (256, 128, 64, 8, 4)]
 PERSISTENT = [(128, 64, 128, 8, 4), (64, 128, 128, 4, 4), (128, 128, 64, 8, 5), (128, 128, 128, 8, 3)]
 PERSISTENT += [(128, 256, 64, 8, 3), (128, 256, 64, 8, 4), (256, 128, 64, 8, 3), (128, 64, 128, 4, 4)]
+# Prefill attention's queries, warps and registers. A head of 256 leaves room for its sums in only two.
+NARROW_HEADS = [(64, 4, 255), (128, 4, 255), (128, 8, 255), (128, 8, 128)]
+WIDE_HEADS = [(64, 4, 255), (128, 8, 255)]
 
 
 @dataclass
@@ -145,12 +148,11 @@ def cases(kinds: list[str]) -> Iterator[Case]:
             yield Case(f"{name} x{rows}", matmul, tiles, partial(run_linear, name, rows))
     for size in (64, 128, 256):
         if "prefill" in kinds:
-            keys = (32, 64) if size > 128 else (64,)
+            keys, shapes = ((32, 64), WIDE_HEADS) if size > 128 else ((64,), NARROW_HEADS)
             tiles = [
                 prefill_attention.PrefillTile(m, n, warps, stages, registers)
-                for m, warps, registers in ((64, 4, 255), (128, 4, 255), (128, 8, 255), (128, 8, 128))
+                for m, warps, registers in shapes
                 for n, stages in itertools.product(keys, (2, 3, 5, 7))
-                if size <= 128 or m * size // warps <= 4096 < 32 * registers  # the sums fit the registers
             ]
             for length, new in ((512, 512), (8192, 4096)):
                 work = partial(attention, prefill_attention, size, 1, length, new)

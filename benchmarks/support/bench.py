@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import lazyengine
 from benchmarks.support.records import Figures
-from benchmarks.support.workloads import SAMPLED, prompt, write_config
+from benchmarks.support.workloads import GREEDY, SAMPLED, prompt, write_config
 from lazyengine.testing import simulate
 
 
@@ -81,6 +81,14 @@ class Bench:
         self.call([prompt(length) for _ in range(sequences)], [min(answer, 8)] * sequences, **sampling)
         batches = [[prompt(length) for _ in range(sequences)] for _ in range(repeats)]
         return [self.call(batch, [answer] * sequences, **sampling) for batch in batches]
+
+
+def first_token_s(llm: "lazyengine.LLM", length: int) -> float:
+    params = lazyengine.SamplingParams(max_tokens=1, **GREEDY)
+    tokens = prompt(length)
+    start = time.perf_counter()
+    arrivals = [time.perf_counter() for chunk in llm.stream([tokens], params) if chunk.token_ids]
+    return arrivals[0] - start
 
 
 def phases(calls: list[Call]) -> dict[str, float]:
