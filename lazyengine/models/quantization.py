@@ -66,11 +66,7 @@ def with_small_head(spec: ModelSpec) -> ModelSpec:
 
 def assuming(spec: ModelSpec, scheme: QuantScheme, left_out: Container[str] = ()) -> ModelSpec:
     """The spec as most checkpoints of a scheme would make it, for when the tensors are not at hand."""
-    packings = dict(_pack(spec, dict.fromkeys(_PROJECTIONS, scheme).get).packings)
-    for weight in list_matrices(spec, _PROJECTIONS):
-        if all(name.removesuffix(".weight") in left_out for name, _ in weight.parts):
-            packings.pop(weight.name, None)
-    return replace(spec, packings=packings)
+    return _pack(spec, dict.fromkeys(_PROJECTIONS, scheme).get, left_out)
 
 
 def as_stored(spec: ModelSpec, stored: dict[str, TensorOnDisk]) -> ModelSpec:
@@ -146,8 +142,14 @@ def _set_apart(spec: ModelSpec, stored: dict[str, TensorOnDisk]) -> ModelSpec:
     return replace(spec, layers=tuple(layers))
 
 
-def _pack(spec: ModelSpec, scheme_of: Callable[[str], QuantScheme | None]) -> ModelSpec:
-    schemes = ((weight, scheme_of(weight.role)) for weight in list_matrices(spec, _TABLES + _PROJECTIONS))
+def _pack(
+    spec: ModelSpec, scheme_of: Callable[[str], QuantScheme | None], left_out: Container[str] = ()
+) -> ModelSpec:
+    schemes = (
+        (weight, scheme_of(weight.role))
+        for weight in list_matrices(spec, _TABLES + _PROJECTIONS)
+        if not weight.parts or any(name.removesuffix(".weight") not in left_out for name, _ in weight.parts)
+    )
     packings = ((weight.name, scheme and _packing(weight, scheme)) for weight, scheme in schemes)
     return replace(spec, packings={name: packing for name, packing in packings if packing})
 
