@@ -14,6 +14,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 from lazyengine.internals.names import incompatible, require
@@ -29,7 +30,9 @@ _NAMES = {
         f"{_WRAPPERS}:forked",
         f"release in {_WRAPPERS}",
         f"{_WORKER_ERROR} in {_WRAPPERS}",
+        f"process in {_WRAPPERS}:Worker",
         "spaces.zero:default_gpu_size",
+        "spaces.zero.client:allow",
         "spaces.zero.client:get_duration_seconds",
         "spaces.zero.decorator:decorated_cache",
     ),
@@ -90,6 +93,25 @@ def forget_decorated(*functions: Callable[..., Any]) -> None:
 
     for function in functions:
         decorator.decorated_cache.pop(function, None)
+
+
+def worker_being_forked() -> BaseProcess:
+    """For a hook that runs at a fork of ``spaces``. The process has its pid once the hooks have run."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    return next(f for f in frames if f.f_globals.get("__name__") == _WRAPPERS).f_locals["self"].process
+
+
+def after_report(callback: Callable[[], None]) -> None:
+    """In a fresh worker, have ``callback`` called once the scheduler has been told the worker's pid."""
+    from spaces.zero import client
+
+    allow = client.allow
+
+    def allow_and_call(*args: Any, **kwargs: Any) -> None:
+        allow(*args, **kwargs)
+        callback()
+
+    vars(client)["allow"] = allow_and_call
 
 
 def is_worker_error(error: BaseException) -> bool:

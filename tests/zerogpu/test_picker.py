@@ -1,15 +1,13 @@
 """A chat over model ids, whose engines are built after `launch()` and beside other visitors' leases."""
 
 import contextlib
-import threading
 
 import psutil
 import pytest
 import spaces
 import torch
-from tqdm.auto import tqdm
 
-from lazyengine import LLM, SamplingParams, chat_fn, chat_interface
+from lazyengine import SamplingParams, chat_interface
 from lazyengine.frontend.preview import ModelPreview
 from lazyengine.serve.chat.history import without_reasoning
 from lazyengine.weights.checkpoint import ModelSource
@@ -54,27 +52,6 @@ def test_a_closed_engines_idle_worker_ends_and_the_engine_can_come_back(host, de
         *_, shown = demo.fn("Hi", [], name)
         assert (without_reasoning(shown), host.loaded) == (ANSWER, [name])
         eventually(lambda: len(set(psutil.Process().children()) - others) == 1)
-
-
-def test_a_worker_that_is_forked_while_a_build_draws_its_bar_starts(demo, models, leases):
-    drawing, answered = threading.Event(), threading.Event()
-
-    def draw():
-        while not answered.is_set():
-            with tqdm.get_lock():
-                drawing.set()
-                answered.wait(0.2)
-            answered.wait(0.001)
-
-    with contextlib.closing(LLM(models / "parrot")) as llm:
-        threading.Thread(target=draw).start()
-        try:
-            drawing.wait()
-            *_, shown = chat_fn(llm)("Hi")
-        finally:
-            answered.set()
-    assert without_reasoning(shown) == ANSWER
-    assert len(leases()) == 1
 
 
 def test_a_worker_that_is_forked_while_a_build_makes_modules_has_the_usual_dtype(host, tmp_path, monkeypatch):

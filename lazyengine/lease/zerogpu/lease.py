@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-import gc
 import itertools
 import logging
 import math
@@ -30,6 +29,7 @@ from lazyengine.host.cancel_scope import calling_thread
 from lazyengine.host.zerogpu import in_zerogpu_worker
 from lazyengine.internals.gradio import check_gradio, current_request
 from lazyengine.internals.spaces import check_spaces, duration_factor, forget_decorated, quota_rate
+from lazyengine.internals.tqdm import fork_between_redraws
 from lazyengine.lease.zerogpu import engines
 from lazyengine.lease.zerogpu.job_server import JobServer
 from lazyengine.lease.zerogpu.listener import LeaseListener
@@ -127,6 +127,7 @@ class ZeroGpu:
     """
 
     def __init__(self, worker: Callable[[], Worker], size: Any, max_duration: float) -> None:
+        fork_between_redraws()
         self.number = engines.register(worker)
         self._size = size
         self._max_duration = max_duration
@@ -268,8 +269,7 @@ class ZeroGpu:
 
 def _run_work(engine: int, payload: bytes | Path) -> Generator[Message | Addressed, None, None]:
     """Unpickle a lease's work, and give a job to this process's ``Worker``."""
-    if (forked := _fork_time.take()) is not None:
-        gc.freeze()  # a full collection would copy every page that the fork shares
+    forked = _fork_time.take()
     granted = forked or time.monotonic()
     try:
         work = pickle.loads(payload.read_bytes() if isinstance(payload, Path) else payload)

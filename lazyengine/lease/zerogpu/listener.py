@@ -22,9 +22,9 @@ import gradio as gr
 from lazyengine.errors import LeaseRefused
 from lazyengine.host.exhaustion import exhaustion_behind
 from lazyengine.host.fork_retry import retry_fork
-from lazyengine.host.gpu import limit_connections
 from lazyengine.internals.spaces import is_cuda_error, is_worker_error, release_lease_behind
 from lazyengine.lease.zerogpu.cuda_start import cuda_failed_in_worker
+from lazyengine.lease.zerogpu.fresh_worker import StartWatch
 from lazyengine.worker.inbox import Inbox
 from lazyengine.worker.protocol import Hold, Job, Message, Reassembler, Started, WorkerDied
 
@@ -39,15 +39,6 @@ _THREAD_NAME = "lazyengine-lease"
 _exiting = threading.Event()
 with contextlib.suppress(AttributeError, RuntimeError):
     threading._register_atexit(_exiting.set)  # type: ignore[attr-defined]  # noqa: SLF001
-
-
-def _prepare_own_worker() -> None:
-    """``spaces`` forks in the thread that calls, and starts CUDA before our function runs."""
-    if threading.current_thread().name == _THREAD_NAME:
-        limit_connections()
-
-
-os.register_at_fork(after_in_child=_prepare_own_worker)
 
 
 class LeaseListener:
@@ -73,6 +64,7 @@ class LeaseListener:
         self._cancel = cancel
         self._caller = threading.current_thread()
         self._over = threading.Event()
+        self._watch = StartWatch()
 
     def start(self, context: contextvars.Context) -> None:
         """Ask as the visitor of ``context``."""
@@ -114,19 +106,23 @@ class LeaseListener:
 
     def _read_frames(self, payload: bytes | Path) -> None:
         reassembler = Reassembler()
-        for frame in self._run_in_worker(payload):
-            if (message := reassembler.add(frame)) is not None:
-                if isinstance(message, Started):
-                    self.granted = time.monotonic() - message.age
-                self._put(message)
-            if _exiting.is_set() and not outlasts_main(self._caller):
-                self._cancel()
+        with self._watch:
+            for frame in self._run_in_worker(payload):
+                self._watch.stop_clock()
+                if (message := reassembler.add(frame)) is not None:
+                    if isinstance(message, Started):
+                        self.granted = time.monotonic() - message.age
+                    self._put(message)
+                if _exiting.is_set() and not outlasts_main(self._caller):
+                    self._cancel()
 
     def _translate(self, error: BaseException) -> Exception:
         text = str(getattr(error, "message", None) or error) or type(error).__name__
         if self.granted is None and is_cuda_error(error):
             return cuda_failed_in_worker(text)
         if _release_if_forgotten(error) or is_worker_error(error):
+            if (frozen_s := self._watch.frozen_s) is not None:
+                return WorkerDied("it froze while starting", frozen_s)
             return self._death(text)
         if (named := exhaustion_behind(error)) is not None:
             return named
