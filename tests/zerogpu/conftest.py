@@ -8,6 +8,7 @@ This file is imported before the simulator starts, so whatever loads Gradio is i
 import importlib
 import os
 import signal
+import ssl
 import sys
 import time
 
@@ -33,6 +34,18 @@ def simulator():
     yield sim
     sim.close()
     assert not leftovers("zerogpu-*") + leftovers("lazyengine-job-*")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_tls_context():
+    """`spaces` and Gradio's client build one for each request, though all of ours are plain HTTP.
+
+    A worker that is forked meanwhile may inherit OpenSSL's lock, which costs a lease that no test expects.
+    """
+    context = ssl.create_default_context()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("httpx._transports.default.create_ssl_context", lambda **settings: context)
+        yield
 
 
 @pytest.fixture(autouse=True)

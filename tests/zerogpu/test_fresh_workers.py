@@ -4,12 +4,12 @@ import contextlib
 import gc
 import os
 import signal
-import ssl
 import threading
 import time
 import weakref
 
 import pytest
+from spaces.zero import client
 from tqdm.auto import tqdm
 
 from lazyengine import LeaseLost
@@ -25,13 +25,13 @@ SHORT_S = 0.2
 @pytest.fixture
 def freeze_workers(monkeypatch):
     """A function that has the next so many workers stop for good, where `spaces` first needs OpenSSL."""
-    fork, build, freezes = os.fork, ssl.SSLContext.__new__, []
+    fork, freezes = os.fork, []
 
     def fork_to_freeze():
         doomed = bool(freezes and freezes.pop())
         monkeypatch.setattr(fresh_worker, "REPORT_S", SHORT_S if doomed else 60)
         if not (pid := fork()) and doomed:
-            ssl.SSLContext.__new__ = lambda *args: (os.kill(os.getpid(), signal.SIGSTOP), build(*args))[1]
+            client.api_client = lambda: os.kill(os.getpid(), signal.SIGSTOP)
         return pid
 
     monkeypatch.setattr(os, "fork", fork_to_freeze)

@@ -16,10 +16,5 @@ def serving(demo):
 
 
 def visit(url, name):
-    """A client in the process that forks the workers, over plain HTTP.
-
-    To verify, it would load all CA certificates at each request, and a fork could inherit OpenSSL's lock.
-    """
     headers = {"X-IP-Token": sim.token(name)}
-    client = Client(url, headers=headers, verbose=False, analytics_enabled=False, ssl_verify=False)
-    return contextlib.closing(client)
+    return contextlib.closing(Client(url, headers=headers, verbose=False, analytics_enabled=False))
