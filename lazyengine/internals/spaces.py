@@ -11,10 +11,11 @@ import itertools
 import os
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from multiprocessing.process import BaseProcess
+from types import FrameType
 from typing import Any
 
 from lazyengine.internals.names import incompatible, require
@@ -97,8 +98,7 @@ def forget_decorated(*functions: Callable[..., Any]) -> None:
 
 def worker_being_forked() -> BaseProcess:
     """For a hook that runs at a fork of ``spaces``. The process has its pid once the hooks have run."""
-    frames = (frame for frame, _ in traceback.walk_stack(None))
-    return next(f for f in frames if f.f_globals.get("__name__") == _WRAPPERS).f_locals["self"].process
+    return _local_in_wrappers("self", traceback.walk_stack(sys._getframe())).process
 
 
 def after_report(callback: Callable[[], None]) -> None:
@@ -126,12 +126,19 @@ def is_cuda_error(error: BaseException) -> bool:
 
 def release_lease_behind(error: BaseException) -> bool:
     """Release the lease that ``spaces`` held when ``error`` passed through it. False if it held none."""
-    for frame, _ in traceback.walk_tb(error.__traceback__):
-        if frame.f_globals.get("__name__") == _WRAPPERS and "release" in frame.f_locals:
-            with contextlib.suppress(Exception):
-                frame.f_locals["release"](fail=True, allow_404=True)
-            return True
-    return False
+    if (release := _local_in_wrappers("release", traceback.walk_tb(error.__traceback__))) is None:
+        return False
+    with contextlib.suppress(Exception):
+        release(fail=True, allow_404=True)
+    return True
+
+
+def _local_in_wrappers(name: str, frames: Iterable[tuple[FrameType, int]]) -> Any:
+    """That variable in the first of the wrappers' frames to have it, or None."""
+    for frame, _ in frames:
+        if frame.f_globals.get("__name__") == _WRAPPERS and name in frame.f_locals:
+            return frame.f_locals[name]
+    return None
 
 
 def zerogpu_environment(scheduler_url: str, folder: str) -> dict[str, str]:

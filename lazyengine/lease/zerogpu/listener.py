@@ -33,7 +33,6 @@ from lazyengine.worker.protocol import Hold, Job, Message, Reassembler, Started,
 _INLINE_JOB_BYTES = 32 << 10
 # How long a worker may be silent, on top of its whole duration, before it is given up.
 _SILENCE_S = 5.0
-_THREAD_NAME = "lazyengine-lease"
 
 # `atexit` would be too late to cancel a lease: an exiting Python first waits for the threads of `spaces`.
 _exiting = threading.Event()
@@ -70,7 +69,9 @@ class LeaseListener:
         """Ask as the visitor of ``context``."""
         if _exiting.is_set():
             raise LeaseRefused("Python is exiting, and `spaces` can start no more leases.")
-        threading.Thread(target=context.copy().run, args=(self._run,), name=_THREAD_NAME, daemon=True).start()
+        threading.Thread(
+            target=context.copy().run, args=(self._run,), name="lazyengine-lease", daemon=True
+        ).start()
 
     def read(self, inbox: Inbox) -> Iterator[Message]:
         """One job's messages. Raises ``LeaseRefused`` or ``WorkerDied``."""
@@ -108,7 +109,7 @@ class LeaseListener:
         reassembler = Reassembler()
         with self._watch:
             for frame in self._run_in_worker(payload):
-                self._watch.stop_clock()
+                self._watch.stop_clock()  # a worker that speaks has started
                 if (message := reassembler.add(frame)) is not None:
                     if isinstance(message, Started):
                         self.granted = time.monotonic() - message.age
