@@ -65,7 +65,7 @@ def measure_answers(bench: Bench) -> dict[str, float]:
 def measure_text(bench: Bench, blind: "lazyengine.LLM", targets: Targets) -> None:
     seeing = bench.llm
     calls = {"blind": [], "text": [], "follow_up": []}
-    for _ in range(5):
+    for _ in range(7):
         first = with_images()
         bench.cold_call(first, 1)
         follow_up = first | {"prompt_token_ids": first["prompt_token_ids"] + [7] * SHORT}
