@@ -26,7 +26,7 @@ IN_EVERY_PROCESS = ("cold", "warm")
 # On an H100. A rate has to reach its target, and a time has to stay within it.
 TARGETS = {
     "8b": {
-        "cold_first_s": 0.95,
+        "cold_first_s": 0.85,
         "cold_first_8_cores_s": 1.4,
         "cold_first_4_cores_s": 2.0,
         "cold_gpu_s": 2.4,
@@ -36,9 +36,9 @@ TARGETS = {
         "rate": 180,
         "rate_after_8192": 163,
         "rate_32": 4200,
-        "rate_mixed_256": 7700,
+        "rate_mixed_256": 8500,
     },
-    "1b": {"cold_first_s": 0.50, "history_extra_s": 0.05, "rate": 850, "rate_mixed_256": 24000},
+    "1b": {"cold_first_s": 0.37, "history_extra_s": 0.05, "rate": 850, "rate_mixed_256": 24000},
 }
 
 

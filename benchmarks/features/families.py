@@ -20,6 +20,8 @@ from tests.support.published_shapes import PUBLISHED
 # The target for a cold first token: this long, plus the weights at this many bytes a second.
 TARGET_ATTACH_S = 0.5
 TARGET_UPLOAD_RATE = 28e9
+# On an H100, by the subject and the prompt's length.
+TARGET_WARM_FIRST_S = {("lazyengine qwen3.5-9b", LONG): 0.235}
 
 
 def measure(bench: Bench) -> None:
@@ -38,7 +40,11 @@ def measure(bench: Bench) -> None:
         limit = read / used
         figures.emit("rate_over_limit", min(rates) / limit, limit=round(limit, 1))
     for length in (SHORT, LONG):
-        figures.emit(f"warm_first_{length}_s", bench.call([prompt(length)], [1], **GREEDY).first_s)
+        figure = f"warm_first_{length}_s"
+        calls = bench.warm_calls(3, 1, length, 1, **GREEDY)
+        first_s = figures.emit_median(figure, [call.first_s for call in calls])
+        if most := TARGET_WARM_FIRST_S.get((figures.subject, length)):
+            Targets().check(f"{figures.subject} {figure}", first_s, most=most)
     call = bench.call([prompt(64) for _ in range(32)], [48] * 32, **SAMPLED)
     figures.emit("rate_32", steady_rate(call.arrivals), gpu_bytes=call.outputs[0].leases[0].gpu_bytes)
 

@@ -20,7 +20,7 @@ from lazyengine.models.quantization import by_preset
 from lazyengine.models.weight_map import count_bytes
 
 # Tokens/s, seconds to a cold first token, and cold GPU-seconds.
-TARGETS = {"fp8": (290, 0.75, 1.65), "int4": (350, 0.65, 1.4), "nvfp4": (430, 0.65, 1.4)}
+TARGETS = {"fp8": (290, 0.75, 1.65), "int4": (350, 0.65, 1.15), "nvfp4": (430, 0.65, 1.4)}
 FP8_ACTIVATIONS = {"rate_mixed_256": {"least": 10_000}, "warm_first_8192_s": {"most": 0.185}}
 NVFP4_GB_FOR_A_TOKEN = {"8b": 4.6, "qwen3.5-27b": 16}
 CAP_GIB = 47
