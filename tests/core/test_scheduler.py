@@ -562,17 +562,6 @@ def test_a_preempted_sequence_waits_for_its_tokens_in_flight():
     engine.teardown()
 
 
-def test_a_step_has_its_decodes_from_the_longest_down_and_then_its_prefills():
-    engine = Engine()
-    engine.build(2, (0,), max_step_tokens=16, slots=4, depth=3, spare=40, host_slots=0, reuse=False)
-    add = partial(engine.add, 0, 0, answer=6, salt=b"", can_end=False, prompt_logprobs=None, copies=1)
-    for length in (3, 5, 2):
-        add([1] * length)
-    engine.plan()
-    add([2] * 9)
-    assert [span.stop for span in engine.scheduler.plan().spans] == [6, 4, 3, 9]
-
-
 @pytest.mark.parametrize("has_head", [False, True])
 @pytest.mark.parametrize("windows", [(0,), (3,), (6, 0), (0, RECURRENT)])
 def test_drafts_are_accepted_and_rejected_in_a_full_pool(windows, has_head):

@@ -73,7 +73,7 @@ _HOPPER = {
     32: (MatmulTile(32, 32, 128, 2, 6, 2), MatmulTile(32, 32, 128, 2, 6, 2), MatmulTile(32, 128, 128, 4, 4)),
     64: (MatmulTile(64, 32, 256, 4, 4, 1), MatmulTile(64, 64, 128, 4, 6), MatmulTile(64, 128, 128, 4, 4)),
     128: (MatmulTile(128, 64, 128, 8, 4, 1), MatmulTile(128, 64, 128, 8, 4), MatmulTile(128, 128, 64, 8, 6)),
-    256: (MatmulTile(128, 64, 128, 4, 4, persistent=True), _SQUARE, _BROAD),
+    256: (MatmulTile(64, 128, 128, 4, 4, 1), _SQUARE, _BROAD),
     512: (_SQUARE, _SQUARE, _SQUARE),
     1024: (_BROAD, _SQUARE, _BROAD),
     math.inf: (_BROAD, _BROAD, _BROAD),
