@@ -27,8 +27,6 @@ from lazyengine_kernels.runtime.launcher import Recorder, Target
 
 # Crops share a pass up to so many patches. That fills a GPU, and bounds the memory of many images.
 _PASS_PATCHES = 8192
-# Past so many rows, every matmul takes the same tile.
-_MAX_DRY_TOKENS = 1024
 
 # Puts a host array on the device.
 _Send = Callable[[np.ndarray], Tensor]
@@ -73,9 +71,9 @@ class KernelTower(Tower):
         return crops
 
     def dry_run(self, ops: Ops, dtype: torch.dtype) -> None:
-        """A variant depends on the next power of two of the patches, or of the tokens."""
+        """A variant depends on the next power of two of the patches, or of the tokens, up to a full pass."""
         per_token = self.spec.patches_per_token
-        powers = [1 << power for power in range(_MAX_DRY_TOKENS.bit_length())]
+        powers = [1 << power for power in range(_PASS_PATCHES.bit_length())]
         for tokens in {*powers, *(max(1, power // per_token) for power in powers)}:
             self._run_on_meta(ops, allocate_meta, dtype, tokens)
 
