@@ -107,6 +107,10 @@ def by_precision(subject: str) -> dict[str, str]:
     return {"bf16": subject} | {preset: f"{subject}:{preset}" for preset in ("fp8", "int4", "nvfp4")}
 
 
+def by_host(heading: str, subject: str) -> dict[str, str]:
+    return {heading: subject, f"{heading}, slow host": f"{subject}, slow host"}
+
+
 def verification(context: int) -> list[Row]:
     return [
         Row(f"A plain step after {context:,} tokens, ms", f"plain_step_{context}_ms"),
@@ -132,12 +136,28 @@ TABLES = {
     ),
     "8b": comparison("8b"),
     "1b": comparison("1b"),
+    "hosts": Table(
+        "",
+        by_host("8B", "lazyengine 8b"),
+        [
+            Row("Page-locking alone, GB/s", "lock_gb_per_s"),
+            Row("Copying locked pages alone, GB/s", "copy_gb_per_s"),
+            COLD_FIRST,
+            COLD_GPU,
+        ],
+    ),
     "other": Table(
         "8B",
         {"bf16": "lazyengine 8b"},
         [
             Row("Duration asked for the standard answer, once its speed is known, s", "requested_s"),
             Row("From closing a stream to the end of its lease, ms", "cancel_s", milliseconds),
+            Row(
+                'Warm first token after 512 tokens with `lease="process"`, ms',
+                "process_first_512_s",
+                milliseconds,
+            ),
+            Row("The same after 8,192, ms", "process_first_8192_s", milliseconds),
             Row("Warm first token after 16,384 tokens, s", "warm_first_16384_s", hundredths),
             Row("After 65,536, which is 6.8 times the arithmetic, s", "warm_first_65536_s", hundredths),
             Row("256 requests of 128 tokens in and 64 out, s", "requests_256_s"),
@@ -166,7 +186,7 @@ TABLES = {
     "loading-cpu": Table("8B, with no GPU or kernels", by_precision("lazyengine 8b"), LOADING, card=None),
     "draft-heads": Table(
         "With synthetic drafts",
-        DRAFTING,
+        DRAFTING | by_host("27B, int4", DRAFTING["27B, int4"]),
         [
             *SYNTHETIC_RATES,
             Row("The same, 16 sequences", "rate_3_of_16"),
@@ -186,7 +206,7 @@ TABLES = {
     ),
     "structured": Table(
         "Tokens/s",
-        {"SmolLM2 135M": "structured smollm2-135m"},
+        by_host("SmolLM2 135M", "structured smollm2-135m"),
         [
             Row("Plain", "rate_plain"),
             Row("Under the schema", "rate_schema"),
@@ -230,7 +250,7 @@ TABLES = {
     ),
     "images": Table(
         "A 1024x768 image and 512 tokens",
-        {"Qwen3.5 9B": "lazyengine qwen3.5-9b", "Qwen3.5 27B, int4": "lazyengine qwen3.5-27b:int4"},
+        by_host("Qwen3.5 9B", "lazyengine qwen3.5-9b") | {"Qwen3.5 27B, int4": "lazyengine qwen3.5-27b:int4"},
         [
             COLD_FIRST._replace(figure="image_cold_first_s"),
             Row("Warm first token, ms", "image_warm_first_s", milliseconds),
@@ -243,8 +263,8 @@ TABLES = {
         ],
     ),
     "adapters": Table(
-        "8B",
-        {"bf16": "lora 8b"},
+        "",
+        by_host("8B", "lora 8b"),
         [
             Row("Tokens/s, one sequence: the base", "base_rate"),
             Row("With the adapter", "adapter_rate"),
@@ -255,8 +275,8 @@ TABLES = {
         ],
     ),
     "held-lease": Table(
-        "8B, a first token after 512, ms",
-        {"bf16": "lazyengine 8b"},
+        "A first token after 512, ms",
+        by_host("8B", "lazyengine 8b"),
         [
             Row("In a warm lease of its own", "own_lease_first_s", milliseconds),
             Row("As the second call of a held lease", "held_lease_first_s", milliseconds),
@@ -264,7 +284,7 @@ TABLES = {
     ),
     "changed-import": Table(
         "The standard answer, cold",
-        {"8B": "changed import 8b"},
+        by_host("8B", "changed import 8b"),
         [
             Row("First token, s: `LLM`", "llm_cold_first_s", hundredths),
             Row("Through the changed import", "import_cold_first_s", hundredths),
@@ -276,7 +296,7 @@ TABLES = {
     ),
     "fallback": Table(
         "",
-        {"OLMo 2 1B": "fallback olmo-2-1b", "8B": "fallback 8b"},
+        by_host("OLMo 2 1B", "fallback olmo-2-1b") | by_host("8B", "fallback 8b"),
         [
             COLD_FIRST,
             COLD_GPU,

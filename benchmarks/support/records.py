@@ -23,7 +23,7 @@ class Figures:
     """Emits one subject's records. Build it before timing anything: it runs nvidia-smi."""
 
     def __init__(self, subject: str) -> None:
-        # Figures from other code than this card's own must not replace its records.
+        # Figures from another card's code, or from a slow host, must not replace the usual records.
         self.subject = ", ".join(filter(None, [subject, os.environ.get("BENCHMARK_VARIANT")]))
         self.card = card_name()
         self._setup = {

@@ -60,7 +60,7 @@ def test_new_records_replace_those_of_their_figure_and_no_others(root):
     pages = contents(root)
     cell = "| Cold first token, s | 7.00 (5.00 to 9.50) |"
     assert pages["README.md"].count(cell) == 1
-    assert pages["docs/performance.md"].count(cell) == 2  # beside the peers, and beside fp8 and int4
+    assert pages["docs/performance.md"].count(cell) == 3  # beside the peers, a slow host and the presets
     assert f"| Checkout | {CARD}, 7 cores | torch 9.9 |" in pages["docs/performance.md"]
 
 
