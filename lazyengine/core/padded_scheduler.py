@@ -8,6 +8,7 @@ though: when the batches have become wasteful, their sequences are preempted and
 from __future__ import annotations
 
 import enum
+import math
 import sys
 import weakref
 from collections.abc import Iterable
@@ -82,12 +83,17 @@ class PaddedScheduler(Scheduler):
         self._allowed = 0
         self._wasted = 0
         self._late: weakref.WeakSet[Sequence] = weakref.WeakSet()  # have missed a step for want of a mask
+        # A long prompt holds everyone up. Its job then rests for the steps that its chunks would have taken.
+        self._rests: dict[int, int] = {}
 
     def plan(self, budget: int | None = None) -> Step | None:
         self._regroup(budget or sys.maxsize)
         self._allowed = min(self._limits.step_tokens, budget or sys.maxsize)
+        self._rests = {job: steps - 1 for job, steps in self._rests.items() if steps > 1}
         if (step := super().plan()) is None:
             return None
+        for sequence in filter(self._is_long, step.admitted):
+            self._rests[sequence.job] = math.ceil(sequence.num_tokens / self._limits.step_tokens)
         spans = {span.sequence: span for span in step.spans}
         self._late.update(sequence for sequence in self.running if sequence.waits_for_guide)
         self._preempt_all(row for row in _rows(self._ready()) if row not in spans)
@@ -102,7 +108,13 @@ class PaddedScheduler(Scheduler):
     def _ready(self) -> list[PaddedBatch]:
         return [batch for batch in self.batches if not batch.sits_out]
 
+    def _is_long(self, sequence: Sequence) -> bool:
+        return sequence.num_tokens > self._limits.step_tokens
+
     def _may_join(self, step: Step, sequence: Sequence) -> bool:
+        rests = sequence.job in self._rests and self._is_long(sequence)
+        if rests and any(other.job != sequence.job for other in self.running):
+            return False
         tokens = sum(each.num_tokens for each in (*step.admitted, sequence))
         return (not step.admitted or tokens <= self._allowed) and super()._may_join(step, sequence)
 

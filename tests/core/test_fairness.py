@@ -200,3 +200,27 @@ def test_a_batch_that_goes_round_many_adapters_fills_its_slots():
     batch = [bench.submit(prompt=1, answer=10, adapter=name, same_job=True)[0] for name in "abcd" * 8]
     bench.run(20)
     assert all(sequence.ended for sequence in batch)
+
+
+def test_prompts_that_are_prefilled_whole_cost_a_bystander_no_more_than_chunks():
+    bench = Bench(padded=True)
+    bench.submit()
+    bench.run(1)
+    long = bench.submit(4, prompt=10 * STEP_TOKENS)
+    assert [steps for steps in range(40) if set(bench.run(1).admitted) & set(long)] == [0, 10, 20, 30]
+
+
+def test_a_call_that_is_alone_prefills_its_long_prompts_without_a_rest():
+    bench = Bench(padded=True)
+    long = bench.submit(4, prompt=10 * STEP_TOKENS)
+    bench.run(4)
+    assert running(long) == 4
+
+
+def test_one_calls_long_prompt_does_not_delay_anothers():
+    bench = Bench(padded=True)
+    bench.submit(4, prompt=10 * STEP_TOKENS)
+    bench.run(1)
+    newcomer = bench.submit(prompt=10 * STEP_TOKENS)
+    bench.run(1)
+    assert running(newcomer) == 1
