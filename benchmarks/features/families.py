@@ -1,4 +1,4 @@
-"""Published shapes with random weights, against what the GPU's memory and bus allow.
+"""Published shapes with random weights, against what the hardware allows. It fails if one misses a target.
 
 python -m benchmarks.features.families [--profile] [--quantization fp8|int4|nvfp4] NAME ...
 
@@ -24,7 +24,7 @@ TARGET_UPLOAD_RATE = 28e9
 TARGET_WARM_FIRST_S = {("lazyengine qwen3.5-9b", LONG): 0.235}
 
 
-def measure(bench: Bench) -> None:
+def measure(bench: Bench, targets: Targets) -> None:
     from lazyengine.models.weight_map import count_bytes
 
     figures = bench.figures
@@ -33,7 +33,7 @@ def measure(bench: Bench) -> None:
     calls = [bench.cold_call(prompt(SHORT), 2) for _ in range(3)]
     first_s = figures.emit_median("cold_first_s", [call.first_s for call in calls], phases=phases(calls))
     target_s = TARGET_ATTACH_S + held / TARGET_UPLOAD_RATE
-    Targets().check(f"{figures.subject} cold_first_s", first_s, most=target_s)
+    targets.check(f"{figures.subject} cold_first_s", first_s, most=target_s)
     rates = [steady_rate(call.arrivals) for call in bench.warm_calls(2, 1, SHORT, ANSWER // 2, **SAMPLED)]
     figures.emit_median("rate", rates)
     if (read := read_rate(figures.card)) is not None:
@@ -44,7 +44,7 @@ def measure(bench: Bench) -> None:
         calls = bench.warm_calls(3, 1, length, 1, **GREEDY)
         first_s = figures.emit_median(figure, [call.first_s for call in calls])
         if most := TARGET_WARM_FIRST_S.get((figures.subject, length)):
-            Targets().check(f"{figures.subject} {figure}", first_s, most=most)
+            targets.check(f"{figures.subject} {figure}", first_s, most=most)
     call = bench.call([prompt(64) for _ in range(32)], [48] * 32, **SAMPLED)
     figures.emit("rate_32", steady_rate(call.arrivals), gpu_bytes=call.outputs[0].leases[0].gpu_bytes)
 
@@ -77,9 +77,11 @@ def measure_one(name: str, quantization: str | None, with_profile: bool) -> None
     loaded = time.perf_counter()
     await_turn()
     bench.figures.emit("random_load_s", loaded - began)
-    measure(bench)
+    targets = Targets()
+    measure(bench, targets)
     if with_profile:
         profile(bench)
+    targets.exit_if_missed()
 
 
 if __name__ == "__main__":
