@@ -6,6 +6,8 @@ Each case gets a fresh server on loopback, with a tiny model on the CPU and a ca
 bystander asks for answer after answer, first alone and then beside the case's request. The figure is its
 slowest answer there, over its median one alone. Where the request's work is legitimate, the yardstick is
 instead its slowest answer beside a full batch of short prompts.
+
+The case `control` sends nothing, so its slowdown is the machine's own noise, which every other includes.
 """
 
 import argparse
@@ -46,7 +48,7 @@ ADDRESS_SPACE_CAP = 6 << 30  # on top of what the loaded server has mapped
 class Case(NamedTuple):
     """A request to /v1/completions, whose client leaves after `patience_s`, or at the end of the watch."""
 
-    body: dict
+    body: dict | None
     is_legitimate: bool = False
     reads: bool = True
     patience_s: float = WATCH_S
@@ -65,6 +67,7 @@ FULL_BATCH = Case(endless(255))
 OPTIONAL = {"type": "object", "properties": {f"p{i}": {"type": "integer"} for i in range(3000)}}
 LONG_PROMPTS = [[100 + i] * 30_000 for i in range(8)]
 CASES = {
+    "control": Case(None),
     "raises": Case({"prompt": [POISON] * 20}),
     "out_of_memory": Case({"prompt": [GREEDY_FOR_MEMORY] * 20}),
     "max_time": Case(endless(1, max_time=1e308)),
@@ -139,6 +142,8 @@ def health_s(client: httpx.Client) -> float:
 
 def send(client: httpx.Client, case: Case, over: threading.Event) -> str:
     """How the request ended. Its reply is not parsed, so that this process stays quick."""
+    if case.body is None:
+        return "unsent"
     body = json.dumps(case.body).encode()
     head = "POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
     head += f"Connection: close\r\nContent-Length: {len(body)}\r\n\r\n"

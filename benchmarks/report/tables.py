@@ -315,6 +315,7 @@ TABLES = {
             "Growth of memory, MiB": "isolation growth_mib",
         },
         [
+            Row("None, which shows the machine's noise", "control", rough),
             Row("For which the model raises", "raises", rough),
             Row("For which it runs out of memory", "out_of_memory", rough),
             Row("With `max_time=1e308`", "max_time", rough),
