@@ -21,7 +21,7 @@ MAX_STOP_LENGTH = 256
 
 MAX_STOP_TOKEN_IDS = 1024
 
-# Entries of `logit_bias`. They are sent with each sequence.
+# Entries of `logit_bias`. They are written into the sampler's table for each sequence.
 MAX_LOGIT_BIAS = 4096
 
 # Twice the largest vocabularies. A worker gets a bit for each token, however long the list is.
@@ -81,6 +81,10 @@ MAX_IMAGE_BYTES = 20 * 1024 * 1024
 # for one image, and leaves room for a phone's full resolution. The second is for a whole conversation.
 MAX_IMAGE_PIXELS = 64_000_000
 MAX_PROMPT_PIXELS = 256_000_000
+
+# What a processor adds to a conversation's images before it cuts them down. CLIP's scales the shorter side
+# up, so a line of pixels becomes huge. So many take about as much memory as decoding the largest image.
+MAX_ADDED_PIXELS = 128_000_000
 
 # The patches of an image, or of one of the crops that its processor cuts it into, in a native tower.
 MAX_CROP_PATCHES = 131_072

@@ -78,6 +78,7 @@ class Media:
         tokens: Reading them costs as much as a prompt of so many tokens.
         startup_s: What a fresh worker needs before it can read the first.
         bidirectional: The tokens of a run attend to all of it, so one step has to compute them together.
+        placeholders: Tokens that the answer may not hold, since resuming it would take them for an image.
     """
 
     tokens: int
@@ -85,6 +86,7 @@ class Media:
     runs: tuple[ImageRun, ...] = ()
     startup_s: float = 0.0
     bidirectional: bool = False
+    placeholders: frozenset[int] = frozenset()
 
     @property
     def size(self) -> int:

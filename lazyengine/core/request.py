@@ -16,13 +16,19 @@ TokenLogprobs = tuple[tuple[int, float, int], ...]
 WordEndings = dict[int, dict[tuple[int, ...], bytes]]
 
 
+class TimedBan(NamedTuple):
+    """Tokens that may not be sampled before the position ``until``."""
+
+    tokens: frozenset[int]
+    until: int
+
+
 @dataclass(frozen=True)
 class SamplingSettings:
     """The sampling half of a ``SamplingParams``, with nothing left unset.
 
-    ``banned_until`` pairs a token with the position before which it may not be sampled. ``logprobs`` is how
-    many of the likeliest tokens to report beside the sampled one. ``allowed`` is a mask as a ``Guide`` gives
-    them, which holds for the whole answer.
+    ``logprobs`` is how many of the likeliest tokens to report beside the sampled one. ``allowed`` is a mask
+    as a ``Guide`` gives them, which holds for the whole answer. None of the ``timed_bans`` is empty.
     """
 
     temperature: float = 0.0
@@ -33,7 +39,7 @@ class SamplingSettings:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     bias: tuple[tuple[int, float], ...] = ()
-    banned_until: tuple[tuple[int, int], ...] = ()
+    timed_bans: tuple[TimedBan, ...] = ()
     logprobs: int | None = None
     allowed: bytes | None = field(default=None, repr=False)
 
@@ -41,7 +47,12 @@ class SamplingSettings:
     def needs_history(self) -> bool:
         """Whether the sampler must keep a table over the vocabulary for this request."""
         penalised = self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty
-        return bool(penalised or self.bias or self.banned_until or self.allowed)
+        return bool(penalised or self.bias or self.timed_bans or self.allowed)
+
+    @property
+    def banned_until(self) -> list[tuple[int, int]]:
+        """Each token of the timed bans, with its position. It is not kept, since that would not be shared."""
+        return [(token, until) for tokens, until in self.timed_bans for token in tokens]
 
 
 @dataclass(frozen=True)

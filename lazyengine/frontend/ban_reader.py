@@ -47,7 +47,8 @@ def with_bans(request: Request, bans: Bans, params: SamplingParams) -> Request:
     Beside a grammar or a thinking budget they may have to give way, so there they need a guide as well.
     """
     guided = replace(request, bans=bans)
-    most_banned = len(request.context) + 2 * len(params.bad_words) + len(request.sampling.banned_until)
+    timed = sum(len(ban.tokens) for ban in request.sampling.timed_bans)
+    most_banned = len(request.context) + 2 * len(params.bad_words) + timed
     if most_banned >= bans.num_allowed and AnswerBans(PromptBans(guided)).leave_nothing:
         given = (name for name in ("allowed_token_ids", "bad_words") if getattr(params, name))
         field = next(given, "no_repeat_ngram_size")

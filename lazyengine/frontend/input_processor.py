@@ -6,16 +6,26 @@ import hashlib
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from lazyengine import limits
 from lazyengine.backends.base import HostAdapter, ModelTraits, PreparedModel
 from lazyengine.core.adapters import LiveAdapter
-from lazyengine.core.request import FOREVER, Bans, Guidance, Request, SamplingSettings, StopCriteria
+from lazyengine.core.request import (
+    FOREVER,
+    Bans,
+    Guidance,
+    ReasoningMarkers,
+    Request,
+    SamplingSettings,
+    StopCriteria,
+    TimedBan,
+)
 from lazyengine.errors import InvalidRequest
 from lazyengine.frontend.ban_reader import read_bans, with_bans
 from lazyengine.frontend.generation_config import GenerationDefaults
 from lazyengine.frontend.prompt_reader import Prompt, require
+from lazyengine.host.cancel_scope import raise_if_cancelled
 from lazyengine.sampling_params import SamplingParams
 from lazyengine.text.grammars import Vocabulary
 from lazyengine.text.prompts import Prompter
@@ -40,6 +50,20 @@ class RequestGroup:
     adapter: HostAdapter | None = None
 
 
+class _Shared(NamedTuple):
+    """The parts of a request that are made once for all the prompts of a ``SamplingParams``.
+
+    Thousands of prompts may share thousands of biases. Pickling keeps them shared.
+    """
+
+    params: SamplingParams
+    stop_tokens: frozenset[int]
+    stop_strings: tuple[str, ...]
+    sampling: SamplingSettings
+    bans: Bans | None
+    raw_guidance: dict[ReasoningMarkers | None, Guidance | None]  # by where a raw prompt leaves the reasoning
+
+
 def match_params(params: Any, count: int) -> list[SamplingParams]:
     """A checked copy for each of ``count`` prompts."""
     one_each = isinstance(params, list | tuple)
@@ -53,7 +77,9 @@ def match_params(params: Any, count: int) -> list[SamplingParams]:
         raise InvalidRequest(
             f"There are {count} prompts and {len(given)} SamplingParams. Pass one, or one each."
         )
-    matched = [replace(item) for item in given]
+    distinct = {id(item): item for item in given}
+    copies = {key: replace(item) for key, item in distinct.items()}
+    matched = [copies[id(item)] for item in given]
     if not one_each:
         matched *= count
     if (total := sum(item.n for item in matched)) > limits.MAX_SEQUENCES:
@@ -78,18 +104,18 @@ class InputProcessor:
         """Takes one prompt at a time, so that none is tokenised after the first that is refused."""
         groups = []
         count = media_bytes = 0
-        bans_of: dict[int, Bans | None] = {}  # by the id of the params, which many prompts may share
+        shared_of: dict[int, _Shared] = {}  # by the id of the params
         for prompt, settings, adapter in zip(prompts, params, adapters, strict=True):
+            raise_if_cancelled()
             media_bytes += prompt.media.size if prompt.media else 0
             if media_bytes > limits.MAX_MEDIA_BYTES:
                 raise InvalidRequest(
                     f"The call's images take over {limits.MAX_MEDIA_BYTES:,} bytes once processed. Split it."
                 )
-            first = self._request(prompt, settings, None if adapter is None else adapter.live)
-            if id(settings) not in bans_of:
-                bans_of[id(settings)] = self._bans(settings)
-            if (bans := bans_of[id(settings)]) is not None:
-                first = with_bans(first, bans, settings)
+            if id(settings) not in shared_of:
+                shared_of[id(settings)] = self._share(settings)
+            live = None if adapter is None else adapter.live
+            first = self._request(prompt, shared_of[id(settings)], live)
             seed = self._base_seed(settings)
             requests = [
                 # Only the first answer computes the prompt's log-probabilities.
@@ -114,37 +140,45 @@ class InputProcessor:
                 field=field,
             )
 
-    def _request(self, prompt: Prompt, params: SamplingParams, adapter: LiveAdapter | None) -> Request:
+    def _share(self, params: SamplingParams) -> _Shared:
+        self.check_tokens("stop_token_ids", params.stop_token_ids)
+        self.check_tokens("logit_bias", list(params.logit_bias or ()))
+        ngram_size = self.defaults.no_repeat_ngram_size
+        return _Shared(
+            params,
+            stop_tokens=frozenset(params.stop_token_ids),
+            stop_strings=tuple(params.stop),
+            sampling=self._sampling(params),
+            bans=read_bans(params, ngram_size, self.traits.vocabulary, self.prompter, self.check_tokens),
+            raw_guidance={},
+        )
+
+    def _request(self, prompt: Prompt, shared: _Shared, adapter: LiveAdapter | None) -> Request:
+        params = shared.params
         decoder_start, decoder_prompt = self._decoder_side(prompt.decoder_tokens)
         input_ids = self._fit(prompt.tokens, params, len(decoder_prompt))
-        self._check(prompt, input_ids, params)
+        self._check(prompt, input_ids, params, adapter)
         tokens = input_ids + decoder_prompt
-        if adapter is not None and adapter.changes_tower and prompt.media is not None:
-            raise InvalidRequest(
-                "The prompt holds an image, and its adapter changes the vision tower, which cannot be done "
-                "live. Send text alone, or merge the adapter as the model loads, with adapter=.",
-                field="lora_request",
-            )
         limit = self.model.config.max_length
         ends = self.defaults.end_tokens(prompt.turn_end)
         stops = StopCriteria(
             max_length=min(limit, len(tokens) + (params.max_tokens or limit)),
-            tokens=frozenset(params.stop_token_ids),
+            tokens=shared.stop_tokens,
             eos_token_ids=frozenset() if params.ignore_eos else ends,
-            strings=tuple(params.stop),
+            strings=shared.stop_strings,
             min_tokens=params.min_tokens,
             skip_special_tokens=params.skip_special_tokens,
             max_time=params.max_time,
             markers=prompt.turn.dialect.markers if prompt.turn else frozenset(),
             new_message=prompt.turn is not None and not prompt.turn.continued,
         )
-        guidance = self._guidance(prompt.turn, tokens, params)
+        guidance = self._guidance(prompt.turn, tokens, shared)
         turn_end = stops.eos_token_ids - self.defaults.eos_token_ids
-        return Request(
+        request = Request(
             id=0,
             prompt=tuple(tokens),
             stops=stops,
-            sampling=self._sampling(params, stops.tokens | ends, len(tokens)),
+            sampling=replace(shared.sampling, timed_bans=self._timed_bans(prompt, shared, ends, len(tokens))),
             salt=self.model.block_salt(prompt.salt, adapter),
             prompt_logprobs=self._at_most(params.prompt_logprobs),
             guidance=guidance and replace(guidance, turn_end=turn_end),
@@ -153,6 +187,7 @@ class InputProcessor:
             decoder_start=decoder_start,
             adapter=adapter,
         )
+        return request if shared.bans is None else with_bans(request, shared.bans, params)
 
     def _decoder_side(self, given: list[int] | None) -> tuple[tuple[int, ...], list[int]]:
         """The model's own first tokens, and the caller's. Those take the place of a forced one."""
@@ -175,7 +210,9 @@ class InputProcessor:
             )
         return start[:1] if tokens else start, tokens
 
-    def _check(self, prompt: Prompt, tokens: list[int], params: SamplingParams) -> None:
+    def _check(
+        self, prompt: Prompt, tokens: list[int], params: SamplingParams, adapter: LiveAdapter | None
+    ) -> None:
         self.check_tokens("prompt", tokens, what="The prompt")
         if prompt.media is not None and len(tokens) < len(prompt.tokens):
             raise InvalidRequest(
@@ -187,27 +224,28 @@ class InputProcessor:
                 "prompt_logprobs has no meaning for a model that reads its prompt all at once. Leave it out.",
                 field="prompt_logprobs",
             )
-        self.check_tokens("stop_token_ids", params.stop_token_ids)
-        self.check_tokens("logit_bias", list(params.logit_bias or ()))
-
-    def _bans(self, params: SamplingParams) -> Bans | None:
-        ngram_size = self.defaults.no_repeat_ngram_size
-        return read_bans(params, ngram_size, self.traits.vocabulary, self.prompter, self.check_tokens)
-
-    def _guidance(self, turn: Turn | None, tokens: list[int], params: SamplingParams) -> Guidance | None:
-        shape = params.structured_outputs
-        budget = params.thinking_token_budget
-        if turn is None:
-            if shape is None and budget is None:
-                return None
-            field = "thinking_token_budget" if shape is None else "structured_outputs"
-            turn = require(self.prompter, "structured_outputs or thinking_token_budget", field).raw_turn(
-                tokens
+        if adapter is not None and adapter.changes_tower and prompt.media is not None:
+            raise InvalidRequest(
+                "The prompt holds an image, and its adapter changes the vision tower, which cannot be done "
+                "live. Send text alone, or merge the adapter as the model loads, with adapter=.",
+                field="lora_request",
             )
-            # Nothing takes the reasoning out of a raw answer, so it comes first only where it is expected.
-            if budget is None and not (turn.thinking and turn.thinking.begun):
-                turn = replace(turn, thinking=None)
-        return guidance_for(turn, shape, budget, self.vocabulary)
+
+    def _guidance(self, turn: Turn | None, tokens: list[int], shared: _Shared) -> Guidance | None:
+        shape = shared.params.structured_outputs
+        budget = shared.params.thinking_token_budget
+        if turn is not None:
+            return guidance_for(turn, shape, budget, self.vocabulary)
+        if shape is None and budget is None:
+            return None
+        field = "thinking_token_budget" if shape is None else "structured_outputs"
+        turn = require(self.prompter, "structured_outputs or thinking_token_budget", field).raw_turn(tokens)
+        # Nothing takes the reasoning out of a raw answer, so it comes first only where it is expected.
+        if budget is None and not (turn.thinking and turn.thinking.begun):
+            turn = replace(turn, thinking=None)
+        if turn.thinking not in shared.raw_guidance:
+            shared.raw_guidance[turn.thinking] = guidance_for(turn, shape, budget, self.vocabulary)
+        return shared.raw_guidance[turn.thinking]
 
     def _fit(self, tokens: list[int], params: SamplingParams, reserved: int) -> list[int]:
         """``reserved`` tokens of the context are a decoder prompt's."""
@@ -224,7 +262,7 @@ class InputProcessor:
             )
         return tokens
 
-    def _sampling(self, params: SamplingParams, ends: frozenset[int], length: int) -> SamplingSettings:
+    def _sampling(self, params: SamplingParams) -> SamplingSettings:
         defaults = self.defaults
         given = {name: getattr(params, name) for name in defaults.sampling}
         values = defaults.sampling | {name: value for name, value in given.items() if value is not None}
@@ -235,14 +273,22 @@ class InputProcessor:
         values["repetition_penalty"] = min(max(penalty, 1 / _LARGEST_FACTOR), _LARGEST_FACTOR)
         if values["top_k"] >= self.traits.vocabulary:
             values["top_k"] = 0
-        banned = [(token, FOREVER) for token in defaults.suppressed]
-        banned += [(token, length + 1) for token in defaults.suppressed_first]
-        if params.min_tokens:
-            until = min(length + params.min_tokens, FOREVER)
-            banned += [(token, until) for token in ends]
         bias = tuple((params.logit_bias or {}).items())
-        logprobs = self._at_most(params.logprobs)
-        return SamplingSettings(**values, bias=bias, banned_until=tuple(banned), logprobs=logprobs)
+        return SamplingSettings(**values, bias=bias, logprobs=self._at_most(params.logprobs))
+
+    def _timed_bans(
+        self, prompt: Prompt, shared: _Shared, ends: frozenset[int], length: int
+    ) -> tuple[TimedBan, ...]:
+        bans = [
+            TimedBan(self.defaults.suppressed, FOREVER),
+            TimedBan(self.defaults.suppressed_first, length + 1),
+        ]
+        if prompt.media is not None:
+            bans.append(TimedBan(prompt.media.placeholders, FOREVER))
+        if shared.params.min_tokens:
+            until = min(length + shared.params.min_tokens, FOREVER)
+            bans += [TimedBan(shared.stop_tokens, until), TimedBan(ends, until)]
+        return tuple(ban for ban in bans if ban.tokens)
 
     def _at_most(self, logprobs: int | None) -> int | None:
         return logprobs and min(logprobs, self.traits.vocabulary)

@@ -137,7 +137,9 @@ class CropProcessor(ImageProcessor):
         digest = hashlib.sha256(source.digest + settings).digest()
         with self._lock:
             processed = self._recent.get(digest)
-        processed = processed or self._process_one(given, source, digest)
+        if processed is None:
+            with self._turn_for(given, [source]):
+                processed = self._process_one(given, source, digest)
         with self._lock:
             self._recent[digest] = processed
             self._recent.move_to_end(digest)

@@ -30,6 +30,7 @@ class ImageSource:
     """An image within the limits. ``digest`` is a SHA-256 of all that decides its pixels."""
 
     digest: bytes
+    size: tuple[int, int]  # before it is turned upright
     _decode: _Decode
     _what: str
     _field: str
@@ -76,7 +77,7 @@ class _PixelBudget:
         self._left -= pixels
 
 
-def _read(source: object, budget: _PixelBudget) -> tuple[bytes, _Decode]:
+def _read(source: object, budget: _PixelBudget) -> tuple[bytes, tuple[int, int], _Decode]:
     if isinstance(source, Image.Image):
         budget.spend(*source.size)
         if isinstance(source, ImageFile.ImageFile) and source.tile and source.fp is None:
@@ -84,15 +85,16 @@ def _read(source: object, budget: _PixelBudget) -> tuple[bytes, _Decode]:
                 "was closed before its pixels were read. Call load() while its file is open."
             )
         header = ("image", Appearance.of(source), source.mode, source.size, source.getpalette("RGBA"))
-        return _digest(header, source.tobytes()), lambda: source
+        return _digest(header, source.tobytes()), source.size, lambda: source
     if arrays.is_array(source):
         array = arrays.channels_last(source)
-        budget.spend(array.shape[1], array.shape[0])
+        size = array.shape[1], array.shape[0]
+        budget.spend(*size)
         values = np.ascontiguousarray(array).data
-        return _digest(("array", array.dtype.str, array.shape), values), lambda: arrays.to_image(array)
+        return _digest(("array", array.dtype.str, array.shape), values), size, lambda: arrays.to_image(array)
     data, size = files.read_file(source)
     budget.spend(*size)
-    return _digest(("file",), data), lambda: files.open_file(data)
+    return _digest(("file",), data), size, lambda: files.open_file(data)
 
 
 def _digest(header: tuple[object, ...], data: bytes | memoryview) -> bytes:

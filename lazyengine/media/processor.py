@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import logging
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import numpy as np
 import transformers
 
+from lazyengine import limits
 from lazyengine.core.media import Media
 from lazyengine.errors import InvalidRequest
 from lazyengine.internals.transformers import image_options
 from lazyengine.media.images import ImageSource
+from lazyengine.media.pixel_work import added_pixels, turn_for
 from lazyengine.text.prompts import PromptRoom
 from lazyengine.text.safe_encoder import SafeEncoder
 from lazyengine.validation import brief, short_cause, wrong_value
@@ -104,6 +108,18 @@ class ImageProcessor(ABC):
         if self._lack is not None:
             raise InvalidRequest(f"This model takes text only: {self._lack}. Mend that, or send text alone.")
         return self._processor
+
+    def _turn_for(self, given: ImagePrompt, images: list[ImageSource]) -> AbstractContextManager[None]:
+        """To be held while those of a prompt's images are open."""
+        added = sum(added_pixels(self.require().image_processor, given.options, each.size) for each in images)
+        if added > limits.MAX_ADDED_PIXELS:
+            sizes = ", ".join("{:,} by {:,}".format(*each.size) for each in images)
+            raise InvalidRequest(
+                f"The model's processor would add {added:,} pixels to images in {given.field} ({sizes}), and "
+                f"the limit is {limits.MAX_ADDED_PIXELS:,}. Crop or pad them to be less thin.",
+                field=given.field,
+            )
+        return turn_for(added + sum(math.prod(each.size) for each in images))
 
     @abstractmethod
     def process(self, given: ImagePrompt) -> tuple[list[int], Media]:

@@ -21,17 +21,26 @@ _MAX_COUNTED_TOKENS = 65_536
 
 
 class WholeProcessor(ImageProcessor):
-    """``patch_tokens`` is how many tokens of a prompt cost as much as a patch of an image."""
+    """``patch_tokens`` is how many tokens of a prompt cost as much as a patch of an image.
+
+    ``placeholder`` is the token that embeddings take the place of, if the model has one that it can generate.
+    """
 
     def __init__(
-        self, name: str, hub_options: dict[str, Any], dtype: torch.dtype, patch_tokens: float
+        self,
+        name: str,
+        hub_options: dict[str, Any],
+        dtype: torch.dtype,
+        patch_tokens: float,
+        placeholder: int | None,
     ) -> None:
         super().__init__(name, hub_options, partial(_load, name, hub_options))
         self._dtype = dtype
         self._patch_tokens = patch_tokens
+        self._placeholder = placeholder
 
     def process(self, given: ImagePrompt) -> tuple[list[int], Media]:
-        processor = self.require()
+        self.require()
         if not isinstance(given.prompt, str):
             raise InvalidRequest(
                 "On transformers' modules, images cannot go with prompt_token_ids. Pass the prompt's text.",
@@ -42,6 +51,30 @@ class WholeProcessor(ImageProcessor):
             most = room.context if room.keep is None else max(room.context, _MAX_COUNTED_TOKENS)
             if given.encoder.surely_exceeds(text, most):
                 raise room.refusal()
+        self._check_markers(given, text)
+        with self._turn_for(given, given.images):
+            return self._process(given, text)
+
+    def adopt(self, tokens: list[int], arrays: Mapping[str, np.ndarray]) -> Media:
+        packed = tuple(pack(name, each, self._dtype) for name, each in arrays.items() if each is not None)
+        cost = int(count_patches(packed) * self._patch_tokens)
+        placeholders = frozenset(() if self._placeholder is None else [self._placeholder])
+        return Media(cost, packed, placeholders=placeholders)
+
+    def _check_markers(self, given: ImagePrompt, text: str) -> None:
+        """Not every processor minds one too many, and the model would fail on it in the lease."""
+        if (placeholder := self.require().tokenizer.added_tokens_decoder.get(self._placeholder)) is None:
+            return
+        markers = {str(placeholder), self.marker or str(placeholder)}  # Gemma 3's differ
+        if (count := sum(map(text.count, markers))) > len(given.images):
+            raise InvalidRequest(
+                f"The prompt holds {count} image tokens, for {len(given.images)} images in {given.field}. "
+                f"Keep {' and '.join(sorted(markers))} out of system and assistant messages.",
+                field=given.field,
+            )
+
+    def _process(self, given: ImagePrompt, text: str) -> tuple[list[int], Media]:
+        processor = self.require()
         images = [image.open() for image in given.images]
         options = given.options
         if (bos := processor.tokenizer.bos_token) and text.startswith(bos):
@@ -53,10 +86,6 @@ class WholeProcessor(ImageProcessor):
             return tokens, self.adopt(tokens, inputs)
         except Exception as error:
             raise given.failure(error) from error
-
-    def adopt(self, tokens: list[int], arrays: Mapping[str, np.ndarray]) -> Media:
-        packed = tuple(pack(name, each, self._dtype) for name, each in arrays.items() if each is not None)
-        return Media(int(count_patches(packed) * self._patch_tokens), packed)
 
 
 def _load(name: str, hub_options: dict[str, Any]) -> Any:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 from lazyengine import limits
-from lazyengine.host.cancel_scope import raise_if_cancelled
-from lazyengine.host.sandbox import POLL_S, OverBudget, Sandbox, can_fork
+from lazyengine.host.cancel_scope import raise_if_cancelled, take_turn
+from lazyengine.host.sandbox import OverBudget, Sandbox, can_fork
 
 # llguidance compiles by recursion, and a chain of 1,000 `$ref`s overflows a thread's usual 8 MiB. The
 # deepest grammars within MAX_GRAMMAR_BYTES take under a third of this.
@@ -56,9 +56,9 @@ class GrammarTrials:
         """Raises ``Cancelled`` soon after the present cancel scope is."""
         if (known := self._verdicts.get(source)) is not None:
             return self._remember(source, known)
-        with contextlib.suppress(OverBudget), _turn(self._quick_turns):
+        with contextlib.suppress(OverBudget), take_turn(self._quick_turns):
             return self._remember(source, self._verdicts.get(source) or self._try_quickly(source))
-        with _turn(self._full_turn):
+        with take_turn(self._full_turn):
             return self._remember(source, self._verdicts.get(source) or self._try_fully(source))
 
     def _try_quickly(self, source: str) -> Verdict:
@@ -95,14 +95,3 @@ class GrammarTrials:
             if len(self._verdicts) > _REMEMBERED:
                 del self._verdicts[next(iter(self._verdicts))]
         return verdict
-
-
-@contextlib.contextmanager
-def _turn(turns: threading.Semaphore) -> Iterator[None]:
-    while not turns.acquire(timeout=POLL_S):
-        raise_if_cancelled()
-    try:
-        raise_if_cancelled()
-        yield
-    finally:
-        turns.release()

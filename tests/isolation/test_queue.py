@@ -10,9 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from lazyengine import OutOfMemory, SamplingParams
+from lazyengine import OutOfMemory, SamplingParams, limits
 from lazyengine.core.request import Request, StopCriteria, Update
 from lazyengine.core.sequence import Sequence
+from lazyengine.frontend.input_processor import match_params
+from lazyengine.frontend.prompt_reader import Prompt
+from lazyengine.host.cancel_scope import Cancelled, CancelScope
 from lazyengine.host.counters import SharedCounters
 from lazyengine.lease.call import CallProgress
 from lazyengine.worker import running_job
@@ -77,6 +80,47 @@ def test_the_answers_to_a_prompt_share_it_also_after_a_renewal():
     sequences[7].load_tokens()
     assert sequences[7].tokens == [*prompt, 7]
     assert peak < 20 * sys.getsizeof(prompt)
+
+
+@pytest.mark.parametrize("one_each", [False, True], ids=["one params", "the same for each"])
+def test_the_prompts_of_a_call_share_its_settings_also_in_the_worker(build, one_each):
+    inputs = build("inline")._client._inputs
+    prompts = [Prompt(None, [5] * length) for length in range(1, 201)]
+
+    def held_in_a_worker(**settings):
+        params = SamplingParams(**settings)
+        matched = match_params([params] * len(prompts) if one_each else params, len(prompts))
+        groups = inputs.process(prompts, matched, [None] * len(prompts))
+        sent = pickle.dumps([request for group in groups for request in group.requests])
+        tracemalloc.start()
+        requests = pickle.loads(sent)
+        held = tracemalloc.get_traced_memory()[0]
+        tracemalloc.stop()
+        return requests, held
+
+    tokens = list(range(250))
+    requests, held = held_in_a_worker(
+        logit_bias=dict.fromkeys(tokens, 1),
+        stop_token_ids=tokens,
+        min_tokens=2,
+        stop=[str(number) for number in range(limits.MAX_STOP_STRINGS)],
+        allowed_token_ids=[299],
+    )
+    assert held < 1.5 * held_in_a_worker()[1]
+    assert all((249, request.length + 2) in request.sampling.banned_until for request in requests)
+
+
+def test_a_call_that_is_cancelled_reads_no_more_prompts(build):
+    scope = CancelScope()
+
+    def prompts():
+        yield Prompt(None, PROMPT)
+        scope.cancelled = True
+        yield Prompt(None, PROMPT)
+        pytest.fail("a third prompt was read")
+
+    with pytest.raises(Cancelled):
+        scope.context.run(build("inline")._client._inputs.process, prompts(), [seeded(1)] * 3, [None] * 3)
 
 
 def test_concurrent_calls_never_share_a_number(monkeypatch):

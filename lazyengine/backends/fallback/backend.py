@@ -143,8 +143,12 @@ class FallbackBackend(Backend):
         if not self._sees:
             return super().prompter(config, tokenizer, chat_template, mm_processor_kwargs)
         patch_tokens = spec.vision_parameters / spec.parameters
+        token = getattr(spec.config, "image_token_id", None)
+        placeholder = token if token is not None and 0 <= token < spec.vocabulary else None
         with translating_errors(self.source):
-            processor = WholeProcessor(self.source.name, spec.hub_options, config.dtype, patch_tokens)
+            processor = WholeProcessor(
+                self.source.name, spec.hub_options, config.dtype, patch_tokens, placeholder
+            )
         processor.set_defaults(mm_processor_kwargs)
         return VisionPrompter(tokenizer, chat_template, processor)
 
