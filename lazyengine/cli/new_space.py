@@ -17,7 +17,7 @@ from huggingface_hub.utils import validate_repo_id
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from lazyengine.cli.pins import SpacePins
+from lazyengine.cli.pins import SpacePins, project_at_url
 
 _PACKAGES = ("lazyengine", "lazyengine_kernels")
 _RECORD = "lazyengine-*.dist-info"
@@ -48,9 +48,7 @@ _README = """\
 ---
 title: {title}
 emoji: 💬
-sdk: gradio
-sdk_version: {gradio}
-python_version: "{python}"
+{platform}
 app_file: app.py
 {models}---
 
@@ -90,19 +88,11 @@ def write_space(folder: Path, model: str | None, requirement: str | None, update
     if model is not None:
         app = _APP.format(model=json.dumps(model), keywords=needs.keywords, offer=needs.offer)
         (folder / "app.py").write_text(app, encoding="utf-8")
-    if not pins.card:
-        readme = _README.format(
-            title=json.dumps(_space_name(folder) if model is None else model.rpartition("/")[2]),
-            gradio=json.dumps(importlib.metadata.version("gradio")),
-            python=_PYTHON,
-            models="" if model is None else f"models:\n- {json.dumps(model)}\n",
-            text="\n".join(pins.readme) or "A ZeroGPU Space that runs on lazyengine.",
-        )
-        (folder / "README.md").write_text(readme, encoding="utf-8")
+    added = _add_front_matter(folder, pins, model)
     _replace_copy(folder, None if requirement else engine)
     needed = [requirement] if requirement else _dependencies(engine)
-    _add_requirements(folder, pins, [*needed, "torchvision"] if needs.torchvision else needed)
-    return [*needs.notes, *pins.doubts(engine)]
+    _add_requirements(folder, pins, [*needed, "torchvision"] if needs.torchvision else needed, requirement)
+    return [*needs.notes, *added, *pins.doubts(engine)]
 
 
 def upload_commands(folder: Path, update: bool) -> list[str]:
@@ -232,8 +222,37 @@ def _dependencies(engine: importlib.metadata.Distribution) -> list[str]:
     return [line for line in lines if canonicalize_name(Requirement(line).name) not in left_out]
 
 
-def _add_requirements(folder: Path, pins: SpacePins, needed: list[str]) -> None:
-    """pip meets every line on a project, so a loose one of the author's can stay beside ours."""
+def _add_front_matter(folder: Path, pins: SpacePins, model: str | None) -> list[str]:
+    """It returns a note, if the author's own gains keys."""
+    platform = {
+        "sdk": "gradio",
+        "sdk_version": json.dumps(importlib.metadata.version("gradio")),
+        "python_version": json.dumps(pins.python),
+    }
+    missing = [f"{key}: {value}" for key, value in platform.items() if key not in pins.card]
+    if not pins.card:
+        readme = _README.format(
+            title=json.dumps(_space_name(folder) if model is None else model.rpartition("/")[2]),
+            platform="\n".join(missing),
+            models="" if model is None else f"models:\n- {json.dumps(model)}\n",
+            text="\n".join(pins.readme) or "A ZeroGPU Space that runs on lazyengine.",
+        )
+        (folder / "README.md").write_text(readme, encoding="utf-8")
+    elif missing:
+        end = [number for number, line in enumerate(pins.readme) if line.strip() == "---"][1]
+        lines = [*pins.readme[:end], *missing, *pins.readme[end:]]
+        (folder / "README.md").write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
+        return [f"The front matter of README.md has gained {', '.join(missing)}."]
+    return []
+
+
+def _add_requirements(folder: Path, pins: SpacePins, needed: list[str], engine_url: str | None) -> None:
+    """pip meets every line on a project, so a loose one of the author's can stay beside ours.
+
+    It cannot meet two URLs, so ``engine_url`` takes the place of an earlier one.
+    """
+    engines = {"lazyengine", project_at_url(engine_url)} - {None} if engine_url else set()
+    kept = [line for line in pins.lines if line.strip() == engine_url or project_at_url(line) not in engines]
     torch = [] if pins.names("torch") else [_TORCH]  # ZeroGPU may have come to run a newer one
-    lines = [*pins.lines, *torch, *filter(pins.lacks, needed)]
+    lines = [*kept, *torch, *filter(pins.lacks, needed)]
     (folder / "requirements.txt").write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from huggingface_hub import RepoCard
 from packaging.requirements import InvalidRequirement, Requirement
@@ -16,12 +17,18 @@ from packaging.utils import canonicalize_name
 
 # Where a Space's front matter names none, the Hub gives it this Python.
 _DEFAULT_PYTHON = "3.10"
+_DEFAULT_PYTHONS_WHEEL = re.compile(r"^[^#]*-cp310-cp310-")
 _INCLUDE = re.compile(r"\s*(?:-r|-c|--requirement|--constraint)[\s=]*([^\s#]+)")
-# A repository at the tag of a release, such as git+https://github.com/huggingface/transformers@v4.49.0.
-_TAGGED = re.compile(
-    r"\s*(?:-e\s+)?(?:(?P<name>[\w.\[\],-]+)\s*@\s*)?"
-    r"git\+\S+/(?P<repository>[\w.-]+?)(?:\.git)?@v?(?P<version>\d+(?:\.\d+)+)\S*(?P<rest>.*)"
-)
+_URL = re.compile(r"\s*(?:-e\s+)?(?:(?P<name>[\w.\[\],-]+)\s*@\s*)?(?P<url>[\w+]+://\S+)(?P<rest>.*)")
+_VERSION = r"v?(?P<version>\d+(?:\.\d+)+)"
+# Where a URL names its project, and perhaps a release of it.
+_PROJECT_IN_URL = [
+    re.compile(rf"/(?P<project>[\w.]+)-{_VERSION}[^/]*\.whl(?:[#?]|$)"),
+    re.compile(rf"/(?P<project>[\w.-]+)/archive/(?:refs/tags/)?(?:{_VERSION})?"),
+    re.compile(rf"^git\+\w+://[^/]+/[^@#]*?(?P<project>[\w.-]+?)(?:\.git)?/?(?:@(?:{_VERSION})?|#|$)"),
+]
+# The first releases of popular libraries that allow the engine's torch and transformers.
+_COMPANIONS = ("torchvision>=0.23", "torchaudio>=2.8", "sentence-transformers>=5.2")
 
 
 class SpacePins:
@@ -31,29 +38,31 @@ class SpacePins:
         lines: Those of its requirements.txt.
         readme: The lines of its README.md.
         card: Their front matter.
+        python: The Space's version of Python.
     """
 
     def __init__(self, folder: Path, new_python: str) -> None:
-        """``new_python`` is what the folder will get if it has no front matter yet."""
+        """``new_python`` is what the folder will get if it names none, and no wheel rules that out."""
         self.lines = _read_lines(folder / "requirements.txt")
         self.readme = _read_lines(folder / "README.md")
         self.card = _read_card(self.readme, folder / "README.md")
+        is_bound = any(_DEFAULT_PYTHONS_WHEEL.search(line) for line in self.lines)
+        python = self.card.get("python_version") or (_DEFAULT_PYTHON if is_bound else new_python)
         # YAML reads an unquoted 3.10 as 3.1.
-        python = (self.card.get("python_version") or _DEFAULT_PYTHON) if self.card else new_python
-        self._python = "3.10" if python == 3.1 else str(python).strip()
+        self.python = "3.10" if python == 3.1 else str(python).strip()
         # A file of constraints installs nothing, so included files count only against the engine.
         self._own_pins = list(self._parse(self.lines))
-        self._pins = list(self._parse(map(_tag_as_pin, _with_includes(folder / "requirements.txt", set()))))
+        self._pins = list(self._parse(map(_url_as_pin, _with_includes(folder / "requirements.txt", set()))))
 
     def conflicts(self, engine: importlib.metadata.Distribution) -> list[str]:
         """A sentence for each pin that leaves no version which the engine can use."""
-        needs = list(self._parse(engine.requires or ()))
+        needs = list(self._parse([*(engine.requires or ()), *_COMPANIONS]))
         found = [f"{pin} in requirements.txt: the engine needs {need}" for pin, need in self._clashes(needs)]
         gradio = next(need.specifier for need in needs if need.name == "gradio")
         python = SpecifierSet(engine.metadata["Requires-Python"])
         for key, version, allowed in (
             ("sdk_version", self.card.get("sdk_version"), gradio),
-            ("python_version", self._python, python),
+            ("python_version", self.python, python),
         ):
             if version is not None and _series(version).is_disjoint(allowed):
                 found.append(f"{key}: {version} in README.md: the engine needs {allowed}")
@@ -90,7 +99,7 @@ class SpacePins:
     def _parse(self, lines: Iterable[str]) -> Iterator[Requirement]:
         """The requirements that apply on the Space. pip's options and bare URLs name no version."""
         space = {"sys_platform": "linux", "platform_system": "Linux", "os_name": "posix", "extra": ""}
-        space["python_version"] = ".".join(self._python.split(".")[:2])
+        space["python_version"] = ".".join(self.python.split(".")[:2])
         for line in "\n".join(lines).replace("\\\n", "").splitlines():
             try:
                 requirement = Requirement(re.split(r"\s+(?:#|--)", line.strip())[0])
@@ -110,11 +119,24 @@ def _pairs(
                 yield pin, need
 
 
-def _tag_as_pin(line: str) -> str:
-    tagged = _TAGGED.fullmatch(line)
-    return (
-        f"{tagged['name'] or tagged['repository']}=={tagged['version']}{tagged['rest']}" if tagged else line
-    )
+def project_at_url(line: str) -> str | None:
+    """The project that a line of requirements installs from a URL, if it does and the URL says."""
+    return (found := _read_url(line)) and canonicalize_name(found[0].partition("[")[0])
+
+
+def _url_as_pin(line: str) -> str:
+    project, version, rest = _read_url(line) or (None, None, None)
+    return f"{project}=={version}{rest}" if version else line
+
+
+def _read_url(line: str) -> tuple[str, str | None, str] | None:
+    """A line's project, its version and all that follows its URL."""
+    if not (whole := _URL.fullmatch(line)):
+        return None
+    matches = (pattern.search(unquote(whole["url"])) for pattern in _PROJECT_IN_URL)
+    parts = next((match.groupdict() for match in matches if match), {})
+    project = whole["name"] or parts.get("project")
+    return (project, parts.get("version"), whole["rest"]) if project else None
 
 
 def _is_exact(pin: Requirement) -> bool:
