@@ -24,6 +24,7 @@ from lazyengine_kernels.deltanet.common import DeltaShape
 Parts = list[tuple[str, int]]  # names, each with its number of rows
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+CLASSIFIER = "score.weight"  # which a reranker may have in place of the head
 _TEXT_MODEL = re.compile(
     r"^(model\.)?(language_model\.|text_model\.)+(model\.)?"
     r"|^(?=layers\.|embed_tokens|norm\.|per_layer_)"  # an embedder is saved without its head's wrapper

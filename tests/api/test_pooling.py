@@ -1,10 +1,12 @@
 """`embed` and `score`, with sentence-transformers as the oracle."""
 
+import copy
 import json
 
 import numpy as np
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Dense, Normalize, Pooling, Transformer
@@ -178,6 +180,25 @@ def test_a_decoder_with_a_classifier_matches(tmp_path, model_impl, template):
     texts = [*TEXTS, "Some tokenizers end a text with their padding." + tokenizer.pad_token * (not template)]
     expected = CrossEncoder(str(tmp_path)).predict([(QUERY, text) for text in texts])
     assert_close(scores(LLM(tmp_path, model_impl=model_impl), QUERY, texts), expected)
+
+
+@pytest.mark.parametrize("model_impl", ["native", "transformers"])
+def test_a_classifiers_adapter_is_merged_with_the_head_that_it_trained(tmp_path, model_impl):
+    config = AutoConfig.for_model(
+        "qwen3", **SHAPE | {"vocab_size": 49152, "pad_token_id": 2, "num_labels": 1}
+    )
+    randomise(model := AutoModelForSequenceClassification.from_config(config))
+    adapted = get_peft_model(copy.deepcopy(model), LoraConfig(task_type="SEQ_CLS"))
+    for weight in adapted.parameters():
+        if weight.requires_grad:
+            weight.data.normal_(0, 0.1)
+    adapted.save_pretrained(tmp_path / "adapter")
+    for name, each in (("base", model), ("merged", adapted.merge_and_unload())):
+        each.save_pretrained(tmp_path / name)
+        AutoTokenizer.from_pretrained(SMOLLM, chat_template=None).save_pretrained(tmp_path / name)
+    expected = CrossEncoder(str(tmp_path / "merged")).predict([(QUERY, text) for text in TEXTS])
+    llm = LLM(tmp_path / "base", adapter=tmp_path / "adapter", model_impl=model_impl)
+    assert_close(scores(llm, QUERY, TEXTS), expected)
 
 
 def test_the_files_say_how_vectors_and_texts_are_cut(tmp_path):

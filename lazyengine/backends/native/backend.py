@@ -69,6 +69,7 @@ class NativeBackend(Backend):
         self.source = source
         self._adapter = adapter
         generates = pooling is None or pooling.generates
+        self._classifies = pooling is not None and pooling.classifies
         if pooling is not None:
             hf_config = as_language_model(source.name, hf_config, pooling)
             pooling = with_pad_token(pooling, hf_config)
@@ -91,7 +92,7 @@ class NativeBackend(Backend):
             LANGUAGE_MODEL_ONLY if language_model_only or not generates else self._find_tower(hf_config)
         )
         if adapter is not None:
-            resized = plan_merge(adapter, outline(spec, self._tower)).vocabulary
+            resized = plan_merge(adapter, outline(spec, self._tower, self._classifies)).vocabulary
             spec = replace(spec, vocabulary=resized or spec.vocabulary)
         self._spec = self._as_announced(spec)
         pooled_size = (
@@ -297,7 +298,9 @@ class NativeBackend(Backend):
         """The decoder's tensors, and the tower's unless it is left out."""
         tensors = find_tensors(self.source, stored, self._base, self._format)
         changes = (
-            {} if self._adapter is None else merge_adapter(tensors, self._base, self._tower, self._adapter)
+            {}
+            if self._adapter is None
+            else merge_adapter(tensors, self._base, self._tower, self._classifies, self._adapter)
         )
         if self._tower is None or self._processor is None or not self._processor.works:
             return tensors, None

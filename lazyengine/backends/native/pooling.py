@@ -12,12 +12,10 @@ import torch
 from lazyengine.errors import InvalidRequest
 from lazyengine.models.hf_config import UnsupportedModel
 from lazyengine.models.spec import ModelSpec
-from lazyengine.models.weight_map import EMBEDDING, HEAD
+from lazyengine.models.weight_map import CLASSIFIER, EMBEDDING, HEAD
 from lazyengine.weights.layout import check_shape
 from lazyengine.weights.pooling_spec import PoolingSpec
 from lazyengine.weights.tensors import TensorOnDisk
-
-_CLASSIFIER = "score.weight"
 
 
 def as_language_model(name: str, hf_config: dict[str, Any], pooling: PoolingSpec) -> dict[str, Any]:
@@ -49,7 +47,7 @@ def score_logits(
     if tensors is None:
         rows = torch.full((len(pooling.score_tokens) or 1, spec.hidden), 1 / spec.hidden)
     elif pooling.classifies:
-        rows = check_shape(tensors, _CLASSIFIER, (1, spec.hidden)).read()
+        rows = check_shape(tensors, CLASSIFIER, (1, spec.hidden)).read()
     else:
         table = check_shape(tensors, EMBEDDING if spec.tied else HEAD, (spec.vocabulary, spec.hidden))
         rows = torch.cat([table.read_rows(range(t, t + 1), torch.float32) for t in pooling.score_tokens])

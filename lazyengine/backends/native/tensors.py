@@ -10,6 +10,7 @@ from lazyengine.errors import InvalidRequest
 from lazyengine.models.spec import ModelSpec
 from lazyengine.models.vision.weight_map import tower_name
 from lazyengine.models.weight_map import (
+    CLASSIFIER,
     EMBEDDING,
     HEAD,
     plain_name,
@@ -30,10 +31,12 @@ _MEDIA = re.compile(r"vision|visual|audio|multi_modal|connector")
 _TABLES = (EMBEDDING, HEAD, "model.embed_tokens_per_layer.weight")
 
 
-def outline(spec: ModelSpec, tower: Tower | None) -> ModelOutline:
+def outline(spec: ModelSpec, tower: Tower | None, classifies: bool = False) -> ModelOutline:
     of_tower = {} if tower is None else tower.shapes
     tower_modules = {name.rpartition(".")[0] for name in of_tower} - {""}
     shapes = tensor_shapes(spec) | of_tower
+    if classifies:
+        shapes[CLASSIFIER] = (1, spec.hidden)
     unused = set(unused_tensors(spec))
 
     def rename(name: str) -> str | None:
@@ -66,10 +69,10 @@ def find_tensors(
 
 
 def merge_adapter(
-    tensors: dict[str, TensorOnDisk], spec: ModelSpec, tower: Tower | None, adapter: Adapter
+    tensors: dict[str, TensorOnDisk], spec: ModelSpec, tower: Tower | None, classifies: bool, adapter: Adapter
 ) -> dict[str, Change]:
     """Change the decoder's ``tensors``, and return the changes that are due to the tower's."""
-    model = replace(outline(spec, tower), held_apart=HEAD in tensors)
+    model = replace(outline(spec, tower, classifies), held_apart=HEAD in tensors)
     changes = plan_merge(adapter, model).changes
     of_tower = {name: changes.pop(name) for name in (tower.shapes if tower else ()) if name in changes}
     if spec.tied:
