@@ -185,7 +185,8 @@ def _serve(sources: dict[str, str], options: dict[str, Any], host: str, port: in
         for name, llm in zip(sources, llms, strict=True):
             client_of(llm).name = name
         middleware = [Middleware(RequireKey, keys=keys)] if keys else []
-        typer.echo(f"* OpenAI's API: http://{host}:{port}/v1, with {', '.join(sources)}")
+        names = [variant.name for llm in llms for variant in client_of(llm).variants()]
+        typer.echo(f"* OpenAI's API: http://{host}:{port}/v1, with {', '.join(names)}")
         launch(llms, server_name=host, server_port=port, share=False, app_kwargs={"middleware": middleware})
     except LazyEngineError as error:
         raise _failure(str(error)) from None

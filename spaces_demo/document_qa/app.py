@@ -11,6 +11,7 @@ import numpy as np
 from lazyengine import LLM, LeaseLost, SamplingParams, launch
 
 MAX_CHARACTERS = 500_000
+MAX_PASSAGES = 8_000
 MAX_QUESTION_CHARACTERS = 2_000
 PASSAGE_CHARACTERS = 600
 CANDIDATES, SOURCES = 20, 4
@@ -58,6 +59,10 @@ def answer(
         )
     if not (passages := split(documents or "")) or not (question or "").strip():
         raise gr.Error("Paste some documents and type a question first.", print_exception=False)
+    if len(passages) > MAX_PASSAGES:
+        raise gr.Error(
+            f"The documents have over {MAX_PASSAGES:,} paragraphs. Leave some out.", print_exception=False
+        )
     text = ""
     yield text, ""
     try:

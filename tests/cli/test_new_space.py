@@ -214,6 +214,8 @@ def test_the_document_app_finds_the_passage_and_answers_in_one_lease_a_turn(demo
             client.predict(" \n", "Who?", api_name="/answer")
         with pytest.raises(AppError, match="question is over 2,000 characters"):
             client.predict(documents, "Who? " * 401, api_name="/answer")
+        with pytest.raises(AppError, match="over 8,000 paragraphs"):
+            client.predict("\n\n".join(map(str, range(9000))), "Who?", api_name="/answer")
         for question, fact in (
             ("How many people live in Berlin?", facts[1]),
             ("When do cats rest?", facts[0]),
@@ -294,6 +296,20 @@ def contents(folder):
             ["transformers==4.49.0"],
         ),
         ("mcp @ git+https://example.com/a/python-sdk@1.2#egg=mcp", None, "utf-8", ["mcp==1.2 in"]),
+        ("https://example.com/a/transformers/archive/refs/tags/v4.57.1.zip", None, "utf-8", ["==4.57.1 in"]),
+        (
+            "torch @ https://example.com/torch-2.4.0%2Bcu121-cp312-none-any.whl",
+            None,
+            "utf-8",
+            ["torch==2.4.0"],
+        ),
+        (
+            "torchvision==0.19.0\ntorchaudio<2.8",
+            None,
+            "utf-8",
+            ["torchvision==0.19.0 in", "torchaudio<2.8 in"],
+        ),
+        ("sentence_transformers==3.0.1", None, "utf-8", ["needs sentence-transformers>=5.2"]),
         ("", "sdk: docker", "utf-8", ["sdk: docker"]),
         ("", "title: [", "utf-8", ["front matter"]),
         ("# café", None, "latin-1", ["Save it as UTF-8"]),
@@ -327,6 +343,41 @@ def test_a_readme_without_front_matter_gains_it(tmp_path):
     card = SpaceCard.load(tmp_path / "README.md")
     assert (card.data["sdk"], card.data["python_version"]) == ("gradio", "3.12")
     assert card.text == "\n# My {app}\n\nIt is mine.\n"
+
+
+@pytest.mark.parametrize(
+    ("requirements", "python"),
+    [("", "3.12"), ("https://example.com/flash_attn-2.8.3-cp310-cp310-linux_x86_64.whl", "3.10")],
+)
+def test_front_matter_gains_the_keys_that_it_lacks(tmp_path, requirements, python):
+    result = new_space(
+        own_app(tmp_path, requirements, "license: mit\r\nsdk_version: 6.1.0"), "--requirement", URL
+    )
+    card = SpaceCard.load(tmp_path / "README.md")
+    expected = {"license": "mit", "sdk_version": "6.1.0", "sdk": "gradio", "python_version": python}
+    assert (card.data.to_dict(), card.text) == (expected, "Mine\n")
+    assert f'has gained sdk: gradio, python_version: "{python}".' in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (
+            "git+https://example.com/me/lazyengine.git@v0.1.0",
+            "https://example.com/lazyengine-0.2.0-py3-none-any.whl",
+        ),
+        ("git+https://example.com/me/fork", "git+https://example.com/me/fork@main"),
+        ("lazyengine[ray] @ https://example.com/1.zip", "https://example.com/me/lazyengine/archive/main.zip"),
+        (URL, URL),
+    ],
+)
+def test_a_new_requirement_replaces_the_engines_earlier_one(tmp_path, old, new):
+    others = ["torch", "git+https://example.com/lazyengine/other@v1.0"]
+    assert (
+        new_space(own_app(tmp_path, "\n".join([*others, old])), "--update", "--requirement", new).exit_code
+        == 0
+    )
+    assert (tmp_path / "requirements.txt").read_text().splitlines() == [*others, new]
 
 
 def test_pins_that_leave_room_stay_and_loose_ones_are_narrowed(tmp_path):

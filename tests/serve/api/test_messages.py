@@ -145,6 +145,16 @@ def test_it_goes_on_from_a_last_message_of_the_assistant(messages):
     assert message.content[0].text == " Paris."
 
 
+def test_neighbouring_messages_of_one_role_are_one_turn(messages):
+    def answer(*turns):
+        message = messages.create(model=SMOLLM, messages=[*FRANCE, *turns], max_tokens=2, extra_body=GREEDY)
+        return message.content[0].text, message.usage.input_tokens + message.usage.cache_read_input_tokens
+
+    blocks = [{"type": "text", "text": text} for text in ("Well.", "The capital of France is")]
+    apart = [{"role": "assistant", "content": [block]} for block in blocks]
+    assert answer(*apart) == answer({"role": "assistant", "content": blocks})
+
+
 def test_callers_with_different_keys_share_no_cache(messages):
     def cached(key):
         secret, headers = [{"role": "user", "content": "A secret. " * 8}], {"x-api-key": key}

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Mapping
+from operator import attrgetter
 from typing import Any, ClassVar, Literal
 
 from pydantic import Field, field_validator, model_validator
@@ -130,7 +132,9 @@ class MessagesRequest(TranslatedRequest):
         """The answer goes on from the text of a last message that is the assistant's."""
         has_system = any(block.text for block in self.system)
         messages: list[Json] = [{"role": "system", "content": as_content(self.system)}] if has_system else []
-        messages += [each for message in self.messages for each in message.in_chat()]
+        for role, run in itertools.groupby(self.messages, attrgetter("role")):  # which is one turn
+            blocks = [block for message in run for block in message.content]
+            messages += BlockMessage.model_construct(role=role, content=blocks).in_chat()
         last = messages[-1]
         if last["role"] != "assistant" or "tool_calls" in last:
             return {"messages": messages}
