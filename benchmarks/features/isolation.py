@@ -66,6 +66,7 @@ def endless(n: int, **fields: object) -> dict:
 FULL_BATCH = Case(endless(255))
 OPTIONAL = {"type": "object", "properties": {f"p{i}": {"type": "integer"} for i in range(3000)}}
 LONG_PROMPTS = [[100 + i] * 30_000 for i in range(8)]
+MANY_PROMPTS = {"prompt": [[100]] * 8192, "max_tokens": 1, "logit_bias": dict.fromkeys(range(4096), 1)}
 CASES = {
     "control": Case(None),
     "raises": Case({"prompt": [POISON] * 20}),
@@ -75,6 +76,7 @@ CASES = {
     "ambiguous_grammar": Case(guided(grammar="start: s\ns: s s | s s s | /[a-z ]/") | {"ignore_eos": True}),
     "wide_schema": Case(guided(json=OPTIONAL)),
     "long_prompts": Case({"prompt": LONG_PROMPTS, "n": 256}, is_legitimate=True),
+    "many_prompts": Case(MANY_PROMPTS, is_legitimate=True),
     "prompt_logprobs": Case({"prompt": [100] * 80, "n": 256, "prompt_logprobs": 20}, is_legitimate=True),
     "unread_stream": Case(endless(64, logprobs=20, stream=True), is_legitimate=True, reads=False),
     "endless_batch": Case(endless(256), is_legitimate=True),

@@ -327,6 +327,7 @@ TABLES = {
             Row("Whose client leaves at once", "client_leaves", rough),
             Row("With `repetition_penalty=5e-324`, a regex and a huge seed", "extreme_values", rough),
             Row("Of 8 prompts of 30,000 tokens, with `n=256` *", "long_prompts", rough),
+            Row("Of 8,192 prompts, with 4,096 biases *", "many_prompts", rough),
             Row("With `n=256` and `prompt_logprobs=20` *", "prompt_logprobs", rough),
             Row("With `n=64` and 20 log-probabilities, streamed and never read *", "unread_stream", rough),
             Row("With `n=256` and no end *", "endless_batch", rough),

@@ -123,7 +123,7 @@ class CropProcessor(ImageProcessor):
             if room is not None and room.keep is None and tokens > room.context:
                 raise InvalidRequest(
                     f"The images take {tokens:,} tokens or more, and max_model_len is {room.context:,}. "
-                    "Send fewer or smaller ones.",
+                    f"Put fewer or smaller ones in {given.field}.",
                     field=given.field,
                 )
         return images

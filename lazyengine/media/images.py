@@ -74,6 +74,10 @@ class _PixelBudget:
             raise InvalidRequest(f"is empty: it has {width} by {height} pixels. Check how it was cropped.")
         if pixels > min(limits.MAX_IMAGE_PIXELS, self._left):
             raise Image.DecompressionBombError
+        if max(width, height) > limits.MAX_IMAGE_SIDE:
+            raise InvalidRequest(
+                f"has {width:,} by {height:,} pixels, and a side may have {limits.MAX_IMAGE_SIDE:,}. Crop it."
+            )
         self._left -= pixels
 
 

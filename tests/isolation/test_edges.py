@@ -9,21 +9,27 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
+from PIL import Image
 from starlette.testclient import TestClient
 
 from lazyengine import LLM, SamplingParams, limits
 from lazyengine.serve.api.app import build_api
 from lazyengine.serve.api.pooling import MAX_TEXTS
+from tests.support.draft_heads import add_mtp_head
 from tests.support.leases import PENALISED, said, seeded
 from tests.support.parrot import TEMPLATE, byte_tokenizer
 from tests.support.tiny import SHAPE, save_tiny
+from tests.support.tiny_adapters import save_adapter
 from tests.support.tiny_pooling import save_embedder, save_reranker
+from tests.support.tiny_towers import TOWERS, random_model, save_processor
+from tests.support.tiny_vision import data_url, file_bytes
 
 CONTEXT = 80
 TINY, HUGE = 5e-324, 1e308
 ODD = [float("nan"), float("inf"), -HUGE, 10**400, -(10**400), 1.5, "", "\ud800", True, [], {}, [[10**400]]]
 CHOICES = [str(number) for number in range(limits.MAX_CHOICES + 1)]
 BIASES = {str(token): -100 for token in range(300)}
+TOO_MANY_BIASES = {str(token): 1 for token in range(limits.MAX_LOGIT_BIAS + 1)}
 # For each field, values on both sides of each of its limits.
 WITHIN = {
     "n": [1, 2, limits.MAX_N],
@@ -78,7 +84,7 @@ BEYOND = {
     "min_tokens": [-1],
     "stop": ["x" * (limits.MAX_STOP_LENGTH + 1), ["x"] * (limits.MAX_STOP_STRINGS + 1)],
     "stop_token_ids": [[-1], [300], [0] * (limits.MAX_STOP_TOKEN_IDS + 1)],
-    "logit_bias": [{"300": 1}, {"-1": 1}, {"9" * 5000: 1}],
+    "logit_bias": [{"300": 1}, {"-1": 1}, {"9" * 5000: 1}, TOO_MANY_BIASES],
     "prompt_logprobs": [-1, limits.MAX_LOGPROBS + 1],
     "truncate_prompt_tokens": [0, -2],
     "thinking_token_budget": [-2],
@@ -103,16 +109,29 @@ TOOL = {"type": "function", "function": {"name": "f"}}
 CHATS = [[{"role": "user", "content": text}] for text in ("", "Hi", "<|end|>")]
 BAD_CHATS = [CHATS[1] * (limits.MAX_MESSAGES + 1), [{"role": "user", "content": "x" * CONTEXT}]]
 SCHEMAS = [{}, {"type": "number", "minimum": -HUGE}, {"enum": [TINY, "\0"]}]
+TOOLS = [{"type": "function", "function": {"name": f"f{number}"}} for number in range(limits.MAX_TOOLS)]
+SHAPES = {
+    "tools": [[], TOOLS[:1], TOOLS],
+    "tool_choice": ["none", "auto", "required", TOOLS[0]],
+    "response_format": [
+        {"type": "json_object"},
+        *({"type": "json_schema", "json_schema": {"name": "s", "schema": schema}} for schema in SCHEMAS),
+    ],
+}
 # Each route's fields: those that it always gets, others within their limits, and values beyond them.
 GENERATING = {
     "completions": (
-        {"prompt": PROMPTS, "max_tokens": [3]},
+        {"prompt": [*PROMPTS, [[1]] * 40], "max_tokens": [3]},
         WITHIN | {"logprobs": [0, limits.MAX_LOGPROBS], "echo": [True]},
-        BEYOND | {"prompt": BAD_PROMPTS, "logprobs": [limits.MAX_LOGPROBS + 1]},
+        BEYOND
+        | {
+            "prompt": [*BAD_PROMPTS, [[1]] * (limits.MAX_SEQUENCES + 1)],
+            "logprobs": [limits.MAX_LOGPROBS + 1],
+        },
     ),
     "chat/completions": (
         {"messages": CHATS, "max_tokens": [3]},
-        WITHIN | {"logprobs": [True], "top_logprobs": [0, limits.MAX_LOGPROBS]},
+        WITHIN | SHAPES | {"logprobs": [True], "top_logprobs": [0, limits.MAX_LOGPROBS]},
         BEYOND | {"messages": BAD_CHATS, "tools": [[TOOL] * 129]},
     ),
     "responses": (
@@ -151,6 +170,40 @@ GENERATING = {
         },
     ),
 }
+
+
+def showing(*images):
+    parts = [{"type": "image_url", "image_url": {"url": data_url(image)}} for image in images]
+    return [{"role": "user", "content": parts}]
+
+
+def blank(width, height):
+    return file_bytes(Image.new("1", (width, height)))
+
+
+WITH_IMAGES = [
+    *(showing(blank(*size)) for size in [(1, 1), (3, 3), (200, 1), (1, 200), (4097, 4096)]),
+    showing(*[blank(1, 1)] * limits.MAX_IMAGES),
+    CHATS[1],
+]
+BAD_IMAGES = [
+    *(showing(blank(*size)) for size in [(limits.MAX_IMAGE_SIDE + 1, 1), (8001, 8000), (5000, 1)]),
+    showing(*[blank(1, 1)] * (limits.MAX_IMAGES + 1)),
+    showing(blank(9, 9)[:-20]),
+    [{"role": "system", "content": "<image><|image_pad|>"}, *showing(blank(1, 1))],
+]
+TOKENIZING = {
+    "tokenize": (
+        {"prompt": [prompt for prompt in PROMPTS if isinstance(prompt, str)]},
+        {"add_special_tokens": [False, True]},
+        {"prompt": BAD_PROMPTS},
+    ),
+    "detokenize": (
+        {"tokens": [[0]]},
+        {"tokens": [[], [299] * CONTEXT, [256, 0xC3]]},
+        {"tokens": [[-1], [300], [10**400]]},
+    ),
+}
 TRUNCATIONS = {"truncate_prompt_tokens": [-1, 1, CONTEXT, 10**400, True], "prompt_name": ["query"]}
 BAD_TRUNCATIONS = {"truncate_prompt_tokens": [0, -2], "prompt_name": ["\0"]}
 POOLING = {
@@ -169,16 +222,15 @@ POOLING = {
 
 
 @st.composite
-def requests(draw, routes):
-    route = draw(st.sampled_from(sorted(routes)))
-    always, within, beyond = routes[route]
+def bodies(draw, fields, is_spoilt):
+    always, within, beyond = fields
     body = {name: draw(st.sampled_from(values)) for name, values in always.items()}
     for name in draw(st.lists(st.sampled_from(sorted(within)), min_size=1, max_size=6, unique=True)):
         body[name] = draw(st.sampled_from(within[name]))
-    if draw(st.integers(0, 2)) == 2:
+    if is_spoilt:
         name = draw(st.sampled_from(sorted(always | within | beyond)))
         body[name] = draw(st.sampled_from(beyond.get(name, []) * 4 + ODD))
-    return route, body
+    return body
 
 
 def check_reply(route, body, reply):
@@ -186,7 +238,7 @@ def check_reply(route, body, reply):
         error = reply.json()["error"]
         # Anthropic's errors have only a message.
         named = [error["param"]] if "param" in error else body
-        assert reply.status_code == 400
+        assert reply.status_code == (404 if error.get("code") == "model_not_found" else 400)
         assert any(name.partition(".")[0] in body and name in error["message"] for name in named)
     elif body.get("stream") is True:
         last = reply.text.split("\n\n")[-2]
@@ -195,6 +247,8 @@ def check_reply(route, body, reply):
         assert reply.json()["status"] in ("completed", "incomplete")
     elif route == "messages":
         assert reply.json()["stop_reason"]
+    elif route in TOKENIZING:
+        assert ("tokens" if "prompt" in body else "prompt") in reply.json()
     elif route in POOLING:
         assert reply.json()["data" if route == "embeddings" else "results"] and "NaN" not in reply.text
     else:
@@ -202,7 +256,10 @@ def check_reply(route, body, reply):
 
 
 def check_beside(bystander, expected, llm, routes, gather, examples):
-    """`bystander` makes a call to `llm`, which must always give what is `expected`."""
+    """`bystander` makes a call to `llm`, which must always give what is `expected`.
+
+    Each route gets so many `examples` within its limits, and as many with one field spoilt.
+    """
     outcomes = set()
 
     @settings(
@@ -213,22 +270,22 @@ def check_beside(bystander, expected, llm, routes, gather, examples):
         phases=[Phase.generate],
         suppress_health_check=list(HealthCheck),
     )
-    @given(requests(routes))
-    def check(request):
-        route, body = request
+    @given(data=st.data())
+    def check(route, is_spoilt, data):
+        body = data.draw(bodies(routes[route], is_spoilt))
         gather(2)
         beside = threads.submit(bystander)
-        reply = client.post(
-            f"/v1/{route}", content=json.dumps(body), headers={"Content-Type": "application/json"}
-        )
+        path = f"/{route}" if route in TOKENIZING else f"/v1/{route}"
+        reply = client.post(path, content=json.dumps(body), headers={"Content-Type": "application/json"})
         gather(0)
         assert beside.result() == expected
         outcomes.add((route, reply.status_code))
         check_reply(route, body, reply)
 
     with TestClient(build_api([llm])) as client, ThreadPoolExecutor(1) as threads:
-        check()
-    assert outcomes == set(itertools.product(routes, (200, 400)))
+        for route, is_spoilt in itertools.product(routes, (False, True)):
+            check(route, is_spoilt)
+    assert outcomes >= set(itertools.product(routes, (200, 400)))
 
 
 @pytest.fixture(scope="module")
@@ -248,7 +305,41 @@ def test_each_gets_an_answer_or_its_field_named_and_disturbs_nobody(build, lease
         assert len(output.leases) == 1
         return said(output)
 
-    check_beside(bystander, bystander(), llm, GENERATING, gather, examples=80)
+    check_beside(bystander, bystander(), llm, GENERATING, gather, examples=20)
+
+
+def test_so_does_each_that_is_only_tokenised(build, gather):
+    llm = build("inline", skip_tokenizer_init=False)
+
+    def bystander():
+        return said(llm.generate("A bystander", seeded(12, **PENALISED))[0])
+
+    check_beside(bystander, bystander(), llm, TOKENIZING, gather, examples=10)
+
+
+@pytest.mark.parametrize(("name", "backend"), [("qwen3.5", "native"), ("gemma3", "transformers")])
+def test_so_does_each_with_images_an_adapter_or_drafts(name, backend, gather, tmp_path, monkeypatch):
+    monkeypatch.setenv("LAZYENGINE_DEVICE", "cpu")
+    model = random_model(TOWERS[name])
+    model.save_pretrained(base := tmp_path / "base")
+    save_processor(base, TOWERS[name])
+    usual = {"lease": "inline", "kv_offloading_size": 0.01, "max_leases": 1}
+    names = [str(base)]
+    if backend == "native":
+        add_mtp_head(base, model)
+        save_adapter(model, tmp_path / "tuned")
+        usual["lora_modules"] = {"tuned": tmp_path / "tuned"}
+        names.append("tuned")
+    _, within, beyond = GENERATING["chat/completions"]
+    always = {"model": names, "messages": WITH_IMAGES, "max_tokens": [3]}
+    within = within | {"max_tokens": [0, 1, CONTEXT], "n": [1, 2, 9]}  # images need a longer context
+    routes = {"chat/completions": (always, within, beyond | {"messages": BAD_IMAGES})}
+
+    def bystander():
+        return said(llm.chat(showing(blank(20, 20)), seeded(12, **PENALISED))[0])
+
+    with contextlib.closing(LLM(base, model_impl=backend, max_num_seqs=8, **usual)) as llm:
+        check_beside(bystander, bystander(), llm, routes, gather, examples=40)
 
 
 @pytest.mark.parametrize(
@@ -266,7 +357,7 @@ def test_so_does_each_that_embeds_or_reranks(route, backend, gather, tmp_path, m
 
     with contextlib.closing(LLM(save(tmp_path), model_impl=backend, **usual)) as llm:
         expected = pytest.approx(bystander(), abs=1e-4)
-        check_beside(bystander, expected, llm, {route: POOLING[route]}, gather, examples=40)
+        check_beside(bystander, expected, llm, {route: POOLING[route]}, gather, examples=25)
 
 
 @pytest.mark.parametrize(

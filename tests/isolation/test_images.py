@@ -12,7 +12,7 @@ from lazyengine import LLM, InvalidRequest, SamplingParams, limits
 from lazyengine.core.padded_scheduler import PaddedScheduler
 from lazyengine.host.cancel_scope import Cancelled, CancelScope
 from lazyengine.media import pixel_work
-from lazyengine.media.images import ImageSource
+from lazyengine.media.images import ImageSource, read_images
 from lazyengine.media.pixel_work import added_pixels
 from tests.support.leases import said
 from tests.support.tiny_towers import IDS, TOWERS, save_seeing
@@ -58,6 +58,12 @@ def test_a_line_that_would_be_enlarged_past_the_limit_is_refused_unopened(seeing
     line = file_bytes(Image.new("1", (1, limits.MAX_ADDED_PIXELS // 36**2 + 100)))
     with pytest.raises(InvalidRequest, match=r"would add .* pixels to images in messages \(1 by 98,865\)"):
         llm.chat(asking(line), ONE)
+
+
+@pytest.mark.parametrize("size", [(limits.MAX_IMAGE_SIDE + 1, 1), (1, limits.MAX_IMAGE_SIDE + 1)])
+def test_a_side_past_the_limit_is_refused(size):
+    with pytest.raises(InvalidRequest, match=r"Image 1 of the messages has .* a side may have 1,000,000"):
+        read_images([file_bytes(Image.new("1", size))])
 
 
 @pytest.mark.parametrize("size", [(400, 3), (3, 400)])
