@@ -1,11 +1,12 @@
 """Two models answer one question at once. The variables LEFT_MODEL and RIGHT_MODEL choose others."""
 
+import contextlib
 import os
 from collections.abc import Callable, Iterator
 
 import gradio as gr
 
-from lazyengine import LLM, SamplingParams, chat_fn, launch
+from lazyengine import LLM, LeaseLost, SamplingParams, launch
 
 NAMES = {
     "left": os.getenv("LEFT_MODEL") or "Qwen/Qwen3-4B-Instruct-2507",
@@ -14,13 +15,21 @@ NAMES = {
 llms = {side: LLM(name) for side, name in NAMES.items()}
 
 
-def answering(llm: LLM) -> Callable[[str], Iterator[str]]:
-    chat = chat_fn(llm, sampling_params=SamplingParams(max_tokens=1024))
-
-    def answer(question: str) -> Iterator[str]:
-        for shown in chat(question):
-            # A model that reasons gives messages: its reasoning, and then its answer.
-            yield shown if isinstance(shown, str) else shown[-1]["content"]
+def answering(llm: LLM) -> Callable[[str, gr.Request], Iterator[str]]:
+    def answer(question: str, request: gr.Request) -> Iterator[str]:
+        conversation = [{"role": "user", "content": question}]
+        chunks = llm.stream(conversation, SamplingParams(max_tokens=1024), cache_salt=request.session_hash)
+        reasoning = text = ""
+        try:
+            with contextlib.closing(chunks):  # Stop closes this generator, and that gives the GPU back
+                for chunk in chunks:
+                    reasoning += chunk.reasoning
+                    text += chunk.text
+                    yield text or reasoning
+                    if chunk.output and chunk.output.outputs[0].finish_reason == "length":
+                        gr.Warning("An answer was cut off at its limit.")
+        except LeaseLost:
+            gr.Warning("The GPU was lost before the end of an answer. Try again.")
 
     return answer
 

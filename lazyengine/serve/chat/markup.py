@@ -21,7 +21,9 @@ _BANG = "&#0033;"
 _PICTURE_LINK = "[&#0073;mage: "
 # Invisible. Gradio looks for formulas even in code, and garbles that, so it is given marked delimiters.
 _MARK = "\u2064\u2064"
-ESCAPES = {_LESS_THAN: "<", _BANG: "!", _PICTURE_LINK: "![", _MARK: ""}
+# The mark of a quotation, on a line of a formula. TeX draws nothing for it.
+_QUOTE = r"\relax\relax\relax "
+ESCAPES = {_LESS_THAN: "<", _BANG: "!", _PICTURE_LINK: "![", _MARK: "", _QUOTE: ">"}
 
 _GRADIOS_DELIMITERS = [{"left": "$$", "right": "$$", "display": True}]
 _DELIMITERS: list[dict[str, Any]] = [
@@ -31,10 +33,14 @@ _DELIMITERS: list[dict[str, Any]] = [
 
 _BLOCKS = MarkdownIt("commonmark", {"html": False}).enable("table").disable(["inline", "reference"])
 _CODE_SPAN = re.compile(r"\\.|(?<!`)(`{1,3})(?!`).+?(?<!`)\1(?!`)", re.DOTALL)
+_CELL = re.compile(r"(?:\\.|[^|\\])+")
+# Reviews rate prices as ($$) or $$$, also in a table's cells.
+_DOLLARS = r"(?<!\$)\$\$(?![$)]| \|\s).+?(?<!\$)\$\$(?!\$)"
 # A formula holds no second opening, so that a text of unclosed ones takes linear time.
 _FORMULA = re.compile(
-    r"(?P<formula>\$\$.+?\$\$|\\\[(?:[^\\]|\\[^\[\]])+\\\]|\\\((?:[^\\]|\\[^()])+\\\))|\\.", re.DOTALL
+    rf"(?P<formula>{_DOLLARS}|\\\[(?:[^\\]|\\[^\[\]])+\\\]|\\\((?:[^\\]|\\[^()])+\\\))|\\.", re.DOTALL
 )
+_QUOTED_LINE = re.compile(r"(\n[ \t]*)>")
 _UNSAFE = re.compile(
     r"\\.|(?P<tag><(?=[A-Za-z/!?])(?![A-Za-z]+://))|(?P<image>!\[(?=[^\[\]]*\]\())|(?P<reference>!(?=!?\[))",
     re.DOTALL,
@@ -96,20 +102,45 @@ def _escape_outside_code(text: str, mark_formulas: bool) -> str:
 def _code_in(text: str) -> Iterator[tuple[int, int]]:
     """Where the code blocks and code spans are, in which an escape would be shown as it is."""
     line_starts = [0, *(match.end() for match in re.finditer(r"\r\n?|\n", text)), len(text)]
-    leaves = (token for token in _BLOCKS.parse(text) if token.content)
+    tokens = _BLOCKS.parse(text)
+    rows = {token.map[0] for token in tokens if token.type == "tr_open" and token.map}
     # The cells of a table row share their line.
-    kinds = {(token.map[0], token.map[1]): token.type for token in leaves if token.map}
+    kinds = {(token.map[0], token.map[1]): token.type for token in tokens if token.content and token.map}
     for (first, last), kind in kinds.items():
         start, end = line_starts[first], line_starts[last]
-        if kind == "inline":
-            yield from (match.span() for match in _CODE_SPAN.finditer(text, start, end) if match[1])
-        else:
+        if kind != "inline":
             yield start, end
+        elif first in rows:
+            for cell in _CELL.finditer(text, start, end):
+                yield from _code_spans(text, *cell.span())
+        else:
+            yield from _code_spans(text, start, end)
+
+
+def _code_spans(text: str, start: int, end: int) -> Iterator[tuple[int, int]]:
+    """Pairing longer runs of backticks would not take linear time. Beside one, it is safe to find no code."""
+    if text.find("````", start, end) < 0:
+        yield from (match.span() for match in _CODE_SPAN.finditer(text, start, end) if match[1])
 
 
 def _marked(match: re.Match[str]) -> str:
     text = match[0]
-    return f"{text[:2]}{_MARK}{text[2:-2]}{_MARK}{text[-2:]}" if match["formula"] else text
+    if not match["formula"]:
+        return text
+    body = text[2:-2]
+    if "\n" in body:
+        before = match.string[match.string.rfind("\n", 0, match.start()) + 1 : match.start()]
+        if text.startswith("$$") and _is_between_prices(before, body):
+            return text
+        if before.lstrip().startswith(">"):
+            body = _QUOTED_LINE.sub(lambda line: line[1] + _QUOTE, body)
+    return f"{text[:2]}{_MARK}{body}{_MARK}{text[-2:]}"
+
+
+def _is_between_prices(before: str, body: str) -> bool:
+    """A formula of several lines holds a command of TeX's, or has an end that starts a line."""
+    last_line = body.rpartition("\n")[2]
+    return "\\" not in body and all(text.strip(" \t>") for text in (before, last_line))
 
 
 def _without_remote_diagram(code: str) -> str:

@@ -150,6 +150,7 @@ class Chat {
   settle(page) {
     if (this.exchange) return;
     this.settledHistory = page.history;
+    if (this.box) setWritingDirection(this.box); // a draft may have come back
     const saved = this.save(page.history, page.saved);
     this.keep(page);
     this.trigger(SETTLED);

@@ -40,13 +40,17 @@ function isRightToLeft(text) {
 
 function followWritingDirection(name) {
   onNewContent(name, (element) => {
-    for (const block of element.querySelectorAll(".md > :not(.code_wrap)")) {
+    for (const block of element.querySelectorAll(".md > :not(.code_wrap), .md :is(p, th, td)")) {
       if (isRightToLeft(block.textContent)) block.dir = "rtl";
     }
   });
   document.addEventListener("input", ({ target }) => {
-    if (target.matches(`.${name}-box textarea`)) target.style.direction = isRightToLeft(target.value) ? "rtl" : "";
+    if (target.matches(`.${name}-box textarea`)) setWritingDirection(target);
   });
+}
+
+function setWritingDirection(box) {
+  box.style.direction = isRightToLeft(box.value) ? "rtl" : "";
 }
 
 // The mark is invisible, but would take a line.
