@@ -1,9 +1,11 @@
 """Requests from the edges of every documented range, each beside a bystander, over HTTP."""
 
+import asyncio
 import contextlib
 import itertools
 import json
 import re
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -12,9 +14,10 @@ from hypothesis import strategies as st
 from PIL import Image
 from starlette.testclient import TestClient
 
-from lazyengine import LLM, SamplingParams, limits
+from lazyengine import LLM, InvalidRequest, SamplingParams, limits
 from lazyengine.serve.api.app import build_api
 from lazyengine.serve.api.pooling import MAX_TEXTS
+from lazyengine.text.safe_encoder import SafeEncoder
 from tests.support.draft_heads import add_mtp_head
 from tests.support.leases import PENALISED, said, seeded
 from tests.support.parrot import TEMPLATE, byte_tokenizer
@@ -376,6 +379,25 @@ def test_no_penalty_or_temperature_escapes_a_mask(build, monkeypatch, kernels, p
     )
     (output,) = build("inline", skip_tokenizer_init=False).generate("abab", params)
     assert re.fullmatch("[ab]{4}", output.outputs[0].text)
+
+
+def test_astream_refuses_a_huge_prompt_off_the_event_loop_and_before_most_of_it_is_read(build, monkeypatch):
+    llm = build("inline", skip_tokenizer_init=False)
+    lengths, threads, encode = [], set(), SafeEncoder.encode
+
+    def watched(self, text, *arguments, **keywords):
+        lengths.append(len(text))
+        threads.add(threading.current_thread())
+        return encode(self, text, *arguments, **keywords)
+
+    async def first_chunk(prompt):
+        return await anext(llm.astream(prompt))
+
+    monkeypatch.setattr(SafeEncoder, "encode", watched)
+    with pytest.raises(InvalidRequest, match="max_model_len"):
+        asyncio.run(first_chunk(prompt := "lorem ipsum, " * 160_000))
+    assert 0 < sum(lengths) < len(prompt) / 10
+    assert threading.current_thread() not in threads
 
 
 def test_a_seed_of_any_size_is_its_own(build):
