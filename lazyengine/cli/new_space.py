@@ -17,7 +17,7 @@ from huggingface_hub.utils import validate_repo_id
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from lazyengine.cli.pins import SpacePins, project_at_url
+from lazyengine.cli.pins import SpacePins, as_yaml, project_at_url
 
 _PACKAGES = ("lazyengine", "lazyengine_kernels")
 _RECORD = "lazyengine-*.dist-info"
@@ -224,25 +224,23 @@ def _dependencies(engine: importlib.metadata.Distribution) -> list[str]:
 
 def _add_front_matter(folder: Path, pins: SpacePins, model: str | None) -> list[str]:
     """It returns a note, if the author's own gains keys."""
-    platform = {
-        "sdk": "gradio",
-        "sdk_version": json.dumps(importlib.metadata.version("gradio")),
-        "python_version": json.dumps(pins.python),
-    }
-    missing = [f"{key}: {value}" for key, value in platform.items() if key not in pins.card]
+    gradio = importlib.metadata.version("gradio")
+    platform = {"sdk": "gradio", "sdk_version": gradio, "python_version": pins.python}
+    missing = {key: value for key, value in platform.items() if key not in pins.card}
     if not pins.card:
         readme = _README.format(
             title=json.dumps(_space_name(folder) if model is None else model.rpartition("/")[2]),
-            platform="\n".join(missing),
+            platform="\n".join(as_yaml(missing)),
             models="" if model is None else f"models:\n- {json.dumps(model)}\n",
             text="\n".join(pins.readme) or "A ZeroGPU Space that runs on lazyengine.",
         )
         (folder / "README.md").write_text(readme, encoding="utf-8")
     elif missing:
-        end = [number for number, line in enumerate(pins.readme) if line.strip() == "---"][1]
-        lines = [*pins.readme[:end], *missing, *pins.readme[end:]]
+        listed = ", ".join(as_yaml(missing))
+        if (lines := pins.readme_with(missing)) is None:
+            return [f"Add {listed} to the front matter of README.md."]
         (folder / "README.md").write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
-        return [f"The front matter of README.md has gained {', '.join(missing)}."]
+        return [f"The front matter of README.md has gained {listed}."]
     return []
 
 
@@ -252,7 +250,12 @@ def _add_requirements(folder: Path, pins: SpacePins, needed: list[str], engine_u
     It cannot meet two URLs, so ``engine_url`` takes the place of an earlier one.
     """
     engines = {"lazyengine", project_at_url(engine_url)} - {None} if engine_url else set()
-    kept = [line for line in pins.lines if line.strip() == engine_url or project_at_url(line) not in engines]
+    entries = re.split(r"(?<!\\)\n", "\n".join(pins.lines)) if pins.lines else []  # a backslash continues one
+    kept = [
+        entry
+        for entry in entries
+        if entry.strip() == engine_url or project_at_url(entry.replace("\\\n", "")) not in engines
+    ]
     torch = [] if pins.names("torch") else [_TORCH]  # ZeroGPU may have come to run a newer one
     lines = [*kept, *torch, *filter(pins.lacks, needed)]
     (folder / "requirements.txt").write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import codecs
+import contextlib
 import importlib.metadata
+import json
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import parse_qsl, unquote
 
 from huggingface_hub import RepoCard
 from packaging.requirements import InvalidRequirement, Requirement
@@ -17,7 +19,7 @@ from packaging.utils import canonicalize_name
 
 # Where a Space's front matter names none, the Hub gives it this Python.
 _DEFAULT_PYTHON = "3.10"
-_DEFAULT_PYTHONS_WHEEL = re.compile(r"^[^#]*-cp310-cp310-")
+_DEFAULT_PYTHONS_WHEEL = re.compile(r"^[^#]*-cp310-(?:cp310|none)-")
 _INCLUDE = re.compile(r"\s*(?:-r|-c|--requirement|--constraint)[\s=]*([^\s#]+)")
 _URL = re.compile(r"\s*(?:-e\s+)?(?:(?P<name>[\w.\[\],-]+)\s*@\s*)?(?P<url>[\w+]+://\S+)(?P<rest>.*)")
 _VERSION = r"v?(?P<version>\d+(?:\.\d+)+)"
@@ -46,13 +48,14 @@ class SpacePins:
         self.lines = _read_lines(folder / "requirements.txt")
         self.readme = _read_lines(folder / "README.md")
         self.card = _read_card(self.readme, folder / "README.md")
-        is_bound = any(_DEFAULT_PYTHONS_WHEEL.search(line) for line in self.lines)
+        every_line = list(_with_includes(folder / "requirements.txt", set()))
+        is_bound = any(map(_DEFAULT_PYTHONS_WHEEL.search, every_line))
         python = self.card.get("python_version") or (_DEFAULT_PYTHON if is_bound else new_python)
         # YAML reads an unquoted 3.10 as 3.1.
         self.python = "3.10" if python == 3.1 else str(python).strip()
         # A file of constraints installs nothing, so included files count only against the engine.
         self._own_pins = list(self._parse(self.lines))
-        self._pins = list(self._parse(map(_url_as_pin, _with_includes(folder / "requirements.txt", set()))))
+        self._pins = list(self._parse(map(_url_as_pin, every_line)))
 
     def conflicts(self, engine: importlib.metadata.Distribution) -> list[str]:
         """A sentence for each pin that leaves no version which the engine can use."""
@@ -92,6 +95,21 @@ class SpacePins:
         pairs = _pairs(self._own_pins, needs)
         return not any(pin.url or pin.specifier.is_subset(need.specifier) for pin, need in pairs)
 
+    def readme_with(self, keys: dict[str, str]) -> list[str] | None:
+        """Its lines, with new keys in the front matter. None if lines at its end would not add just those."""
+        start = next(number for number, line in enumerate(self.readme) if line.strip()) + 1
+        ends = (
+            number for number, line in enumerate(self.readme) if number >= start and line.rstrip() == "---"
+        )
+        end = next(ends, start)
+        if any(line.partition(":")[0] in keys for line in self.readme[start:end]):  # without a value
+            return None
+        lines = [*self.readme[:end], *as_yaml(keys), *self.readme[end:]]
+        with contextlib.suppress(ValueError):
+            if _read_card(lines, Path()) == self.card | keys:
+                return lines
+        return None
+
     def _clashes(self, needs: Iterable[Requirement]) -> list[tuple[Requirement, Requirement]]:
         pairs = _pairs(self._pins, needs)
         return [(pin, need) for pin, need in pairs if pin.specifier.is_disjoint(need.specifier)]
@@ -108,6 +126,11 @@ class SpacePins:
             if requirement.marker is None or requirement.marker.evaluate(space):
                 requirement.marker = None
                 yield requirement
+
+
+def as_yaml(keys: dict[str, str]) -> list[str]:
+    """A version is quoted, or it would be a number."""
+    return [f"{key}: {value if value.isalpha() else json.dumps(value)}" for key, value in keys.items()]
 
 
 def _pairs(
@@ -135,7 +158,9 @@ def _read_url(line: str) -> tuple[str, str | None, str] | None:
         return None
     matches = (pattern.search(unquote(whole["url"])) for pattern in _PROJECT_IN_URL)
     parts = next((match.groupdict() for match in matches if match), {})
-    project = whole["name"] or parts.get("project")
+    options = dict(parse_qsl(whole["url"].partition("#")[2]))
+    # One repository may hold several projects.
+    project = whole["name"] or options.get("egg") or options.get("subdirectory") or parts.get("project")
     return (project, parts.get("version"), whole["rest"]) if project else None
 
 

@@ -23,24 +23,23 @@ def turn_for(pixels: int) -> AbstractContextManager[None]:
     return take_turn(ordinary if pixels <= _ORDINARY_PIXELS else large)
 
 
-def added_pixels(image_processor: Any, options: dict[str, Any], size: tuple[int, int]) -> int:
-    """By how much one of transformers' processors enlarges an image, where nothing in it bounds that."""
+def added_pixels(image_processor: Any, options: dict[str, Any], sizes: list[tuple[int, int]]) -> int:
+    """By how much one of transformers' processors enlarges these images, where nothing in it bounds that."""
 
     def setting(name: str) -> Any:
         return options.get(name, getattr(image_processor, name, None))
 
-    short, long = sorted(size)
-    # The processors of other families shrink an image before they pad it.
-    if type(image_processor).__name__.startswith("LlavaImageProcessor") and setting("do_pad"):
-        return long * (long - short)
-    if setting("image_grid_pinpoints"):  # the size is then that of a tile
-        return 0
-    return max(0, _unbounded_edge(setting("size")) ** 2 * long // short - long * short)
+    sides = [sorted(size) for size in sizes]
+    family = type(image_processor).__name__.partition("ImageProcessor")[0]
+    # These pad an image to a square before they shrink it.
+    if (family == "Llava" and setting("do_pad")) or (family == "LlavaOnevision" and len(sizes) > 1):
+        return sum(long * (long - short) for short, long in sides)
+    is_tiled = setting("image_grid_pinpoints")  # the size is then that of a tile
+    is_bounded = _edge(getattr(image_processor, "size", None), "longest") or _edge(setting("size"), "longest")
+    edge = 0 if is_tiled or is_bounded else _edge(setting("size"), "shortest")
+    return sum(max(0, edge**2 * long // short - long * short) for short, long in sides)
 
 
-def _unbounded_edge(size: Any) -> int:
-    """What the shorter side is scaled to, if the longer may become any length. Otherwise 0."""
-    if not hasattr(size, "get") or size.get("longest_edge"):
-        return 0
-    edge = size.get("shortest_edge")
+def _edge(size: Any, which: str) -> int:
+    edge = size.get(f"{which}_edge") if hasattr(size, "get") else None
     return edge if isinstance(edge, int) else 0

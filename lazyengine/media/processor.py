@@ -111,7 +111,7 @@ class ImageProcessor(ABC):
 
     def _turn_for(self, given: ImagePrompt, images: list[ImageSource]) -> AbstractContextManager[None]:
         """To be held while those of a prompt's images are open."""
-        added = sum(added_pixels(self.require().image_processor, given.options, each.size) for each in images)
+        added = added_pixels(self.require().image_processor, given.options, [each.size for each in images])
         if added > limits.MAX_ADDED_PIXELS:
             sizes = ", ".join("{:,} by {:,}".format(*each.size) for each in images)
             raise InvalidRequest(

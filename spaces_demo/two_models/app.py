@@ -6,21 +6,22 @@ from collections.abc import Callable, Iterator
 
 import gradio as gr
 
-from lazyengine import LLM, LeaseLost, SamplingParams, launch
+from lazyengine import LLM, InvalidRequest, LeaseLost, SamplingParams, launch
 
 NAMES = {
     "left": os.getenv("LEFT_MODEL") or "Qwen/Qwen3-4B-Instruct-2507",
     "right": os.getenv("RIGHT_MODEL") or "HuggingFaceTB/SmolLM2-1.7B-Instruct",
 }
+PARAMS = SamplingParams(max_tokens=1024)
 llms = {side: LLM(name) for side, name in NAMES.items()}
 
 
 def answering(llm: LLM) -> Callable[[str, gr.Request], Iterator[str]]:
     def answer(question: str, request: gr.Request) -> Iterator[str]:
         conversation = [{"role": "user", "content": question}]
-        chunks = llm.stream(conversation, SamplingParams(max_tokens=1024), cache_salt=request.session_hash)
         reasoning = text = ""
         try:
+            chunks = llm.stream(conversation, PARAMS, cache_salt=request.session_hash)
             with contextlib.closing(chunks):  # Stop closes this generator, and that gives the GPU back
                 for chunk in chunks:
                     reasoning += chunk.reasoning
@@ -28,6 +29,8 @@ def answering(llm: LLM) -> Callable[[str, gr.Request], Iterator[str]]:
                     yield text or reasoning
                     if chunk.output and chunk.output.outputs[0].finish_reason == "length":
                         gr.Warning("An answer was cut off at its limit.")
+        except InvalidRequest as error:  # whose own words are for the author
+            raise gr.Error("This model cannot take that question. Shorten it.") from error
         except LeaseLost:
             gr.Warning("The GPU was lost before the end of an answer. Try again.")
 

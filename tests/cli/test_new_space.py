@@ -359,6 +359,14 @@ def test_front_matter_gains_the_keys_that_it_lacks(tmp_path, requirements, pytho
     assert f'has gained sdk: gradio, python_version: "{python}".' in result.stderr
 
 
+@pytest.mark.parametrize("card", ["{title: A, sdk: gradio}", "  title: A", "title: A\npython_version:"])
+def test_front_matter_that_takes_no_further_lines_is_kept_with_a_note(tmp_path, card):
+    before = (own_app(tmp_path, card=card) / "README.md").read_bytes()
+    result = new_space(tmp_path, "--requirement", URL)
+    assert (tmp_path / "README.md").read_bytes() == before
+    assert 'python_version: "3.12" to the front matter' in result.stderr
+
+
 @pytest.mark.parametrize(
     ("old", "new"),
     [
@@ -369,10 +377,15 @@ def test_front_matter_gains_the_keys_that_it_lacks(tmp_path, requirements, pytho
         ("git+https://example.com/me/fork", "git+https://example.com/me/fork@main"),
         ("lazyengine[ray] @ https://example.com/1.zip", "https://example.com/me/lazyengine/archive/main.zip"),
         (URL, URL),
+        (f"lazyengine @ {URL} \\\n  --hash=sha256:0", "git+https://example.com/mono#egg=lazyengine"),
     ],
 )
 def test_a_new_requirement_replaces_the_engines_earlier_one(tmp_path, old, new):
-    others = ["torch", "git+https://example.com/lazyengine/other@v1.0"]
+    others = [
+        "torch",
+        "git+https://example.com/lazyengine/other@v1.0",
+        "git+https://example.com/mono#egg=mine",
+    ]
     assert (
         new_space(own_app(tmp_path, "\n".join([*others, old])), "--update", "--requirement", new).exit_code
         == 0

@@ -89,7 +89,27 @@ def test_the_added_pixels_are_those_that_the_processor_makes(name, options, is_e
 
     monkeypatch.setattr(type(processor), "resize", watched)
     processor(Image.new("RGB", size), **options)
-    assert added_pixels(processor, options, size) == (max(seen) - 1200 if is_enlarged else 0)
+    assert added_pixels(processor, options, [size]) == (max(seen) - 1200 if is_enlarged else 0)
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_onevision_pads_only_several_images_to_squares(count, monkeypatch):
+    processor, added = transformers.LlavaOnevisionImageProcessorPil(), []
+    pad = type(processor).pad_to_square
+
+    def watched(self, image, **keywords):
+        result = pad(self, image, **keywords)
+        added.append((result.size - image.size) // 3)
+        return result
+
+    monkeypatch.setattr(type(processor), "pad_to_square", watched)
+    processor([[Image.new("RGB", (400, 5))] * count])
+    assert added_pixels(processor, {}, [(400, 5)] * count) == sum(added) == (count - 1) * 2 * 400 * 395
+
+
+def test_qwens_shortest_edge_is_an_area_and_adds_nothing():
+    options = {"size": {"shortest_edge": 12544}}
+    assert added_pixels(transformers.Qwen2VLImageProcessorPil(), options, [(48, 40)]) == 0
 
 
 @pytest.mark.parametrize(("size", "at_once"), [(SMALL, 2), (LARGE, 1)])

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import functools
 import re
+from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,8 +23,8 @@ _BANG = "&#0033;"
 _PICTURE_LINK = "[&#0073;mage: "
 # Invisible. Gradio looks for formulas even in code, and garbles that, so it is given marked delimiters.
 _MARK = "\u2064\u2064"
-# The mark of a quotation, on a line of a formula. TeX draws nothing for it.
-_QUOTE = r"\relax\relax\relax "
+# The mark of a quotation, on a line of a formula. To TeX it is a comment.
+_QUOTE = "%\u2064quoted\n"
 ESCAPES = {_LESS_THAN: "<", _BANG: "!", _PICTURE_LINK: "![", _MARK: "", _QUOTE: ">"}
 
 _GRADIOS_DELIMITERS = [{"left": "$$", "right": "$$", "display": True}]
@@ -32,15 +34,15 @@ _DELIMITERS: list[dict[str, Any]] = [
 ]
 
 _BLOCKS = MarkdownIt("commonmark", {"html": False}).enable("table").disable(["inline", "reference"])
-_CODE_SPAN = re.compile(r"\\.|(?<!`)(`{1,3})(?!`).+?(?<!`)\1(?!`)", re.DOTALL)
+_BACKTICKS = re.compile("`+")
+_CODE_OPENING = re.compile(r"\\.|(`+)", re.DOTALL)
 _CELL = re.compile(r"(?:\\.|[^|\\])+")
-# Reviews rate prices as ($$) or $$$, also in a table's cells.
-_DOLLARS = r"(?<!\$)\$\$(?![$)]| \|\s).+?(?<!\$)\$\$(?!\$)"
 # A formula holds no second opening, so that a text of unclosed ones takes linear time.
 _FORMULA = re.compile(
-    rf"(?P<formula>{_DOLLARS}|\\\[(?:[^\\]|\\[^\[\]])+\\\]|\\\((?:[^\\]|\\[^()])+\\\))|\\.", re.DOTALL
+    r"(?P<formula>\$\$.+?\$\$|\\\[(?:[^\\]|\\[^\[\]])+\\\]|\\\((?:[^\\]|\\[^()])+\\\))|\\.", re.DOTALL
 )
-_QUOTED_LINE = re.compile(r"(\n[ \t]*)>")
+_AFTER_A_PRICE = re.compile(r"[$)]|[,.;]\s")
+_TEX_SIGN = re.compile(r"[\\=+^_{]")
 _UNSAFE = re.compile(
     r"\\.|(?P<tag><(?=[A-Za-z/!?])(?![A-Za-z]+://))|(?P<image>!\[(?=[^\[\]]*\]\())|(?P<reference>!(?=!?\[))",
     re.DOTALL,
@@ -93,7 +95,7 @@ def _escape_outside_code(text: str, mark_formulas: bool) -> str:
     done = 0
     for start, end in [*_code_in(text), (len(text), len(text))]:
         prose = _UNSAFE.sub(lambda match: _SAFE.get(str(match.lastgroup), match[0]), text[done:start])
-        pieces.append(_FORMULA.sub(_marked, prose) if mark_formulas else prose)
+        pieces.append(_with_marked_formulas(prose) if mark_formulas else prose)
         pieces.append(_without_remote_diagram(text[start:end]))
         done = end
     return "".join(pieces)
@@ -118,29 +120,59 @@ def _code_in(text: str) -> Iterator[tuple[int, int]]:
 
 
 def _code_spans(text: str, start: int, end: int) -> Iterator[tuple[int, int]]:
-    """Pairing longer runs of backticks would not take linear time. Beside one, it is safe to find no code."""
-    if text.find("````", start, end) < 0:
-        yield from (match.span() for match in _CODE_SPAN.finditer(text, start, end) if match[1])
+    """A span ends at the next run of as many backticks."""
+    runs: defaultdict[int, list[int]] = defaultdict(list)  # from a length, to where such runs start
+    for run in _BACKTICKS.finditer(text, start, end):
+        runs[len(run[0])].append(run.start())
+    while opening := _CODE_OPENING.search(text, start, end):
+        start = opening.end()
+        closings = runs[len(opening[1] or "")]
+        if (index := bisect_left(closings, start)) < len(closings):
+            start = closings[index] + len(opening[1])
+            yield opening.start(), start
+
+
+def _with_marked_formulas(prose: str) -> str:
+    pieces = []
+    done = position = 0
+    while match := _FORMULA.search(prose, position):
+        position = match.end()
+        if match[0].startswith("$$") and _starts_at_a_price(match):
+            position -= len(match[0].lstrip("$"))
+        elif match["formula"]:
+            pieces += [prose[done : match.start()], _marked(match)]
+            done = position
+    return "".join([*pieces, prose[done:]])
+
+
+def _starts_at_a_price(match: re.Match[str]) -> bool:
+    """Reviews rate prices as $$ or $$$, in sentences, lists and tables."""
+    body = match[0][2:-2]
+    after = match.string[match.end() : match.end() + 2]
+    if _AFTER_A_PRICE.match(body) or (after.startswith("$") and after != "$$"):
+        return True
+    ends_a_cell = body.lstrip()[:2] in ("| ", "|\n")
+    leaves_its_line = "\n" in body and bool(_line_before(match).strip(" \t>"))
+    return (ends_a_cell or leaves_its_line) and not _TEX_SIGN.search(body)
 
 
 def _marked(match: re.Match[str]) -> str:
     text = match[0]
-    if not match["formula"]:
-        return text
-    body = text[2:-2]
-    if "\n" in body:
-        before = match.string[match.string.rfind("\n", 0, match.start()) + 1 : match.start()]
-        if text.startswith("$$") and _is_between_prices(before, body):
-            return text
-        if before.lstrip().startswith(">"):
-            body = _QUOTED_LINE.sub(lambda line: line[1] + _QUOTE, body)
-    return f"{text[:2]}{_MARK}{body}{_MARK}{text[-2:]}"
+    first, *lines = text[2:-2].split("\n")
+    if lines:
+        before = _line_before(match)
+        depth = before.removesuffix(before.lstrip(" \t>")).count(">")
+        lines = [_unquoted(line, depth) for line in lines]
+    return text[:2] + _MARK + "\n".join([first, *lines]) + _MARK + text[-2:]
 
 
-def _is_between_prices(before: str, body: str) -> bool:
-    """A formula of several lines holds a command of TeX's, or has an end that starts a line."""
-    last_line = body.rpartition("\n")[2]
-    return "\\" not in body and all(text.strip(" \t>") for text in (before, last_line))
+def _unquoted(line: str, depth: int) -> str:
+    rest = line.lstrip(" \t>")
+    return line.removesuffix(rest).replace(">", _QUOTE, depth) + rest
+
+
+def _line_before(match: re.Match[str]) -> str:
+    return match.string[match.string.rfind("\n", 0, match.start()) + 1 : match.start()]
 
 
 def _without_remote_diagram(code: str) -> str:

@@ -151,8 +151,9 @@ def test_neighbouring_messages_of_one_role_are_one_turn(messages):
         return message.content[0].text, message.usage.input_tokens + message.usage.cache_read_input_tokens
 
     blocks = [{"type": "text", "text": text} for text in ("Well.", "The capital of France is")]
+    empty = {"role": "assistant", "content": ""}
     apart = [{"role": "assistant", "content": [block]} for block in blocks]
-    assert answer(*apart) == answer({"role": "assistant", "content": blocks})
+    assert answer(*apart, empty) == answer({"role": "assistant", "content": blocks})
 
 
 def test_callers_with_different_keys_share_no_cache(messages):

@@ -1,5 +1,7 @@
 """How a message is drawn in the browser, and copied from it."""
 
+import re
+
 import pytest
 from playwright.sync_api import expect
 
@@ -48,17 +50,33 @@ def test_formulas_are_drawn_and_prices_and_code_are_not(chat):
 
 
 def test_price_ratings_are_no_formulas(chat):
-    ratings = "1. Pasta ($$), sushi ($$$) and tea ($$)\n2. Soup: $$\n3. Rice: $$"
+    ratings = (
+        "1. Pasta ($$), sushi ($$$) and tea ($$)\n2. Soup: $$\n3. Rice: $$, tea: $$\n4. $$ = fair, $$$ = dear"
+    )
     chat.ask(f"Say:{ratings}\n\n| A | B |\n|-|-|\n| $$ | $$ |\n| $ | $$$ |\n\n$$\nx\n$$")
     expect(chat.answer.locator(".katex annotation")).to_have_text(["x"])
     expect(chat.answer.locator("li")).to_have_text([line[3:] for line in ratings.splitlines()])
     expect(chat.answer.locator("td")).to_have_text(["$$", "$$", "$", "$$$"])
 
 
-def test_a_quoted_formula_is_drawn_without_the_marks_and_copied_with_them(chat):
-    text = "> \\[\n> x > 1\n> \\]"
+def test_formulas_that_start_like_price_ratings_are_drawn(chat):
+    chat.ask("Say:So: $$\nx^2$$\n\nSolve: $$x = 3\ny = 1$$\n\n$$ | x | = 3 $$ and $$a$$$$b$$")
+    expect(chat.answer.locator(".katex annotation")).to_have_text(
+        ["x^2", "x = 3 y = 1", "| x | = 3", "a", "b"]
+    )
+
+
+def test_code_beside_a_quoted_fence_is_shown_as_written(chat):
+    chat.ask("Say:Put `<div>` in ```` ``` ```` or use `List<T>`.")
+    expect(chat.answer.locator("code")).to_have_text(["<div>", "```", "List<T>"])
+
+
+@pytest.mark.parametrize("marks", ["> ", "> > "])
+def test_a_quoted_formula_is_drawn_without_the_marks_and_copied_with_them(chat, marks):
+    lines = [r"\[", r"\begin{array}{c}", r"\hline x > 1", r"\end{array}", r"\]"]
+    text = "\n".join(marks + line for line in lines)
     chat.ask(f"Say:{text}")
-    expect(chat.answer.locator("blockquote .katex-html")).to_have_text("x>1")
+    expect(chat.answer.locator("blockquote .katex-html")).to_have_text(re.compile(r"^x>1\W*$"))
     chat.press("Copy message")
     eventually(lambda: chat.page.evaluate("navigator.clipboard.readText()") == text)
 

@@ -80,7 +80,7 @@ SystemBlocks = Annotated[list[_TextBlock], Field(fail_fast=True), BeforeValidato
 def as_content(blocks: _ShownBlocks | SystemBlocks) -> list[Json]:
     """Each block of text is a paragraph, whereas a chat joins its parts with nothing between them."""
     content: list[Json] = []
-    for part in (part for block in blocks for part in block.parts()):
+    for part in (part for block in blocks for part in block.parts() if part.get("text") != ""):
         if content and "text" in content[-1] and "text" in part:
             content += _text("\n\n")
         content.append(part)
