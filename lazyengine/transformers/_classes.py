@@ -15,8 +15,13 @@ from lazyengine.errors import InvalidRequest
 from lazyengine.transformers._loading import load
 from lazyengine.transformers._model import EngineModel
 
-REPLACED = frozenset(
-    {*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values(), *MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.values()}
+# The engine runs none of these, and apps keep them beside a language model.
+_CAPTIONERS = {"BlipForConditionalGeneration", "Blip2ForConditionalGeneration", "VisionEncoderDecoderModel"}
+REPLACED = (
+    frozenset(
+        {*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values(), *MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.values()}
+    )
+    - _CAPTIONERS
 )
 
 

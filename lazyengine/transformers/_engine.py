@@ -18,6 +18,7 @@ from lazyengine.weights.lora import Adapter
 
 # Room for later adapters, so that they need no further build.
 _LEAST_MAX_RANK = 64
+_MERGE_BEFORE = "To stack more, merge the first ones with PEFT and save that model."
 
 
 class ModelEngine:
@@ -86,7 +87,10 @@ class ModelEngine:
         elif self._can_merge:
             self._merge(self._live[self.active_adapter])
         else:  # left live, it gives the same answers
-            self._why_fixed = "Its last adapter stays live, since its weights can take no merge."
+            self._why_fixed = (
+                "Its last adapter stays live, since weights that are quantised or already merged take no "
+                f"merge. {_MERGE_BEFORE}"
+            )
 
     def require_switchable(self, what: str) -> None:
         if self._why_fixed is not None:
@@ -109,7 +113,7 @@ class ModelEngine:
     def _add_live(self, name: str, adapter: Adapter) -> None:
         if self.llm.model_impl != "native":
             raise InvalidRequest(
-                f"{self._source} runs on transformers' modules, which take only one adapter."
+                f"{self._source} runs on transformers' modules, which take only one adapter. {_MERGE_BEFORE}"
             )
         rank = min(max(adapter.rank, _LEAST_MAX_RANK), limits.MAX_LORA_RANK)
         if not self._options.get("enable_lora") or rank > self._options["max_lora_rank"]:

@@ -98,7 +98,8 @@ def _read_mask(given: Any, ids: np.ndarray, settings: GenerateSettings) -> np.nd
         )
     if not mask[:, -1].all():
         raise InvalidRequest(
-            'A prompt ends in padding, which its answer would continue. Set tokenizer.padding_side = "left".',
+            'A prompt ends in padding, which its answer would continue. Set tokenizer.padding_side = "left". '
+            "If its last token is no padding, pass attention_mask.",
             field="attention_mask",
         )
     return mask

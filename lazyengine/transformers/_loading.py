@@ -21,6 +21,7 @@ logger = logging.getLogger("lazyengine")
 
 # The fields of a model's config that the engine does not read, and which an app may therefore change.
 _CHANGEABLE = ("use_cache", "bos_token_id", "eos_token_id", "pad_token_id")
+_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json")
 _BITS = {"int4": 4, "fp8": 8}
 _KEEP = "To keep this model as it was, import its class from transformers."
 _KNOWN = (
@@ -74,7 +75,7 @@ def load(name: Any, arguments: dict[str, Any]) -> tuple[ModelEngine, Any, Any]:
         "dtype": arguments.get("dtype") or arguments.get("torch_dtype") or "auto",
         "quantization": quantization,
         # The app has its own tokenizer. The engine needs one only to set up a vision tower.
-        "skip_tokenizer_init": not sees_images(config),
+        "skip_tokenizer_init": not (sees_images(config) and any(map(source.find, _TOKENIZER_FILES))),
     }
     try:
         engine = ModelEngine(options, source, has_adapter=adapter is not None)

@@ -14,11 +14,16 @@ from lazyengine.transformers._generate import generate
 
 _NO_MODULES = "For a model's own modules and weights, import its class from transformers."
 _USE_PEFT = "For adapters, use PeftModel from lazyengine.transformers."
+_ON_PEFT = "Call it on the PeftModel, and not on its base or a pipeline's model."
 _REMEDIES = {
-    **dict.fromkeys(("load_adapter", "set_adapter", "disable_adapters", "enable_adapters"), _USE_PEFT),
+    **dict.fromkeys(("disable_adapters", "enable_adapters"), _USE_PEFT),
+    **dict.fromkeys(("load_adapter", "set_adapter", "disable_adapter"), f"{_USE_PEFT} {_ON_PEFT}"),
+    **dict.fromkeys(
+        ("unload", "delete_adapter", "disable_adapter_layers"), "Use PeftModel's disable_adapter."
+    ),
+    **dict.fromkeys(("requires_grad_", "train", "tie_weights"), "Leave it out, unless you train the model."),
     # The first that PEFT's own classes ask for.
     **dict.fromkeys(("named_modules", "modules", "named_parameters"), f"{_USE_PEFT} {_NO_MODULES}"),
-    "disable_adapter": "Call it on the PeftModel, and not on its base or a pipeline's model.",
     "peft_config": "Read an adapter's config with PeftConfig from peft.",
     "resize_token_embeddings": "Leave it out: an adapter that adds tokens brings their rows with it.",
 }

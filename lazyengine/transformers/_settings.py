@@ -43,7 +43,7 @@ OTHERS = OtherKeywords(
         **_SAMPLING_ONLY,
         **dict.fromkeys(_EXTRA_OUTPUTS, (False,)),
         **dict.fromkeys(_LOGIT_EDITS, ([], {})),
-        **dict.fromkeys((*_CACHES, *_VIDEO_AND_AUDIO, "inputs_embeds", "position_ids"), ()),
+        **dict.fromkeys((*_CACHES, *_VIDEO_AND_AUDIO, "inputs_embeds", "position_ids", "adapter_names"), ()),
         **dict.fromkeys(
             ("num_beams", "num_beam_groups", "guidance_scale", "encoder_repetition_penalty"), (1,)
         ),
@@ -65,6 +65,7 @@ OTHERS = OtherKeywords(
         ),
         **dict.fromkeys(_CACHES, "Leave it out, and pass the whole prompt: the engine has its own cache."),
         **dict.fromkeys(_VIDEO_AND_AUDIO, "lazyengine takes no audio or video."),
+        "adapter_names": "Choose the adapter before the call, with set_adapter or disable_adapter.",
         "inputs_embeds": "Pass input_ids.",
         "assistant_model": "Leave it out. lazyengine.LLM drafts with speculative_config.",
     },

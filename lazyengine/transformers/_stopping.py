@@ -16,6 +16,8 @@ from lazyengine.validation import as_list, wrong_value
 Criterion = Callable[[np.ndarray], list[int]]
 # Tokens before a stop string's own, since a text's first token may decode without its space.
 _LEAD_IN = 4
+# Of a character in UTF-8.
+_PARTIAL_BYTES = 3
 
 
 def read_criteria(given: list[Any], stop_strings: Any, tokenizer: Any, device: Any) -> list[Criterion]:
@@ -62,11 +64,23 @@ def _find_strings(strings: list[str], tokenizer: Any, ids: np.ndarray) -> list[i
 
     transformers' own criterion would first index the vocabulary, which takes seconds of each cold lease.
     """
-    window = max(len(string.encode()) for string in strings) + _LEAD_IN
+    window = max(len(string.encode()) for string in strings) + _LEAD_IN + 2 * _PARTIAL_BYTES
     decode = partial(tokenizer.decode, skip_special_tokens=False, clean_up_tokenization_spaces=False)
-    texts = ((decode(tail[:-1]), decode(tail)) for tail in ids[:, -window:].tolist())
+    texts = (_before_and_after(decode, tail) for tail in ids[:, -window:].tolist())
     return [
         row
         for row, (before, after) in enumerate(texts)
         if any(after.rfind(string) > before.rfind(string) for string in strings)
     ]
+
+
+def _before_and_after(decode: Callable[[list[int]], str], tail: list[int]) -> tuple[str, str]:
+    """The text without the last token's character, and with it.
+
+    With byte fallback, a part of a character garbles all the bytes beside it. So both cuts avoid one.
+    """
+    cuts = range(min(_PARTIAL_BYTES + 1, len(tail)))
+    tail = next((tail[cut:] for cut in cuts if not decode(tail[cut:]).startswith("\ufffd")), tail)
+    befores = (decode(tail[: -1 - cut]) for cut in cuts)
+    before = next((text for text in befores if not text.endswith("\ufffd")), None)
+    return decode(tail[:-1]) if before is None else before, decode(tail)

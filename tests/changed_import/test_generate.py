@@ -12,6 +12,7 @@ from transformers import GenerationConfig, StoppingCriteria, StoppingCriteriaLis
 from lazyengine import InvalidRequest
 from lazyengine.transformers import AutoModelForCausalLM
 from lazyengine.transformers._model import engine_of
+from lazyengine.transformers._stopping import read_criteria
 from tests.support.letters import END, PAD, save_letters
 from tests.support.tiny import save_tiny
 from tests.support.waiting import eventually
@@ -253,6 +254,17 @@ def test_a_stop_string_may_span_tokens_and_begin_in_the_prompt(pair):
     for first, last in ((start + 3, start + 6), (start - 2, start + 1)):
         (ids,) = assert_same(pair, TEXTS[:1], stop_strings=whole[first:last])
         assert len(ids) == last
+
+
+@pytest.mark.parametrize("lead", ["Q:\n", "語" * 9 + "\n", "😀語" * 5 + "\n"])
+def test_a_stop_string_among_byte_tokens_stops_only_where_it_is_new(lead):
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", *"Q:a"]
+    tokenizer = transformers.LlamaTokenizer(vocab={piece: i for i, piece in enumerate(pieces)}, merges=[])
+    (stops,) = read_criteria([], "\n", tokenizer, torch.device("cpu"))
+    for answer in ("😀a語\n", "語語語語語\n", "😀語😀語語\n"):
+        ids = tokenizer.encode(lead + answer)
+        lengths = range(len(tokenizer.encode(lead)) + 1, len(ids) + 1)
+        assert [length for length in lengths if stops(np.array([ids[:length]]))] == [len(ids)]
 
 
 def test_the_models_own_generation_config_applies_and_can_be_overridden(pair, tmp_path):

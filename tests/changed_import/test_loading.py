@@ -12,6 +12,7 @@ from lazyengine import InvalidRequest
 from lazyengine.transformers import AutoModelForCausalLM, pipeline
 from lazyengine.transformers._model import engine_of
 from tests.support.tiny import save_tiny
+from tests.support.tiny_towers import TOWERS, random_model
 
 PROMPT = torch.tensor([[83, 71, 68, 220, 80]])
 
@@ -102,6 +103,18 @@ def test_bitsandbytes_becomes_our_quantisation_of_that_width(tmp_path, caplog, a
 def test_what_loading_cannot_honour_is_refused(pair, arguments, message):
     with pytest.raises(InvalidRequest, match=message):
         AutoModelForCausalLM.from_pretrained(pair.folder, **arguments)
+
+
+def test_a_captioner_keeps_transformers_class():
+    assert ours.BlipForConditionalGeneration is transformers.BlipForConditionalGeneration
+
+
+def test_a_model_that_sees_answers_text_without_its_tokenizers_files(tmp_path):
+    (theirs := random_model(TOWERS["gemma3"])).save_pretrained(tmp_path)
+    model, ids = AutoModelForCausalLM.from_pretrained(tmp_path), torch.tensor([[5, 6, 7]])
+    assert model.generate(ids, max_new_tokens=4).tolist() == theirs.generate(ids, max_new_tokens=4).tolist()
+    with pytest.raises(InvalidRequest, match="pixel_values is set"):
+        model.generate(ids, pixel_values=torch.zeros(1, 3, 8, 8))
 
 
 def test_an_encoder_decoder_is_refused(tmp_path):
