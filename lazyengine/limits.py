@@ -7,6 +7,21 @@ MAX_PROMPT_BYTES = 2 * 1024 * 1024
 # Empty messages weigh no bytes, yet each costs a pass of the chat template.
 MAX_MESSAGES = 16_384
 
+# Of CPU time for one conversation. Gemma 4's template takes time with the square of the messages.
+MAX_TEMPLATE_SECONDS = 10
+
+# In the messages, the tools or a template's variables, each times its depth, since templates indent them.
+MAX_NESTED_VALUES = 2 * 1024 * 1024
+
+# In a conversation's tool calls whose arguments are text. Each may become a list or a dict.
+MAX_ARGUMENT_BRACKETS = 262_144
+
+# Of a message that a prompt leaves open, times `n`. transformers' reply parser keeps it for each answer.
+MAX_OPEN_CHARACTERS = 16 * 1024 * 1024
+
+# What `/detokenize` returns. One id can stand for a hundred characters.
+MAX_DETOKENIZED_CHARACTERS = 4 * MAX_PROMPT_BYTES
+
 # Prompts times `n` in one call. Every sequence is held on the host and sent to the worker at once.
 MAX_SEQUENCES = 8192
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import copy
+import itertools
 import sys
 import warnings
 import weakref
@@ -14,6 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lazyengine import limits
 from lazyengine.backends.base import ModelTraits
 from lazyengine.core.media import Media
 from lazyengine.errors import InvalidRequest, LeaseLost
@@ -53,6 +55,7 @@ TEMPLATE_OPTIONS = {
     "chat_template_kwargs",
     "mm_processor_kwargs",
 }
+_DECODED_AT_ONCE = 16_384
 _KINDS = {"generate": "a model that generates text", "embed": "an embedding model", "score": "a reranker"}
 
 
@@ -216,7 +219,15 @@ class EngineClient:
 
     def detokenize(self, tokens: list[int]) -> str:
         self._inputs.check_tokens("tokens", tokens)
-        return str(self.get_tokenizer().decode(tokens))
+        decode = self.get_tokenizer().decode
+        starts = range(0, len(tokens), _DECODED_AT_ONCE)
+        lengths = (len(decode(tokens[start : start + _DECODED_AT_ONCE])) for start in starts)
+        if any(total > limits.MAX_DETOKENIZED_CHARACTERS for total in itertools.accumulate(lengths)):
+            raise InvalidRequest(
+                f"tokens stands for over {limits.MAX_DETOKENIZED_CHARACTERS:,} characters. Send fewer.",
+                field="tokens",
+            )
+        return str(decode(tokens))
 
     def _start(
         self,

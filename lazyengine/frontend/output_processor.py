@@ -6,12 +6,11 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from lazyengine.core.request import Request, TokenLogprobs, Update
+from lazyengine.core.request import TokenLogprobs, Update
 from lazyengine.frontend.input_processor import RequestGroup
 from lazyengine.outputs import Chunk, CompletionOutput, LeaseReport, Logprob, RequestOutput
 from lazyengine.text.detokenizer import Detokenizer
 from lazyengine.text.reply_parser import TextDelta, open_reply
-from lazyengine.text.turns import Turn
 
 DecodeToken = Callable[[int], str | None]
 
@@ -24,14 +23,9 @@ class _Answer:
     """Answer number ``index`` to prompt number ``prompt``. Without a tokenizer it has no text."""
 
     def __init__(
-        self,
-        prompt: int,
-        index: int,
-        request: Request,
-        turn: Turn | None,
-        tokenizer: Any,
-        decode: DecodeToken,
+        self, prompt: int, index: int, group: RequestGroup, tokenizer: Any, decode: DecodeToken
     ) -> None:
+        request = group.requests[index]
         self.prompt = prompt
         self.output = CompletionOutput(index, "", [])
         if request.sampling.logprobs is not None:
@@ -40,7 +34,9 @@ class _Answer:
         self._decode = decode
         self._stops = request.stops
         self._detokenizer = None if tokenizer is None else Detokenizer.of(request, tokenizer)
-        self._reply = open_reply(turn, request.guidance, tokenizer) if turn and self._detokenizer else None
+        self._reply = None
+        if group.turn is not None and tokenizer is not None:
+            self._reply = open_reply(group.turn, request.guidance, tokenizer, group.params.n)
 
     def add(self, update: Update) -> TextDelta:
         output = self.output
@@ -102,10 +98,7 @@ class OutputProcessor:
         decode = _no_text if tokenizer is None else cache(tokenizer.decode)
         for prompt, group in enumerate(groups):
             readers = (tokenizer, decode) if group.params.detokenize else (None, _no_text)
-            answers = [
-                _Answer(prompt, index, request, group.turn, *readers)
-                for index, request in enumerate(group.requests)
-            ]
+            answers = [_Answer(prompt, index, group, *readers) for index in range(len(group.requests))]
             self._answers += answers
             output = RequestOutput(
                 prompt=group.text,

@@ -22,7 +22,7 @@ from lazyengine.serve.api.app import build_api
 from lazyengine.serve.api.base_app import frozen_heap
 from lazyengine.serve.api.errors import HttpError
 from lazyengine.serve.api.identity import AsVisitor
-from lazyengine.serve.api.middleware import LimitBody
+from lazyengine.serve.api.middleware import LimitBody, LimitStructure
 from lazyengine.serve.api.routes import TASKS
 from lazyengine.serve.api.statuses import to_http_error
 from lazyengine.serve.chat.interface import chat_interface
@@ -31,6 +31,9 @@ from lazyengine.validation import as_list, wrong_value
 
 # Where the components of an author's UI send files. Gradio's `max_file_size` is the limit for those.
 _UPLOADS = ("/gradio_api/upload", "/gradio_api/component_server")
+# Arrays and objects in a request to a chat's page, which are some 4,000 messages. Gradio reads them on the
+# event loop. What an author's other UIs send is not ours to limit.
+_MAX_CHAT_CONTAINERS = 2**14
 # Where a client posts when its base URL lacks /v1. The API's 404 says so.
 _WITHOUT_PREFIX = {path.removeprefix("/v1") for path in TASKS}
 
@@ -101,6 +104,8 @@ class _Dispatch:
 
     def __init__(self, app: ASGIApp, demo: gr.Blocks, api: FastAPI, own: FastAPI, takes_files: bool) -> None:
         self._gradio = app
+        is_chat = isinstance(demo, gr.ChatInterface)
+        self._limited = LimitBody(LimitStructure(app, _MAX_CHAT_CONTAINERS) if is_chat else app)
         self._demo = demo
         self._api = api
         self._own = own
@@ -117,7 +122,7 @@ class _Dispatch:
         elif scope["path"].rstrip("/") in self._unlimited:
             await self._gradio(scope, receive, send)
         else:
-            await LimitBody(self._gradio)(scope, receive, send)
+            await self._limited(scope, receive, send)
 
     async def _serve(self, app: FastAPI, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope) if scope["type"] == "http" else HTTPConnection(scope)

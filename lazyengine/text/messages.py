@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from lazyengine import limits
@@ -50,6 +50,7 @@ def normalize_messages(messages: object) -> list[Message]:
             f"messages has {len(messages)} entries, and the limit is {limits.MAX_MESSAGES}. Drop the oldest.",
             field="messages",
         )
+    _check_brackets(messages)
     normal = []
     for index, item in enumerate(messages):
         where = f"messages[{index}]"
@@ -59,6 +60,19 @@ def normalize_messages(messages: object) -> list[Message]:
         else:
             normal.append(_message(item, where))
     return normal
+
+
+def _check_brackets(messages: Iterable[object]) -> None:
+    """Before any arguments are parsed, which takes 40 times their size if they are all brackets."""
+    calls = (call for item in messages for call in as_list(field_of(item, "tool_calls") or []))
+    texts = (field_of(field_of(call, "function") or call, "arguments") for call in calls)
+    brackets = sum(text.count("[") + text.count("{") for text in texts if isinstance(text, str))
+    if brackets > limits.MAX_ARGUMENT_BRACKETS:
+        raise InvalidRequest(
+            f"The arguments of the tool calls in messages open {brackets:,} brackets, and the limit is "
+            f"{limits.MAX_ARGUMENT_BRACKETS:,}. Drop the oldest.",
+            field="messages",
+        )
 
 
 def _is_pair(item: object) -> bool:

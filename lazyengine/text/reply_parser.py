@@ -7,7 +7,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
+from lazyengine import limits
 from lazyengine.core.request import Guidance, ReasoningMarkers
+from lazyengine.errors import InvalidRequest
 from lazyengine.text.argument_types import argument_type
 from lazyengine.text.detokenizer import unfinished_match
 from lazyengine.text.dialects import REASONING_FIELDS
@@ -44,11 +46,18 @@ class Reply(Protocol):
         """
 
 
-def open_reply(turn: Turn, guidance: Guidance | None, tokenizer: Any) -> Reply:
+def open_reply(turn: Turn, guidance: Guidance | None, tokenizer: Any, n: int = 1) -> Reply:
+    """The reply to one of the ``n`` answers that a turn gets."""
     if guidance is not None and guidance.grammar is not None:
         return _MarkedReply(turn, guidance.thinking, exact=True)
     described = turn.dialect.response_template
     reply = _free_reply(turn, described, tokenizer)
+    if isinstance(reply, _DescribedReply) and n * reply.inherited > limits.MAX_OPEN_CHARACTERS:
+        raise InvalidRequest(
+            f"n is {n}, and each answer goes on with a message of {reply.inherited:,} characters. Together "
+            f"they may have {limits.MAX_OPEN_CHARACTERS:,}. Ask for fewer.",
+            field="n",
+        )
     if not turn.tools or turn.thinking is None:
         return reply
     as_answer = _free_reply(replace(turn, thinking=None, prompt=""), _calls_only(described), tokenizer)
@@ -219,6 +228,9 @@ class _DescribedReply:
     That gives up at a broken call. The reply is then read again as if there were no tools, which leaves its
     calls in the answer. There we look for those of a format that we know. What follows the start of a call
     is held back until the end, since it may yet move.
+
+    Attributes:
+        inherited: How many characters of the message the prompt holds.
     """
 
     def __init__(self, turn: Turn, described: Mapping[str, Any], tokenizer: Any) -> None:
@@ -229,6 +241,7 @@ class _DescribedReply:
         self._heard: list[str] = []
         self._shown = (0, 0)  # characters of reasoning and of text
         self._start(turn.tools)
+        self.inherited = sum(len(event.get("text", "")) for event in self._parser.initial_events)
 
     def push(self, text: str, last: bool, ending: str = "", cut: bool = False) -> TextDelta:
         self._heard.append(text)

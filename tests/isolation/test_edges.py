@@ -320,6 +320,14 @@ def test_so_does_each_that_is_only_tokenised(build, gather):
     check_beside(bystander, bystander(), llm, TOKENIZING, gather, examples=10)
 
 
+def test_ids_that_stand_for_too_much_text_are_not_detokenised(build, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_DETOKENIZED_CHARACTERS", 7 * 20_000)
+    client = build("inline", skip_tokenizer_init=False)._client
+    assert client.detokenize([256] * 20_000) == "<|end|>" * 20_000
+    with pytest.raises(InvalidRequest, match="tokens stands for over 140,000 characters"):
+        client.detokenize([256] * 20_001)
+
+
 @pytest.mark.parametrize(("name", "backend"), [("qwen3.5", "native"), ("gemma3", "transformers")])
 def test_so_does_each_with_images_an_adapter_or_drafts(name, backend, gather, tmp_path, monkeypatch):
     monkeypatch.setenv("LAZYENGINE_DEVICE", "cpu")

@@ -12,6 +12,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from lazyengine.errors import InvalidRequest
 from lazyengine.text.dialects import read_dialect
 from lazyengine.text.grammars import Vocabulary
 from lazyengine.text.prompts import Prompter
@@ -347,6 +348,14 @@ def test_the_end_token_never_shows_and_a_continued_answer_keeps_its_space():
     tokenizer, prompter = model("qwen3", True)
     turn = prompter.prepare_chat(QUESTION, chat_template="{{ 'assistant\nHello' }}")[2]
     assert open_reply(turn, None, tokenizer).push(" world", True).text == " world"
+
+
+def test_an_open_message_is_not_kept_for_too_many_answers():
+    tokenizer, prompter = model("qwen3", True)
+    turn = prompter.prepare_chat(QUESTION, chat_template="{{ 'assistant\n' + 'x' * 2 ** 17 }}")[2]
+    assert open_reply(turn, None, tokenizer, n=128).push("y", True).text == "y"
+    with pytest.raises(InvalidRequest, match="n is 129, and each answer goes on with a message of 131,072"):
+        open_reply(turn, None, tokenizer, n=129)
 
 
 def test_a_description_that_transformers_cannot_read_falls_back_on_the_markers():

@@ -48,7 +48,7 @@ def parse_object(body: bytes) -> Json:
     """The fields of a request. Their strings fit UTF-8, and their numbers are finite."""
     try:
         text = body.decode("utf-8-sig")
-        _check_structure(text)
+        check_structure(text, MAX_CONTAINERS)
         # Each call of a Python function lets other threads run.
         fields = json.loads(text, parse_int=_integer, parse_float=lambda digits: float(digits))
     except ValueError as error:
@@ -63,7 +63,7 @@ def _integer(digits: str) -> float:
     return int(digits) if len(digits) <= _MAX_DIGITS else math.inf
 
 
-def _check_structure(text: str) -> None:
+def check_structure(text: str, max_containers: int) -> None:
     """Refuses what would be costly to parse, before it is parsed."""
     depth = containers = strings = 0
     field = ""
@@ -82,8 +82,8 @@ def _check_structure(text: str) -> None:
                 field = token[1:-1]
         if depth > MAX_DEPTH:
             raise _refusal(field, f"is nested over {MAX_DEPTH} levels deep. Flatten it.")
-        if containers > MAX_CONTAINERS or strings > MAX_STRINGS:
-            limit = f"{MAX_CONTAINERS:,} arrays and objects, or {MAX_STRINGS:,} strings"
+        if containers > max_containers or strings > MAX_STRINGS:
+            limit = f"{max_containers:,} arrays and objects, or {MAX_STRINGS:,} strings"
             raise _refusal(field, f"takes the request over its limit of {limit}. Send less.")
 
 

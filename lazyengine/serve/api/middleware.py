@@ -8,12 +8,15 @@ import secrets
 from collections.abc import Iterator, Sequence
 from urllib.parse import urlsplit
 
+from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from starlette.websockets import WebSocketClose
 
 from lazyengine.serve.api.errors import HttpError
+from lazyengine.serve.api.json_body import check_structure
 
 # Room for the longest prompt when JSON's escapes have tripled it.
 MAX_BODY_BYTES = 8 * 1024 * 1024
@@ -90,6 +93,40 @@ class LimitBody:
             await HttpError(413, message).response(scope)(scope, receive, send)
         else:
             await self._app(scope, receive_counted, send)
+
+
+class LimitStructure:
+    """Answers 400 to JSON that has too many parts for an app that parses it on the event loop.
+
+    It reads the whole body, so it belongs inside ``LimitBody``.
+    """
+
+    def __init__(self, app: ASGIApp, max_containers: int) -> None:
+        self._app = app
+        self._max_containers = max_containers
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if (
+            scope.get("method") != "POST"
+            or "form" in Headers(scope=scope).get("content-type", "").split(";")[0]
+        ):
+            return await self._app(scope, receive, send)
+        try:
+            body = await Request(scope, receive).body()
+            if len(body) > self._max_containers:
+                await run_in_threadpool(check_structure, body.decode(errors="replace"), self._max_containers)
+        except ClientDisconnect:
+            return
+        except HTTPException as error:
+            return await HttpError(error.status_code, error.detail).response(scope)(scope, receive, send)
+        except HttpError as error:
+            return await error.response(scope)(scope, receive, send)
+        unread: list[Message] = [{"type": "http.request", "body": body}]
+
+        async def receive_again() -> Message:
+            return unread.pop() if unread else await receive()
+
+        await self._app(scope, receive_again, send)
 
 
 class Admission:

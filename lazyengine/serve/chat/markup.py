@@ -34,6 +34,7 @@ _DELIMITERS: list[dict[str, Any]] = [
 ]
 
 _BLOCKS = MarkdownIt("commonmark", {"html": False}).enable("table").disable(["inline", "reference"])
+_MAX_CELLS = 20_000
 _BACKTICKS = re.compile("`+")
 _CODE_OPENING = re.compile(r"\\.|(`+)", re.DOTALL)
 _CELL = re.compile(r"(?:\\.|[^|\\])+")
@@ -103,6 +104,8 @@ def _escape_outside_code(text: str, mark_formulas: bool) -> str:
 
 def _code_in(text: str) -> Iterator[tuple[int, int]]:
     """Where the code blocks and code spans are, in which an escape would be shown as it is."""
+    if _is_costly_to_parse(text):  # all of it is then escaped, which is safe
+        return
     line_starts = [0, *(match.end() for match in re.finditer(r"\r\n?|\n", text)), len(text)]
     tokens = _BLOCKS.parse(text)
     rows = {token.map[0] for token in tokens if token.type == "tr_open" and token.map}
@@ -117,6 +120,13 @@ def _code_in(text: str) -> Iterator[tuple[int, int]]:
                 yield from _code_spans(text, *cell.span())
         else:
             yield from _code_spans(text, start, end)
+
+
+def _is_costly_to_parse(text: str) -> bool:
+    """The parser makes objects for each line and cell, also for the cells that a table's row leaves out."""
+    blocks = (block.splitlines() or [""] for block in text.split("\n\n"))
+    cells = sum(len(lines) * max(1, *(line.count("|") for line in lines)) for lines in blocks)
+    return cells > min(len(text), _MAX_CELLS)
 
 
 def _code_spans(text: str, start: int, end: int) -> Iterator[tuple[int, int]]:

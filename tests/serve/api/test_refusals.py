@@ -96,6 +96,9 @@ def test_other_refusals_have_their_own_status(space, client, http):
     for path in (route, "/gradio_api/queue/join"):
         for body in (large, iter([large])):  # with and without a declared length
             assert http.post(path, content=body, headers=as_json).status_code == 413
+    for path in ("/gradio_api/queue/join", "/gradio_api/mcp/"):
+        crowded = http.post(path, json={"data": [[]] * 20_000})
+        assert crowded.status_code == 400 and "16,384 arrays and objects" in crowded.text
     assert not space.new()
 
 
