@@ -7,8 +7,9 @@ MAX_PROMPT_BYTES = 2 * 1024 * 1024
 # Empty messages weigh no bytes, yet each costs a pass of the chat template.
 MAX_MESSAGES = 16_384
 
-# Of CPU time for one conversation. Gemma 4's template takes time with the square of the messages.
+# Rendering one conversation, in CPU time. Gemma 4's template takes time with the square of the messages.
 MAX_TEMPLATE_SECONDS = 10
+MAX_TEMPLATE_BYTES = 256 * 1024 * 1024
 
 # In the messages, the tools or a template's variables, each times its depth, since templates indent them.
 MAX_NESTED_VALUES = 2 * 1024 * 1024

@@ -22,6 +22,8 @@ from lazyengine.host.fork_retry import retry_fork
 T = TypeVar("T")
 
 POLL_S = 0.02
+# Costly work gets a tenth of a core that a worker wants too.
+NICENESS = 10
 # How soon a sandbox notices that its parent has been killed.
 _ORPHAN_S = 0.25
 # A fork can inherit a lock that is held, and then uses no CPU time. No load slows a call this many times.

@@ -9,14 +9,11 @@ from typing import NamedTuple
 
 from lazyengine import limits
 from lazyengine.host.cancel_scope import raise_if_cancelled, take_turn
-from lazyengine.host.sandbox import OverBudget, Sandbox, can_fork
+from lazyengine.host.sandbox import NICENESS, OverBudget, Sandbox, can_fork
 
 # llguidance compiles by recursion, and a chain of 1,000 `$ref`s overflows a thread's usual 8 MiB. The
 # deepest grammars within MAX_GRAMMAR_BYTES take under a third of this.
 DEEP_STACK_BYTES = 512 * 2**20
-
-# Costly work gets a tenth of a core that a worker wants too.
-NICENESS = 10
 
 # The budget of the first trial. What passes it is safe to compile on any thread of a worker.
 _QUICK_S = 0.1

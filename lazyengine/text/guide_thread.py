@@ -14,8 +14,8 @@ from llguidance import LLMatcher
 from lazyengine import limits
 from lazyengine.core.request import Guidance
 from lazyengine.host.cancel_scope import Cancelled
-from lazyengine.host.sandbox import OverBudget, Sandbox
-from lazyengine.text.grammar_trials import DEEP_STACK_BYTES, NICENESS
+from lazyengine.host.sandbox import NICENESS, OverBudget, Sandbox
+from lazyengine.text.grammar_trials import DEEP_STACK_BYTES
 from lazyengine.text.grammars import Vocabulary, is_costly
 from lazyengine.text.guide import AnswerGuide
 

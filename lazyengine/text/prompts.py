@@ -12,13 +12,11 @@ from typing import Any
 
 from lazyengine import limits
 from lazyengine.errors import InvalidRequest
-from lazyengine.host.cancel_scope import Cancelled
-from lazyengine.host.sandbox import OverBudget
 from lazyengine.text.dialects import Dialect, read_dialect
 from lazyengine.text.fitting import in_parts, needed_rules, needs_parts, render_fitted, spell_out_tools
 from lazyengine.text.messages import Message, normalize_messages
 from lazyengine.text.safe_encoder import SafeEncoder, well_formed
-from lazyengine.text.template_budget import check_nesting, check_repetition, template_budget
+from lazyengine.text.template_budget import check_nesting, check_repetition, render_within_budget
 from lazyengine.text.tools import as_tools, parameters_by_name, read_choice
 from lazyengine.text.turns import Turn, thinking_after
 from lazyengine.validation import brief, wrong_value
@@ -236,12 +234,14 @@ class Prompter:
         self._check(conversation, options)
         if not dialect.takes_tools and (shown or any("tool_calls" in message for message in guarded)):
             guarded = spell_out_tools(guarded, shown)
-        with template_budget():
-            rendered = render_fitted(
-                [_with_reasoning(message) for message in guarded],
-                lambda fitted: self._render(fitted, {**options, "tools": shown or None}),
-                lambda: self._needed_rules(source, bool(shown)),
-            )
+        self._needs_parts(source)  # which compiles the template, so that no sandbox has to
+        render = functools.partial(
+            render_fitted,
+            [_with_reasoning(message) for message in guarded],
+            lambda fitted: self._render(fitted, {**options, "tools": shown or None}),
+            lambda: self._needed_rules(source, bool(shown)),
+        )
+        rendered = render_within_budget(conversation, render)
         _Allowance("The conversation").charge(rendered)
         written = conversation[-1]["content"] if options["continue_final_message"] else ""
         thinking = thinking_after(rendered, dialect.thinking, written)
@@ -284,8 +284,6 @@ class Prompter:
         try:
             options = {**options, "chat_template": template, "tokenize": False}
             return str(self.tokenizer.apply_chat_template(conversation, **options))
-        except (Cancelled, OverBudget):
-            raise
         except Exception as error:  # A template is a program, and can raise anything.
             raise InvalidRequest(
                 f"The chat template failed on these messages ({_cause(error)}). "

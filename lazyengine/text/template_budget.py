@@ -7,68 +7,42 @@ from __future__ import annotations
 
 import contextlib
 import os
-import sys
 import threading
-import time
-from collections.abc import Iterable, Iterator, Mapping
-from types import FrameType
+from collections.abc import Callable, Iterable, Mapping
 
 from lazyengine import limits
 from lazyengine.errors import InvalidRequest
 from lazyengine.host.cancel_scope import raise_if_cancelled, take_turn
-from lazyengine.host.sandbox import OverBudget
+from lazyengine.host.exhaustion import naming_exhaustion
+from lazyengine.host.sandbox import NICENESS, OverBudget, Sandbox
 from lazyengine.text.messages import Message
 
-# After so much CPU time a template waits for the one turn of its process, since each slows all other threads.
-_QUICK_S = 0.25
-_SLOW_TURNS: dict[int, threading.Semaphore] = {}
-_CALLS_PER_CHECK = 1024
-# The file name that Jinja gives the code which it compiles from a string.
-_TEMPLATE = "<template>"
+# Messages and tool calls. So few are quick even for a template that takes time with their square.
+_FEW_MESSAGES = 256
+_STACK_BYTES = 8 * 2**20
+_SANDBOXES = 2
+# By process, since a fork may inherit a turn that is taken.
+_TURNS: dict[int, threading.Semaphore] = {}
 
 
-class _Clock:
-    """A trace function. It waits or raises only in a call that a template makes, where no lock is held."""
-
-    def __init__(self, turns: contextlib.ExitStack) -> None:
-        self._turns = turns
-        self._started = time.thread_time()
-        self._calls = 0
-        self._has_turn = False
-
-    def __call__(self, frame: FrameType, event: str, argument: object) -> None:
-        self._calls += 1
-        if self._calls > _CALLS_PER_CHECK and frame.f_back and frame.f_back.f_code.co_filename == _TEMPLATE:
-            self._calls = 0
-            self._check()
-
-    def _check(self) -> None:
-        raise_if_cancelled()
-        spent = time.thread_time() - self._started
-        if spent > limits.MAX_TEMPLATE_SECONDS:
-            raise OverBudget
-        if spent > _QUICK_S and not self._has_turn:
-            self._turns.enter_context(take_turn(_SLOW_TURNS.setdefault(os.getpid(), threading.Semaphore())))
-            self._has_turn = True
-
-
-@contextlib.contextmanager
-def template_budget() -> Iterator[None]:
-    """In this block, a template raises ``OverBudget`` once the time is up, or ``Cancelled``.
-
-    Jinja has no other way to be interrupted, and transformers gives it only plain data to read.
-    """
-    with contextlib.ExitStack() as stack:
-        stack.callback(sys.settrace, sys.gettrace())
-        sys.settrace(_Clock(stack))
-        try:
-            yield
-        except OverBudget:
-            raise InvalidRequest(
-                f"The chat template takes over {limits.MAX_TEMPLATE_SECONDS:g} s of CPU time for these "
-                "messages. Drop the oldest.",
-                field="messages",
-            ) from None
+def render_within_budget(conversation: list[Message], render: Callable[[], str]) -> str:
+    """Nothing interrupts Jinja, so a long conversation is rendered in a sandbox."""
+    if sum(1 + len(message.get("tool_calls", ())) for message in conversation) <= _FEW_MESSAGES:
+        return render()
+    seconds, memory = limits.MAX_TEMPLATE_SECONDS, limits.MAX_TEMPLATE_BYTES
+    try:
+        with (
+            take_turn(_TURNS.setdefault(os.getpid(), threading.Semaphore(_SANDBOXES))),
+            naming_exhaustion(),
+            contextlib.closing(Sandbox(render, memory, _STACK_BYTES, NICENESS)) as sandbox,
+        ):
+            return sandbox.call((), seconds, raise_if_cancelled)
+    except OverBudget:
+        raise InvalidRequest(
+            f"The chat template takes over {seconds:g} s of CPU time or {memory >> 20} MiB for these "
+            "messages. Drop the oldest.",
+            field="messages",
+        ) from None
 
 
 def check_repetition(conversation: list[Message]) -> None:

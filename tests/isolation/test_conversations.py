@@ -14,15 +14,8 @@ from tests.support.waiting import eventually
 
 HI = [{"role": "user", "content": "Hi"}]
 PLAIN = "{% for m in messages %}{{ m.content }}{% endfor %}"
+QUADRATIC = "{% for m in messages %}{% for n in messages if n.role %}{% endfor %}{% endfor %}"
 NEVER_RUN = "{{ raise_exception('it was rendered') }}"
-
-
-def quadratic(read):
-    return (
-        "{% for m in messages %}{% for n in messages %}{% if "
-        + read
-        + " %}{% endif %}{% endfor %}{% endfor %}"
-    )
 
 
 def render(template, messages, **options):
@@ -40,36 +33,37 @@ def nested(count, depth):
     return [0] * count if depth == 1 else [nested(count, depth - 1)]
 
 
-@pytest.mark.parametrize("read", ["n.role", "n['role']", "n.get('role')"])
-def test_a_template_is_stopped_at_its_budget(read, monkeypatch):
+def test_a_template_is_stopped_at_its_budget(monkeypatch):
     monkeypatch.setattr(limits, "MAX_TEMPLATE_SECONDS", 0.3)
-    with pytest.raises(InvalidRequest, match=r"template takes over 0\.3 s of CPU time for these messages"):
-        render(quadratic(read), HI * limits.MAX_MESSAGES)
+    with pytest.raises(InvalidRequest, match=r"template takes over 0\.3 s of CPU time"):
+        render(QUADRATIC, HI * limits.MAX_MESSAGES)
 
 
-def test_slow_templates_take_turns_hold_up_no_quick_one_and_stop_when_cancelled(monkeypatch):
+def test_a_templates_own_error_comes_out_of_the_sandbox():
+    with pytest.raises(InvalidRequest, match="it was rendered") as refusal:
+        render(NEVER_RUN, HI * 300)
+    assert refusal.value.field == "messages"
+
+
+def test_slow_templates_take_turns_hold_up_no_short_conversation_and_stop_when_cancelled(monkeypatch):
     monkeypatch.setattr(limits, "MAX_TEMPLATE_SECONDS", 600)
-    monkeypatch.setattr(template_budget, "_QUICK_S", 0.05)
-    waits, take_turn = [], template_budget.take_turn
+    forks, sandbox = [], template_budget.Sandbox
     monkeypatch.setattr(
-        template_budget, "take_turn", lambda turns: (waits.append(turns), take_turn(turns))[1]
+        template_budget, "Sandbox", lambda *given: (forks.append(fork := sandbox(*given)), fork)[1]
     )
-    scopes = [CancelScope(), CancelScope()]
-    with ThreadPoolExecutor(2) as threads:
+    scopes = [CancelScope() for _ in range(3)]
+    with ThreadPoolExecutor(3) as threads:
         slow = [
-            threads.submit(scope.context.run, render, quadratic("n.role"), HI * limits.MAX_MESSAGES)
-            for scope in scopes
+            threads.submit(each.context.run, render, QUADRATIC, HI * limits.MAX_MESSAGES) for each in scopes
         ]
         try:
-            eventually(lambda: len(waits) == 2)
+            eventually(lambda: len(forks) == 2)
             assert render(PLAIN, HI) == "Hi"
-            assert not waits[0].acquire(blocking=False)
         finally:
             for scope in scopes:
                 scope.cancelled = True
-        assert [type(call.exception()) for call in slow] == [Cancelled] * 2
-    assert waits[0].acquire(blocking=False)
-    waits[0].release()
+        assert [type(call.exception()) for call in slow] == [Cancelled] * 3
+    assert [fork._pid for fork in forks] == [None, None]
 
 
 @pytest.mark.parametrize(
