@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import contextvars
 import threading
-from collections.abc import Iterator
 
-from lazyengine.host.sandbox import POLL_S
 from lazyengine.internals.gradio import leave_queue_when
 
 _scope: contextvars.ContextVar[CancelScope] = contextvars.ContextVar("lazyengine_cancel_scope")
@@ -49,15 +46,3 @@ def raise_if_cancelled() -> None:
     """For slow work that is done while a stream is being opened."""
     if is_cancelled(contextvars.copy_context()):
         raise Cancelled
-
-
-@contextlib.contextmanager
-def take_turn(turns: threading.Semaphore) -> Iterator[None]:
-    """Hold one of ``turns``. The wait for it raises ``Cancelled`` soon after the present scope is."""
-    while not turns.acquire(timeout=POLL_S):
-        raise_if_cancelled()
-    try:
-        raise_if_cancelled()
-        yield
-    finally:
-        turns.release()

@@ -2,25 +2,20 @@
 
 from __future__ import annotations
 
-import os
-import threading
 from contextlib import AbstractContextManager
 from typing import Any
 
-from lazyengine.host.cancel_scope import take_turn
+from lazyengine.host.turns import Turns
 
 # An ordinary photo has no more pixels than this, and never waits for work that has.
 _ORDINARY_PIXELS = 4096 * 4096
-_ORDINARY_TURNS = 2
-# For ordinary work and for the rest. They are by process, since a fork may inherit a turn that is taken.
-_TURNS: dict[int, tuple[threading.Semaphore, threading.Semaphore]] = {}
+_ORDINARY_TURNS = Turns(2)
+_LARGE_TURN = Turns(1)
 
 
 def turn_for(pixels: int) -> AbstractContextManager[None]:
-    """Leave to hold so many pixels. All the engines and callers of a process share the turns."""
-    fresh = threading.Semaphore(_ORDINARY_TURNS), threading.Semaphore()
-    ordinary, large = _TURNS.setdefault(os.getpid(), fresh)
-    return take_turn(ordinary if pixels <= _ORDINARY_PIXELS else large)
+    """A turn to hold so many pixels. All the engines and callers of a process share the turns."""
+    return (_ORDINARY_TURNS if pixels <= _ORDINARY_PIXELS else _LARGE_TURN).take()
 
 
 def added_pixels(image_processor: Any, options: dict[str, Any], sizes: list[tuple[int, int]]) -> int:

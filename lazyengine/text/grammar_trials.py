@@ -8,8 +8,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from lazyengine import limits
-from lazyengine.host.cancel_scope import raise_if_cancelled, take_turn
+from lazyengine.host.cancel_scope import raise_if_cancelled
 from lazyengine.host.sandbox import NICENESS, OverBudget, Sandbox, can_fork
+from lazyengine.host.turns import Turns
 
 # llguidance compiles by recursion, and a chain of 1,000 `$ref`s overflows a thread's usual 8 MiB. The
 # deepest grammars within MAX_GRAMMAR_BYTES take under a third of this.
@@ -43,8 +44,8 @@ class GrammarTrials:
     def __init__(self, attempt: Callable[[str, bool], Verdict]) -> None:
         """``attempt`` is given a grammar's source, and whether the small budget was too little for it."""
         self._attempt = attempt
-        self._quick_turns = threading.Semaphore(_QUICK_TURNS)
-        self._full_turn = threading.Semaphore()
+        self._quick_turns = Turns(_QUICK_TURNS)
+        self._full_turn = Turns(1)
         self._idle: dict[Sandbox[Verdict], threading.Timer] = {}
         self._lock = threading.Lock()
         self._verdicts: dict[str, Verdict] = {}
@@ -53,9 +54,9 @@ class GrammarTrials:
         """Raises ``Cancelled`` soon after the present cancel scope is."""
         if (known := self._verdicts.get(source)) is not None:
             return self._remember(source, known)
-        with contextlib.suppress(OverBudget), take_turn(self._quick_turns):
+        with contextlib.suppress(OverBudget), self._quick_turns.take():
             return self._remember(source, self._verdicts.get(source) or self._try_quickly(source))
-        with take_turn(self._full_turn):
+        with self._full_turn.take():
             return self._remember(source, self._verdicts.get(source) or self._try_fully(source))
 
     def _try_quickly(self, source: str) -> Verdict:

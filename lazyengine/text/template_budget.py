@@ -6,23 +6,20 @@ Templates indent nested values, repeat a call's name for each result, and scan a
 from __future__ import annotations
 
 import contextlib
-import os
-import threading
 from collections.abc import Callable, Iterable, Mapping
 
 from lazyengine import limits
 from lazyengine.errors import InvalidRequest
-from lazyengine.host.cancel_scope import raise_if_cancelled, take_turn
+from lazyengine.host.cancel_scope import raise_if_cancelled
 from lazyengine.host.exhaustion import naming_exhaustion
 from lazyengine.host.sandbox import NICENESS, OverBudget, Sandbox
+from lazyengine.host.turns import Turns
 from lazyengine.text.messages import Message
 
 # Messages and tool calls. So few are quick even for a template that takes time with their square.
 _FEW_MESSAGES = 256
 _STACK_BYTES = 8 * 2**20
-_SANDBOXES = 2
-# By process, since a fork may inherit a turn that is taken.
-_TURNS: dict[int, threading.Semaphore] = {}
+_SANDBOXES = Turns(2)
 
 
 def render_within_budget(conversation: list[Message], render: Callable[[], str]) -> str:
@@ -32,7 +29,7 @@ def render_within_budget(conversation: list[Message], render: Callable[[], str])
     seconds, memory = limits.MAX_TEMPLATE_SECONDS, limits.MAX_TEMPLATE_BYTES
     try:
         with (
-            take_turn(_TURNS.setdefault(os.getpid(), threading.Semaphore(_SANDBOXES))),
+            _SANDBOXES.take(),
             naming_exhaustion(),
             contextlib.closing(Sandbox(render, memory, _STACK_BYTES, NICENESS)) as sandbox,
         ):
