@@ -101,7 +101,7 @@ MAX_PROMPT_PIXELS = 256_000_000
 # Along one side, as in libpng. Each row and column costs far more than a pixel does, in Pillow and to resize.
 MAX_IMAGE_SIDE = 1_000_000
 
-# What a processor adds to a conversation's images before it cuts them down. CLIP's scales the shorter side
+# What a processor adds to the images that it reads together, before it crops. CLIP's scales the shorter side
 # up, so a line of pixels becomes huge. So many take about as much memory as decoding the largest image.
 MAX_ADDED_PIXELS = 128_000_000
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import copy
-import itertools
 import sys
 import warnings
 import weakref
@@ -220,14 +219,18 @@ class EngineClient:
     def detokenize(self, tokens: list[int]) -> str:
         self._inputs.check_tokens("tokens", tokens)
         decode = self.get_tokenizer().decode
-        starts = range(0, len(tokens), _DECODED_AT_ONCE)
-        lengths = (len(decode(tokens[start : start + _DECODED_AT_ONCE])) for start in starts)
-        if any(total > limits.MAX_DETOKENIZED_CHARACTERS for total in itertools.accumulate(lengths)):
-            raise InvalidRequest(
-                f"tokens stands for over {limits.MAX_DETOKENIZED_CHARACTERS:,} characters. Send fewer.",
-                field="tokens",
-            )
-        return str(decode(tokens))
+        text = ""
+        length = 0
+        for start in range(0, len(tokens), _DECODED_AT_ONCE):
+            text = decode(tokens[start : start + _DECODED_AT_ONCE])
+            length += len(text)
+            if length > limits.MAX_DETOKENIZED_CHARACTERS:
+                raise InvalidRequest(
+                    f"tokens stands for over {limits.MAX_DETOKENIZED_CHARACTERS:,} characters. Send fewer.",
+                    field="tokens",
+                )
+        # Slices cannot be joined, since a cut may fall within a character.
+        return str(text if len(tokens) <= _DECODED_AT_ONCE else decode(tokens))
 
     def _start(
         self,

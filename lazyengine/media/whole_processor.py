@@ -37,7 +37,11 @@ class WholeProcessor(ImageProcessor):
         super().__init__(name, hub_options, partial(_load, name, hub_options))
         self._dtype = dtype
         self._patch_tokens = patch_tokens
-        self._placeholder = placeholder
+        self._placeholders = frozenset(() if placeholder is None else [placeholder])
+        self._markers: set[str] = set()
+        tokenizer = getattr(self._processor, "tokenizer", None)
+        if (token := getattr(tokenizer, "added_tokens_decoder", {}).get(placeholder)) is not None:
+            self._markers = {str(token), self.marker or str(token)}  # Gemma 3's differ
 
     def process(self, given: ImagePrompt) -> tuple[list[int], Media]:
         self.require()
@@ -58,18 +62,14 @@ class WholeProcessor(ImageProcessor):
     def adopt(self, tokens: list[int], arrays: Mapping[str, np.ndarray]) -> Media:
         packed = tuple(pack(name, each, self._dtype) for name, each in arrays.items() if each is not None)
         cost = int(count_patches(packed) * self._patch_tokens)
-        placeholders = frozenset(() if self._placeholder is None else [self._placeholder])
-        return Media(cost, packed, placeholders=placeholders)
+        return Media(cost, packed, placeholders=self._placeholders)
 
     def _check_markers(self, given: ImagePrompt, text: str) -> None:
         """Not every processor minds one too many, and the model would fail on it in the lease."""
-        if (placeholder := self.require().tokenizer.added_tokens_decoder.get(self._placeholder)) is None:
-            return
-        markers = {str(placeholder), self.marker or str(placeholder)}  # Gemma 3's differ
-        if (count := sum(map(text.count, markers))) > len(given.images):
+        if (count := sum(map(text.count, self._markers))) > len(given.images):
             raise InvalidRequest(
                 f"The prompt holds {count} image tokens, for {len(given.images)} images in {given.field}. "
-                f"Keep {' and '.join(sorted(markers))} out of system and assistant messages.",
+                f"Keep {' and '.join(sorted(self._markers))} out of system and assistant messages.",
                 field=given.field,
             )
 

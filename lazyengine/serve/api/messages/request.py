@@ -138,6 +138,6 @@ class MessagesRequest(TranslatedRequest):
         last = messages[-1]
         if last["role"] != "assistant" or "tool_calls" in last:
             return {"messages": messages}
-        if not any(part.get("text") != "" for part in last["content"]):
+        if not last["content"]:
             return {"messages": messages[:-1]}
         return {"messages": messages, "continue_final_message": True, "add_generation_prompt": False}
