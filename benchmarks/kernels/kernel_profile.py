@@ -5,13 +5,15 @@ python -m benchmarks.kernels.kernel_profile 8b|1b [fp8|int4|nvfp4]
 With PDL kernels overlap, so each is charged the time from the end of the one before it to its own end.
 """
 
+import itertools
 import sys
 import tempfile
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 from torch.profiler import ProfilerActivity, profile
 
-from benchmarks.support.workloads import LONG, SAMPLED, SHORT, prompt, write_config
+from benchmarks.support.turns import await_turn
+from benchmarks.support.workloads import LONG, SAMPLED, SHORT, mixed_requests, prompt, write_config
 from lazyengine import LLM, SamplingParams
 
 
@@ -37,6 +39,27 @@ def show(llm: LLM, label: str, prompts: list[list[int]], answer: int) -> None:
         print(f"  {sum(each):9.0f} us  {len(each):4} x {sum(each) / len(each):7.1f}  {name}")
 
 
+def show_mixed(llm: LLM) -> None:
+    """The 256 mixed requests from first to last, with the time in which no kernel ran."""
+    prompts, lengths = zip(*mixed_requests(), strict=True)
+    params = [SamplingParams(max_tokens=length, ignore_eos=True, temperature=0.6) for length in lengths]
+    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        llm.generate([{"prompt_token_ids": tokens} for tokens in prompts], params, use_tqdm=False)
+    events = profiler.profiler.kineto_results.events()  # `events()` takes minutes for so many
+    kernels = sorted((e.end_ns(), e.start_ns(), e.name()) for e in events if e.name().startswith("_"))
+    seconds, step = Counter(), Counter()
+    for (before, _, _), (end, start, name) in itertools.pairwise(kernels):
+        seconds["idle"] += max(start - before, 0) / 1e9
+        step[name] += (end - max(start, before)) / 1e9
+        if name == "_sample_store":
+            kind = "prefill" if "_prefill_attention" in step else "decode"
+            seconds.update({f"{kernel} in {kind} steps": spent for kernel, spent in step.items()})
+            step.clear()
+    print(f"256 mixed requests: {(kernels[-1][0] - kernels[0][0]) / 1e9:.2f} s")
+    for name, spent in seconds.most_common():
+        print(f"  {spent:9.2f} s  {name}")
+
+
 def build(shape: str, **options: object) -> LLM:
     with tempfile.TemporaryDirectory() as folder:
         return LLM(
@@ -54,7 +77,10 @@ def main(llm: LLM) -> None:
     show(llm, "decode, 200 sequences", [prompt(SHORT)] * 200, 12)
     show(llm, "prefill of 512", [prompt(SHORT)], 1)
     show(llm, "prefill of 8,192", [prompt(LONG)], 1)
+    show_mixed(llm)
 
 
 if __name__ == "__main__":
-    main(build(sys.argv[1], quantization=(sys.argv[2:] or [None])[0]))
+    llm = build(sys.argv[1], quantization=(sys.argv[2:] or [None])[0])
+    await_turn()
+    main(llm)
