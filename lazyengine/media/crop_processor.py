@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import transformers
+from PIL import Image, ImageOps
 
 # In transformers 5.17, the package's own name for it is a stub unless torchvision is installed.
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
@@ -26,7 +27,11 @@ from lazyengine.internals.transformers import check_transformers, processor_clas
 from lazyengine.media.images import ImageSource
 from lazyengine.media.pixtral import PixtralProcessor
 from lazyengine.media.processor import ImageProcessor, ImagePrompt
-from lazyengine.validation import short_cause
+from lazyengine.validation import as_int, short_cause, wrong_value
+
+# Pixtral's processors give an icon one token, on which its tower fails, and a line of text none.
+_MIN_TOKENS = 2
+_PADDED_SIDES = (56, 1024)
 
 
 class ImageFormat(NamedTuple):
@@ -65,6 +70,10 @@ class CropProcessor(ImageProcessor):
         self._form = form
         self._recent: OrderedDict[bytes, _Processed] = OrderedDict()
         self._lock = threading.Lock()
+
+    def check(self, options: object) -> dict[str, Any]:
+        checked = super().check(options)
+        return checked if self._form.max_pixels is None else _checked_bounds(checked)
 
     def process(self, given: ImagePrompt) -> tuple[list[int], Media]:
         self.require()
@@ -149,25 +158,31 @@ class CropProcessor(ImageProcessor):
         return processed
 
     def _process_one(self, given: ImagePrompt, source: ImageSource, digest: bytes) -> _Processed:
-        form = self._form
         image = source.open()
         try:
-            inputs = self.require()(
-                text=[self.marker],
-                images=[[image]],
-                padding=False,
-                return_text_replacement_offsets=True,
-                **self._with_size(given.options),
-            )
-            ((replaced,),) = inputs.pop("text_replacement_offsets")
-            count = list(inputs.pop("input_ids")[0]).count(form.token)
-            crops = self._cut(inputs, count, digest)
+            text, count, arrays = self._run(image, given.options)
+            if count < _MIN_TOKENS:
+                text, count, arrays = self._run(_padded(image), given.options)
+            return _Processed(text, self._cut(arrays, count, digest))
         except Exception as error:
             raise given.failure(error) from error
-        return _Processed(replaced["replacement"], crops)
+
+    def _run(self, image: Image.Image, options: dict[str, Any]) -> tuple[str, int, Mapping[str, Any]]:
+        """The text that takes the marker's place, how many image tokens it has, and the arrays."""
+        inputs = self.require()(
+            text=[self.marker],
+            images=[[image]],
+            padding=False,
+            return_text_replacement_offsets=True,
+            **self._with_size(options),
+        )
+        ((replaced,),) = inputs.pop("text_replacement_offsets")
+        return replaced["replacement"], list(inputs.pop("input_ids")[0]).count(self._form.token), inputs
 
     def _cut(self, arrays: Mapping[str, Any], count: int, digest: bytes) -> list[Crop]:
         form = self._form
+        if not count:
+            raise ValueError("it gave an image no tokens")
         crops = form.cut(arrays, count, digest)
         if (made := sum(crop.num_tokens for crop in crops)) != count:
             raise ValueError(f"it gave an image {count:,} tokens, and the tower would give it {made:,}")
@@ -208,6 +223,28 @@ class CropProcessor(ImageProcessor):
                 f"The prompt holds {self.marker} {count} times, for {len(given.images)} images. {remedy}",
                 field=given.field,
             )
+
+
+def _padded(image: Image.Image) -> Image.Image:
+    """On white, at a size that no processor rounds away."""
+    least, most = _PADDED_SIDES
+    width, height = (min(max(side, least), most) for side in image.size)
+    return ImageOps.pad(image, (width, height), color="white")
+
+
+def _checked_bounds(options: dict[str, Any]) -> dict[str, Any]:
+    """Qwen's bounds on pixels as whole numbers, which its processor insists on only once it has an image."""
+    field = "mm_processor_kwargs"
+    bounds = {name: options.get(name) for name in ("min_pixels", "max_pixels")}
+    size = options.get("size") or {}
+    if not isinstance(size, Mapping) or not set(size) <= {"shortest_edge", "longest_edge"}:
+        remedy = "Pass a dict of shortest_edge and longest_edge, or pass min_pixels and max_pixels."
+        raise wrong_value(field, size, remedy, f"size in {field}")
+
+    def whole(values: Mapping[str, object]) -> dict[str, int]:
+        return {name: as_int(field, n, 1, what=f"{name} in {field}") for name, n in values.items() if n}
+
+    return options | whole(bounds) | ({"size": whole(size)} if size else {})
 
 
 def _digest(crop: Crop) -> bytes:

@@ -100,7 +100,7 @@ def test_a_template_for_strings_works(llm, oracle, content):
 def test_qwens_images_are_scaled_down_unless_the_caller_says_otherwise(saved):
     prompter = LLM(saved("qwen3-vl")[0], load_format="dummy")._client.prompter
     photo = picture(0, (64, 48)).resize((2000, 1500))
-    options = [None, {"max_pixels": 1_000_000}, {"size": {"longest_edge": 1_000_000}}]
+    options = [None, {"max_pixels": 1e6}, {"size": {"longest_edge": 1_000_000}}]
     sizes = [
         prompter.prepare_with_images(asking(photo), None, each)[1].count(IDS["<|image_pad|>"]) * 64
         for each in options
@@ -108,6 +108,32 @@ def test_qwens_images_are_scaled_down_unless_the_caller_says_otherwise(saved):
     assert 2_000_000 < sizes[0] <= 1 << 21 and 950_000 < sizes[1] == sizes[2] <= 1_000_000
     with pytest.raises(InvalidRequest, match=r"500 by 376 patches, and the limits are 131,072"):
         prompter.prepare_with_images(asking(photo), None, {"max_pixels": 4_000_000})
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"max_pixels": "500000"}, "max_pixels in mm_processor_kwargs is '500000'"),
+        ({"min_pixels": -1}, "min_pixels in mm_processor_kwargs is -1"),
+        ({"size": {"longest_edge": 0.5}}, "longest_edge in mm_processor_kwargs is 0.5"),
+        ({"size": 448}, "size in mm_processor_kwargs is 448"),
+        ({"size": {"height": 64, "width": 64}}, "Pass a dict of shortest_edge and longest_edge"),
+    ],
+)
+def test_a_wrong_bound_on_qwens_pixels_is_refused_as_the_model_loads(saved, options, cause):
+    with pytest.raises(InvalidRequest, match=cause):
+        LLM(saved("qwen3-vl")[0], mm_processor_kwargs=options)
+
+
+@pytest.mark.parametrize("name", ["mistral3", "lighton-ocr", "pixtral"])
+def test_an_icon_or_a_thin_line_is_padded_until_it_has_tokens(saved, name):
+    folder, oracle = saved(name)
+    llm = LLM(folder)
+    icon, line = picture(0, (4, 4)), picture(1, (100, 4))
+    chats = [asking(icon, "What?"), asking(line, "What?")]
+    outputs = llm.chat(chats, GREEDY, use_tqdm=False)
+    assert oracle.error(asking(icon.resize((56, 56)), "What?"), outputs[0]) < TOLERANCE
+    assert outputs[1].prompt_token_ids.count(IDS["<image>"]) >= 2
 
 
 @pytest.fixture
