@@ -12,11 +12,22 @@ from tests.support.published_shapes import shorten
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("weights_only")]
 # A draft has its sample's noise, so many are accepted. Log-probabilities stay the model's own.
 HOT = {"temperature": 6.0, "top_p": 1.0}
+ASSISTANTS = {
+    "gemma-4-12b": {"unified": True, "hidden_size": 1024, "intermediate_size": 8192},
+    "gemma-4-e2b": {"centroids": 53, "hidden_size": 256, "intermediate_size": 2048},
+}
 
 
 @pytest.mark.parametrize(
     ("name", "preset"),
-    [("qwen3.5-9b", None), ("qwen3.5-27b", "int4"), ("qwen3.5-35b-a3b", "fp8"), ("gemma-4-12b", None)],
+    [
+        ("qwen3.5-9b", None),
+        ("qwen3.5-27b", "int4"),
+        ("qwen3.5-27b", "nvfp4"),
+        ("qwen3.5-35b-a3b", "fp8"),
+        ("gemma-4-12b", None),
+        ("gemma-4-e2b", None),
+    ],
 )
 def test_a_head_is_as_accurate_as_transformers(name, preset, tmp_path, monkeypatch):
     subject, config = build_subject(name, tmp_path), "auto"
@@ -24,8 +35,8 @@ def test_a_head_is_as_accurate_as_transformers(name, preset, tmp_path, monkeypat
         add_mtp_head(tmp_path, subject.judge.models[1])
     else:
         config = {"model": tmp_path / "assistant"}
-        widths = {"hidden_size": 1024, "intermediate_size": 8192}
-        save_assistant(config["model"], assistant_config(shorten(name, VOCABULARY), unified=True, **widths))
+        settings = assistant_config(shorten(name, VOCABULARY), **ASSISTANTS[name])
+        save_assistant(config["model"], settings | {"centroid_intermediate_top_k": 32})
     subject = subject if preset is None else rounded(subject, preset)
     draft_in_full(monkeypatch)
     options = {"skip_tokenizer_init": True, "lease": "inline", "quantization": preset}

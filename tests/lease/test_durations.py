@@ -8,6 +8,7 @@ import torch
 
 from lazyengine.backends.native.sizes import NativeSizes
 from lazyengine.core.cost_model import TYPICAL_ANSWER, SpeedEstimate, Timing
+from lazyengine.core.media import Media
 from lazyengine.core.request import Request, StopCriteria, Update
 from lazyengine.engine.config import EngineConfig
 from lazyengine.lease.call import CallProgress
@@ -65,6 +66,17 @@ def test_only_an_estimate_that_is_in_doubt_gets_more_room(unmeasured):
 def test_an_answer_that_cannot_end_early_asks_for_all_of_it(unmeasured):
     endless = replace(STANDARD, stops=StopCriteria(512 + 5000))
     assert asked(measure(unmeasured), endless) > 5000 / 180
+
+
+def test_images_add_their_towers_work_and_its_start(unmeasured):
+    def seconds(media):
+        call = CallProgress([replace(STANDARD, media=media)], [])
+        return call.seconds(measure(unmeasured), slots=256, leases=3)
+
+    text, work, started = map(seconds, (None, Media(8192), Media(8192, startup_s=2.0)))
+    for alone, with_work, with_start in zip(text, work, started, strict=True):
+        assert with_work - alone >= unmeasured.cost.prefill(0, 8192) > 0
+        assert with_start - with_work == pytest.approx(2.0)
 
 
 def test_max_time_bounds_the_request(unmeasured):
