@@ -212,8 +212,11 @@ def tensor_names(source: ModelSource) -> list[str]:
     return [unwrap(name) for name in names or ()]
 
 
-def fetch_weights(source: ModelSource) -> tuple[list[Path], dict[str, str]]:
-    """Download the weights if need be. Gives their files, and from an index the file of each tensor."""
+def fetch_weights(source: ModelSource, needless: tuple[str, ...] = ()) -> tuple[list[Path], dict[str, str]]:
+    """Download the weights if need be. Gives their files, and from an index the file of each tensor.
+
+    A shard is left out if each of its tensors starts with one of the ``needless`` prefixes.
+    """
     if (found := find_weights(source)) is None:
         raise InvalidRequest(
             f"{source} lacks {' and '.join(_WEIGHTS)}, whole or in shards: download the model again, or "
@@ -222,7 +225,7 @@ def fetch_weights(source: ModelSource) -> tuple[list[Path], dict[str, str]]:
     if not found.name.endswith(_INDEX):
         return [found], {}
     homes = _read_index(found)
-    names = sorted(set(homes.values()))
+    names = sorted({home for name, home in homes.items() if not name.startswith(needless)})
     folder = source.fetch(names)
     for name in names:
         if not (folder / name).exists():
@@ -230,12 +233,12 @@ def fetch_weights(source: ModelSource) -> tuple[list[Path], dict[str, str]]:
     return [folder / name for name in names], homes
 
 
-def list_tensors(source: ModelSource) -> dict[str, TensorOnDisk]:
+def list_tensors(source: ModelSource, needless: tuple[str, ...] = ()) -> dict[str, TensorOnDisk]:
     """Download the weights if need be, and check that every file is whole.
 
     Integers and FP8 are listed only if config.json states a quantisation, whose format must assemble them.
     """
-    files, homes = fetch_weights(source)
+    files, homes = fetch_weights(source, needless)
     folder = source.describe()
     paths = {home: folder / home for home in set(homes.values())}
     held = {

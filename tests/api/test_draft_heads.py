@@ -2,9 +2,11 @@
 
 import json
 import logging
+import os
 import re
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -209,6 +211,25 @@ def test_a_head_that_cannot_be_read_is_an_error_only_if_asked_for(qwen, tmp_path
     with caplog.at_level(logging.WARNING, "lazyengine"):
         (output,) = load(file.parent).generate([1, 2], SamplingParams(max_tokens=9, **HOT))
     assert tally(output) == (0, 0) and caplog.text.count("It goes on without drafts") == 1
+
+
+@pytest.mark.parametrize("harm", [Path.unlink, lambda file: os.truncate(file, 99)], ids=["absent", "cut"])
+def test_the_model_answers_without_the_shard_of_its_head(qwen, tmp_path, caplog, harm):
+    folder = shutil.copytree(qwen, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    tensors = load_file(qwen / "model.safetensors")
+    homes = {name: "head.safetensors" if name.startswith("mtp.") else "rest.safetensors" for name in tensors}
+    for home in set(homes.values()):
+        save_file({name: tensors[name] for name in homes if homes[name] == home}, folder / home)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": homes}))
+    params = SamplingParams(max_tokens=9, seed=1, **HOT)
+    (whole,) = load(folder).generate([1, 2], params)
+    harm(folder / "head.safetensors")
+    with pytest.raises(InvalidRequest, match=r"has no MTP head to draft with: .*head\.safetensors"):
+        load(folder, speculative_config=MTP)
+    with caplog.at_level(logging.WARNING, "lazyengine"):
+        (output,) = load(folder).generate([1, 2], params)
+    assert tally(whole)[0] > 0 and tally(output) == (0, 0) and caplog.text.count("head.safetensors") == 1
+    assert output.outputs[0].token_ids == whole.outputs[0].token_ids
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from lazyengine.backends.base import (
     ModelTraits,
 )
 from lazyengine.backends.loading import place_on_host, precompile
-from lazyengine.backends.native.drafts.loading import HeadSource
+from lazyengine.backends.native.drafts.loading import MTP_PREFIXES, HeadSource
 from lazyengine.backends.native.dry_run import find_variants, workspace_bytes
 from lazyengine.backends.native.image_format import image_format
 from lazyengine.backends.native.lora.packer import AdapterPacker
@@ -208,7 +208,7 @@ class NativeBackend(Backend):
 
     def load(self, config: EngineConfig, dummy: bool, store_bytes: int | None) -> NativeModel:
         spec = self._spec
-        stored = None if dummy else list_tensors(self.source)
+        stored = None if dummy else list_tensors(self.source, needless=MTP_PREFIXES)
         tensors, tower_tensors = (None, None) if stored is None else self._find_tensors(stored)
         if tensors is not None and spec.tied and HEAD in tensors and self.traits.generates:
             spec = replace(spec, tied=False)
@@ -217,7 +217,7 @@ class NativeBackend(Backend):
         if tensors is not None and self._format is not None:
             spec = as_stored(spec, tensors)
         tower = self._tower if self._processor is not None and self._processor.works else None
-        head = self._load_head(config, spec, tensors, stored)
+        head = self._load_head(config, spec, tensors)
         if head is None and self._head is not None:
             config = replace(config, speculation=None)
         sizes = self._sizes(spec, config, tower, head)
@@ -277,15 +277,14 @@ class NativeBackend(Backend):
         config: EngineConfig,
         spec: ModelSpec,
         tensors: dict[str, TensorOnDisk] | None,
-        stored: dict[str, TensorOnDisk] | None,
     ) -> DraftHeadSpec | None:
         """It adds the head's tensors to the decoder's, unless the weights are to be random."""
         if self._head is None or config.speculation is None:
             return None
-        if tensors is None or stored is None:
+        if tensors is None:
             return self._head.quantized(config, self._preset)
         try:
-            head, own = self._head.load(config, self._preset, spec, tensors, stored, self._format)
+            head, own = self._head.load(config, self._preset, spec, tensors, self.source, self._format)
         except InvalidRequest as error:
             self._go_on_without_head(config.speculation, error)
             return None

@@ -77,7 +77,10 @@ def describe_assistant(
     if (width := settings.get("backbone_hidden_size", 1536)) != target.hidden:
         raise refuse(f"it takes hidden states of {width}, and this model's have {target.hidden}")
     if own.vocabulary != target.vocabulary:
-        raise refuse(f"it has {own.vocabulary:,} tokens, and this model {target.vocabulary:,}")
+        raise refuse(
+            f"it has {own.vocabulary:,} tokens, and this model {target.vocabulary:,}, with any that a "
+            "fine-tune or an adapter added"
+        )
     layers = []
     sources = []
     for layer, mixer in zip(own.layers, own.attentions, strict=True):

@@ -22,6 +22,7 @@ from lazyengine.weights.quant.qweight import QuantizedTensor
 from lazyengine.weights.tensors import TensorInMemory, TensorOnDisk, read_tensors
 
 Tensors = dict[str, TensorOnDisk]
+MTP_PREFIXES = ("mtp.", "model.mtp.")
 
 
 @dataclass(frozen=True)
@@ -75,15 +76,15 @@ class HeadSource:
         preset: str | None,
         target: ModelSpec,
         of_target: Tensors,
-        stored: Tensors,
+        source: ModelSource,
         quantized: CheckpointFormat | None,
     ) -> tuple[DraftHeadSpec, Tensors]:
-        """``of_target`` are the decoder's tensors, and ``stored`` all of its checkpoint's."""
+        """``of_target`` are the decoder's tensors, which are from ``source``."""
         if self.assistant is not None:
             tensors = standardise(self.spec.model, _assistant_tensors(self.assistant))
             spec = self.quantized(config, preset)
         else:
-            tensors = standardise(self.spec.model, _mtp_tensors(stored, quantized))
+            tensors = standardise(self.spec.model, _mtp_tensors(list_tensors(source), quantized))
             output = of_target[HEAD if HEAD in of_target else EMBEDDING]
             found = (
                 self.spec
@@ -101,8 +102,11 @@ class HeadSource:
 
 def _mtp_tensors(stored: Tensors, quantized: CheckpointFormat | None) -> Tensors:
     """Under the names of a model with that one layer."""
-    own = {name.removeprefix("model."): tensor for name, tensor in stored.items()}
-    own = {f"model.{name[4:]}": tensor for name, tensor in own.items() if name.startswith("mtp.")}
+    own = {
+        "model." + name.partition("mtp.")[2]: tensor
+        for name, tensor in stored.items()
+        if name.startswith(MTP_PREFIXES)
+    }
     if not own:
         raise InvalidRequest("its checkpoint lacks the tensors, as a fine-tune that transformers saved does")
     return own if quantized is None else quantized.assemble(own, runs=lambda module: True)
