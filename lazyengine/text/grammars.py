@@ -24,6 +24,8 @@ from lazyengine.text.schemas import enforceable, without_options
 
 # One entry of a grammar: {"lark_grammar": ...}, {"json_schema": ...}, or a user's {"lark_or_gbnf": ...}.
 Part = dict[str, Any]
+# A part's key for the error to raise if it does not compile.
+_REFUSAL = "refusal"
 
 # Where whitespace is free, a model that is kept from what it wants to say writes it without end.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -44,7 +46,12 @@ _COSTLY = "costly "
 
 
 def json_part(schema: Mapping[str, Any]) -> Part:
-    return {"json_schema": enforceable({"x-guidance": _SPACING, **schema})}
+    schema = {"x-guidance": _SPACING, **schema}
+    try:
+        return {"json_schema": enforceable(schema)}
+    except InvalidRequest as refusal:
+        # llguidance has the last word on a strict schema: no answer may reach what cannot be enforced.
+        return {"json_schema": schema, _REFUSAL: refusal}
 
 
 def answer_part(params: StructuredOutputsParams) -> tuple[str, Part]:
@@ -119,10 +126,12 @@ class Vocabulary:
         attempt = functools.partial(_attempt, self.index(field, what))
         trials = self._trials.get(pid := os.getpid()) or self._trials.setdefault(pid, GrammarTrials(attempt))
         whole = [_ROOT, {**parts[0], "name": "first"}, *parts[1:]]
+        refusals = [part[_REFUSAL] for part in whole if _REFUSAL in part]
+        whole = [{key: value for key, value in part.items() if key != _REFUSAL} for part in whole]
         with naming_exhaustion():
             verdict = trials.verdict(json.dumps(whole, ensure_ascii=False))
         if verdict.error:
-            raise _unusable(field, what or field, verdict.error)
+            raise refusals[0] if refusals else _unusable(field, what or field, verdict.error)
         return verdict.grammar
 
     def matcher(self, grammar: str) -> LLMatcher:

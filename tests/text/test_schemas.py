@@ -140,6 +140,19 @@ def test_the_rest_is_logged_once_or_refused_if_strict(admits, caplog, schema, wo
     assert not any(word in str(refused.value) for word in ("coerce", "lenient", "guidance"))
 
 
+@pytest.mark.parametrize(
+    "schema",
+    [
+        form({"type": "integer"}) | {"$defs": {"unused": {"type": "array", "uniqueItems": True}}},
+        form({"type": "integer", "items": {"uniqueItems": True}}),
+        form({"type": "integer", "pattern": "(?=a)"}),
+    ],
+)
+def test_strict_takes_what_cannot_be_enforced_where_no_answer_reaches_it(admits, schema):
+    assert admits(as_strict(schema, "tools"), 1)
+    assert not admits(as_strict(schema, "tools"), "1")
+
+
 def test_strict_keeps_a_one_of_that_only_llguidance_can_tell_apart(admits):
     assert admits(as_strict(form({"oneOf": [closed("a"), closed("b")]}), "tools"), {"b": 1})
 
