@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
@@ -65,7 +66,7 @@ def as_schema(name: str, value: Any, field: str = _NAME) -> dict[str, Any]:
     if isinstance(value, type) and hasattr(value, "model_json_schema"):
         value = value.model_json_schema()
     try:
-        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, allow_nan=False)
+        text = value if isinstance(value, str) else _as_json(value)
         schema = json.loads(_text(name, text, field))
     except InvalidRequest:
         raise
@@ -74,6 +75,12 @@ def as_schema(name: str, value: Any, field: str = _NAME) -> dict[str, Any]:
     if not isinstance(schema, dict):
         raise wrong_value(field, value, 'Pass a JSON schema, such as {"type": "object"}.', what=name)
     return schema
+
+
+def _as_json(value: object) -> str:
+    """Cut off once it is surely over the limit, as each piece has a character."""
+    pieces = json.JSONEncoder(ensure_ascii=False, allow_nan=False).iterencode(value)
+    return "".join(itertools.islice(pieces, limits.MAX_GRAMMAR_BYTES + 1))
 
 
 def _text(name: str, value: object, field: str = _NAME) -> str:

@@ -31,9 +31,6 @@ from lazyengine.validation import as_list, wrong_value
 
 # Where the components of an author's UI send files. Gradio's `max_file_size` is the limit for those.
 _UPLOADS = ("/gradio_api/upload", "/gradio_api/component_server")
-# Arrays and objects in a request to a chat's page, which are some 4,000 messages. Gradio reads them on the
-# event loop. What an author's other UIs send is not ours to limit.
-_MAX_CHAT_CONTAINERS = 2**14
 # Where a client posts when its base URL lacks /v1. The API's 404 says so.
 _WITHOUT_PREFIX = {path.removeprefix("/v1") for path in TASKS}
 
@@ -104,8 +101,8 @@ class _Dispatch:
 
     def __init__(self, app: ASGIApp, demo: gr.Blocks, api: FastAPI, own: FastAPI, takes_files: bool) -> None:
         self._gradio = app
-        is_chat = isinstance(demo, gr.ChatInterface)
-        self._limited = LimitBody(LimitStructure(app, _MAX_CHAT_CONTAINERS) if is_chat else app)
+        is_chat = isinstance(demo, gr.ChatInterface)  # what an author's other UIs send is not ours to limit
+        self._limited = LimitBody(LimitStructure(app) if is_chat else app)
         self._demo = demo
         self._api = api
         self._own = own

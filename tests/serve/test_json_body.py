@@ -15,7 +15,7 @@ from starlette.testclient import TestClient
 from lazyengine import LLM, Logprob, SamplingParams, limits
 from lazyengine.serve.api import app, completions, json_body, middleware
 from lazyengine.serve.api.errors import HttpError
-from lazyengine.serve.api.json_body import MAX_CONTAINERS, MAX_STRINGS, encode_in_pieces, parse_object
+from lazyengine.serve.api.json_body import MAX_ARRAYS, MAX_PARTS, encode_in_pieces, limit_parts, parse_object
 from tests.support.serving import FOREVER
 from tests.support.waiting import eventually
 
@@ -56,22 +56,24 @@ def test_the_longest_conversation_passes_and_more_is_refused():
     message = {"role": "user", "name": "ann", "content": [{"type": "text", "text": '"[{' * 20}]}
     fields = {"messages": [message] * limits.MAX_MESSAGES, "seed": 10**4000}
     assert parse_object(b"\xef\xbb\xbf" + json.dumps(fields).encode()) == fields
-    for items in ([[]] * MAX_CONTAINERS, [""] * MAX_STRINGS):
-        with pytest.raises(HttpError, match=r"^metadata takes the request over its limit"):
-            parse_object(json.dumps({"model": "it", "metadata": items}).encode())
+    limit_parts(fields)
+    with pytest.raises(HttpError, match=r"^metadata takes the request over its limit of 1,048,576 arrays"):
+        parse_object(json.dumps({"model": "it", "metadata": [[]] * MAX_ARRAYS}).encode())
+    for part in ([], {}, ""):
+        with pytest.raises(HttpError, match=r"^metadata takes the request over its limit of 393,216"):
+            limit_parts({"model": "it", "metadata": [part] * MAX_PARTS})
 
 
 @pytest.mark.parametrize("number", [10**18, 1 / 3, 2**1023], ids=["integer", "float", "long"])
 def test_numbers_pass_if_they_could_fit_a_prompt_or_are_token_ids_or_are_ignored(number):
     def body(count):
         numbers = {"enum": [number] * count}
-        fields = {"prompt": [[7] * 100], "metadata": numbers, "tools": [{"parameters": numbers}]}
-        return json.dumps(fields).encode()
+        return {"prompt": [[7] * 100], "metadata": numbers, "tools": [{"parameters": numbers}]}
 
     most = limits.MAX_PROMPT_BYTES // len(f"{number},")
-    assert parse_object(body(most)) == json.loads(body(most))
+    limit_parts(body(most))
     with pytest.raises(HttpError, match=r"^tools takes the request over its limit of 2,097,152 bytes"):
-        parse_object(body(most + 1))
+        limit_parts(body(most + 1))
 
 
 @pytest.fixture(scope="module")
@@ -83,6 +85,41 @@ async def post(api, fields):
     async with httpx.AsyncClient(transport=httpx.ASGITransport(api), base_url="http://127.0.0.1") as client:
         route = "/v1/chat/completions" if "messages" in fields else "/v1/completions"
         return await client.post(route, json=fields)
+
+
+UNREAD = {
+    "arrays": "[" + "[]," * 400_000 + "0]",
+    "objects": "[" + "{}," * 400_000 + "0]",
+    "strings": "[" + '"",' * 400_000 + "0]",
+    "numbers": "[" + f"{10**4000}," * 600 + "0]",
+    "overflow": "1e999",
+}
+
+
+@pytest.mark.parametrize("value", UNREAD.values(), ids=UNREAD)
+def test_a_chat_takes_parts_that_would_be_too_many_to_translate(api, value):
+    def send(route):
+        body = '{"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1, "chat_template_kwargs": '
+        headers = {"Content-Type": "application/json"}
+        return TestClient(api).post(route, content=f'{body}{{"x": {value}}}}}', headers=headers)
+
+    assert send("/v1/chat/completions").status_code == 200
+    for route in ("/v1/messages", "/v1/responses"):
+        assert (refused := send(route)).status_code == 400
+        assert refused.json()["error"]["message"].startswith("chat_template_kwargs ")
+
+
+def test_a_body_may_be_nested_201_deep(api):
+    fields = {"prompt": "a", "max_tokens": 1, "metadata": json.loads("[" * 200 + "]" * 200)}
+    assert asyncio.run(post(api, fields)).status_code == 200
+
+
+@pytest.mark.parametrize(("field", "item"), [("messages", {}), ("tools", {}), ("prompt", "")])
+def test_a_list_that_is_far_too_long_is_refused_by_its_length(api, field, item):
+    fields = {} if field == "prompt" else {"messages": FOREVER}
+    error = asyncio.run(post(api, {**fields, field: [item] * 100_000})).json()["error"]
+    assert error["param"] == field
+    assert "100000" in error["message"].replace(",", "")
 
 
 def test_the_collector_skips_older_objects_only_while_the_server_runs(api):

@@ -9,7 +9,7 @@ import json
 import math
 import re
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import GeneratorType
 from typing import Any
 
@@ -24,14 +24,12 @@ IGNORED = frozenset(
     | {"prediction", "prompt_cache_options", "prompt_cache_retention", "verbosity", "include_reasoning"}
 )
 
-MAX_DEPTH = 200
-# Eight for each message of the longest conversation. Each costs the garbage collector time, and 8 MiB of
-# empty arrays would take 300 MiB.
-MAX_CONTAINERS = 2**17
-# Keys included. The parser fills one object without a pause.
-MAX_STRINGS = 2**18
-# Of numbers as text, token ids apart. A schema or a call's arguments are written out again in one go, for the
-# prompt and a reply. More could never fit a prompt.
+MAX_DEPTH = 201
+# The parser makes arrays without a pause, and each costs the garbage collector time.
+MAX_ARRAYS = 2**20
+# The next two are for `limit_parts`. Arrays, objects and strings, keys included.
+MAX_PARTS = 24 * limits.MAX_MESSAGES
+# Of numbers as text, token ids apart. More could never fit a prompt.
 MAX_NUMBER_BYTES = limits.MAX_PROMPT_BYTES
 # Python's own default, since converting digits takes quadratic time.
 _MAX_DIGITS = 4300
@@ -39,33 +37,44 @@ _MAX_DIGITS = 4300
 # In a text without escaped quotes.
 _STRING_OR_BRACKET = re.compile(r'"[^"]*"|[\[\]{}]')
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_NOT_FINITE = "holds NaN, an infinity or a number that is too large. Send a finite number."
 
 _PIECE_BYTES = 64 * 1024
 _SLICE_ITEMS = 4096
 
 
 def parse_object(body: bytes) -> Json:
-    """The fields of a request. Their strings fit UTF-8, and their numbers are finite."""
+    """The fields of a request. Their strings fit UTF-8. A number too large for a float is an infinity."""
     try:
         text = body.decode("utf-8-sig")
-        check_structure(text, MAX_CONTAINERS)
+        check_structure(text)
         # Each call of a Python function lets other threads run.
-        fields = json.loads(text, parse_int=_integer, parse_float=lambda digits: float(digits))
+        fields = json.loads(
+            text,
+            object_hook=lambda made: made,
+            parse_int=_integer,
+            parse_float=lambda digits: float(digits),
+            parse_constant=lambda word: math.nan,
+        )
     except ValueError as error:
         raise HttpError(400, f"The body is not valid JSON: {error}.") from None
     if not isinstance(fields, dict):
         raise HttpError(400, "The body must be a JSON object.")
-    _check_scalars(fields)
+    for field, item in _parts(fields):
+        if isinstance(item, str) and not item.isascii() and _SURROGATE.search(item):
+            raise _refusal(field, "holds half of a surrogate pair. Cut text between characters.")
+        if isinstance(item, float) and math.isnan(item):
+            raise _refusal(field, _NOT_FINITE)
     return fields
 
 
 def _integer(digits: str) -> float:
-    return int(digits) if len(digits) <= _MAX_DIGITS else math.inf
+    return int(digits) if len(digits) <= _MAX_DIGITS else math.nan
 
 
-def check_structure(text: str, max_containers: int) -> None:
+def check_structure(text: str) -> None:
     """Refuses what would be costly to parse, before it is parsed."""
-    depth = containers = strings = 0
+    depth = arrays = 0
     field = ""
     unescaped = text.replace("\\\\", "__").replace('\\"', "__")
     for token in (match[0] for match in _STRING_OR_BRACKET.finditer(unescaped)):
@@ -75,47 +84,47 @@ def check_structure(text: str, max_containers: int) -> None:
                 return
         elif token in ("[", "{"):
             depth += 1
-            containers += 1
-        else:
-            strings += 1
-            if depth == 1:  # the last such string before an array or object is its key
-                field = token[1:-1]
+            arrays += token == "["
+        elif depth == 1:  # the last such string before an array or object is its key
+            field = token[1:-1]
         if depth > MAX_DEPTH:
             raise _refusal(field, f"is nested over {MAX_DEPTH} levels deep. Flatten it.")
-        if containers > max_containers or strings > MAX_STRINGS:
-            limit = f"{max_containers:,} arrays and objects, or {MAX_STRINGS:,} strings"
-            raise _refusal(field, f"takes the request over its limit of {limit}. Send less.")
+        if arrays > MAX_ARRAYS:
+            raise _over_limit(field, f"{MAX_ARRAYS:,} arrays")
 
 
-def _check_scalars(fields: Json) -> None:
-    number_bytes = 0
+def limit_parts(fields: Json) -> None:
+    """For a request whose parts each become a model, and may be written out in one go, as for its reply."""
+    parts = number_bytes = 0
+    for field, item in _parts(fields):
+        if isinstance(item, str | list | dict):
+            parts += 1
+        elif isinstance(item, float) and math.isinf(item):
+            raise _refusal(field, _NOT_FINITE)
+        elif isinstance(item, int | float) and field not in IGNORED:
+            number_bytes += len(f"{item},")
+        if parts > MAX_PARTS:
+            raise _over_limit(field, f"{MAX_PARTS:,} arrays, objects and strings")
+        if number_bytes > MAX_NUMBER_BYTES:
+            raise _over_limit(field, f"{MAX_NUMBER_BYTES:,} bytes of numbers other than token ids")
+
+
+def _parts(fields: Json) -> Iterator[tuple[str, object]]:
+    """Keys too, each with its field. Integers that only arrays enclose may be token ids, and are left out."""
     for field, value in fields.items():
-        for item in _scalars([field, value]):
-            if isinstance(item, str):
-                if not item.isascii() and _SURROGATE.search(item):
-                    raise _refusal(field, "holds half of a surrogate pair. Cut text between characters.")
-            elif isinstance(item, float) and not math.isfinite(item):
-                fault = "holds NaN, an infinity or a number that is too large. Send a finite number."
-                raise _refusal(field, fault)
-            elif isinstance(item, int | float) and field not in IGNORED:
-                number_bytes += len(f"{item},")
-            if number_bytes > MAX_NUMBER_BYTES:
-                limit = f"{MAX_NUMBER_BYTES:,} bytes of numbers other than token ids"
-                raise _refusal(field, f"takes the request over its limit of {limit}. Send less.")
+        waiting: list[tuple[Iterable[object], bool]] = [([field, value], False)]
+        while waiting:
+            items, in_object = waiting.pop()
+            for item in items if in_object else [each for each in items if type(each) is not int]:
+                yield field, item
+                if item and isinstance(item, dict):
+                    waiting.append(([*item, *item.values()], True))
+                elif item and isinstance(item, list):
+                    waiting.append((item, in_object))
 
 
-def _scalars(values: list[Any]) -> Iterator[object]:
-    """Keys too. An integer that only arrays enclose may be a token id, and is left out."""
-    waiting = [(values, False)]
-    while waiting:
-        items, in_object = waiting.pop()
-        for item in items if in_object else [each for each in items if type(each) is not int]:
-            if isinstance(item, dict):
-                waiting.append(([*item, *item.values()], True))
-            elif isinstance(item, list):
-                waiting.append((item, in_object))
-            else:
-                yield item
+def _over_limit(field: str, limit: str) -> HttpError:
+    return _refusal(field, f"takes the request over its limit of {limit}. Send less.")
 
 
 def _refusal(field: str, fault: str) -> HttpError:

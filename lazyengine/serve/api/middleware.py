@@ -16,7 +16,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from starlette.websockets import WebSocketClose
 
 from lazyengine.serve.api.errors import HttpError
-from lazyengine.serve.api.json_body import check_structure
+from lazyengine.serve.api.json_body import MAX_ARRAYS, check_structure
 
 # Room for the longest prompt when JSON's escapes have tripled it.
 MAX_BODY_BYTES = 8 * 1024 * 1024
@@ -96,14 +96,13 @@ class LimitBody:
 
 
 class LimitStructure:
-    """Answers 400 to JSON that has too many parts for an app that parses it on the event loop.
+    """Answers 400 to JSON that has too many arrays for an app that parses it on the event loop.
 
     It reads the whole body, so it belongs inside ``LimitBody``.
     """
 
-    def __init__(self, app: ASGIApp, max_containers: int) -> None:
+    def __init__(self, app: ASGIApp) -> None:
         self._app = app
-        self._max_containers = max_containers
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if (
@@ -113,8 +112,8 @@ class LimitStructure:
             return await self._app(scope, receive, send)
         try:
             body = await Request(scope, receive).body()
-            if len(body) > self._max_containers:
-                await run_in_threadpool(check_structure, body.decode(errors="replace"), self._max_containers)
+            if len(body) > MAX_ARRAYS:
+                await run_in_threadpool(check_structure, body.decode(errors="replace"))
         except ClientDisconnect:
             return
         except HTTPException as error:

@@ -31,9 +31,10 @@ class _Templated(Body):
     subject: ClassVar[str] = "messages"
     adds_special_tokens: ClassVar[bool] = False
 
-    # Without fail_fast, pydantic would hold the GIL while it described millions of bad items.
-    messages: list[dict[str, Any]] = Field(min_length=1, fail_fast=True)
-    tools: list[dict[str, Any]] = Field([], fail_fast=True)
+    # Without fail_fast, pydantic would hold the GIL while it described millions of bad items, and
+    # without max_length while it copied them.
+    messages: list[dict[str, Any]] = Field(min_length=1, max_length=limits.MAX_MESSAGES, fail_fast=True)
+    tools: list[dict[str, Any]] = Field([], max_length=limits.MAX_TOOLS, fail_fast=True)
     tool_choice: Literal["none", "auto", "required"] | dict[str, Any] | None = None
     enable_thinking: bool | None = None
     reasoning_effort: str | None = Field(None, pattern="^[a-z]{1,16}$")
@@ -207,6 +208,11 @@ class CompletionRequest(Generation):
         prompt = self.prompt
         is_batch = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
         items = prompt if is_batch else [prompt]
+        if len(items) > limits.MAX_SEQUENCES:
+            raise InvalidRequest(
+                f"prompt has {len(items):,} entries, and the limit is {limits.MAX_SEQUENCES:,}. Split it.",
+                field="prompt",
+            )
         if not all(isinstance(item, str | list) for item in items):
             raise InvalidRequest(
                 "prompt must be a string, a list of token ids, or a list of either.", field="prompt"

@@ -15,7 +15,7 @@ from lazyengine.serve.api import routes
 from lazyengine.serve.api.body import parse, validate
 from lazyengine.serve.api.errors import HttpError
 from lazyengine.serve.api.fields import Fields, UnknownFields
-from lazyengine.serve.api.json_body import Json
+from lazyengine.serve.api.json_body import Json, limit_parts
 from lazyengine.serve.api.requests import ChatRequest
 
 T = TypeVar("T", bound="TranslatedRequest")
@@ -60,6 +60,7 @@ class TranslatedRequest(WireObject):
     @classmethod
     def read(cls: type[T], sent: Fields, unknown_fields: UnknownFields) -> tuple[T, ChatRequest]:
         """The request as an instance of this class, and as the chat that it asks for."""
+        limit_parts(sent)
         for name, remedy in cls.stateful.items():
             if sent.get(name):
                 raise HttpError(

@@ -7,6 +7,7 @@ import openai
 import pytest
 
 from lazyengine import limits
+from lazyengine.serve.api.json_body import MAX_ARRAYS
 from lazyengine.serve.api.middleware import MAX_BODY_BYTES
 from tests.support.serving import HELLO, schema_format
 from tests.support.tiny import SMOLLM
@@ -97,9 +98,17 @@ def test_other_refusals_have_their_own_status(space, client, http):
         for body in (large, iter([large])):  # with and without a declared length
             assert http.post(path, content=body, headers=as_json).status_code == 413
     for path in ("/gradio_api/queue/join", "/gradio_api/mcp/"):
-        crowded = http.post(path, json={"data": [[]] * 20_000})
-        assert crowded.status_code == 400 and "16,384 arrays and objects" in crowded.text
+        crowded = http.post(path, json={"data": [[]] * MAX_ARRAYS})
+        assert crowded.status_code == 400 and "1,048,576 arrays" in crowded.text
     assert not space.new()
+
+
+def test_the_page_takes_a_chat_of_6000_messages(http):
+    history = [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}] * 6000
+    reply = http.post(
+        "/gradio_api/run/copy_to_server", json={"data": [history, None], "session_hash": "long"}
+    )
+    assert reply.status_code == 200
 
 
 ODD_VALUES = {

@@ -8,7 +8,7 @@ from lazyengine.frontend.engine_client import EngineClient
 from lazyengine.outputs import RequestOutput
 from lazyengine.serve.api.errors import HttpError
 from lazyengine.serve.api.generation import generating
-from lazyengine.serve.api.json_body import Json, encode, encode_event, new_id, parse_object
+from lazyengine.serve.api.json_body import Json, encode, encode_event, limit_parts, new_id, parse_object
 from lazyengine.serve.api.requests import ChatRequest
 from lazyengine.serve.api.translation import PassageKind, begun, passages
 
@@ -86,9 +86,10 @@ def _tool_uses(chat: ChatRequest, output: RequestOutput) -> Iterator[Json]:
 def _as_object(arguments: str) -> Json:
     """A model can write arguments that are no JSON object. The tool then gets to refuse them."""
     try:
-        return parse_object(arguments.encode())
+        limit_parts(fields := parse_object(arguments.encode()))
     except HttpError:
         return {"arguments": arguments}
+    return fields
 
 
 def _ending(client: EngineClient, output: RequestOutput) -> Json:
