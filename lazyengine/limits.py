@@ -9,19 +9,16 @@ MAX_MESSAGES = 16_384
 
 # Rendering one conversation, in CPU time. Gemma 4's template takes time with the square of the messages.
 MAX_TEMPLATE_SECONDS = 10
-MAX_TEMPLATE_BYTES = 256 * 1024 * 1024
+MAX_TEMPLATE_BYTES = 500 * 1024 * 1024
 
-# In the messages, the tools or a template's variables, each times its depth, since templates indent them.
-MAX_NESTED_VALUES = 2 * 1024 * 1024
+# Each `[` in a conversation's tool calls whose arguments are text. More could never fit a prompt.
+MAX_ARGUMENT_BRACKETS = MAX_PROMPT_BYTES
 
-# In a conversation's tool calls whose arguments are text. Each may become a list or a dict.
-MAX_ARGUMENT_BRACKETS = 262_144
+# Of a message that a prompt leaves open, times `n`. transformers' reply parser keeps it three times for each.
+MAX_OPEN_BYTES = 168 * 1024 * 1024
 
-# Of a message that a prompt leaves open, times `n`. transformers' reply parser keeps it for each answer.
-MAX_OPEN_CHARACTERS = 16 * 1024 * 1024
-
-# What `/detokenize` returns. One id can stand for a hundred characters.
-MAX_DETOKENIZED_CHARACTERS = 4 * MAX_PROMPT_BYTES
+# What `/detokenize` returns. One id can stand for a hundred characters, and decoding holds the GIL.
+MAX_DETOKENIZED_CHARACTERS = 16 * MAX_PROMPT_BYTES
 
 # Prompts times `n` in one call. Every sequence is held on the host and sent to the worker at once.
 MAX_SEQUENCES = 8192
@@ -67,13 +64,13 @@ MAX_GRAMMAR_BYTES = 128 * 1024
 
 # Compiling one grammar, with its first mask. Times are CPU time, so a busy machine refuses no more.
 MAX_COMPILE_SECONDS = 10
-MAX_COMPILE_BYTES = 256 * 1024 * 1024
+MAX_COMPILE_BYTES = 512 * 1024 * 1024
 
 # Past the next two, an answer ends with stop_reason="grammar". First, taking a token and computing a mask.
 MAX_MASK_SECONDS = 2
 
-# What a grammar and all of a call's answers to it may hold in a worker.
-MAX_GUIDE_BYTES = 384 * 1024 * 1024
+# What a grammar and all of a call's answers to it may hold in a worker, which compiles it again.
+MAX_GUIDE_BYTES = 544 * 1024 * 1024
 
 # The parser weighs every choice at the first token, and gives up at 2,000 alternatives.
 MAX_CHOICES = 1024
@@ -98,10 +95,10 @@ MAX_IMAGE_BYTES = 20 * 1024 * 1024
 MAX_IMAGE_PIXELS = 64_000_000
 MAX_PROMPT_PIXELS = 256_000_000
 
-# Along one side, as in libpng. Each row and column costs far more than a pixel does, in Pillow and to resize.
-MAX_IMAGE_SIDE = 1_000_000
+# A shorter side counts as this long. Each row and column costs more than a pixel, in Pillow and to resize.
+MIN_COUNTED_SIDE = 2
 
-# What a processor adds to the images that it reads together, before it crops. CLIP's scales the shorter side
+# What a processor adds to the images that it holds together, before it crops. CLIP's scales the shorter side
 # up, so a line of pixels becomes huge. So many take about as much memory as decoding the largest image.
 MAX_ADDED_PIXELS = 128_000_000
 

@@ -18,6 +18,7 @@ from lazyengine import limits
 from lazyengine.errors import InvalidRequest
 from lazyengine.media import arrays, files
 from lazyengine.media.parts import refuse_files, replace_images
+from lazyengine.media.pixel_work import counted_pixels
 from lazyengine.media.pixels import Appearance, as_viewed
 
 __all__ = ["ImageSource", "open_images", "read_images", "refuse_files", "replace_images"]
@@ -69,15 +70,11 @@ class _PixelBudget:
         self._left = limits.MAX_PROMPT_PIXELS
 
     def spend(self, width: int, height: int) -> None:
-        pixels = width * height
-        if not pixels:
+        if not width * height:
             raise InvalidRequest(f"is empty: it has {width} by {height} pixels. Check how it was cropped.")
+        pixels = counted_pixels((width, height))
         if pixels > min(limits.MAX_IMAGE_PIXELS, self._left):
             raise Image.DecompressionBombError
-        if max(width, height) > limits.MAX_IMAGE_SIDE:
-            raise InvalidRequest(
-                f"has {width:,} by {height:,} pixels, and a side may have {limits.MAX_IMAGE_SIDE:,}. Crop it."
-            )
         self._left -= pixels
 
 
@@ -117,7 +114,8 @@ def _blaming(what: str, field: str) -> Iterator[None]:
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise InvalidRequest(
             f"{what} is too large. The limits are {limits.MAX_IMAGE_PIXELS:,} pixels for one image, and "
-            f"{limits.MAX_PROMPT_PIXELS:,} for all of a conversation. Scale it down.",
+            f"{limits.MAX_PROMPT_PIXELS:,} for all of a conversation, where a side counts as at least "
+            f"{limits.MIN_COUNTED_SIDE}. Scale it down.",
             field=field,
         ) from None
     except Exception as error:  # Pillow's decoders raise many types

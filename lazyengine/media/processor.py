@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
@@ -17,7 +16,7 @@ from lazyengine.core.media import Media
 from lazyengine.errors import InvalidRequest
 from lazyengine.internals.transformers import image_options
 from lazyengine.media.images import ImageSource
-from lazyengine.media.pixel_work import added_pixels, turn_for
+from lazyengine.media.pixel_work import added_pixels, counted_pixels, turn_for
 from lazyengine.text.prompts import PromptRoom
 from lazyengine.text.safe_encoder import SafeEncoder
 from lazyengine.validation import brief, short_cause, wrong_value
@@ -119,7 +118,7 @@ class ImageProcessor(ABC):
                 f"the limit is {limits.MAX_ADDED_PIXELS:,}. Crop or pad them to be less thin.",
                 field=given.field,
             )
-        return turn_for(added + sum(math.prod(each.size) for each in images))
+        return turn_for(added + sum(counted_pixels(each.size) for each in images))
 
     @abstractmethod
     def process(self, given: ImagePrompt) -> tuple[list[int], Media]:

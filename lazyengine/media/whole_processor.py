@@ -17,7 +17,7 @@ from lazyengine.media.processor import ImageProcessor, ImagePrompt
 
 # A processor tokenises all of a text at once, in memory that grows with it. Beside images, a text is refused
 # far past this many tokens, or the context if that is more, even if its tokens are only to be counted.
-_MAX_COUNTED_TOKENS = 65_536
+_MAX_COUNTED_TOKENS = 524_288
 
 
 class WholeProcessor(ImageProcessor):

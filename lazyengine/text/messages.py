@@ -66,11 +66,11 @@ def _check_brackets(messages: Iterable[object]) -> None:
     """Before any arguments are parsed, which takes 40 times their size if they are all brackets."""
     calls = (call for item in messages for call in as_list(field_of(item, "tool_calls") or []))
     texts = (field_of(field_of(call, "function") or call, "arguments") for call in calls)
-    brackets = sum(text.count("[") + text.count("{") for text in texts if isinstance(text, str))
+    brackets = sum(text.count("[") for text in texts if isinstance(text, str))
     if brackets > limits.MAX_ARGUMENT_BRACKETS:
         raise InvalidRequest(
-            f"The arguments of the tool calls in messages open {brackets:,} brackets, and the limit is "
-            f"{limits.MAX_ARGUMENT_BRACKETS:,}. Drop the oldest.",
+            f"The arguments of the tool calls in messages open {brackets:,} square brackets, and the "
+            f"limit is {limits.MAX_ARGUMENT_BRACKETS:,}. Drop the oldest.",
             field="messages",
         )
 

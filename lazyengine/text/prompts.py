@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import operator
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from lazyengine.text.dialects import Dialect, read_dialect
 from lazyengine.text.fitting import in_parts, needed_rules, needs_parts, render_fitted, spell_out_tools
 from lazyengine.text.messages import Message, normalize_messages
 from lazyengine.text.safe_encoder import SafeEncoder, well_formed
-from lazyengine.text.template_budget import check_nesting, check_repetition, render_within_budget
+from lazyengine.text.template_budget import render_within_budget
 from lazyengine.text.tools import as_tools, parameters_by_name, read_choice
 from lazyengine.text.turns import Turn, thinking_after
 from lazyengine.validation import brief, wrong_value
@@ -221,28 +222,27 @@ class Prompter:
         }
         options["tools"] = as_tools(options["tools"])
         conversation = normalize_messages(messages)
-        check_nesting("messages", conversation)
-        check_nesting("tools", options["tools"])
-        check_nesting("chat_template_kwargs", chat_template_kwargs)
         conversation, options = _map_strings([conversation, options], _Allowance("The conversation").admit)
-        check_repetition(conversation)
         guarded = self._guard(conversation)
         choice, callable_tools = read_choice(tool_choice, parameters_by_name(options["tools"]))
         shown = [] if choice == "none" else options["tools"]
         source = self._source_for(options["chat_template"], tools=bool(shown))
         dialect = self._dialect(source)
         self._check(conversation, options)
-        if not dialect.takes_tools and (shown or any("tool_calls" in message for message in guarded)):
-            guarded = spell_out_tools(guarded, shown)
         self._needs_parts(source)  # which compiles the template, so that no sandbox has to
-        render = functools.partial(
-            render_fitted,
-            [_with_reasoning(message) for message in guarded],
-            lambda fitted: self._render(fitted, {**options, "tools": shown or None}),
-            lambda: self._needed_rules(source, bool(shown)),
-        )
-        rendered = render_within_budget(conversation, render)
-        _Allowance("The conversation").charge(rendered)
+
+        def render() -> str:
+            has_tools = shown or any("tool_calls" in message for message in guarded)
+            spelt = spell_out_tools(guarded, shown) if has_tools and not dialect.takes_tools else guarded
+            text = render_fitted(
+                [_with_reasoning(message) for message in spelt],
+                lambda fitted: self._render(fitted, {**options, "tools": shown or None}),
+                lambda: self._needed_rules(source, bool(shown)),
+            )
+            _Allowance("The conversation").charge(text)  # so that no huge text leaves a sandbox
+            return text
+
+        rendered = render_within_budget(conversation, options, render)
         written = conversation[-1]["content"] if options["continue_final_message"] else ""
         thinking = thinking_after(rendered, dialect.thinking, written)
         muted = options.get("enable_thinking") is False
@@ -373,18 +373,20 @@ def _variables(variables: object) -> dict[str, Any]:
 
 
 def _map_strings(value: Any, change: Callable[[str], str], depth: int = 0) -> Any:
-    """A copy of JSON-like `value` with `change` applied to every string, keys included."""
+    """JSON-like `value` with `change` applied to every string, keys included. Only what changes is copied."""
     if isinstance(value, str):
         return change(value)
     if depth > _MAX_DEPTH:
         raise InvalidRequest(
             f"The messages or tools are nested over {_MAX_DEPTH} levels deep. Flatten them.", field="messages"
         )
-    if isinstance(value, Mapping):
-        return dict(_map_strings(list(pair), change, depth) for pair in value.items())
-    if isinstance(value, list | tuple):
-        return [_map_strings(item, change, depth + 1) for item in value]
-    return value
+    if not isinstance(value, list | tuple | Mapping):
+        return value
+    old = value if isinstance(value, list | tuple) else [*value, *value.values()]
+    new = [_map_strings(item, change, depth + 1) for item in old]
+    if type(value) in (list, dict) and all(map(operator.is_, new, old)):
+        return value
+    return new if old is value else dict(zip(new[: len(value)], new[len(value) :], strict=True))
 
 
 def _cause(error: Exception) -> str:

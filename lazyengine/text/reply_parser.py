@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
@@ -52,10 +53,10 @@ def open_reply(turn: Turn, guidance: Guidance | None, tokenizer: Any, n: int = 1
         return _MarkedReply(turn, guidance.thinking, exact=True)
     described = turn.dialect.response_template
     reply = _free_reply(turn, described, tokenizer)
-    if isinstance(reply, _DescribedReply) and n * reply.inherited > limits.MAX_OPEN_CHARACTERS:
+    if isinstance(reply, _DescribedReply) and n * reply.inherited > limits.MAX_OPEN_BYTES:
         raise InvalidRequest(
-            f"n is {n}, and each answer goes on with a message of {reply.inherited:,} characters. Together "
-            f"they may have {limits.MAX_OPEN_CHARACTERS:,}. Ask for fewer.",
+            f"n is {n}, and each answer goes on with a message that takes {reply.inherited:,} bytes. "
+            f"Together they may take {limits.MAX_OPEN_BYTES:,}. Ask for fewer.",
             field="n",
         )
     if not turn.tools or turn.thinking is None:
@@ -230,7 +231,7 @@ class _DescribedReply:
     is held back until the end, since it may yet move.
 
     Attributes:
-        inherited: How many characters of the message the prompt holds.
+        inherited: The bytes of memory that the prompt's part of the message takes.
     """
 
     def __init__(self, turn: Turn, described: Mapping[str, Any], tokenizer: Any) -> None:
@@ -241,7 +242,7 @@ class _DescribedReply:
         self._heard: list[str] = []
         self._shown = (0, 0)  # characters of reasoning and of text
         self._start(turn.tools)
-        self.inherited = sum(len(event.get("text", "")) for event in self._parser.initial_events)
+        self.inherited = sum(sys.getsizeof(event.get("text", "")) for event in self._parser.initial_events)
 
     def push(self, text: str, last: bool, ending: str = "", cut: bool = False) -> TextDelta:
         self._heard.append(text)

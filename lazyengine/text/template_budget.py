@@ -18,13 +18,15 @@ from lazyengine.text.messages import Message
 
 # Messages and tool calls. So few are quick even for a template that takes time with their square.
 _FEW_MESSAGES = 256
+# Values, each times its depth. So few are quick to write out, even indented.
+_FEW_VALUES = 262_144
 _STACK_BYTES = 8 * 2**20
 _SANDBOXES = Turns(2)
 
 
-def render_within_budget(conversation: list[Message], render: Callable[[], str]) -> str:
-    """Nothing interrupts Jinja, so a long conversation is rendered in a sandbox."""
-    if sum(1 + len(message.get("tool_calls", ())) for message in conversation) <= _FEW_MESSAGES:
+def render_within_budget(conversation: list[Message], variables: object, render: Callable[[], str]) -> str:
+    """Nothing interrupts Jinja, so what may be costly is rendered in a sandbox."""
+    if _is_short(conversation) and _has_few_values([conversation, variables]):
         return render()
     seconds, memory = limits.MAX_TEMPLATE_SECONDS, limits.MAX_TEMPLATE_BYTES
     try:
@@ -37,35 +39,26 @@ def render_within_budget(conversation: list[Message], render: Callable[[], str])
     except OverBudget:
         raise InvalidRequest(
             f"The chat template takes over {seconds:g} s of CPU time or {memory >> 20} MiB for these "
-            "messages. Drop the oldest.",
+            "messages. Drop the oldest, or send less in tools and chat_template_kwargs.",
             field="messages",
         ) from None
 
 
-def check_repetition(conversation: list[Message]) -> None:
-    calls = (call for message in conversation for call in message.get("tool_calls", ()))
-    longest = max((len(call["function"]["name"]) for call in calls), default=0)
-    if longest * sum(message["role"] == "tool" for message in conversation) > limits.MAX_PROMPT_BYTES:
-        raise InvalidRequest(
-            f"A tool call in messages has a name of {longest:,} characters, which a template repeats for "
-            "each result. Shorten it.",
-            field="messages",
-        )
+def _is_short(conversation: list[Message]) -> bool:
+    names = [call["function"]["name"] for message in conversation for call in message.get("tool_calls", ())]
+    repeated = max(map(len, names), default=0) * sum(message["role"] == "tool" for message in conversation)
+    return len(conversation) + len(names) <= _FEW_MESSAGES and repeated <= limits.MAX_PROMPT_BYTES
 
 
-def check_nesting(field: str, value: object) -> None:
-    """Each value counts once for every list or dict around it."""
-    level = [value]
+def _has_few_values(level: list[object]) -> bool:
+    """An integer also counts for its bits, since writing it takes time with their square."""
     depth = total = 0
     while level := [item for each in level for item in _items(each)]:
         depth += 1
-        total += depth * len(level)
-        if total > limits.MAX_NESTED_VALUES:
-            raise InvalidRequest(
-                f"{field} holds too many nested values: the limit is {limits.MAX_NESTED_VALUES:,}, with "
-                "each counted once for every level. Send fewer, or flatten them.",
-                field=field,
-            )
+        total += sum(depth + (item.bit_length() if isinstance(item, int) else 0) for item in level)
+        if total > _FEW_VALUES:
+            return False
+    return True
 
 
 def _items(value: object) -> Iterable[object]:

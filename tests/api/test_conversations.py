@@ -76,12 +76,13 @@ def test_a_long_text_beside_an_image_never_reaches_the_processor(seeing, monkeyp
     on_modules = LLM(client_of(seeing).name, model_impl="transformers")
     for llm in (seeing, on_modules):
         assert len(client_of(llm).tokenize_chat(asking(picture(), LONG[:50_000]), {})) > 12_000
+    assert len(client_of(on_modules).tokenize_chat(asking(picture(), "1" * 120_000), {})) > 120_000
     monkeypatch.setattr(Idefics3Processor, "__call__", lambda *_, **__: pytest.fail("it was called"))
     for llm in (seeing, on_modules):
         with pytest.raises(InvalidRequest, match="far too many tokens"):
             llm.chat(asking(picture(), LONG), greedy())
     with pytest.raises(InvalidRequest, match="far too many tokens"):
-        client_of(on_modules).tokenize_chat(asking(picture(), LONG * 8), {})
+        client_of(on_modules).tokenize_chat(asking(picture(), "1" * 800_000), {})
 
 
 def test_images_keep_their_places_in_a_fitted_conversation(seeing):

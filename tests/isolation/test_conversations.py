@@ -66,24 +66,39 @@ def test_slow_templates_take_turns_hold_up_no_short_conversation_and_stop_when_c
     assert [fork._pid for fork in forks] == [None, None]
 
 
-@pytest.mark.parametrize(
-    ("field", "words", "options"),
-    [
-        ("tools", "nested values", {"tools": [{"name": "f", "parameters": {"default": nested(50_000, 55)}}]}),
-        ("chat_template_kwargs", "nested values", {"chat_template_kwargs": {"x": nested(50_000, 55)}}),
-        ("messages", "nested values", {"messages": [calling(arguments={"x": nested(50_000, 55)})]}),
-        ("messages", "brackets", {"messages": [calling(arguments='{"a": [' + "[]," * 70_000 + "0]}")] * 4}),
-        (
-            "messages",
-            "repeats",
-            {"messages": [calling("f" * 2000), *[{"role": "tool", "content": ""}] * 2000]},
-        ),
-    ],
-)
-def test_what_a_template_would_multiply_is_refused_before_it_runs(field, words, options):
-    with pytest.raises(InvalidRequest, match=words) as refusal:
-        render(NEVER_RUN, **{"messages": HI} | options)
-    assert refusal.value.field == field
+MULTIPLIED = {
+    "tools": {"tools": [{"name": "f", "parameters": {"default": nested(50_000, 55)}}]},
+    "variables": {"chat_template_kwargs": {"x": nested(50_000, 55)}},
+    "arguments": {"messages": [calling(arguments={"x": nested(50_000, 55)})]},
+    "digits": {"chat_template_kwargs": {"x": [10**4000] * 100}},
+    "name": {"messages": [calling("f" * 20_000), *[{"role": "tool", "content": ""}] * 110]},
+}
+
+
+@pytest.mark.parametrize("options", MULTIPLIED.values(), ids=MULTIPLIED)
+def test_what_a_template_might_multiply_is_rendered_in_a_sandbox(options, monkeypatch):
+    options = {"messages": HI} | options
+    assert render(PLAIN + ".", **options).endswith(".")
+    monkeypatch.setattr(limits, "MAX_TEMPLATE_SECONDS", 0.01)
+    with pytest.raises(InvalidRequest, match=r"template takes over 0\.01 s of CPU time"):
+        render("{% for _ in range(9999) %}{% for _ in range(999) %}{% endfor %}{% endfor %}", **options)
+
+
+def test_a_template_may_take_400_mib_in_a_sandbox():
+    assert render(PLAIN + "{{ ('x' * size) | length }}", HI * 300, chat_template_kwargs={"size": 400 << 20})
+
+
+def test_text_that_a_template_has_multiplied_is_refused():
+    with pytest.raises(InvalidRequest, match="over the limit of 2,097,152 bytes"):
+        render("{{ x | tojson(indent=4) }}", HI, **MULTIPLIED["variables"])
+
+
+def test_arguments_may_have_as_many_brackets_as_could_fit_a_prompt():
+    quarter = calling(arguments='{"a": "' + "[" * (limits.MAX_ARGUMENT_BRACKETS // 4) + '"}')
+    assert render(PLAIN, [quarter]).count("[") == limits.MAX_ARGUMENT_BRACKETS // 4
+    with pytest.raises(InvalidRequest, match="2,097,153 square brackets") as refusal:
+        render(NEVER_RUN, [quarter] * 4 + [calling(arguments="[]")])
+    assert refusal.value.field == "messages"
 
 
 def test_the_longest_conversation_is_within_those_limits():

@@ -190,7 +190,7 @@ WITH_IMAGES = [
     CHATS[1],
 ]
 BAD_IMAGES = [
-    *(showing(blank(*size)) for size in [(limits.MAX_IMAGE_SIDE + 1, 1), (8001, 8000), (5000, 1)]),
+    *(showing(blank(*size)) for size in [(limits.MAX_IMAGE_PIXELS // 2 + 1, 1), (8001, 8000), (5000, 1)]),
     showing(*[blank(1, 1)] * (limits.MAX_IMAGES + 1)),
     showing(blank(9, 9)[:-20]),
     [{"role": "system", "content": "<image><|image_pad|>"}, *showing(blank(1, 1))],
@@ -318,6 +318,11 @@ def test_so_does_each_that_is_only_tokenised(build, gather):
         return said(llm.generate("A bystander", seeded(12, **PENALISED))[0])
 
     check_beside(bystander, bystander(), llm, TOKENIZING, gather, examples=10)
+
+
+def test_ids_that_stand_for_9_million_characters_are_detokenised(build):
+    client = build("inline", skip_tokenizer_init=False)._client
+    assert client.detokenize([256] * 1_300_000) == "<|end|>" * 1_300_000
 
 
 def test_ids_that_stand_for_too_much_text_are_not_detokenised(build, monkeypatch):

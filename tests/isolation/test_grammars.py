@@ -83,6 +83,13 @@ def test_a_grammar_over_either_budget_for_compiling_is_refused(build, monkeypatc
         assert client.post("/v1/completions", json=body | {"structured_outputs": LETTERS}).is_success
 
 
+def test_a_grammar_that_takes_400_mib_to_compile_is_followed(build):
+    output = ask(
+        build("inline"), PROMPT, guided({"grammar": "start: /" + r"\w" * 62_000 + "/"}, max_tokens=2)
+    )
+    assert ending(output) == ("length", None)
+
+
 @pytest.mark.parametrize(("room", "error"), [(64, "ulimit -v"), (640, "compiling it takes over")])
 def test_compiling_under_a_cap_on_address_space_spares_the_process(build, monkeypatch, room, error):
     monkeypatch.setattr(limits, "MAX_COMPILE_SECONDS", 1)

@@ -60,10 +60,26 @@ def test_a_line_that_would_be_enlarged_past_the_limit_is_refused_unopened(seeing
         llm.chat(asking(line), ONE)
 
 
-@pytest.mark.parametrize("size", [(limits.MAX_IMAGE_SIDE + 1, 1), (1, limits.MAX_IMAGE_SIDE + 1)])
-def test_a_side_past_the_limit_is_refused(size):
-    with pytest.raises(InvalidRequest, match=r"Image 1 of the messages has .* a side may have 1,000,000"):
-        read_images([file_bytes(Image.new("1", size))])
+def test_lines_add_up_only_where_they_are_enlarged_together():
+    lines = [(6200, 1)] * limits.MAX_IMAGES
+    each = 36**2 * 6200 - 6200
+    options = {"size": {"shortest_edge": 36}}
+    assert added_pixels(transformers.CLIPImageProcessorPil(), options, lines) == each
+    assert added_pixels(type("CLIPImageProcessor", (), {})(), options, lines) == each * len(lines)
+
+
+@pytest.mark.parametrize("size", [(1_000_001, 4), (4, 1_000_001)])
+def test_a_line_of_a_million_pixels_is_answered(seeing, backend, size):
+    assert seeing("gemma3", backend).chat(asking(Image.new("RGB", size)), ONE)[0].finished
+
+
+def test_a_line_counts_as_two():
+    longest = limits.MAX_IMAGE_PIXELS // 2
+    line = file_bytes(Image.new("1", (longest, 1)))
+    assert [image.size for image in read_images([line] * 4)] == [(longest, 1)] * 4
+    for files in ([line] * 5, [file_bytes(Image.new("1", (longest + 1, 1)))]):
+        with pytest.raises(InvalidRequest, match=f"Image {len(files)} .* a side counts as at least 2"):
+            read_images(files)
 
 
 @pytest.mark.parametrize("size", [(400, 3), (3, 400)])
@@ -104,7 +120,7 @@ def test_onevision_pads_only_several_images_to_squares(count, monkeypatch):
 
     monkeypatch.setattr(type(processor), "pad_to_square", watched)
     processor([[Image.new("RGB", (400, 5))] * count])
-    assert added_pixels(processor, {}, [(400, 5)] * count) == sum(added) == (count - 1) * 2 * 400 * 395
+    assert added_pixels(processor, {}, [(400, 5)] * count) == max(added, default=0) == (count - 1) * 400 * 395
 
 
 def test_qwens_shortest_edge_is_an_area_and_adds_nothing():

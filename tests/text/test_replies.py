@@ -350,12 +350,21 @@ def test_the_end_token_never_shows_and_a_continued_answer_keeps_its_space():
     assert open_reply(turn, None, tokenizer).push(" world", True).text == " world"
 
 
-def test_an_open_message_is_not_kept_for_too_many_answers():
+def test_an_open_message_is_kept_for_as_many_answers_as_its_bytes_allow():
     tokenizer, prompter = model("qwen3", True)
-    turn = prompter.prepare_chat(QUESTION, chat_template="{{ 'assistant\n' + 'x' * 2 ** 17 }}")[2]
-    assert open_reply(turn, None, tokenizer, n=128).push("y", True).text == "y"
-    with pytest.raises(InvalidRequest, match="n is 129, and each answer goes on with a message of 131,072"):
-        open_reply(turn, None, tokenizer, n=129)
+
+    def answer(letter, n):
+        template = "{{ 'assistant\n' + letter * 400000 }}"
+        turn = prompter.prepare_chat(
+            QUESTION, chat_template=template, chat_template_kwargs={"letter": letter}
+        )
+        return open_reply(turn[2], None, tokenizer, n=n).push("y", True).text
+
+    assert answer("x", 256) == answer("🙂", 110) == "y"
+    with pytest.raises(
+        InvalidRequest, match="n is 111, and each answer goes on with a message that takes 1,6"
+    ):
+        answer("🙂", 111)
 
 
 def test_a_description_that_transformers_cannot_read_falls_back_on_the_markers():
