@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from benchmarks.report.__main__ import PAGES, RESULTS, ROOT, TIMELINE, update
+from benchmarks.report.regressions import regressions
 from benchmarks.report.tables import CARD, TABLES
 from benchmarks.support.records import read_records, select
 
@@ -80,3 +81,20 @@ def test_another_card_and_an_empty_folder_are_refused_and_change_nothing(root):
     with pytest.raises(SystemExit, match="no records"):
         update(root, [root / "docs"])
     assert contents(root) == contents(ROOT)
+
+
+@pytest.mark.parametrize(
+    ("figure", "value", "card", "count"),
+    [
+        ("rate", 96.9, CARD, 1),
+        ("rate", 97.1, CARD, 0),
+        ("rate", 150.0, CARD, 0),
+        ("cold_first_s", 103.1, CARD, 1),
+        ("cold_first_s", 50.0, CARD, 0),
+        ("cold_first_s", 200.0, None, 0),
+    ],
+)
+def test_a_regression_is_over_3_percent_the_wrong_way_on_one_card(tmp_path, figure, value, card, count):
+    before = read_records([write_run(tmp_path / "before.jsonl", 100.0, figure=figure)])
+    now = read_records([write_run(tmp_path / "now.jsonl", value, figure=figure, card=card)])
+    assert list(regressions(before, now)) == [f"lazyengine 8b {figure}: 100 became {value:g}"] * count
