@@ -64,13 +64,13 @@ MAX_GRAMMAR_BYTES = 128 * 1024
 
 # Compiling one grammar, with its first mask. Times are CPU time, so a busy machine refuses no more.
 MAX_COMPILE_SECONDS = 10
-MAX_COMPILE_BYTES = 512 * 1024 * 1024
+MAX_COMPILE_BYTES = 544 * 1024 * 1024
 
 # Past the next two, an answer ends with stop_reason="grammar". First, taking a token and computing a mask.
 MAX_MASK_SECONDS = 2
 
 # What a grammar and all of a call's answers to it may hold in a worker, which compiles it again.
-MAX_GUIDE_BYTES = 544 * 1024 * 1024
+MAX_GUIDE_BYTES = 576 * 1024 * 1024
 
 # The parser weighs every choice at the first token, and gives up at 2,000 alternatives.
 MAX_CHOICES = 1024
