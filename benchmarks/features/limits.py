@@ -30,6 +30,7 @@ from benchmarks.features.isolation import ADDRESS_SPACE_CAP, health_s, memory_mi
 from benchmarks.support.targets import Targets
 from lazyengine import limits
 from lazyengine.serve.api.json_body import MAX_ARRAYS, MAX_DEPTH
+from lazyengine.serve.chat.history_limit import MAX_ITEMS, MAX_SHOWN_MESSAGES
 from tests.support.grammars import AMBIGUOUS, ENDLESS_TO_COMPILE
 from tests.support.tiny import save_tiny
 from tests.support.tiny_towers import TOWERS, save_seeing
@@ -38,6 +39,7 @@ from tests.support.tiny_vision import file_bytes
 PATIENCE_S = 10
 LONGEST_TOKEN = 46_778  # of SmolLM2's, with 81 characters
 CHAT, HI = "/v1/chat/completions", [{"role": "user", "content": "Hi"}]
+ON_PAGE = "/gradio_api/run/predict"
 SERVER = """import json, sys, lazyengine
 llm = lazyengine.LLM(sys.argv[1], lease="process", kv_offloading_size=0.01, **json.loads(sys.argv[2]))
 lazyengine.launch(llm, server_name="127.0.0.1", server_port=int(sys.argv[3]), mcp_server=False, quiet=True)"""
@@ -54,6 +56,18 @@ def chat(model: str = "text", route: str = CHAT, **fields: object) -> tuple[str,
     return model, route, {"messages": HI, **({"max_tokens": 1} if route == CHAT else {}), **fields}
 
 
+def on_page(history: list[dict]) -> tuple[str, str, dict]:
+    """``is_served`` adds the event, whose number differs between checkouts."""
+    return "text", ON_PAGE, {"data": [history, None], "session_hash": "a"}
+
+
+def reader_of_history(client: httpx.Client) -> int:
+    config = client.get("/config").json()
+    chatbots = [[each["id"]] for each in config["components"] if each["type"] == "chatbot"]
+    events = (event for event in config["dependencies"] if event["backend_fn"] and len(event["inputs"]) <= 2)
+    return next(event["id"] for event in events if event["inputs"][:1] in chatbots and not event["queue"])
+
+
 def showing(width: int, height: int, text: str = "") -> list[dict]:
     url = "data:image/png;base64," + base64.b64encode(file_bytes(Image.new("1", (width, height)))).decode()
     return [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}, text]}]
@@ -61,6 +75,7 @@ def showing(width: int, height: int, text: str = "") -> list[dict]:
 
 def cases() -> dict[str, tuple[str, str, dict]]:
     arrays = [[]] * MAX_ARRAYS
+    shown = {"role": "user", "content": []}
     quarter = '{"a":[' + "[]," * (limits.MAX_ARGUMENT_BRACKETS // 4) + "0]}"
     calling = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": quarter}}]}
     size = {"size": limits.MAX_TEMPLATE_BYTES + (16 << 20)}  # a fork can also use what its parent has freed
@@ -72,6 +87,9 @@ def cases() -> dict[str, tuple[str, str, dict]]:
     known = {
         "arrays": chat(metadata=arrays),
         "arrays_on_page": ("text", "/gradio_api/call/chat", {"data": ["Hi", *[None] * 7], "unread": arrays}),
+        "messages_on_page": on_page([shown] * (MAX_SHOWN_MESSAGES + 1)),
+        "parts_on_page": on_page([shown | {"content": [{"text": ""}] * (MAX_ITEMS["content"] + 1)}]),
+        "options_on_page": on_page([shown | {"options": [{"value": ""}] * (MAX_ITEMS["options"] + 1)}]),
         "depth": chat(metadata=json.loads("[" * MAX_DEPTH + "]" * MAX_DEPTH)),
         "brackets": chat("template", messages=[calling] * 4),
         "template_seconds": chat("template", messages=HI * limits.MAX_MESSAGES),
@@ -134,8 +152,9 @@ def peak_mib(process: psutil.Process) -> float:
 
 
 def is_served(checkout: Path, model: str, route: str, fields: dict) -> bool:
-    body, over = json.dumps(fields, separators=(",", ":")), threading.Event()
     with server(checkout, model) as (client, process), ThreadPoolExecutor(2) as threads:
+        event = {"fn_index": reader_of_history(client)} if route == ON_PAGE else {}
+        body, over = json.dumps(fields | event, separators=(",", ":")), threading.Event()
         Path(f"/proc/{process.pid}/clear_refs").write_text("5")  # resets the peak
         before, peak_before, started = memory_mib(process), peak_mib(process), time.perf_counter()
         health = threads.submit(most, lambda: health_s(client), over, 0.02)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from types import SimpleNamespace
 from typing import Any
@@ -213,15 +213,14 @@ def wrap_preprocess(
     vars(app)["preprocess_data"] = wrapped
 
 
-def before_download(chat: gr.ChatInterface, hook: Callable[[], None]) -> None:
-    """Call ``hook`` when a request to one of the chat's events names a file by URL, before Gradio gets it."""
+def before_event(chat: gr.ChatInterface, hook: Callable[[list[Any], Sequence[Any], Any], None]) -> None:
+    """Call ``hook(values, input components, payload)`` before Gradio reads a request to a chat's event.
+
+    The hook that is added last runs first.
+    """
     app = app_of(chat)
     process = app.process_api
     chat_ids = {chat.textbox._id, chat.chatbot._id}
-
-    def visit(file: dict[str, Any]) -> None:
-        if gradio_client.utils.is_http_url_like(file["path"]):
-            hook()
 
     @functools.wraps(process)
     async def hooked(block_fn: Any, inputs: list[Any], *args: Any, **options: Any) -> Any:
@@ -229,11 +228,23 @@ def before_download(chat: gr.ChatInterface, hook: Callable[[], None]) -> None:
         is_the_chats = app is chat or any(block._id in chat_ids for block in (*event.inputs, *event.outputs))
         if is_the_chats and options.get("iterator") is None:  # later steps of a generator have an iterator
             event_data = options.get("event_data")
-            sent = [inputs, None if event_data is None else event_data._data]
-            gradio_client.utils.traverse(sent, visit, gradio_client.utils.is_file_obj)
+            hook(inputs, event.inputs, None if event_data is None else event_data._data)
         return await process(block_fn, inputs, *args, **options)
 
     vars(app)["process_api"] = hooked
+
+
+def before_download(chat: gr.ChatInterface, hook: Callable[[], None]) -> None:
+    """Call ``hook`` when a request to one of the chat's events names a file by URL, before Gradio gets it."""
+
+    def visit(file: dict[str, Any]) -> None:
+        if gradio_client.utils.is_http_url_like(file["path"]):
+            hook()
+
+    def search(values: list[Any], _: Sequence[Any], payload: Any) -> None:
+        gradio_client.utils.traverse([values, payload], visit, gradio_client.utils.is_file_obj)
+
+    before_event(chat, search)
 
 
 # The chat page

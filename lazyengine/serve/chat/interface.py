@@ -19,6 +19,7 @@ from lazyengine.serve.chat.controls import apply_settings, default_controls, set
 from lazyengine.serve.chat.endpoint import add_endpoint
 from lazyengine.serve.chat.exchange import Exchanges
 from lazyengine.serve.chat.history import Shown
+from lazyengine.serve.chat.history_limit import limit_history
 from lazyengine.serve.chat.images import image_box, refuse_urls
 from lazyengine.serve.chat.lease_panel import AnswerUsage, LeasePanel
 from lazyengine.serve.chat.markup import escape_messages
@@ -110,6 +111,7 @@ def chat_interface(
         _chat_taking(names, answerer_for), wire, additional_inputs=controls, **options
     )
     refuse_urls(demo)
+    limit_history(demo)
     demo.queue(max_size=_WAITING_CALLS, default_concurrency_limit=_CONCURRENT_ANSWERS)
     return demo
 

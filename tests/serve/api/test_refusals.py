@@ -9,6 +9,7 @@ import pytest
 from lazyengine import limits
 from lazyengine.serve.api.json_body import MAX_ARRAYS
 from lazyengine.serve.api.middleware import MAX_BODY_BYTES
+from lazyengine.serve.chat.history_limit import MAX_ITEMS, MAX_SHOWN_MESSAGES
 from tests.support.serving import HELLO, schema_format
 from tests.support.tiny import SMOLLM
 
@@ -103,12 +104,24 @@ def test_other_refusals_have_their_own_status(space, client, http):
     assert not space.new()
 
 
-def test_the_page_takes_a_chat_of_6000_messages(http):
-    history = [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}] * 6000
-    reply = http.post(
-        "/gradio_api/run/copy_to_server", json={"data": [history, None], "session_hash": "long"}
-    )
-    assert reply.status_code == 200
+SHOWN = {"role": "user", "content": [{"type": "text", "text": "Hi"}]}
+
+
+@pytest.mark.parametrize(
+    ("history", "is_taken"),
+    [
+        ([SHOWN] * MAX_SHOWN_MESSAGES, True),
+        ([SHOWN] * (MAX_SHOWN_MESSAGES + 1), False),
+        ([0] * 1_000_000, False),
+        ([SHOWN | {"content": [0] * (MAX_ITEMS["content"] + 1)}], False),
+        ([SHOWN | {"options": [0] * (MAX_ITEMS["options"] + 1)}], False),
+    ],
+    ids=["longest", "longer", "no messages", "parts", "options"],
+)
+def test_the_page_takes_the_longest_chat_and_refuses_more_before_gradio_validates_it(http, history, is_taken):
+    reply = http.post("/gradio_api/run/copy_to_server", json={"data": [history, None], "session_hash": "a"})
+    assert reply.is_success == is_taken
+    assert ("A chat may have" in reply.text) != is_taken
 
 
 ODD_VALUES = {
