@@ -34,6 +34,7 @@ def measure(bench: Bench, targets: Targets) -> None:
     first_s = figures.emit_median("cold_first_s", [call.first_s for call in calls], phases=phases(calls))
     target_s = TARGET_ATTACH_S + held / TARGET_UPLOAD_RATE
     targets.check(f"{figures.subject} cold_first_s", first_s, most=target_s)
+    time.sleep(3)  # a large worker that has died keeps its GPU memory for seconds
     rates = [steady_rate(call.arrivals) for call in bench.warm_calls(2, 1, SHORT, ANSWER // 2, **SAMPLED)]
     figures.emit_median("rate", rates)
     if (read := read_rate(figures.card)) is not None:

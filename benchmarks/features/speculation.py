@@ -130,7 +130,7 @@ class Probe:
         def replay(runner, step):
             flight = launch(runner, step)
             if self._timing[0] and len(step.spans) == self._timing[0] and step.is_decode:
-                graph, mark = runner._graph(flight.shape), flight.staging.done
+                graph, mark = runner._graphs[flight.shape], flight.staging.done
                 mark.wait()
                 began = time.perf_counter()
                 for _ in range(REPLAYS):

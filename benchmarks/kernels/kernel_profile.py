@@ -1,6 +1,6 @@
 """Where a step's time goes on the GPU, kernel by kernel.
 
-python -m benchmarks.kernels.kernel_profile 8b|1b [fp8|int4|nvfp4]
+python -m benchmarks.kernels.kernel_profile 8b|1b|qwen3.5-35b-a3b [fp8|int4|nvfp4]
 
 With PDL kernels overlap, so each is charged the time from the end of the one before it to its own end.
 """
@@ -74,6 +74,8 @@ def build(shape: str, **options: object) -> LLM:
 def main(llm: LLM) -> None:
     show(llm, "decode, one sequence", [prompt(SHORT)], 16)
     show(llm, "decode after 8,192 tokens", [prompt(LONG)], 16)
+    for count in (4, 16):
+        show(llm, f"decode, {count} sequences", [prompt(64) for _ in range(count)], 96)
     show(llm, "decode, 200 sequences", [prompt(SHORT)] * 200, 12)
     show(llm, "prefill of 512", [prompt(SHORT)], 1)
     show(llm, "prefill of 8,192", [prompt(LONG)], 1)
