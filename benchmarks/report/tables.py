@@ -146,6 +146,27 @@ TABLES = {
             COLD_GPU,
         ],
     ),
+    "attaching": Table(
+        "Attaching, s",
+        {"8B": "lazyengine 8b", "Qwen3 30B-A3B, 61 GB": "lazyengine qwen3-30b-a3b"},
+        [
+            *(Row(f"{s} s after the last call", f"attach_after_{s}_s", hundredths) for s in (0.1, 0.5, 3)),
+            Row("In a process's first call", "attach_in_first_call_s", hundredths),
+        ],
+    ),
+    "connections": Table(
+        "Cold GPU-seconds for one token",
+        {"8B": "lazyengine 8b"},
+        [
+            Row(f"{label}, with {count} connections", f"{name}_with_{count}_connections_s", hundredths)
+            for name, label in (
+                ("short", "After 512 tokens"),
+                ("saving", "Saving 8,192"),
+                ("restoring", "Restoring 8,192"),
+            )
+            for count in (2, 8)
+        ],
+    ),
     "other": Table(
         "8B",
         {"bf16": "lazyengine 8b"},
@@ -247,6 +268,15 @@ TABLES = {
             "Qwen3 30B-A3B": "lazyengine qwen3-30b-a3b",
         },
         [COLD_FIRST, *WARM_FIRST, RATE, Row("Of the hardware limit", "rate_over_limit", percent), RATE_32],
+    ),
+    "small-batches": Table(
+        "Tokens/s",
+        {
+            "Qwen3.5 35B-A3B, int4": "lazyengine qwen3.5-35b-a3b:int4",
+            "8B in sm_120's PTX": "lazyengine 8b, sm_120's PTX",
+            "The same in int4": "lazyengine 8b:int4, sm_120's PTX",
+        },
+        [Row(f"{count} sequences", f"rate_{count}") for count in (4, 16)],
     ),
     "images": Table(
         "A 1024x768 image and 512 tokens",
