@@ -20,7 +20,7 @@ from lazyengine.errors import InvalidRequest
 from lazyengine.host.exhaustion import naming_exhaustion
 from lazyengine.structured_outputs import StructuredOutputsParams
 from lazyengine.text.grammar_trials import GrammarTrials, Verdict
-from lazyengine.text.schemas import enforceable, without_options
+from lazyengine.text.schemas import enforceable, lossless, without_options
 
 # One entry of a grammar: {"lark_grammar": ...}, {"json_schema": ...}, or a user's {"lark_or_gbnf": ...}.
 Part = dict[str, Any]
@@ -51,7 +51,7 @@ def json_part(schema: Mapping[str, Any]) -> Part:
         return {"json_schema": enforceable(schema)}
     except InvalidRequest as refusal:
         # llguidance has the last word on a strict schema: no answer may reach what cannot be enforced.
-        return {"json_schema": schema, _REFUSAL: refusal}
+        return {"json_schema": lossless(schema) | {"x-guidance": _SPACING}, _REFUSAL: refusal}
 
 
 def answer_part(params: StructuredOutputsParams) -> tuple[str, Part]:

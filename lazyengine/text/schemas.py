@@ -79,6 +79,13 @@ def enforceable(schema: Mapping[str, Any]) -> Schema:
     return dict(json.loads(_enforceable(json.dumps(schema, ensure_ascii=False))))
 
 
+def lossless(schema: Mapping[str, Any]) -> Schema:
+    """A copy with all its constraints. llguidance refuses one that it lacks, if an answer can reach it."""
+    root: Schema = json.loads(json.dumps(schema))
+    _Cleaner(root).clean(keeps_all=True)
+    return root
+
+
 def without_options(error: str) -> str:
     """llguidance's error, without its advice to set an option that callers do not have."""
     return _ONE_OF_ADVICE.sub("strict cannot enforce a oneOf whose options may overlap: use anyOf", error)
@@ -118,8 +125,8 @@ class _Cleaner:
         # A keyword through which a `$ref` may point has to stay where it is.
         self._pointed_at = {key for _, node in self._nodes for key in _pointer(node.get("$ref")) or ()}
 
-    def clean(self) -> dict[str, str]:
-        """Returns each kind of constraint that was lost, with its first place."""
+    def clean(self, keeps_all: bool = False) -> dict[str, str]:
+        """Returns each kind of constraint that cannot be enforced, with its first place."""
         root = self._root
         # Whoever lists properties means an object, though JSON Schema would then admit a string too.
         if "properties" in root:
@@ -128,11 +135,16 @@ class _Cleaner:
         for place, node in self._nodes:
             _rewrite(node)
             self._rewrite_property_names(node)
-            for keyword in self._drop_unenforced(node):
+            whole = dict(node)
+            for keyword in list(self._drop_unenforced(node)):
                 lost.setdefault(keyword, place)
+                if keeps_all:
+                    node.update(whole)
+        # llguidance would pass over a keyword that is newer than the declared draft.
+        kept = _KEPT.union(_UNENFORCED) - {"$schema"} if keeps_all else _KEPT
         for _, node in self._nodes:
             # Not only for tidiness: llguidance cannot follow a recursive `$ref` that has any key beside it.
-            for key in node.keys() - _KEPT - self._pointed_at:
+            for key in node.keys() - kept - self._pointed_at:
                 del node[key]
         return lost
 

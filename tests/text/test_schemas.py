@@ -153,6 +153,30 @@ def test_strict_takes_what_cannot_be_enforced_where_no_answer_reaches_it(admits,
     assert not admits(as_strict(schema, "tools"), "1")
 
 
+DRAFT_7 = {"$schema": "http://json-schema.org/draft-07/schema#"}
+DEPENDENT = {"type": "object", "dependentRequired": {"a": ["b"]}}
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        DRAFT_7 | DEPENDENT,
+        form(DRAFT_7 | DEPENDENT | {"$id": "urn:x:y"}),
+        form({"type": "array", "uniqueItems": True}) | {"x-guidance": {"lenient": True}},
+    ],
+    ids=["an older draft", "within", "lenient"],
+)
+def test_strict_refuses_what_llguidance_would_pass_over(admits, schema):
+    with pytest.raises(InvalidRequest, match="which cannot be enforced"):
+        admits(as_strict(schema, "tools"), 1)
+
+
+def test_an_unused_definition_changes_nothing_else_in_a_strict_schema(admits):
+    tagged = [{"type": "object", "properties": {"k": {"const": tag}}} for tag in "ab"]
+    schema = as_strict(form({"oneOf": tagged}) | {"$defs": {"unused": {"uniqueItems": True}}}, "tools")
+    assert admits(schema, {"k": "a"}) and not admits(schema, {})
+
+
 def test_strict_keeps_a_one_of_that_only_llguidance_can_tell_apart(admits):
     assert admits(as_strict(form({"oneOf": [closed("a"), closed("b")]}), "tools"), {"b": 1})
 
