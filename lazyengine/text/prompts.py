@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import itertools
 import operator
@@ -247,6 +248,7 @@ class Prompter:
         thinking = thinking_after(rendered, dialect.thinking, written)
         muted = options.get("enable_thinking") is False
         text = self._encoder.unmask(rendered)
+        callable_tools = copy.deepcopy(callable_tools)  # the caller may change its own during the answer
         return rendered, Turn(dialect, thinking, text, muted, callable_tools, choice, bool(written))
 
     def _source_for(self, given: object, tools: bool) -> str:

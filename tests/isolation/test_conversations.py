@@ -33,6 +33,14 @@ def nested(count, depth):
     return [0] * count if depth == 1 else [nested(count, depth - 1)]
 
 
+def test_a_turn_keeps_its_tools_as_they_were_when_it_began():
+    parameters = {"properties": {"a": {"type": "string"}}}
+    prompter = Prompter(byte_tokenizer(["<eos>"]), PLAIN)
+    turn = prompter.prepare_chat(HI, tools=[{"name": "f", "parameters": parameters}])[2]
+    parameters["properties"]["a"]["type"] = "integer"
+    assert turn.tools == {"f": {"properties": {"a": {"type": "string"}}}}
+
+
 def test_a_template_is_stopped_at_its_budget(monkeypatch):
     monkeypatch.setattr(limits, "MAX_TEMPLATE_SECONDS", 0.3)
     with pytest.raises(InvalidRequest, match=r"template takes over 0\.3 s of CPU time"):
