@@ -27,7 +27,7 @@ from lazyengine.internals.transformers import check_transformers, processor_clas
 from lazyengine.media.images import ImageSource
 from lazyengine.media.pixtral import PixtralProcessor
 from lazyengine.media.processor import ImageProcessor, ImagePrompt
-from lazyengine.validation import as_int, short_cause, wrong_value
+from lazyengine.validation import as_int, field_of, short_cause, wrong_value
 
 # Pixtral's processors give an icon one token, on which its tower fails, and a line of text none.
 _MIN_TOKENS = 2
@@ -236,15 +236,18 @@ def _checked_bounds(options: dict[str, Any]) -> dict[str, Any]:
     """Qwen's bounds on pixels as whole numbers, which its processor insists on only once it has an image."""
     field = "mm_processor_kwargs"
     bounds = {name: options.get(name) for name in ("min_pixels", "max_pixels")}
-    size = options.get("size") or {}
-    if not isinstance(size, Mapping) or not set(size) <= {"shortest_edge", "longest_edge"}:
+    options = dict(options)
+    size = options.pop("size", None)
+    edges = {name: field_of(size, name) for name in ("shortest_edge", "longest_edge")}
+    size_matters = not all(bounds.values()) and options.get("do_resize") is not False
+    if size and size_matters and not any(edges.values()):
         remedy = "Pass a dict of shortest_edge and longest_edge, or pass min_pixels and max_pixels."
         raise wrong_value(field, size, remedy, f"size in {field}")
 
     def whole(values: Mapping[str, object]) -> dict[str, int]:
         return {name: as_int(field, n, 1, what=f"{name} in {field}") for name, n in values.items() if n}
 
-    return options | whole(bounds) | ({"size": whole(size)} if size else {})
+    return options | whole(bounds) | ({"size": whole(edges)} if size else {})
 
 
 def _digest(crop: Crop) -> bytes:

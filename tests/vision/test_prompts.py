@@ -125,6 +125,15 @@ def test_a_wrong_bound_on_qwens_pixels_is_refused_as_the_model_loads(saved, opti
         LLM(saved("qwen3-vl")[0], mm_processor_kwargs=options)
 
 
+def test_qwens_size_is_passed_over_beside_both_bounds(llm):
+    bounds = {"min_pixels": 64, "max_pixels": 500}
+    with_size, without = (
+        llm.chat(asking(ONE), GREEDY, mm_processor_kwargs=options)[0].prompt_token_ids
+        for options in (bounds | {"size": 448}, bounds)
+    )
+    assert with_size == without
+
+
 @pytest.mark.parametrize("name", ["mistral3", "lighton-ocr", "pixtral"])
 def test_an_icon_or_a_thin_line_is_padded_until_it_has_tokens(saved, name):
     folder, oracle = saved(name)
