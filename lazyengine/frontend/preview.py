@@ -13,7 +13,7 @@ from lazyengine.frontend import engine_args, speculative_args
 from lazyengine.frontend.model_setup import read_text_side, require_zerogpu_fit
 from lazyengine.host.gpu import expected_capability
 from lazyengine.text.prompts import Prompter
-from lazyengine.weights.checkpoint import ModelSource, fetch_weights, read_json
+from lazyengine.weights.checkpoint import MTP_PREFIXES, ModelSource, fetch_weights, read_json
 from lazyengine.weights.lora import find_adapter, find_tokenizer
 from lazyengine.weights.pooling_spec import read_pooling
 from lazyengine.weights.tensors import read_tensors
@@ -88,8 +88,8 @@ class WeightsDownload:
                 self.total_bytes = int(size)
 
     def run(self) -> None:
-        """Raises ``InvalidRequest`` if a file cannot be had, or is not whole."""
-        for file in fetch_weights(self._source)[0]:
+        """Raises ``InvalidRequest`` if a file cannot be had, or is not whole. It skips an MTP head."""
+        for file in fetch_weights(self._source, needless=MTP_PREFIXES)[0]:
             if file.suffix == ".safetensors":  # a pickle can be checked only by loading it
                 read_tensors(file)
 

@@ -18,6 +18,7 @@ from lazyengine.weights.tensors import TensorOnDisk, read_tensors
 
 ADAPTER_CONFIG = "adapter_config.json"
 QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
+MTP_PREFIXES = ("mtp.", "model.mtp.")
 _MODELOPT_CONFIG = "hf_quant_config.json"
 _INDEX = ".index.json"
 # In transformers' order of preference. Each may be in shards, with an index in its place.

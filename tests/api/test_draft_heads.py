@@ -17,6 +17,8 @@ from lazyengine.backends.native.drafts.loading import HeadSource
 from lazyengine.core import cost_model
 from lazyengine.core.scheduler import Scheduler
 from lazyengine.device.base import Device
+from lazyengine.frontend.preview import WeightsDownload
+from lazyengine.weights.checkpoint import ModelSource
 from lazyengine_kernels.runtime.launcher import Target
 from tests.support.draft_heads import HOT, MTP, add_mtp_head, assistant_config, draft_in_full, save_assistant
 from tests.support.drafting import tally
@@ -224,6 +226,7 @@ def test_the_model_answers_without_the_shard_of_its_head(qwen, tmp_path, caplog,
     params = SamplingParams(max_tokens=9, seed=1, **HOT)
     (whole,) = load(folder).generate([1, 2], params)
     harm(folder / "head.safetensors")
+    WeightsDownload(ModelSource.of(folder, None, None, "model")).run()
     with pytest.raises(InvalidRequest, match=r"has no MTP head to draft with: .*head\.safetensors"):
         load(folder, speculative_config=MTP)
     with caplog.at_level(logging.WARNING, "lazyengine"):

@@ -17,7 +17,7 @@ from lazyengine.backends.base import (
     ModelTraits,
 )
 from lazyengine.backends.loading import place_on_host, precompile
-from lazyengine.backends.native.drafts.loading import MTP_PREFIXES, HeadSource
+from lazyengine.backends.native.drafts.loading import HeadSource
 from lazyengine.backends.native.dry_run import find_variants, workspace_bytes
 from lazyengine.backends.native.image_format import image_format
 from lazyengine.backends.native.lora.packer import AdapterPacker
@@ -41,7 +41,7 @@ from lazyengine.models.quantization import PRESETS, as_stored, assuming, by_pres
 from lazyengine.models.spec import ModelSpec
 from lazyengine.models.weight_map import EMBEDDING, HEAD
 from lazyengine.text.prompts import Prompter
-from lazyengine.weights.checkpoint import ModelSource, list_tensors
+from lazyengine.weights.checkpoint import MTP_PREFIXES, ModelSource, list_tensors
 from lazyengine.weights.layout import WeightLayout, load_weights
 from lazyengine.weights.lora import Adapter
 from lazyengine.weights.merge_plan import plan_merge

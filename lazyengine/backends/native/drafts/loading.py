@@ -15,14 +15,19 @@ from lazyengine.models.draft.weight_map import ORDERING, PART_PREFIX, list_head_
 from lazyengine.models.quantization import as_stored, by_preset, with_small_head
 from lazyengine.models.spec import ModelSpec
 from lazyengine.models.weight_map import EMBEDDING, HEAD, standardise
-from lazyengine.weights.checkpoint import ModelSource, fetch_weights, list_tensors, quantization_settings
+from lazyengine.weights.checkpoint import (
+    MTP_PREFIXES,
+    ModelSource,
+    fetch_weights,
+    list_tensors,
+    quantization_settings,
+)
 from lazyengine.weights.layout import WeightLayout, check_tensors
 from lazyengine.weights.quant.assemble import CheckpointFormat
 from lazyengine.weights.quant.qweight import QuantizedTensor
 from lazyengine.weights.tensors import TensorInMemory, TensorOnDisk, read_tensors
 
 Tensors = dict[str, TensorOnDisk]
-MTP_PREFIXES = ("mtp.", "model.mtp.")
 
 
 @dataclass(frozen=True)
