@@ -45,7 +45,7 @@ def show_mixed(llm: LLM) -> None:
     params = [SamplingParams(max_tokens=length, ignore_eos=True, temperature=0.6) for length in lengths]
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         llm.generate([{"prompt_token_ids": tokens} for tokens in prompts], params, use_tqdm=False)
-    events = profiler.profiler.kineto_results.events()  # `events()` takes minutes for so many
+    events = profiler.profiler.kineto_results.events()  # `profiler.events()` would also build a tree
     kernels = sorted((e.end_ns(), e.start_ns(), e.name()) for e in events if e.name().startswith("_"))
     seconds, step = Counter(), Counter()
     for (before, _, _), (end, start, name) in itertools.pairwise(kernels):
