@@ -142,15 +142,19 @@ def skip_time(monkeypatch):
 
 @pytest.fixture
 def kill_at(each_step):
-    """Has the worker die in the step of that number, counted over all workers."""
+    """Has the worker die in the step of that number, counted over all workers, once `ready()` is true.
+
+    A worker's steps do not wait for its messages to leave, so the caller may have heard of none by then.
+    """
     from tests.support.leases import shared
 
-    def install(number):
+    def install(number, ready=lambda: True):
         steps = shared()
 
         def count(tokens):
             steps[0] += 1
             if steps[0] == number:
+                eventually(ready)
                 os.kill(os.getpid(), signal.SIGKILL)
 
         each_step(count)

@@ -11,8 +11,10 @@ import pytest
 from lazyengine import InvalidRequest, LazyEngineError, LeaseLost, LeaseRefused, OutOfMemory
 from lazyengine.device.base import Device
 from lazyengine.lease.zerogpu import engines, held, listener
+from lazyengine.lease.zerogpu.job_server import JobServer
 from lazyengine.lease.zerogpu.mailbox import Mailbox
 from lazyengine.worker.loop import Loop
+from lazyengine.worker.protocol import Addressed
 from lazyengine.worker.running_job import RunningJob
 from tests.support.leases import ENDURANCE, PENALISED, ask, said, seeded, shared
 from tests.support.own_process import leftovers
@@ -40,6 +42,11 @@ def turn(llm, other, between=lambda: None, salt=None):
             tokens += outputs[-1].outputs[0].token_ids
             between()
     return outputs
+
+
+def fifth_step_of(job):
+    """Each of a turn's jobs takes ten steps, and the first has the number 1."""
+    return 10 * (job - 1) + 5
 
 
 def answers(outputs):
@@ -91,13 +98,39 @@ def test_a_kill_between_calls_changes_no_answer_and_costs_no_call_a_lease(engine
     assert [lease.outcome for lease in leases()[1:]] == ["killed"] * 4
 
 
-@pytest.mark.parametrize(("step", "counts"), [(5, [2, 1, 1, 1]), (15, [1, 2, 1, 1]), (35, [1, 1, 1, 2])])
-def test_a_kill_during_a_call_costs_the_block_one_lease(pair, leases, kill_at, step, counts):
+@pytest.mark.parametrize(("job", "counts"), [(1, [2, 1, 1, 1]), (2, [1, 2, 1, 1]), (4, [1, 1, 1, 2])])
+def test_a_kill_during_a_call_costs_the_block_one_lease(pair, leases, kill_at, monkeypatch, job, counts):
     expected = turn(*pair, salt="undisturbed")
-    kill_at(step)
+    last_heard = shared()
+    sort = held.HeldLease._sort
+
+    def watched(self, item):
+        sort(self, item)
+        if isinstance(item, Addressed):
+            last_heard[0] = item.job
+
+    monkeypatch.setattr(held.HeldLease, "_sort", watched)
+    kill_at(fifth_step_of(job), ready=lambda: last_heard[0] == job)
     outputs = turn(*pair)
     assert answers(outputs) == answers(expected)
     assert [len(output.leases) for output in outputs] == counts
+    assert [lease.outcome for lease in leases()[1:]] == ["failed", "done"]
+
+
+def test_a_kill_before_a_caller_hears_of_its_job_changes_no_answer(pair, leases, kill_at, monkeypatch):
+    """That caller cannot tell that the lease had its job, and so has no report of it."""
+    expected = turn(*pair, salt="undisturbed")
+    pass_on = JobServer._pass_on
+
+    def losing(self, event):
+        if event.job != 4:  # the second lease gets one job
+            yield from pass_on(self, event)
+
+    monkeypatch.setattr(JobServer, "_pass_on", losing)
+    kill_at(fifth_step_of(4))
+    outputs = turn(*pair)
+    assert answers(outputs) == answers(expected)
+    assert [len(output.leases) for output in outputs] == [1, 1, 1, 1]
     assert [lease.outcome for lease in leases()[1:]] == ["failed", "done"]
 
 
