@@ -106,12 +106,12 @@ class Worker:
         inbox = Inbox(lambda: running.cancel())
         running = RunningJob(next(self._numbers), job, granted or time.monotonic(), inbox.put)
         self.prepare(running)
-        cold = self.cold
+        started = Started.now(self.cold, running.granted)  # before any step, since max_time counts from it
         messages: Iterator[Message] = iter(())
         try:
             self.post(running)
             messages = self._read(inbox)
-            yield Started.now(cold, running.granted)
+            yield started
             for message in messages:  # noqa: UP028 (closing this generator must leave that one open)
                 yield message
         finally:

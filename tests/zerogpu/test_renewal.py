@@ -13,6 +13,7 @@ from lazyengine.worker import worker
 from tests.support.leases import PENALISED, ask, late_stop_string, said, seeded, shared
 from tests.support.simulator import sim
 from tests.support.tiny import random_tokens
+from tests.support.waiting import eventually
 
 PROMPT = random_tokens(100)
 
@@ -134,6 +135,20 @@ def test_max_time_that_runs_out_with_the_lease_needs_no_other(engine, slow, leas
     output = ask(engine(), PROMPT, seeded(40, max_time=69))
     assert (output.outputs[0].stop_reason, len(output.outputs[0].token_ids)) == ("max_time", 1)
     assert len(leases()) == 1
+
+
+def test_max_time_counts_the_steps_that_run_before_the_workers_first_message(engine, slow, monkeypatch):
+    computed, post = slow(step_s=70), worker.Worker.post
+
+    def post_and_fall_behind(self, job):
+        post(self, job)
+        eventually(lambda: job.heard_from)
+
+    llm = engine()
+    with monkeypatch.context() as patch:
+        patch.setattr(worker.Worker, "post", post_and_fall_behind)
+        output = ask(llm, PROMPT, seeded(40, max_time=69))
+    assert (output.outputs[0].stop_reason, computed[0]) == ("max_time", len(PROMPT))
 
 
 def test_spent_leases_leave_all_that_was_generated(engine, slow, leases):
