@@ -46,3 +46,17 @@ def models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     shutil.copytree(save_parrot(folder / "parrot"), folder / "twin")
     return folder
+
+
+@pytest.fixture
+def saves_at_once(monkeypatch):
+    """No step runs ahead of the thread that saves blocks to the host."""
+    from lazyengine.engine.kv_offload import KvOffloader
+
+    offer = KvOffloader.save
+
+    def save(offloader, saves):
+        offer(offloader, saves)
+        offloader.stop()
+
+    monkeypatch.setattr(KvOffloader, "save", save)

@@ -259,6 +259,7 @@ def test_a_drafter_of_another_kind_is_refused_by_name(qwen, gemma):
         load(gemma, speculative_config={"model": qwen})
 
 
+@pytest.mark.usefixtures("saves_at_once")  # a state that is still being saved cannot make way
 @pytest.mark.parametrize("length", [10, 100])
 def test_a_cache_without_a_page_to_spare_still_keeps_an_answers_last_state(qwen, length, monkeypatch):
     draft_in_full(monkeypatch)

@@ -129,21 +129,13 @@ def each_step(monkeypatch):
 
 
 @pytest.fixture
-def skip_time(monkeypatch):
+def skip_time(monkeypatch, saves_at_once):
     """A function that puts the calling process's clock forward. The scheduler's stays right.
 
     Blocks are saved at once, since the saver's thread gets none of the time that is skipped.
     """
-    from lazyengine.engine.kv_offload import KvOffloader
-
-    real, skipped, offer = time.monotonic, [0.0], KvOffloader.save
-
-    def save_at_once(offloader, saves):
-        offer(offloader, saves)
-        offloader.stop()
-
+    real, skipped = time.monotonic, [0.0]
     monkeypatch.setattr(time, "monotonic", lambda: real() + skipped[0])
-    monkeypatch.setattr(KvOffloader, "save", save_at_once)
 
     def skip(seconds):
         skipped[0] += seconds
