@@ -38,6 +38,14 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skipif(True, reason="needs a CUDA GPU"))
 
 
+@pytest.fixture(autouse=True)
+def seeded_torch():
+    """What a test draws must not depend on the tests that its process ran before."""
+    import torch
+
+    torch.default_generator.manual_seed(0)
+
+
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
     """A folder that holds the models `parrot` and `twin`."""
