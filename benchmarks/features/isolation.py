@@ -40,6 +40,8 @@ from tests.support.tiny import save_tiny
 CONTEXT = 32_768
 POISON = 7  # the model raises for a prompt that starts with this token
 GREEDY_FOR_MEMORY = 8  # and runs out of memory for this one
+MOST_HEALTH_S = 0.5
+MOST_GROWTH_MIB = 500
 WATCH_S = 8
 TIME_CAP_S = 120
 ADDRESS_SPACE_CAP = 6 << 30  # on top of what the loaded server has mapped
@@ -222,8 +224,8 @@ def main() -> None:
             Figures("isolation health_ms").emit(name, 1000 * seen["health"], **settings)
             Figures("isolation growth_mib").emit(name, max(0, seen["growth"]), **settings)
             targets.check(f"{name}: a bystander's slowdown", slowdown, most=3)
-            targets.check(f"{name}: /health, s", seen["health"], most=0.5)
-            targets.check(f"{name}: growth of memory, MiB", seen["growth"], most=500)
+            targets.check(f"{name}: /health, s", seen["health"], most=MOST_HEALTH_S)
+            targets.check(f"{name}: growth of memory, MiB", seen["growth"], most=MOST_GROWTH_MIB)
     targets.exit_if_missed()
 
 

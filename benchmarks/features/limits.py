@@ -26,7 +26,14 @@ import psutil
 from PIL import Image
 from transformers.utils import is_torchvision_available
 
-from benchmarks.features.isolation import ADDRESS_SPACE_CAP, health_s, memory_mib, most
+from benchmarks.features.isolation import (
+    ADDRESS_SPACE_CAP,
+    MOST_GROWTH_MIB,
+    MOST_HEALTH_S,
+    health_s,
+    memory_mib,
+    most,
+)
 from benchmarks.support.targets import Targets
 from lazyengine import limits
 from lazyengine.serve.api.json_body import MAX_ARRAYS, MAX_DEPTH
@@ -170,7 +177,8 @@ def is_served(checkout: Path, model: str, route: str, fields: dict) -> bool:
         waited = PATIENCE_S if health.exception() else health.result()
         growth = max(memory.result() - before, peak_mib(process) - peak_before)
     print(f"{seconds:.2f} s, /health {waited:.2f} s, {growth:.0f} MiB: {outcome}")
-    return outcome == "answered" and seconds <= PATIENCE_S and waited <= 0.5 and growth <= 500
+    is_harmless = waited <= MOST_HEALTH_S and growth <= MOST_GROWTH_MIB
+    return outcome == "answered" and seconds <= PATIENCE_S and is_harmless
 
 
 def main() -> None:
