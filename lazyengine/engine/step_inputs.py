@@ -62,6 +62,7 @@ class StepShape(NamedTuple):
     entries: int = 0
     adapted_sites: int = 0  # a bit for each matrix that any token's adapter changes
     pools: bool = False  # the host wants the hidden states of the tokens that sample
+    scores_prompt: bool = False  # the host will ask for the logits of tokens that do not sample
 
     @classmethod
     def decode(cls, rows: int, features: SamplingFeatures, alone: bool = False, **others: Any) -> StepShape:

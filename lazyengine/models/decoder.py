@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from torch import Tensor
 
 from lazyengine.models.layer_specs import AttentionSpec
-from lazyengine.models.layers import CachePlaces, build_layers
+from lazyengine.models.layers import CachePlaces, Layer, build_layers
 from lazyengine.models.spec import ModelSpec
 from lazyengine.models.workspace import ForwardBatch, NamedWeights, Workspace
 from lazyengine_kernels.fp8 import matmul as fp8_matmul
@@ -52,6 +52,7 @@ class Decoder:
         sources = [mixer.source if isinstance(mixer, AttentionSpec) else None for mixer in mixers]
         owners = [index if source is None else source for index, source in enumerate(sources)]
         self._layers = build_layers(spec, self._weights, work, places, owners)
+        self._last_owner = max(owners)
         for name in fp8_inputs:
             work.reserve_for_fp8(spec.packings[name].inputs)
         # A long prefill dequantises each other dense matrix of a layer in turn, so the largest needs room.
@@ -67,6 +68,26 @@ class Decoder:
 
         The workspace must have begun the step. ``embeddings`` gets a copy of the tokens' own.
         """
+        residual = self._embed(batch, await_weight, embeddings)
+        self._run(self._layers, residual, batch, await_weight)
+        return residual
+
+    def fill_cache(self, batch: ForwardBatch, await_weight: Callable[[str], None]) -> None:
+        """``forward`` without hidden states. It stops once the last layer with a cache has written to it."""
+        residual = self._embed(batch, await_weight, None)
+        self._run(self._layers[: self._last_owner], residual, batch, await_weight)
+        last = self._layers[self._last_owner]
+        await_weight(last.last_weight)
+        last.mixer.store(residual, batch)
+
+    @property
+    def hidden_states(self) -> Tensor:
+        """What the last ``forward`` returned."""
+        return self.workspace[self._residual]
+
+    def _embed(
+        self, batch: ForwardBatch, await_weight: Callable[[str], None], embeddings: Tensor | None
+    ) -> Tensor:
         residual = self.workspace[self._residual]
         await_weight("0.mixer_norm")
         table = self._weights.linear("embedding")
@@ -78,18 +99,17 @@ class Decoder:
             self._embed_for_layers(residual, batch)
         if self._spec.embedding_scale != 1:
             self._ops.scale_softcap(residual, residual, self._spec.embedding_scale)
-        for depth, (mixer, rest, last_weight) in enumerate(self._layers, 1):
+        return residual
+
+    def _run(
+        self, layers: list[Layer], residual: Tensor, batch: ForwardBatch, await_weight: Callable[[str], None]
+    ) -> None:
+        for depth, (mixer, rest, last_weight) in enumerate(layers, 1):
             await_weight(last_weight)
             mixer(residual, batch)
             for part in rest:
                 part(residual)
             self._put_images(residual, batch, level=depth)
-        return residual
-
-    @property
-    def hidden_states(self) -> Tensor:
-        """What the last ``forward`` returned."""
-        return self.workspace[self._residual]
 
     def _put_images(self, residual: Tensor, batch: ForwardBatch, level: int) -> None:
         """Level 0 replaces the tokens' own embeddings, before those are scaled. A later one is added."""

@@ -39,6 +39,10 @@ class Mixer:
         self._mix(mixed, self._project(residual, batch), batch)
         self._out(residual, mixed)
 
+    def store(self, residual: Tensor, batch: ForwardBatch) -> None:
+        """Write to the cache as a call does, and leave the residual stream alone."""
+        self._mix(self._work[self._mixed], self._project(residual, batch), batch)
+
     def _project(self, residual: Tensor, batch: ForwardBatch) -> Tensor:
         qkv = self._room_for_qkv(batch)
         if self._qkv_end is None:
@@ -88,7 +92,6 @@ class AttentionMixer(Mixer):
         )
 
     def store(self, residual: Tensor, batch: ForwardBatch) -> None:
-        """Only write the tokens' keys and values to the cache."""
         self._rotate_and_store(self._project(residual, batch), batch)
 
     def _rotate_and_store(self, qkv: Tensor, batch: ForwardBatch) -> None:

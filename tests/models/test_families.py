@@ -8,8 +8,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from lazyengine import LLM, InvalidRequest, SamplingParams
+from lazyengine.models.mlp import GatedMlp
 from tests.support.tiny import SHAPE, answer, random_tokens, save_tiny
-from tests.support.tiny_families import FAMILIES
+from tests.support.tiny_families import FAMILIES, GEMMA4_SMALL, QWEN3_5
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 TRAINED = {"original_max_position_embeddings": 128}
@@ -66,6 +67,27 @@ def test_log_probabilities_match_transformers(name, tmp_path):
     (restored,) = answer(llm, model, [history + random_tokens(30, seed=2)], 6)
     assert restored.leases[0].cold
     assert restored.num_cached_tokens == (576 if recurrent else len(history) - 1)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "spared"),
+    [
+        ("llama", {}, 1),
+        ("gemma4_text", GEMMA4_SMALL, 3),  # the last two layers read the cache of earlier ones
+        ("qwen3_5_text", QWEN3_5, 1),  # whose last layer is recurrent
+    ],
+)
+def test_a_chunk_that_samples_nothing_stops_at_the_last_cache(
+    family, settings, spared, tmp_path, monkeypatch
+):
+    model = save_tiny(tmp_path, family, **settings)
+    rows = []
+    expand = GatedMlp.expand
+    monkeypatch.setattr(GatedMlp, "expand", lambda self, x: rows.append(len(x)) or expand(self, x))
+    answer(LLM(tmp_path, skip_tokenizer_init=True, lease="inline"), model, [random_tokens(290)], 1)
+    last_chunk = rows.count(rows[-1])
+    assert last_chunk == model.config.num_hidden_layers
+    assert rows.count(rows[0]) == last_chunk - spared
 
 
 @pytest.mark.parametrize(

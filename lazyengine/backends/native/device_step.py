@@ -79,6 +79,9 @@ class DeviceStep:
         self.decoder.workspace.begin(shape.tokens, adapters)
         if verifier is not None:
             verifier.locate(inputs)
+        if not shape.samples and not shape.scores_prompt and draft_head is None:
+            self.decoder.fill_cache(batch, await_weight)
+            return
         hidden = self.decoder.forward(
             batch, await_weight, None if draft_head is None else draft_head.embeddings
         )

@@ -39,7 +39,7 @@ def find_variants(sizes: NativeSizes, target: Target) -> set[Variant]:
     if (tower := sizes.tower) is not None:
         tower.dry_run(ops, config.dtype)
         levels = [allocate_meta((2, sizes.spec.hidden), config.dtype)] * tower.levels
-        shape = StepShape(2, 1, 0, 2, 0, SamplingFeatures(), has_images=True)
+        shape = StepShape(2, 1, 0, 2, 1, SamplingFeatures(), has_images=True)
         step.run(shape, images=[ImageRows(0, levels)])
     return recorder.variants
 

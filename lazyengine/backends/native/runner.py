@@ -17,7 +17,7 @@ from lazyengine.backends.native.sizes import NativeSizes
 from lazyengine.backends.native.vision.embedder import ImageEmbedder
 from lazyengine.backends.native.vision.pieces import find_image_pieces
 from lazyengine.core.kv_cache import KvCache
-from lazyengine.core.step import Step, StepOutput
+from lazyengine.core.step import Span, Step, StepOutput
 from lazyengine.device.base import Device, Upload
 from lazyengine.engine.runner import InFlightStep, SamplingRunner
 from lazyengine.engine.step_inputs import SamplingFeatures, StepShape
@@ -155,7 +155,7 @@ class NativeRunner(SamplingRunner):
     def _add_prompt_logprobs(self, in_flight: InFlightStep) -> None:
         row = 0
         for index, span in enumerate(in_flight.step.spans):
-            if span.sequence.wants_prompt_logprobs and span.start < span.sequence.request.prompt_length - 1:
+            if _scores_prompt(span):
                 self._upload.require_all()
                 in_flight.prompt_logprobs[index] = self._prompt_logprobs(
                     span, row, self.device_step.logits_of
@@ -163,7 +163,12 @@ class NativeRunner(SamplingRunner):
             row += span.stop - span.start
 
 
+def _scores_prompt(span: Span) -> bool:
+    return span.sequence.wants_prompt_logprobs and span.start < span.sequence.request.prompt_length - 1
+
+
 def _exact_shape(step: Step, features: SamplingFeatures) -> StepShape:
     tokens = [span.stop - span.start for span in step.spans]
     samples = sum(span.samples for span in step.spans)
-    return StepShape(sum(tokens), len(tokens), tokens.count(1), max(tokens), samples, features)
+    shape = StepShape(sum(tokens), len(tokens), tokens.count(1), max(tokens), samples, features)
+    return shape._replace(scores_prompt=any(map(_scores_prompt, step.spans)))

@@ -11,7 +11,6 @@ from lazyengine.device.base import Allocate
 from lazyengine.models.draft.spec import DraftHeadSpec
 from lazyengine.models.draft.weight_map import LAST_TO_FOLLOW, PREFIX
 from lazyengine.models.layers import CachePlaces, build_layers
-from lazyengine.models.mixers import AttentionMixer
 from lazyengine.models.workspace import ForwardBatch, NamedWeights, Workspace
 from lazyengine_kernels.deltanet.common import Accepted
 from lazyengine_kernels.pointwise.rms_norm import Norm
@@ -87,9 +86,7 @@ class DraftHead:
         offset = self._places.spec.hidden_state_offset
         states = self._places.pages[-1]
         self._ops.carry_hidden(previous, normed, states, offset, sequences, batch.slots[-1].pages, accepted)
-        mixer = self._layers[0].mixer
-        assert isinstance(mixer, AttentionMixer)
-        mixer.store(self._project(previous), batch)
+        self._layers[0].mixer.store(self._project(previous), batch)
 
     def start_from(self, rows: Tensor) -> None:
         """Choose the rows of the step that it has followed, from whose hidden states it will draft."""
