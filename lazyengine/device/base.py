@@ -6,6 +6,7 @@ import ctypes
 import math
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
@@ -140,6 +141,10 @@ class Device:
 
     def unpin_host(self, arena: Arena) -> None:
         """Undo a ``pin_host`` of all of it, so that it may be unmapped. No copy from it may be running."""
+
+    def ahead_of_upload(self) -> AbstractContextManager[object]:
+        """For copies that the first layers need, and that would otherwise take turns with the weights."""
+        return nullcontext()
 
     def copy_in(self, device_pointer: int, host_pointer: int, size: int) -> None:
         """Queue a copy with the rest of the work."""

@@ -5,7 +5,8 @@ from __future__ import annotations
 import ctypes
 import logging
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from ctypes import byref, c_size_t
 from dataclasses import replace
 
@@ -141,6 +142,13 @@ class CudaDevice(Device):
     def unpin_host(self, arena: Arena) -> None:
         with self._pinning:
             self._context.unlock(arena.address)
+
+    @contextmanager
+    def ahead_of_upload(self) -> Iterator[None]:
+        with ExitStack() as pauses:
+            for upload in self._uploads:
+                pauses.enter_context(upload.paused)
+            yield
 
     def copy_in(self, device_pointer: int, host_pointer: int, size: int) -> None:
         self._driver.cuMemcpyHtoDAsync_v2(device_pointer, host_pointer, size, self._stream)

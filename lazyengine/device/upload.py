@@ -32,11 +32,14 @@ _PAUSE_S = 0.04
 
 
 class CudaUpload(Upload):
+    """No piece starts to page-lock while another thread holds ``paused``."""
+
     def __init__(
         self, context: CudaContext, stream: int, weights: HostWeights, memory: Tensor, heartbeat: Heartbeat
     ) -> None:
         super().__init__(memory)
         self.finished = None
+        self.paused = threading.Lock()
         self._context = context
         self._stream = stream
         self._weights = weights
@@ -100,6 +103,9 @@ class CudaUpload(Upload):
                 if start >= self._late_start:
                     self._resumed.wait(_PAUSE_S)
                     self._resumed.set()
+                if self._in_place:
+                    with self.paused:
+                        pass
                 if self._abandoned:
                     break
                 stop = min((piece + 1) * self._piece, len(arena))

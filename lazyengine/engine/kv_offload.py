@@ -27,9 +27,10 @@ class KvOffloader:
 
     def load(self, loads: list[BlockLoad]) -> None:
         """Queue copies from the store, ahead of the step that needs them."""
-        for group, slot, page in loads:
-            size = self._store.block_bytes[group]
-            self._device.copy_in(self._pages[group].pointer(page), self._pin(group, slot), size)
+        with self._device.ahead_of_upload():
+            for group, slot, page in loads:
+                size = self._store.block_bytes[group]
+                self._device.copy_in(self._pages[group].pointer(page), self._pin(group, slot), size)
 
     def save(self, saves: list[BlockSave]) -> None:
         """Offer blocks that the device has finished computing. One that finds no slot is dropped."""

@@ -267,12 +267,28 @@ def test_closing_the_context_frees_every_handle(cuda, context, start, huge_pages
     assert cuda.live() == []
 
 
-def test_a_device_that_closes_during_its_upload_leaves_nothing(cuda, gate, monkeypatch):
+@pytest.fixture
+def device(cuda, monkeypatch):
     for name in ("current_device", "set_stream", "ExternalStream", "default_stream", "empty_cache"):
         monkeypatch.setattr(torch.cuda, name, lambda *arguments: 0)
     monkeypatch.setattr(CudaDevice, "name", "cpu")
+    return CudaDevice(Target(90), {})
+
+
+def test_no_piece_is_locked_while_other_copies_go_ahead(cuda, device, gate):
+    cuda.before["cuMemHostRegister_v2"] = wait_for(gate)
+    upload = device.upload(weights := random_weights(RAGGED, huge_pages=True))
+    with device.ahead_of_upload():
+        gate.set()
+        assert not upload._queued[2].wait(0.1)  # each of the two threads may have begun a piece
+    upload.join()
+    assert arrived(upload, weights) == [0, 1, 2, 3, 4, 5]
+    device.close()
+    device.free()
+
+
+def test_a_device_that_closes_during_its_upload_leaves_nothing(cuda, device, gate, monkeypatch):
     hold_until_joined(cuda, gate, monkeypatch)
-    device = CudaDevice(Target(90), {})
     upload = device.upload(random_weights(20 * PIECE, huge_pages=True))
     assert device.launcher.multiprocessors == 132
     assert len(upload_threads()) == 2
