@@ -131,8 +131,8 @@ class Scheduler:
             if not self._may_join(step, head) or not self._admit(step, head):
                 break
             left -= self._add_first_span(step, head, left)
-        if allowed - left > len(step.spans) or step.overruns:  # some span is a prefill
-            step.spans.sort(key=lambda span: span.stop - span.start > 1)
+        # Decodes go first, and the longest first, so that attention ends with its shortest programs.
+        step.spans.sort(key=lambda span: -span.stop if span.stop - span.start == 1 else 0)
         return step
 
     def _share(self, step: Step, ranked: list[Sequence], allowed: int) -> tuple[int, dict[Sequence, int]]:

@@ -119,6 +119,14 @@ def test_decoding_goes_on_beside_a_long_prompt_that_came_first():
     assert bench.steps_to_finish(bystander) == 20
 
 
+def test_a_step_has_the_longest_decodes_first_and_then_the_prompts():
+    bench = Bench()
+    short, long, middle = (bench.submit(prompt=length)[0] for length in (3, 20, 9))
+    bench.run(2)
+    (newcomer,) = bench.submit(prompt=30)
+    assert [span.sequence for span in bench.run(1).spans] == [long, middle, short, newcomer]
+
+
 def test_a_step_full_of_decodes_leaves_a_prompt_a_quarter():
     bench = Bench(slots=STEP_TOKENS)
     bench.submit(256, prompt=1)
