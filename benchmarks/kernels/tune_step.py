@@ -43,7 +43,7 @@ SQUARE = [
     (128, 128, 64, 8, 3),
     (128, 128, 64, 8, 6),
 ]
-SQUARE += [(256, 32, 64, 8, 6), (256, 64, 64, 8, 5), (256, 128, 64, 8, 4)]
+SQUARE += [(256, 32, 64, 8, 6), (256, 64, 64, 8, 5), (256, 128, 64, 8, 4), (128, 64, 64, 8, 8)]
 ATTENTION = [
     (64, 4, 5, 1),
     (64, 4, 3, 1),
@@ -71,7 +71,7 @@ def knobs(shape: str, rows: int) -> dict[tuple, Knob]:
     size = SHAPES[shape]["hidden_size"] // 32
     tiles = [decode_attention.DecodeTile(*tile) for tile in ATTENTION]
     work = partial(attention, decode_attention, size, rows, 64, 1)
-    found = {(size,): Knob("attention", decode_attention.choose_tile(TARGET, size), tiles, work)}
+    found = {(size,): Knob("attention", decode_attention.choose_tile(TARGET, size, rows), tiles, work)}
     for name in NAMES:
         outputs, inputs = sizes = (MATRICES | HEADS)[f"{shape} {name}"]
         if rows == 1:
@@ -88,7 +88,7 @@ def knobs(shape: str, rows: int) -> dict[tuple, Knob]:
 
 
 def install(knobs: dict[tuple, Knob]) -> None:
-    decode_attention.choose_tile = lambda target, size: knobs[size,].tile
+    decode_attention.choose_tile = lambda target, size, rows: knobs[size,].tile
     matvec.choose_tile = lambda outputs, inputs, normed: knobs[outputs, inputs].tile
     matmul.choose_tile = lambda target, rows, outputs, inputs: knobs[outputs, inputs].tile
 

@@ -96,6 +96,19 @@ def test_attention(bench, heads, kv_heads, size, window, spans):
     bench.assert_close(out, expected)
 
 
+@pytest.mark.parametrize(("size", "window"), [(64, 0), (128, 0), (128, 100), (256, 0)])
+def test_attention_in_the_tiles_for_many_sequences_and_many_queries(bench, size, window):
+    spans = [*((length, 1) for length in range(20, 200, 20)), (1100, 1030), (9, 5)]
+    layer, batch = filled_batch(bench, 1, size, window, spans)
+    qkv = bench.randn(1044, 3 * size, dtype=torch.float32) * 2
+    out, expected = bench.poisoned(1045, size), bench.poisoned(1044, size)
+    for ops, result in ((bench.kernels, out[:-1]), (bench.reference, expected)):
+        ops.decode_attention(result, qkv, layer, batch)
+        ops.prefill_attention(result, qkv, layer, batch)
+    bench.assert_close(out[:-1], expected)
+    assert out[-1].isnan().all()
+
+
 @pytest.mark.parametrize(("size", "window"), [(72, 0), (64, 0), (24, 30)])
 def test_attention_both_ways_within_runs(bench, size, window):
     layer, batch = filled_batch(bench, 1, size, window, [(70, 70), (300, 210)])

@@ -38,10 +38,13 @@ def reference(out: Tensor, qkv: Tensor, layer: LayerCache, batch: SequenceBatch)
     reference_attention(out, qkv, layer, batch, range(batch.decodes))
 
 
-def choose_tile(target: Target, head_size: int) -> DecodeTile:
+def choose_tile(target: Target, head_size: int, token_tiles: int) -> DecodeTile:
     """Measured on an H200 by benchmarks/kernels/tune.py, up to a head size of 128."""
     if head_size > 128:
         return DecodeTile(32, 4, 3, 1)
+    if head_size > 64 and token_tiles > 8 and not target.hopper_tiles:
+        # Several programs share a multiprocessor, and must leave L1 cache to quant/matmul_few_rows.py.
+        return DecodeTile(32, 2, 5, 1)
     return DecodeTile(64, 4 if head_size > 64 else 2, 5, 1)
 
 
@@ -49,11 +52,11 @@ def launch(launcher: Launcher, out: Tensor, qkv: Tensor, layer: LayerCache, batc
     shape = shape_constants(out, qkv, layer)
     heads, kv_heads = shape["HEADS"], shape["KV_HEADS"]
     size, padded = shape["SIZE"], shape["PADDED"]
-    tile = _WIDE if size > 256 else choose_tile(launcher.target, size)
     # A program takes one token, or as many of a single sequence's tokens as fit in its tile.
     max_tokens = max(1, (16 if size > 256 else 32) // (heads // kv_heads)) if batch.alone else 1
     token_tiles = cdiv(batch.decodes, max_tokens)
     tokens = cdiv(batch.decodes, token_tiles)
+    tile = _WIDE if size > 256 else choose_tile(launcher.target, size, token_tiles)
     splits = max(1, min(_MAX_SPLITS, tile.occupancy * launcher.multiprocessors // (token_tiles * kv_heads)))
     # On an H100, prefetching each program's first page saves a batch 1% of a step, and one sequence nothing.
     prefetch_pages = int(launcher.target.hopper_tiles and splits == 1)

@@ -26,28 +26,32 @@ class PrefillTile(NamedTuple):
 
 
 _WIDE = PrefillTile(32, 16, 8, 2)  # heads of up to 512 within 99 KiB of shared memory
+_FEW_QUERIES = 1024  # too few to fill the GPU in tiles of 128
 
 
 def reference(out: Tensor, qkv: Tensor, layer: LayerCache, batch: SequenceBatch) -> None:
     reference_attention(out, qkv, layer, batch, range(batch.decodes, len(batch.lengths)))
 
 
-def choose_tile(target: Target, head_size: int) -> PrefillTile:
-    """Hopper's were measured on an H200 by benchmarks/kernels/tune.py.
+def choose_tile(target: Target, head_size: int, queries: int) -> PrefillTile:
+    """Hopper's were measured on an H100 by benchmarks/kernels/tune.py.
 
     The others are chosen to fit 99 KiB of shared memory.
     """
     if not target.hopper_tiles:
         return PrefillTile(64, 32, 4, 2) if head_size > 128 else PrefillTile(64, 64, 4, 3)
     if head_size > 128:
-        return PrefillTile(128, 32, 8, 5)
+        return PrefillTile(128, 64, 8, 3)
+    if queries <= _FEW_QUERIES:
+        return PrefillTile(64, 64, 4, 5)
     # With half the registers, two programs share a multiprocessor.
     return PrefillTile(128, 64, 8, 3 if head_size > 64 else 5, registers=128)
 
 
 def launch(launcher: Launcher, out: Tensor, qkv: Tensor, layer: LayerCache, batch: SequenceBatch) -> None:
+    assert out.dtype == layer.pages.base_page.dtype
     shape = shape_constants(out, qkv, layer)
-    tile = _WIDE if shape["SIZE"] > 256 else choose_tile(launcher.target, shape["SIZE"])
+    tile = _WIDE if shape["SIZE"] > 256 else choose_tile(launcher.target, shape["SIZE"], batch.longest)
     launcher(
         _prefill_attention,
         (shape["HEADS"], cdiv(batch.longest, tile.m), len(batch.lengths) - batch.decodes),
@@ -56,6 +60,7 @@ def launch(launcher: Launcher, out: Tensor, qkv: Tensor, layer: LayerCache, batc
         **shape,
         M=tile.m,
         N=tile.n,
+        RELOAD=launcher.target.hopper_tiles and tile is not _WIDE,
         num_warps=tile.warps,
         num_stages=tile.stages,
         maxnreg=tile.registers,
@@ -86,6 +91,7 @@ def _prefill_attention(
     UNIT: tl.constexpr,
     M: tl.constexpr,
     N: tl.constexpr,
+    RELOAD: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     pdl_wait(PDL)
@@ -108,6 +114,13 @@ def _prefill_attention(
     queries = tl.load(qkv + ((row + m)[:, None] * ROW + head) * SIZE + at, inside, other=0.0).to(
         cache.dtype.element_ty
     )
+    if RELOAD:
+        # Hopper can multiply the queries straight from shared memory, which spares registers. Triton leaves
+        # only a tile there that was loaded in its final type, so they pass through this program's output.
+        rounded = out + ((row + m)[:, None] * HEADS + head) * SIZE + at
+        tl.store(rounded, queries, inside)
+        tl.debug_barrier()
+        queries = tl.load(rounded, inside, other=0.0)
     positions = length - count + m
     first_position = length - count + first_query
     if all_horizons is None:
@@ -135,5 +148,9 @@ def _prefill_attention(
             True, KV_HEADS, SIZE, PADDED, SCALE, SOFTCAP_SCALE, WINDOW, PAGE, UNIT, N,
         )  # fmt: skip
     _, row_sum, acc = state
-    row_sum = tl.where(m < count, row_sum, 1.0)
-    tl.store(out + ((row + m)[:, None] * HEADS + head) * SIZE + at, acc / row_sum[:, None], inside)
+    # The compiler cannot see that this is zero, and so holds no addresses in registers across the loops.
+    hidden_zero = tl.program_id(2) // tl.num_programs(2)
+    m = first_query + hidden_zero + tl.arange(0, M)
+    inside = (m < count)[:, None] & (at < SIZE)
+    result = acc * (1 / tl.where(m < count, row_sum, 1.0))[:, None]
+    tl.store(out + ((row + m)[:, None] * HEADS + head) * SIZE + at, result, inside)

@@ -25,6 +25,7 @@ def find_variants(sizes: NativeSizes, target: Target) -> set[Variant]:
     step = _meta_step(sizes, ops, allocate_meta)
     ops.copy(step.inputs, step.sampler.results, 1)
     step.run(StepShape.decode(1, SamplingFeatures.all_but_drafts()))
+    step.run(StepShape.decode(config.slots, SamplingFeatures()))
     if config.speculation is not None:
         _run_drafts(step, sizes)
     # A kernel's variant depends on the number of rows only through the next power of two.
@@ -39,8 +40,9 @@ def find_variants(sizes: NativeSizes, target: Target) -> set[Variant]:
     if (tower := sizes.tower) is not None:
         tower.dry_run(ops, config.dtype)
         levels = [allocate_meta((2, sizes.spec.hidden), config.dtype)] * tower.levels
-        shape = StepShape(2, 1, 0, 2, 1, SamplingFeatures(), has_images=True)
-        step.run(shape, images=[ImageRows(0, levels)])
+        for tokens in (2, sizes.max_step_tokens):  # attention has tiles for few queries and for many
+            shape = StepShape(tokens, 1, 0, tokens, 1, SamplingFeatures(), has_images=True)
+            step.run(shape, images=[ImageRows(0, levels)])
     return recorder.variants
 
 
