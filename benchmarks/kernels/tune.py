@@ -55,6 +55,7 @@ SQUARE = [
     (64, 64, 128, 4, 5),
     (64, 128, 64, 4, 4),
     (64, 128, 128, 4, 4),
+    (128, 64, 64, 8, 8),
     (128, 64, 128, 8, 4),
     (128, 128, 64, 8, 3),
 ]
@@ -84,10 +85,15 @@ def activations(device: str, dtype: torch.dtype, *shape: int) -> torch.Tensor:
     return torch.empty(shape, dtype=dtype, device=device).normal_()
 
 
-def run_linear(name: str, rows: int, gpu, device: str, number: int) -> None:
+def weight_of(name: str, device: str, number: int) -> torch.Tensor:
     outputs, inputs = (MATRICES | HEADS)[name]
     start = number % (len(noise(device)) // (outputs * inputs)) * outputs * inputs
-    weight = noise(device)[start : start + outputs * inputs].view(outputs, inputs)
+    return noise(device)[start : start + outputs * inputs].view(outputs, inputs)
+
+
+def run_linear(name: str, rows: int, gpu, device: str, number: int) -> None:
+    weight = weight_of(name, device, number)
+    outputs, inputs = weight.shape
     linear = matmul.Linear(weight, None, "gate" in name)
     accumulate = name.endswith(("out", "down"))
     normed = rows == 1 and not accumulate

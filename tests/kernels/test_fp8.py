@@ -79,6 +79,8 @@ def test_every_code_is_kept_and_ties_go_to_the_even_one(bench):
     [
         (33, 38, 2080, 2080, "accumulate"),
         (100, 72, 256, 256, "gated"),
+        (160, 4112, 128, 128, "plain"),
+        (200, 72, 1024, 1024, "accumulate"),
         (260, 136, 256, 256, "gated"),
         (520, 136, 160, 160, "accumulate"),
         (33, 70, 544, 128, "gated"),

@@ -17,8 +17,10 @@ from lazyengine_kernels.linear.matmul import (
     MatmulTile,
     count_splits,
     epilogue,
+    locate_rows_for_tma,
     locate_tile,
     look_up_tile,
+    split_into_strips,
     split_k_reduce,
     split_k_store,
 )
@@ -32,14 +34,14 @@ MAX_UNROUNDED_ROWS = 32
 _GROUP_STEP = 128  # the K of every tile that serves a weight with groups
 
 _SQUARE = MatmulTile(128, 128, 128, 8, 5, persistent=True)
-_BROAD = MatmulTile(128, 256, 128, 8, 3, persistent=True)
+_BROAD = MatmulTile(128, 256, 128, 8, 4, persistent=True)
 # As in linear/matmul.py: by the largest number of rows that they serve, the tiles for few, some and many
-# outputs. Most are its tiles with twice the K, and so the same bytes. On an H100, no other candidate of
-# benchmarks/kernels/tune_fp8.py beats one by more than 13%.
+# outputs. Most are its tiles with twice the K, and so the same bytes. They were compared with others on an
+# H100, as in benchmarks/kernels/tune_fp8.py.
 _HOPPER = {
     64: (MatmulTile(64, 32, 512, 4, 4, 1), MatmulTile(64, 64, 256, 4, 6), MatmulTile(64, 128, 256, 4, 4)),
     128: (MatmulTile(64, 64, 256, 4, 6, 1), MatmulTile(128, 64, 256, 8, 4), MatmulTile(128, 128, 128, 8, 6)),
-    256: (MatmulTile(64, 128, 256, 4, 4, 1), _SQUARE, _BROAD),
+    256: (MatmulTile(128, 64, 128, 8, 8, 1), MatmulTile(128, 128, 128, 8, 6), _BROAD),
     512: (_SQUARE, _SQUARE, _BROAD),
     math.inf: (_BROAD,) * 3,
 }
@@ -158,30 +160,36 @@ def _persistent_fp8_matmul(
     tiles = tl.cdiv(rows, M) * tl.cdiv(OUTPUTS, N)
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
         tile_m, tile_n = locate_tile(tile, rows, OUTPUTS, M, N)
+        first, count = locate_rows_for_tma(tile_m, rows, M)
         total = tl.zeros((M, N), tl.float32)
         for step in range(tl.cdiv(INPUTS, K)):
-            total = tl.dot(xs.load([tile_m * M, step * K]), tl.trans(ws.load([tile_n * N, step * K])), total)
-        row_scales = tl.load(x_scales + _indices(tile_m, rows, M))
-        column_scales = (
-            tl.load(_first_scales(weight, _indices(2 * tile_n, OUTPUTS, N // 2), PACKING)),
-            tl.load(_first_scales(weight, _indices(2 * tile_n + 1, OUTPUTS, N // 2), PACKING)),
-        )
-        # The result is stored through shared memory, where only half a tile fits beside the operands.
-        halves = tl.split(tl.permute(tl.reshape(total, (M, 2, N // 2)), (0, 2, 1)))
-        for half in tl.static_range(2):
-            half_n = 2 * tile_n + half
-            sums = halves[half] * row_scales[:, None] * column_scales[half][None, :]
-            epilogue(sums, tile_m, half_n, out, bias, rows, OUTPUTS, WIDTH, ACTIVATION, ACCUMULATE, M, N // 2)
+            total = tl.dot(xs.load([first, step * K]), tl.trans(ws.load([tile_n * N, step * K])), total)
+        strips = split_into_strips(total)
+        STRIP: tl.constexpr = N // len(strips)
+        row_scales = tl.load(x_scales + first + _indices(0, count, M))
+        column_scales: tl.tuple = ()
+        for i in tl.static_range(len(strips)):
+            n = _indices(len(strips) * tile_n + i, OUTPUTS, STRIP)
+            column_scales += (tl.load(_first_scales(weight, n, PACKING)),)
+        for i in tl.static_range(len(strips)):
+            sums = strips[i] * row_scales[:, None] * column_scales[i][None, :]
+            epilogue(
+                sums, 0, len(strips) * tile_n + i, out + first * WIDTH, bias, count, OUTPUTS, WIDTH,
+                ACTIVATION, ACCUMULATE, M, STRIP,
+            )  # fmt: skip
 
 
 @jit
-def _load_step(rows: tl.tensor, start: tl.tensor, INPUTS: tl.constexpr, K: tl.constexpr) -> tl.tensor:
-    """K codes from column ``start`` of each of the ``rows``, with zeros past their end."""
+def _load_step(
+    rows: tl.tensor, live: tl.tensor, start: tl.tensor, INPUTS: tl.constexpr, K: tl.constexpr
+) -> tl.tensor:
+    """K codes from column ``start`` of each of the ``rows`` that is ``live``, and otherwise zeros.
+
+    Repeating the last row in place of the others would have every program queue for the same cache lines.
+    """
     k = start + tl.arange(0, K)[None, :]
-    if INPUTS % K == 0:
-        return tl.load(rows[:, None] + k)
-    else:
-        return tl.load(rows[:, None] + k, k < INPUTS, other=0.0)
+    inside = live[:, None] if INPUTS % K == 0 else live[:, None] & (k < INPUTS)
+    return tl.load(rows[:, None] + k, inside, other=0.0)
 
 
 @jit
@@ -189,6 +197,7 @@ def _tile_sums(
     x: tl.tensor,
     weight: tl.tensor,
     m: tl.tensor,
+    live: tl.tensor,
     n: tl.tensor,
     first: tl.tensor,
     stop: tl.tensor,
@@ -199,6 +208,7 @@ def _tile_sums(
     INPUTS: tl.constexpr = PACKING.inputs
     xs = _as_e4m3(x) + m * INPUTS
     ws = _as_e4m3(weight) + n.to(tl.int64) * PACKING.stride
+    every = tl.full(n.shape, True, tl.int1)
     scales = _first_scales(weight, n, PACKING)
     if PACKING.group < INPUTS:
         # A thread holds few rows of a product and many columns, so the transpose loads far fewer scales.
@@ -207,7 +217,7 @@ def _tile_sums(
         for step in range(first // K, tl.cdiv(stop, K)):
             # Triton does not pipeline this load, so it is made a step early.
             next_scale = tl.load(scales + tl.minimum((step + 1) * K, INPUTS - 1) // PACKING.group)
-            a, b = _load_step(ws, step * K, INPUTS, K), _load_step(xs, step * K, INPUTS, K)
+            a, b = _load_step(ws, every, step * K, INPUTS, K), _load_step(xs, live, step * K, INPUTS, K)
             total += tl.dot(a, tl.trans(b)) * scale[:, None]
             scale = next_scale
         return tl.trans(total)
@@ -215,7 +225,7 @@ def _tile_sums(
         scale = tl.load(scales)
         total = tl.zeros((m.shape[0], n.shape[0]), tl.float32)
         for step in range(first // K, tl.cdiv(stop, K)):
-            a, b = _load_step(xs, step * K, INPUTS, K), _load_step(ws, step * K, INPUTS, K)
+            a, b = _load_step(xs, live, step * K, INPUTS, K), _load_step(ws, every, step * K, INPUTS, K)
             total = tl.dot(a, tl.trans(b), total)
         return total * scale[None, :]
 
@@ -252,13 +262,13 @@ def _fp8_matmul(
     pairs = tl.where((lane < N) & (row < OUTPUTS), tl.minimum(prefetch_bytes, stop - first) // 2, 0)
     prefetch(weight + row * PACKING.stride + first, pairs, PDL)
     pdl_wait(PDL)
-    m = _indices(tile_m, rows, M)
-    row_scales = tl.load(x_scales + m)
-    total = _tile_sums(x, weight, m, _indices(tile_n, OUTPUTS, N), first, stop, PACKING, K)
+    m = tile_m * M + tl.arange(0, M)
+    live = m < rows
+    row_scales = tl.load(x_scales + m, live, other=0.0)
+    total = _tile_sums(x, weight, m, live, _indices(tile_n, OUTPUTS, N), first, stop, PACKING, K)
     total *= row_scales[:, None]
     if SPLIT:  # noqa: SIM102 (one test is made at compile time, the other at run time)
         if tl.num_programs(1) > 1:
-            live = tile_m * M + tl.arange(0, M) < rows
             if not split_k_store(total, live, partials, counters, M, N):
                 return
             total = split_k_reduce(live, partials, M, N)

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from lazyengine_kernels.packing.layout import PackedLayout
 from lazyengine_kernels.pointwise.activation import REFERENCES, activate
-from lazyengine_kernels.runtime.language import cdiv, jit, pdl_wait, power_of_two, prefetch, tl
+from lazyengine_kernels.runtime.language import cdiv, jit, pdl_wait, prefetch, tl
 from lazyengine_kernels.runtime.launcher import COUNTERS, SCRATCH_FLOATS, Launcher, Target
 
 
@@ -65,31 +65,35 @@ class MatmulTile(NamedTuple):
 
 
 _SQUARE = MatmulTile(128, 128, 64, 8, 5, persistent=True)
-_BROAD = MatmulTile(128, 256, 64, 8, 3, persistent=True)
+_BROAD = MatmulTile(128, 256, 64, 8, 4, persistent=True)
 # By the largest number of rows that they serve: tiles for few, some and many outputs (see _OUTPUT_BOUNDS).
-# Measured on an H200 by benchmarks/kernels/tune.py, and for 32 rows on an H100 by tune_step.py beside it.
+# Measured on an H200 by benchmarks/kernels/tune.py, and on an H100 for 32 rows and from 256 on.
 _HOPPER = {
     16: (MatmulTile(16, 64, 256, 4, 3, 2), MatmulTile(16, 32, 128, 2, 6, 2), MatmulTile(16, 64, 256, 4, 3)),
     32: (MatmulTile(32, 32, 128, 2, 6, 2), MatmulTile(32, 32, 128, 2, 6, 2), MatmulTile(32, 128, 128, 4, 4)),
     64: (MatmulTile(64, 32, 256, 4, 4, 1), MatmulTile(64, 64, 128, 4, 6), MatmulTile(64, 128, 128, 4, 4)),
     128: (MatmulTile(128, 64, 128, 8, 4, 1), MatmulTile(128, 64, 128, 8, 4), MatmulTile(128, 128, 64, 8, 6)),
-    256: (MatmulTile(64, 128, 128, 4, 4, 1), _SQUARE, _BROAD),
-    512: (_SQUARE, _SQUARE, _SQUARE),
+    256: (MatmulTile(128, 64, 64, 8, 8, 1), _SQUARE, _BROAD),
+    512: (_SQUARE, _BROAD, _SQUARE),
     1024: (_BROAD, _SQUARE, _BROAD),
     math.inf: (_BROAD, _BROAD, _BROAD),
 }
 # These fit 99 KiB of shared memory. Those for 16 rows were chosen by tune_step.py, with sm_120's PTX on an
 # H100. The others are reasoned.
 _PORTABLE = {
-    16: (MatmulTile(16, 64, 256, 4, 3, 4), MatmulTile(16, 64, 256, 4, 3, 4), MatmulTile(16, 64, 128, 4, 3)),
+    16: (MatmulTile(16, 64, 256, 4, 3, 3), MatmulTile(16, 64, 256, 4, 3, 2), MatmulTile(16, 64, 256, 4, 3)),
     64: (MatmulTile(64, 64, 64, 4, 4, 1), MatmulTile(64, 64, 64, 4, 4, 1), MatmulTile(64, 128, 64, 4, 3)),
     256: (MatmulTile(128, 64, 64, 4, 3, 1), MatmulTile(128, 64, 64, 4, 3, 1), MatmulTile(128, 128, 64, 8, 3)),
     math.inf: (MatmulTile(128, 128, 64, 8, 3),) * 3,
 }
 _OUTPUT_BOUNDS = (4096, 12288)
+# For as few outputs as an MoE router has, of which the other tiles would make a handful of programs.
+_NARROW = MatmulTile(16, 16, 128, 2, 3, 1)
+_MAX_NARROW_OUTPUTS = 512
 _MAX_SPLITS = 8
 # Columns of weights that a program prefetches. On an H100, 256 to 512 did best, and 2,048 did harm.
 _PREFETCH_COLUMNS = 256
+_MAX_PREFETCH_ROWS = 256  # with more, reading the weights is not what takes the time
 # How many weights the reference dequantises at a time.
 _CPU_UNPACKED = 1 << 19  # what a CPU's cache holds
 _GPU_UNPACKED = 1 << 23
@@ -114,6 +118,8 @@ def reference(out: Tensor, x: Tensor, linear: Linear, accumulate: bool = False) 
 
 
 def choose_tile(target: Target, rows: int, outputs: int, inputs: int) -> MatmulTile:
+    if target.hopper_tiles and rows <= _NARROW.m and outputs <= _MAX_NARROW_OUTPUTS:
+        return _NARROW
     # TMA needs rows that start on a 16-byte boundary.
     return look_up_tile(_HOPPER if target.hopper_tiles and inputs % 8 == 0 else _PORTABLE, rows, outputs)
 
@@ -121,7 +127,7 @@ def choose_tile(target: Target, rows: int, outputs: int, inputs: int) -> MatmulT
 def look_up_tile(
     table: dict[float, tuple[MatmulTile, MatmulTile, MatmulTile]], rows: int, outputs: int
 ) -> MatmulTile:
-    tiles = next(tiles for max_rows, tiles in table.items() if power_of_two(rows) <= max_rows)
+    tiles = next(tiles for max_rows, tiles in table.items() if rows <= max_rows)
     return tiles[bisect.bisect_left(_OUTPUT_BOUNDS, outputs)]
 
 
@@ -166,14 +172,13 @@ def launch(launcher: Launcher, out: Tensor, x: Tensor, linear: Linear, accumulat
         return
     splits = count_splits(launcher, tile, tiles, inputs)
     constants |= {"RAGGED": inputs % tile.k != 0, "SPLIT": tile.occupancy > 0}
-    prefetch_columns = _PREFETCH_COLUMNS if launcher.target.hopper_tiles else 0
     launcher(
         _matmul,
         (tiles, splits),
         *arguments,
         launcher.scratch,
         launcher.counters,
-        prefetch_columns,
+        _PREFETCH_COLUMNS if rows <= _MAX_PREFETCH_ROWS else 0,
         **constants,
     )
 
@@ -190,6 +195,29 @@ def locate_tile(
     band = tile // per_band * 16
     height = tl.minimum(tl.cdiv(rows, M) - band, 16)
     return band + tile % per_band % height, tile % per_band // height
+
+
+@jit
+def locate_rows_for_tma(tile_m: tl.tensor, rows: tl.tensor, M: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """A tile's first row, and how many it stores.
+
+    TMA is slow to fill in rows past the end. So the short tile is the first, and loads some of the next.
+    """
+    stop = rows - (tl.cdiv(rows, M) - 1 - tile_m) * M
+    first = tl.maximum(stop - M, 0)
+    return first, stop - first
+
+
+@jit
+def split_into_strips(tile: tl.tensor) -> tl.tuple:
+    """64 columns each. Results are stored through shared memory, where no more fit beside the operands."""
+    if tile.shape[1] > 64:
+        left, right = tl.split(
+            tl.permute(tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2)), (0, 2, 1))
+        )
+        return split_into_strips(left) + split_into_strips(right)
+    else:
+        return (tile,)
 
 
 @jit
@@ -289,41 +317,16 @@ def _persistent_matmul(
     tiles = tl.cdiv(rows, M) * tl.cdiv(outputs, N)
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
         tile_m, tile_n = locate_tile(tile, rows, outputs, M, N)
+        first, count = locate_rows_for_tma(tile_m, rows, M)
         total = tl.zeros((M, N), tl.float32)
         for step in range(tl.cdiv(inputs, K)):
-            total = tl.dot(xs.load([tile_m * M, step * K]), tl.trans(ws.load([tile_n * N, step * K])), total)
-        # The result is stored through shared memory, where only half a tile fits beside the operands.
-        left, right = tl.split(tl.permute(tl.reshape(total, (M, 2, N // 2)), (0, 2, 1)))
-        epilogue(
-            left,
-            tile_m,
-            2 * tile_n,
-            out,
-            bias,
-            rows,
-            outputs,
-            width,
-            ACTIVATION,
-            ACCUMULATE,
-            M,
-            N // 2,
-            GATED,
-        )
-        epilogue(
-            right,
-            tile_m,
-            2 * tile_n + 1,
-            out,
-            bias,
-            rows,
-            outputs,
-            width,
-            ACTIVATION,
-            ACCUMULATE,
-            M,
-            N // 2,
-            GATED,
-        )
+            total = tl.dot(xs.load([first, step * K]), tl.trans(ws.load([tile_n * N, step * K])), total)
+        strips = split_into_strips(total)
+        for i in tl.static_range(len(strips)):
+            epilogue(
+                strips[i], 0, len(strips) * tile_n + i, out + first * width, bias, count, outputs, width,
+                ACTIVATION, ACCUMULATE, M, N // len(strips), GATED,
+            )  # fmt: skip
 
 
 @jit
