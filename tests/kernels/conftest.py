@@ -7,7 +7,7 @@ import torch
 
 from lazyengine.host.gpu import expected_capability
 from lazyengine_kernels.ops import Ops
-from lazyengine_kernels.runtime.launcher import Interpreter, Target
+from lazyengine_kernels.runtime.launcher import Interpreter, Launcher, Target
 
 pytest.importorskip("triton")
 CAPABILITY = expected_capability()
@@ -15,10 +15,13 @@ CAPABILITY = expected_capability()
 
 @dataclass
 class Bench:
-    kernels: Ops
+    launcher: Launcher
     device: str
     dtype: torch.dtype
     reference = Ops(None)
+
+    def __post_init__(self):
+        self.kernels = Ops(self.launcher)
 
     def randn(self, *shape, dtype=None):
         return torch.randn(shape).to(self.device, dtype or self.dtype)
@@ -52,16 +55,14 @@ def _cases():
 def session_bench(request):
     dtype, portable = request.param
     if CAPABILITY is None:
-        return Bench(Ops(Interpreter(Target(90, portable))), "cpu", dtype)
+        return Bench(Interpreter(Target(90, portable)), "cpu", dtype)
 
     from lazyengine_kernels.runtime.cuda_launcher import CudaLauncher
     from lazyengine_kernels.runtime.driver import Driver
 
     torch.zeros(1, device="cuda")
     multiprocessors = torch.cuda.get_device_properties().multi_processor_count
-    return Bench(
-        Ops(CudaLauncher(Driver(), 0, Target(CAPABILITY, portable), multiprocessors, {})), "cuda", dtype
-    )
+    return Bench(CudaLauncher(Driver(), 0, Target(CAPABILITY, portable), multiprocessors, {}), "cuda", dtype)
 
 
 @pytest.fixture

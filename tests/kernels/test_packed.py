@@ -7,6 +7,7 @@ import torch
 
 from lazyengine.weights.quant.qweight import QuantizedRows
 from lazyengine_kernels.linear.matmul import Linear
+from lazyengine_kernels.moe import matmul_few_tokens
 from lazyengine_kernels.moe.matmul import Experts, MoeScratch
 from lazyengine_kernels.moe.route import Routes
 from lazyengine_kernels.packing.layout import PackedLayout
@@ -183,6 +184,20 @@ def test_experts(bench, tokens, bits, group):
             ops.moe_matvec(result, x.float() * 1e5, norm, Experts(*linears), routes, scratch)
         else:
             ops.moe_matmul(result, x, Experts(*linears), routes, scratch)
+    bench.assert_close(out, expected)
+
+
+def test_the_experts_of_a_few_tokens_with_long_rows(bench):
+    if bench.dtype == torch.float32:
+        pytest.skip("this kernel takes 16 bits")
+    rows, weights = matrix(bench, 3 * 38, packing := PackedLayout(4, 2080, 32))
+    linear = Linear(rows.unflatten(0, (3, -1)), None, SILU, packing)
+    choices = bench.tensor([[2, 0], [1, 2]], torch.int32)
+    x, out, expected = bench.randn(2, 2080), bench.poisoned(4, 19), bench.poisoned(4, 19)
+    matmul_few_tokens.launch(bench.launcher, out, x, linear, choices)
+    for pair, expert in enumerate(choices.flatten().tolist()):
+        plain = Linear(weights.unflatten(0, (3, -1))[expert], None, SILU)
+        bench.reference.matmul(expected[pair, None], x[pair // 2, None], plain)
     bench.assert_close(out, expected)
 
 

@@ -22,7 +22,8 @@ from lazyengine_kernels.quant.matmul import quant_tile_sums
 from lazyengine_kernels.runtime.language import cdiv, jit, pdl_wait, power_of_two, tl
 from lazyengine_kernels.runtime.launcher import Launcher, Target
 
-_BLOCK = 1024
+_LIST_BLOCK = 1024
+_SUM_BLOCK = 512
 
 
 class Experts(NamedTuple):
@@ -81,14 +82,13 @@ def launch(
             matmul_few_tokens.launch(launcher, result, source, linear, routes.experts)
     else:
         count = len(experts.down.weight)
-        constants = {"EXPERTS": count, "TOP_K": top_k, "BLOCK": _BLOCK}
+        constants = {"EXPERTS": count, "TOP_K": top_k, "BLOCK": _LIST_BLOCK}
         launcher(_moe_list_pairs, (count,), scratch.lists, routes.experts, tokens, **constants)
         for result, source, linear in both:
             _launch_listed(launcher, result, source, linear, scratch.lists, top_k)
-    constants = {"WIDTH": hidden, "TOP_K": top_k, "ACCUMULATE": accumulate, "BLOCK": _BLOCK}
-    launcher(
-        _moe_sum_pairs, (tokens, cdiv(hidden, _BLOCK)), out, scratch.results, routes.topk_weights, **constants
-    )
+    constants = {"WIDTH": hidden, "TOP_K": top_k, "ACCUMULATE": accumulate, "BLOCK": _SUM_BLOCK}
+    grid = (tokens, cdiv(hidden, _SUM_BLOCK))
+    launcher(_moe_sum_pairs, grid, out, scratch.results, routes.topk_weights, **constants)
 
 
 def _launch_listed(

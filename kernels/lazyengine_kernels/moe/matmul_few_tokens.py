@@ -18,9 +18,13 @@ from lazyengine_kernels.runtime.launcher import Launcher
 MAX_TOKENS = 16  # with 32, lists are faster on an H200
 
 
-def choose_tile(packing: PackedLayout) -> FewRowsTile:
-    """Measured on an H200 by benchmarks/kernels/tune_experts.py."""
-    return FewRowsTile(16, 1, 2, 128) if packing.bits == 8 else FewRowsTile(32, 1, 2, 255)
+def choose_tile(packing: PackedLayout, tokens: int) -> FewRowsTile:
+    """Measured by benchmarks/kernels/tune_experts.py: for 8 bits on an H200, and for 4 on an H100."""
+    if packing.bits == 8:
+        return FewRowsTile(16, 1, 2, 128)
+    if tokens <= 4 and packing.inputs >= 2048:  # few programs with long rows, which two warps share
+        return FewRowsTile(32, 2, 1, 128)
+    return FewRowsTile(32, 1, 2, 255)
 
 
 def launch(launcher: Launcher, out: Tensor, x: Tensor, linear: Linear, choices: Tensor) -> None:
@@ -28,7 +32,7 @@ def launch(launcher: Launcher, out: Tensor, x: Tensor, linear: Linear, choices: 
     assert linear.packing is not None
     tokens, top_k = choices.shape
     outputs = linear.weight.shape[1]
-    tile = choose_tile(linear.packing)
+    tile = choose_tile(linear.packing, tokens)
     launcher(
         _moe_matmul_few_tokens,
         (cdiv(outputs, tile.n), tokens * top_k),

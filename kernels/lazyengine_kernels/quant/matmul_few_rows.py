@@ -26,16 +26,18 @@ class FewRowsTile(NamedTuple):
     warps: int
     depth: int  # the pieces of each of its rows that a thread loads at a time
     registers: int  # at most, for each thread
+    waves: int = 1  # how often its programs may fill the GPU
 
-    def outputs_at_once(self, target: Target) -> int:
-        """The outputs covered by as many programs as the GPU is likely to run at once."""
-        return target.likely_multiprocessors * (65536 // (32 * self.warps * self.registers)) * self.n
+    def max_outputs(self, target: Target) -> int:
+        programs = target.likely_multiprocessors * (65536 // (32 * self.warps * self.registers))
+        return self.waves * programs * self.n
 
 
-# By the octets and the bits: the tiles, of which `choose_tile` takes the first with which all programs run at
-# once, and the one for more outputs than any covers. In whole steps on an H100 that is at or near the best,
+# By the octets and the bits: the tiles, of which `choose_tile` takes the first that covers the outputs in its
+# waves, and the one for more outputs than any covers. In whole steps on an H100 that is at or near the best,
 # for models 2,048 to 5,376 wide. benchmarks/kernels/tune_packed.py compares them on the 8B and the 1B.
-# Those for two octets were timed on the 8B alone, with sm_120's PTX.
+# Those for two octets were timed on the 8B alone, with sm_120's PTX. With fewer than eight warps on a
+# multiprocessor they wait for x most of the time.
 TILES = {
     (1, 4): (
         FewRowsTile(16, 8, 2, 255),
@@ -45,8 +47,13 @@ TILES = {
         FewRowsTile(32, 2, 2, 255),
         FewRowsTile(32, 2, 1, 128),
     ),
-    (1, 8): (FewRowsTile(16, 4, 6, 255), FewRowsTile(16, 4, 4, 168), FewRowsTile(16, 4, 2, 96)),
-    (2, 4): (FewRowsTile(32, 8, 1, 255), FewRowsTile(32, 4, 1, 255), FewRowsTile(32, 2, 1, 168)),
+    (1, 8): (
+        FewRowsTile(16, 4, 6, 255),
+        FewRowsTile(16, 4, 4, 168),
+        FewRowsTile(16, 4, 2, 96),
+        FewRowsTile(16, 2, 4, 168),
+    ),
+    (2, 4): (FewRowsTile(32, 8, 1, 255, waves=2), FewRowsTile(32, 2, 1, 168)),
 }
 _FOR_MANY = {
     (1, 4): FewRowsTile(16, 4, 1, 96),
@@ -66,7 +73,7 @@ def count_octets(rows: int) -> int:
 
 def choose_tile(target: Target, rows: int, outputs: int, packing: PackedLayout) -> FewRowsTile:
     kind = count_octets(rows), packing.bits
-    return next((tile for tile in TILES[kind] if outputs <= tile.outputs_at_once(target)), _FOR_MANY[kind])
+    return next((tile for tile in TILES[kind] if outputs <= tile.max_outputs(target)), _FOR_MANY[kind])
 
 
 def launch(launcher: Launcher, out: Tensor, x: Tensor, linear: Linear, accumulate: bool = False) -> None:
