@@ -209,15 +209,18 @@ def locate_rows_for_tma(tile_m: tl.tensor, rows: tl.tensor, M: tl.constexpr) -> 
 
 
 @jit
+def _halve(tile: tl.tensor) -> tl.tuple:
+    left, right = tl.split(tl.permute(tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2)), (0, 2, 1)))
+    return left, right
+
+
+@jit
 def split_into_strips(tile: tl.tensor) -> tl.tuple:
-    """64 columns each. Results are stored through shared memory, where no more fit beside the operands."""
-    if tile.shape[1] > 64:
-        left, right = tl.split(
-            tl.permute(tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2)), (0, 2, 1))
-        )
-        return split_into_strips(left) + split_into_strips(right)
-    else:
-        return (tile,)
+    """Results are stored through shared memory, where only 64 columns fit beside the operands."""
+    strips = _halve(tile)
+    if tile.shape[1] > 128:
+        strips = _halve(strips[0]) + _halve(strips[1])
+    return strips
 
 
 @jit
