@@ -4,8 +4,10 @@ import pytest
 import torch
 
 from lazyengine.backends.native import dry_run
+from lazyengine.backends.native.drafts.shapes import verifying_shape
 from lazyengine.backends.native.sizes import NativeSizes
 from lazyengine.backends.native.vision.loading import describe_tower
+from lazyengine.core.speculation import Speculation
 from lazyengine.device.base import allocate_meta
 from lazyengine.engine.config import EngineConfig
 from lazyengine.engine.step_inputs import SamplingFeatures, StepShape
@@ -39,4 +41,15 @@ def test_steps_of_any_size_with_and_without_images_were_foreseen(capability, nam
     for counts in STEPS:
         step.run(StepShape(*counts, SamplingFeatures()))
         step.run(StepShape(*counts, SamplingFeatures(), has_images=True), images=[image])
+    assert recorder.variants - dry_run.find_variants(sizes, target) == set()
+
+
+def test_drafts_in_more_rows_than_there_are_slots_were_foreseen():
+    target = Target(120)
+    settings = {"slots": 3, "disabled": frozenset({"graphs"}), "speculation": Speculation(3)}
+    spec = describe("gemma", shorten("gemma-3-27b", 1000))
+    sizes = NativeSizes(spec, EngineConfig(torch.bfloat16, 8192, 120, target, **settings))
+    step = dry_run._meta_step(sizes, Ops(recorder := Recorder(target)), allocate_meta)
+    for rows in range(4, 13):
+        step.run(verifying_shape(sizes, 3, rows, SamplingFeatures()))
     assert recorder.variants - dry_run.find_variants(sizes, target) == set()

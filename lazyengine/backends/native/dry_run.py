@@ -25,7 +25,7 @@ def find_variants(sizes: NativeSizes, target: Target) -> set[Variant]:
     step = _meta_step(sizes, ops, allocate_meta)
     ops.copy(step.inputs, step.sampler.results, 1)
     step.run(StepShape.decode(1, SamplingFeatures.all_but_drafts()))
-    step.run(StepShape.decode(config.slots, SamplingFeatures()))
+    step.run(StepShape.decode(config.max_samples, SamplingFeatures()))
     if config.speculation is not None:
         _run_drafts(step, sizes)
     # A kernel's variant depends on the number of rows only through the next power of two.
