@@ -49,7 +49,7 @@ class Engine:
         offloader: None if KV blocks are not kept on the host.
         seconds: Running totals of where the time went, by phase.
         timings: Running totals of nominal and real seconds, for prefill and for decode.
-        last_step_s: How long the latest step took, the upload aside.
+        last_step_s: How long the latest step took, or would have with all layers, the upload aside.
     """
 
     def __init__(
@@ -153,7 +153,7 @@ class Engine:
         in_flight = self._in_flight.popleft()
         self.scheduler.commit(in_flight.step, self.runner.finish(in_flight))
         self.exchange_saves()
-        self._time(in_flight.step)
+        self._time(in_flight.step, in_flight.model_share)
         return [span.sequence for span in in_flight.step.spans]
 
     def _wait_for_memory(self) -> None:
@@ -170,9 +170,9 @@ class Engine:
             self.device.heartbeat.beat()
             time.sleep(0.02)
 
-    def _time(self, step: Step) -> None:
+    def _time(self, step: Step, model_share: float) -> None:
         after_upload = self.upload.finished is not None and self.upload.finished <= self._lap_start
-        seconds = self._lap(_phase(step))
+        seconds = self._lap(_phase(step)) / model_share  # later steps may run all of it
         # The time for a whole prompt says nothing of the next step's, and would end a lease early.
         if self.scheduler.splits_prompts or not step.admitted:
             self.last_step_s = seconds

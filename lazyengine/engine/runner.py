@@ -40,6 +40,7 @@ class InFlightStep:
     staging: StagingBuffer | None = None
     prompt_logprobs: dict[int, list[TokenLogprobs]] = field(default_factory=dict)
     pooled: dict[int, bytes] = field(default_factory=dict)
+    model_share: float = 1.0  # how much of the model it runs
 
 
 class Runner(ABC):

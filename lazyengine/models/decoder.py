@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 
 from torch import Tensor
 
+from lazyengine.host.cached_property import cached_property
 from lazyengine.models.layer_specs import AttentionSpec
 from lazyengine.models.layers import CachePlaces, Layer, build_layers
 from lazyengine.models.spec import ModelSpec
@@ -79,6 +80,15 @@ class Decoder:
         last = self._layers[self._last_owner]
         await_weight(last.last_weight)
         last.mixer.store(residual, batch)
+
+    @cached_property
+    def cache_share(self) -> float:
+        """About the share of ``forward``'s work that ``fill_cache`` does, by the size of the weights."""
+        sizes = [0] * len(self._layers)
+        for name, weight in self._weights.tensors.items():
+            if (layer := name.partition(".")[0]).isdigit():
+                sizes[int(layer)] += weight.nbytes
+        return sum(sizes[: self._last_owner + 1]) / sum(sizes)
 
     @property
     def hidden_states(self) -> Tensor:

@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from lazyengine import LLM, InvalidRequest, SamplingParams
+from lazyengine.engine.engine import Engine
 from lazyengine.models.mlp import GatedMlp
 from tests.support.tiny import SHAPE, answer, random_tokens, save_tiny
 from tests.support.tiny_families import FAMILIES, GEMMA4_SMALL, QWEN3_5
@@ -88,6 +89,17 @@ def test_a_chunk_that_samples_nothing_stops_at_the_last_cache(
     last_chunk = rows.count(rows[-1])
     assert last_chunk == model.config.num_hidden_layers
     assert rows.count(rows[0]) == last_chunk - spared
+
+
+def test_the_speed_that_a_short_pass_teaches_is_that_of_all_layers(tmp_path, monkeypatch):
+    save_tiny(tmp_path, "gemma4_text", **GEMMA4_SMALL)
+    monkeypatch.setattr(Engine, "_lap", lambda self, phase: 1.0)
+    llm = LLM(tmp_path, skip_tokenizer_init=True, lease="inline")
+    with llm.lease():
+        llm.generate([{"prompt_token_ids": random_tokens(290)}], SamplingParams(max_tokens=1))
+        seconds = llm._client.leases.worker().engine.timings["prefill"].real
+    # The first of its two steps ran three layers of five, and the other two are wider.
+    assert 1 + 5 / 3 < seconds < 1 + 7 / 3
 
 
 @pytest.mark.parametrize(

@@ -79,7 +79,7 @@ class DeviceStep:
         self.decoder.workspace.begin(shape.tokens, adapters)
         if verifier is not None:
             verifier.locate(inputs)
-        if not shape.samples and not shape.scores_prompt and draft_head is None:
+        if self.only_fills_cache(shape):
             self.decoder.fill_cache(batch, await_weight)
             return
         hidden = self.decoder.forward(
@@ -99,6 +99,10 @@ class DeviceStep:
             if draft_head is not None:
                 draft_head.follow(hidden, batch, accepted, await_weight)
                 draft_head.start_from(verifier.state(shape.entries - 1).rows)
+
+    def only_fills_cache(self, shape: StepShape) -> bool:
+        """Whether nothing reads the step's hidden states."""
+        return not shape.samples and not shape.scores_prompt and self._draft_head is None
 
     def draft(self, entries: int, features: SamplingFeatures) -> None:
         """After a step with so many entries, make one more draft for each of its sequences."""

@@ -88,6 +88,8 @@ class NativeRunner(SamplingRunner):
         if self._adapters is not None and sites:
             inputs.adapters = self._adapters.addresses(step, shape.tokens)
         in_flight = self._submit(step, shape, inputs.pack(counts), run, report)
+        if self.device_step.only_fills_cache(shape):
+            in_flight.model_share = self.device_step.decoder.cache_share
         if not step.is_decode:
             self._add_prompt_logprobs(in_flight)
         return in_flight
