@@ -61,10 +61,9 @@ def test_matmul(bench, rows, outputs, inputs, kind):
 
 
 @pytest.mark.parametrize("kind", ["plain", "gated", "accumulate"])
-@pytest.mark.parametrize(("rows", "outputs", "inputs"), [(4, 258, 2048), (16, 528, 1024), (160, 12304, 64)])
-def test_a_matmul_in_the_tiles_for_a_router_and_for_wider_layers(bench, rows, outputs, inputs, kind):
-    linear, out, expected = layer_and_output(bench, rows, outputs, inputs, kind)
-    x = bench.randn(rows, inputs)
+def test_a_matmul_in_the_tiles_for_the_widest_layers(bench, kind):
+    linear, out, expected = layer_and_output(bench, 160, 12304, 64, kind)
+    x = bench.randn(160, 64)
     bench.kernels.matmul(out, x, linear, kind == "accumulate")
     bench.reference.matmul(expected, x, linear, kind == "accumulate")
     bench.assert_close(out, expected)

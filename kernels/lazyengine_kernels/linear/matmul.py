@@ -87,9 +87,6 @@ _PORTABLE = {
     math.inf: (MatmulTile(128, 128, 64, 8, 3),) * 3,
 }
 _OUTPUT_BOUNDS = (4096, 12288)
-# For as few outputs as an MoE router has, of which the other tiles would make a handful of programs.
-_NARROW = MatmulTile(16, 16, 128, 2, 3, 1)
-_MAX_NARROW_OUTPUTS = 512
 _MAX_SPLITS = 8
 # Columns of weights that a program prefetches. On an H100, 256 to 512 did best, and 2,048 did harm.
 _PREFETCH_COLUMNS = 256
@@ -118,8 +115,6 @@ def reference(out: Tensor, x: Tensor, linear: Linear, accumulate: bool = False) 
 
 
 def choose_tile(target: Target, rows: int, outputs: int, inputs: int) -> MatmulTile:
-    if target.hopper_tiles and rows <= _NARROW.m and outputs <= _MAX_NARROW_OUTPUTS:
-        return _NARROW
     # TMA needs rows that start on a 16-byte boundary.
     return look_up_tile(_HOPPER if target.hopper_tiles and inputs % 8 == 0 else _PORTABLE, rows, outputs)
 
