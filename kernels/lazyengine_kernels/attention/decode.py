@@ -43,7 +43,7 @@ def choose_tile(target: Target, head_size: int, token_tiles: int) -> DecodeTile:
     if head_size > 128:
         return DecodeTile(32, 4, 3, 1)
     if head_size > 64 and token_tiles > 8 and not target.hopper_tiles:
-        # Several programs share a multiprocessor, and must leave L1 cache to quant/matmul_few_rows.py.
+        # Timed in sm_120's PTX on an H100. Larger tiles take L1 cache from quant/matmul_few_rows.py.
         return DecodeTile(32, 2, 5, 1)
     return DecodeTile(64, 4 if head_size > 64 else 2, 5, 1)
 

@@ -34,7 +34,7 @@ def reference(out: Tensor, qkv: Tensor, layer: LayerCache, batch: SequenceBatch)
 
 
 def choose_tile(target: Target, head_size: int, queries: int) -> PrefillTile:
-    """Hopper's were measured on an H100 by benchmarks/kernels/tune.py.
+    """Hopper's were measured on an H100, with the inputs of benchmarks/kernels/tune.py.
 
     The others are chosen to fit 99 KiB of shared memory.
     """

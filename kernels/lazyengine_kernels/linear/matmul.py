@@ -78,7 +78,7 @@ _HOPPER = {
     1024: (_BROAD, _SQUARE, _BROAD),
     math.inf: (_BROAD, _BROAD, _BROAD),
 }
-# These fit 99 KiB of shared memory. Those for 16 rows were chosen by tune_step.py, with sm_120's PTX on an
+# These fit 99 KiB of shared memory. Those for 16 rows were chosen in whole steps, with sm_120's PTX on an
 # H100. The others are reasoned.
 _PORTABLE = {
     16: (MatmulTile(16, 64, 256, 4, 3, 3), MatmulTile(16, 64, 256, 4, 3, 2), MatmulTile(16, 64, 256, 4, 3)),

@@ -19,7 +19,7 @@ MAX_TOKENS = 16  # with 32, lists are faster on an H200
 
 
 def choose_tile(packing: PackedLayout, tokens: int) -> FewRowsTile:
-    """Measured by benchmarks/kernels/tune_experts.py: for 8 bits on an H200, and for 4 on an H100."""
+    """Measured on an H200 by benchmarks/kernels/tune_experts.py, and for 4 tokens in steps on an H100."""
     if packing.bits == 8:
         return FewRowsTile(16, 1, 2, 128)
     if tokens <= 4 and packing.inputs >= 2048:  # few programs with long rows, which two warps share

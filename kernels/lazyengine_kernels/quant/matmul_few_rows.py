@@ -36,8 +36,8 @@ class FewRowsTile(NamedTuple):
 # By the octets and the bits: the tiles, of which `choose_tile` takes the first that covers the outputs in its
 # waves, and the one for more outputs than any covers. In whole steps on an H100 that is at or near the best,
 # for models 2,048 to 5,376 wide. benchmarks/kernels/tune_packed.py compares them on the 8B and the 1B.
-# Those for two octets were timed on the 8B alone, with sm_120's PTX. With fewer than eight warps on a
-# multiprocessor they wait for x most of the time.
+# Those for two octets were timed on the 8B alone, with sm_120's PTX. Eight warps take its down projection
+# in 26 microseconds, and four in 38.
 TILES = {
     (1, 4): (
         FewRowsTile(16, 8, 2, 255),
