@@ -314,7 +314,7 @@ class KvCache:
         start = block * self.block_size
         keys = tuple(sequence.cache_keys(start, min(start + self.block_size, sequence.num_committed)))
         parent = entry.chain[block]
-        digest = block_hash(parent, keys)
+        digest = entry.chain[block + 1] if len(keys) == self.block_size else block_hash(parent, keys)
         for index, (group, table) in enumerate(zip(self._paged, entry.tables, strict=True)):
             if block >= table.first:
                 priority = sequence.priority + self._rank(group, block, sequence.request.prompt_length)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -37,6 +37,13 @@ class NativeInputs(SamplerInputs, EntryInputs):
     addresses: Any = words(None)
 
 
+class _Tables(NamedTuple):
+    """A step's block tables."""
+
+    starts: list[int]  # group by group, where each sequence's table starts among the addresses
+    addresses: np.ndarray
+
+
 def build_inputs(
     step: Step, counts: InputCounts, sampler: SamplerInputBuilder, cache: KvCache, sizes: NativeSizes
 ) -> NativeInputs:
@@ -47,38 +54,44 @@ def build_inputs(
     spans = step.spans
     padding = counts.sequences - len(spans)
     zeros = [0] * padding
-    starts = [0, *itertools.accumulate([span.stop - span.start for span in spans] + [1] * padding)]
+    widths = [span.stop - span.start for span in spans] + [1] * padding
+    starts = [0, *itertools.accumulate(widths)]
     layout = NativeInputs.layout(counts)
     ids_start = sizes.token_places.inputs.start + layout["token_ids"].start
-    token_ids, token_sources = _tokens(step, ids_start, sizes)
-    positions: list[int] = []
-    indices: list[int] = []  # of each token in its sequence
-    for sequence, start, stop, _ in spans:
-        positions += sequence.rope_positions(start, stop)
-        indices += range(start, stop)
-    pages, tables, addresses = _pages(spans, cache, zeros)
+    token_ids, first_sources = _tokens(step, ids_start, sizes)
+    # Within a span these count up by one. An index is a token's in its sequence.
+    sources, positions, indices = _count_up(
+        [
+            first_sources + [ids_start] * padding,
+            [sequence.rope_positions(start, stop).start for sequence, start, stop, _ in spans] + zeros,
+            [span.start for span in spans] + zeros,
+        ],
+        widths,
+        starts,
+    )
+    tables = _tables(spans, cache, zeros)
     return NativeInputs(
-        **build_entries(step, counts, cache, sampler, tables, layout["addresses"].start),
+        **build_entries(step, counts, cache, sampler, tables.starts, layout["addresses"].start),
         **vars(sampler.build(spans, step.drafts, counts)),
         token_ids=token_ids + zeros,
-        token_sources=token_sources + [ids_start] * padding,
-        positions=positions + zeros,
+        token_sources=sources,
+        positions=positions,
         grid_positions=[],
         horizons=[],
         adapters=[],
-        slot_pages=pages,
-        slot_offsets=np.array(indices + zeros) % PAGE,
+        slot_pages=_slot_pages(spans, cache, tables, widths, indices),
+        slot_offsets=indices % PAGE,
         logit_rows=[end - 1 for span, end in zip(spans, starts[1:], strict=False) if span.samples] + zeros,
         lengths=[span.stop for span in spans] + [1] * padding,
         starts=starts,
-        tables=tables,
-        addresses=addresses,
+        tables=tables.starts,
+        addresses=tables.addresses,
     )
 
 
 def add_images(inputs: NativeInputs, step: Step, pieces: list[ImagePiece], pad_token: int) -> None:
     """Amend the inputs of a step without padding, which were built as if all its tokens were text."""
-    positions = np.repeat(np.array(inputs.positions)[:, None], 3, axis=1)
+    positions = np.repeat(inputs.positions[:, None], 3, axis=1)
     horizons = np.concatenate([np.arange(span.start, span.stop) for span in step.spans])
     for piece in pieces:
         run = piece.run
@@ -96,7 +109,7 @@ def add_images(inputs: NativeInputs, step: Step, pieces: list[ImagePiece], pad_t
 
 
 def _tokens(step: Step, ids_start: int, sizes: NativeSizes) -> tuple[list[int], list[int]]:
-    """Each token's id, and its source: that id among the inputs, or else a token that the device has."""
+    """Each token's id, and each span's source: its ids among the inputs, or a token that the device has."""
     ids: list[int] = []
     sources: list[int] = []
     number = 0  # of a draft among its sequence's
@@ -114,34 +127,44 @@ def _tokens(step: Step, ids_start: int, sizes: NativeSizes) -> tuple[list[int], 
             sources.append(sequence.slot or 0)
         else:
             ids += sequence.tokens[start:stop]
-            sources += range(here, here + stop - start)
+            sources.append(here)
     return ids, sources
 
 
-def _pages(spans: list[Span], cache: KvCache, zeros: list[int]) -> tuple[list[int], list[int], list[int]]:
-    """Group by group: each token's page, where each block table starts, and the tables' entries."""
-    pages: list[int] = []
-    tables: list[int] = []
+def _count_up(firsts: list[list[int]], widths: list[int], starts: list[int]) -> np.ndarray:
+    """From rows with a value for each span's first token, make rows with one for every token."""
+    values = np.array(firsts, np.int64)
+    if starts[-1] == len(widths):  # a step that only decodes
+        return values
+    return np.repeat(values - starts[:-1], widths, axis=1) + np.arange(starts[-1])
+
+
+def _tables(spans: list[Span], cache: KvCache, zeros: list[int]) -> _Tables:
+    starts: list[int] = []
     addresses = [0]  # the table of the rows that pad
-    block_tables = [cache.tables(span.sequence) for span in spans]
+    block_tables = [(span.sequence, cache.tables(span.sequence)) for span in spans]
     for index, group in enumerate(cache.groups):
         previous = None
-        for (sequence, start, stop, _), own_tables in zip(spans, block_tables, strict=True):
-            if group.recurrent:  # its table is the page to read, and its tokens' page is the one to write
-                state = cache.state_pages(sequence)
-                tables.append(len(addresses))
-                addresses.append(state.source)
-                pages += [state.page] * (stop - start)
+        for sequence, own_tables in block_tables:
+            if group.recurrent:  # its table is the page to read
+                starts.append(len(addresses))
+                addresses.append(cache.state_pages(sequence).source)
                 continue
             table = own_tables[index]
             if sequence is not previous:  # its drafts share its table
                 addresses += table.pages
-            tables.append(len(addresses) - len(table.pages) - table.first)
+            starts.append(len(addresses) - len(table.pages) - table.first)
             previous = sequence
-            if stop - start == 1:
-                pages.append(table.pages[start // PAGE - table.first])
-            else:
-                pages += [table.pages[token // PAGE - table.first] for token in range(start, stop)]
-        pages += zeros
-        tables += zeros
-    return pages, tables, addresses
+        starts += zeros
+    return _Tables(starts, np.array(addresses, np.int64))
+
+
+def _slot_pages(
+    spans: list[Span], cache: KvCache, tables: _Tables, widths: list[int], indices: np.ndarray
+) -> np.ndarray:
+    """For each group, the page that each token writes to."""
+    starts = np.array(tables.starts).reshape(len(cache.groups), -1).repeat(widths, axis=1)
+    if not cache.groups[-1].recurrent:
+        return tables.addresses[starts + indices // PAGE]
+    states = [cache.state_pages(span.sequence).page for span in spans] + [0] * (len(widths) - len(spans))
+    return np.vstack([tables.addresses[starts[:-1] + indices // PAGE], np.repeat(states, widths)])
