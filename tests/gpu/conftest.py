@@ -1,11 +1,10 @@
-import json
 import os
 from pathlib import Path
 
 import pytest
 import torch
 
-from tests.support.accuracy import Judge, save_slice
+from tests.support.accuracy import Judge, prose_tokens, save_slice
 from tests.support.gpu_subjects import Subject
 from tests.support.tiny import random_tokens, save_tiny
 
@@ -55,7 +54,7 @@ def subject(request, tmp_path_factory):
             folder = Path(os.environ["LAZYENGINE_TEST_SLICE"])
         else:
             save_slice(folder)
-        return Subject(folder, json.loads((folder / "prose.json").read_text()), Judge(folder))
+        return Subject(folder, prose_tokens(), Judge(folder))
     family, hidden, inner, settings = MODELS[request.param]
     with torch.device("cuda"):
         model = save_tiny(None, family, hidden_size=hidden, intermediate_size=inner, **FULL_WIDTH | settings)

@@ -1,12 +1,11 @@
 """The accuracy bound: in bf16 we may be 1.5 times as far from transformers' fp32 as its own bf16 is."""
 
 import json
-import os
 import sys
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM
 
 from lazyengine.host.gpu import expected_capability
 from tests.support.tiny import SMOLLM, exact, oracle_logprobs
@@ -56,13 +55,15 @@ def answer_of(output):
 
 
 def save_slice(folder):
-    """Four layers and the commonest tokens of the real SmolLM2, 38 MB, with prose to prompt it."""
+    """Four layers and the commonest tokens of the real SmolLM2, 38 MB."""
     model = AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.bfloat16, num_hidden_layers=4)
     model.resize_token_embeddings(SLICE_VOCABULARY)
     model.save_pretrained(folder)
-    prose = Path(os.__file__).with_name("pydoc_data").joinpath("topics.py").read_text()[:60_000]
-    tokens = AutoTokenizer.from_pretrained(SMOLLM).encode(" ".join(prose.split()))
-    Path(folder, "prose.json").write_text(json.dumps([token for token in tokens if token < SLICE_VOCABULARY]))
+
+
+def prose_tokens():
+    """Prompts for the slice, which are the same on every machine."""
+    return json.loads(Path(__file__).with_name("prose.json").read_text())["tokens"]
 
 
 if __name__ == "__main__":  # for a GPU machine that cannot reach the Hub: see LAZYENGINE_TEST_SLICE
