@@ -36,8 +36,10 @@ def history(bench: Bench) -> None:
     """A turn of 512 new tokens, with and without 8,192 earlier ones that a dead worker saw."""
     past = prompt(LONG)
     bench.cold_call(past, 1)
-    pairs = [(bench.cold_call(prompt(SHORT), 1), bench.cold_call(past + prompt(SHORT), 1)) for _ in range(3)]
+    pairs = [(bench.cold_call(prompt(SHORT), 1), bench.cold_call(past + prompt(SHORT), 1)) for _ in range(7)]
     assert all(second.outputs[0].num_cached_tokens == LONG for _, second in pairs)
+    later = [second for _, second in pairs]
+    bench.figures.emit_median("history_first_s", [call.first_s for call in later], phases=phases(later))
     bench.figures.emit_median("history_extra_s", [second.first_s - first.first_s for first, second in pairs])
 
 
