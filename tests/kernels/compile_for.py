@@ -25,6 +25,7 @@ from lazyengine.weights.quant.qweight import QuantScheme
 from lazyengine_kernels.runtime.compiler import HIDDEN_ARGUMENTS, compile_variant
 from lazyengine_kernels.runtime.launcher import Target
 from tests.support.draft_heads import assistant_config
+from tests.support.ptx_for_hopper import assemble_for_hopper
 from tests.support.published_shapes import PUBLISHED, TOWERS, shorten, with_tower
 
 # Qwen3-8B's widths, with every option that a kernel has: head norms, biases and a sliding layer.
@@ -168,7 +169,7 @@ def choose(target):
 
 
 def compile_and_inspect(source, compile=triton.compile, **options):
-    """Checks three things that we rely on and Triton does not promise."""
+    """Checks four things that we rely on and Triton does not promise."""
     compiled = compile(source, **options)
     # The launcher passes enough hidden arguments.
     parameters = re.search(r"\.entry \w+\((.*?)\)", compiled.asm["ptx"], re.DOTALL)[1].count(".param ")
@@ -186,6 +187,9 @@ def compile_and_inspect(source, compile=triton.compile, **options):
     may_widen = options["target"].arch == 120 and triton.__version__.startswith(("3.4.", "3.5."))
     if compiled.name.endswith("_fp8_matmul") and not may_widen:
         assert ".f32.e4m3.e4m3" in compiled.asm["ptx"]
+    # An H100 can run sm_120's code, for `foreign_ptx`.
+    if options["target"].arch == 120:
+        assert assemble_for_hopper(compiled.asm["ptx"])
     return compiled
 
 

@@ -62,7 +62,7 @@ def wide(tmp_path_factory):
     return folder, save_seeing(folder, recipe), recipe
 
 
-@pytest.mark.parametrize("preset", ["fp8", "int4"])
+@pytest.mark.parametrize("preset", ["fp8", "int4", "nvfp4"])
 def test_our_presets_quantise_the_decoder_and_leave_the_tower(wide, preset):
     folder, oracle, recipe = wide
     llm = LLM(folder, quantization=preset)
