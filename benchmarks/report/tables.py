@@ -139,7 +139,8 @@ TABLES = {
     "1b": comparison("1b"),
     "hosts": Table(
         "",
-        by_host("8B", "lazyengine 8b"),
+        {"8B": "lazyengine 8b"}
+        | {f"8B, {speed} host": f"lazyengine 8b, {speed} host" for speed in ("usual", "slow")},
         [
             Row("Page-locking alone, GB/s", "lock_gb_per_s"),
             Row("Copying locked pages alone, GB/s", "copy_gb_per_s"),
