@@ -108,8 +108,8 @@ def by_precision(subject: str) -> dict[str, str]:
     return {"bf16": subject} | {preset: f"{subject}:{preset}" for preset in ("fp8", "int4", "nvfp4")}
 
 
-def by_host(heading: str, subject: str) -> dict[str, str]:
-    return {heading: subject, f"{heading}, slow host": f"{subject}, slow host"}
+def by_host(heading: str, subject: str, speeds: tuple[str, ...] = ("slow",)) -> dict[str, str]:
+    return {heading: subject} | {f"{heading}, {speed} host": f"{subject}, {speed} host" for speed in speeds}
 
 
 def verification(context: int) -> list[Row]:
@@ -139,8 +139,7 @@ TABLES = {
     "1b": comparison("1b"),
     "hosts": Table(
         "",
-        {"8B": "lazyengine 8b"}
-        | {f"8B, {speed} host": f"lazyengine 8b, {speed} host" for speed in ("usual", "slow")},
+        by_host("8B", "lazyengine 8b", ("usual", "slow")),
         [
             Row("Page-locking alone, GB/s", "lock_gb_per_s"),
             Row("Copying locked pages alone, GB/s", "copy_gb_per_s"),
